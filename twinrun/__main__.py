@@ -1,0 +1,5 @@
+import sys
+
+from twinrun.cli import main
+
+sys.exit(main())

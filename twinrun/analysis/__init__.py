@@ -1,0 +1,1 @@
+"""Logs in, verdicts out: readers -> Run -> align -> estimate -> Comparison -> report."""

@@ -1,0 +1,58 @@
+"""The `twinrun` command.
+
+Each command is a module here with `add_arguments(parser)` and `run(arguments) -> int`. Only the chosen
+one is imported, so `twinrun --help` stays quick.
+"""
+
+import argparse
+import importlib
+import sys
+import traceback
+from collections.abc import Sequence
+
+from twinrun.errors import InputError, TwinrunError
+
+COMMANDS = {
+    "launch": "train matched arms and give the verdict",
+    "compare": "give the verdict on runs that you already have",
+    "read": "show what twinrun understands of a log",
+    "floor": "store the run-to-run noise of reruns, for later comparisons",
+    "plan": "count the runs needed to find an effect or to show a margin",
+    "calibrate": "measure false alarms and power on your own reruns",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TwinrunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return InputError.exit_status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        print("This is a fault in twinrun, not in your input. Please report it.", file=sys.stderr)
+        return TwinrunError.exit_status
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="twinrun", description="Did a change move the loss by more than run-to-run noise?"
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+
+    command = importlib.import_module(f"twinrun.cli.{name.replace('-', '_')}")
+    command_parser = argparse.ArgumentParser(
+        prog=f"twinrun {name}", description=COMMANDS[name], allow_abbrev=False
+    )
+    command.add_arguments(command_parser)
+    return int(command.run(command_parser.parse_intermixed_args(argv[1:])))

@@ -1,0 +1,1 @@
+"""Hydra YAML and its typed schema."""

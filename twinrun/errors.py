@@ -1,0 +1,19 @@
+"""The errors that a command turns into one message and an exit status."""
+
+
+class TwinrunError(Exception):
+    """An expected failure. Its message is all that the user sees, so it says what to do."""
+
+    exit_status = 4
+
+
+class InputError(TwinrunError, ValueError):
+    """The user's files, settings or machine do not allow an answer."""
+
+    exit_status = 2
+
+
+class RunFailedError(TwinrunError):
+    """A training run ended without finishing."""
+
+    exit_status = 3

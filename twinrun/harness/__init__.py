@@ -1,0 +1,1 @@
+"""One run: the training loop, its data and its checkpoints. The only importer of torch."""

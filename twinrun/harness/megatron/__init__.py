@@ -1,0 +1,1 @@
+"""The only importer of Megatron: flags, model, optimizer and CPU adaptations."""
