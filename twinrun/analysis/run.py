@@ -1,5 +1,6 @@
 """One training's curve: what every reader produces and every statistic consumes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -74,9 +75,12 @@ class Run:
 def kind_of(metric: str) -> Kind:
     """Tell a metric's kind from its name."""
     lowered = metric.lower()
-    if "loss" not in lowered or "scale" in lowered:
+    if not re.search(r"loss(?![a-z])|losses|(?<![a-z])(nll|cross.?entropy)(?![a-z])", lowered):
         return "other"
-    return "validation_loss" if "val" in lowered or "test" in lowered else "training_loss"
+    if re.search(r"scal(e|ing)|(?<![a-z])(ppl|weight|coeff?|time)(?![a-z])", lowered):
+        return "other"
+    held_out = re.search(r"(?<![a-z])(e?val(?!ue)|test|dev(?![a-z])|held.?out)", lowered)
+    return "validation_loss" if held_out else "training_loss"
 
 
 def _column(run: str, label: str, data: ArrayLike, size: int | None = None) -> Floats:

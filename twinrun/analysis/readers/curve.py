@@ -1,0 +1,192 @@
+"""From a log's records to a Run: one value a step, its axes and guards, and what the user should know."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinrun.analysis.readers import names
+from twinrun.analysis.readers.log import Log, Series, name_steps
+from twinrun.analysis.run import Floats, Run, Sampling, kind_of
+from twinrun.errors import InputError
+from twinrun.secrets import without_secrets
+
+_SEQUENCE_LENGTHS = ("seq_length", "max_sequence_length")
+_MOST_RESTARTS_NAMED = 5
+
+
+def build_run(log: Log, metric: str | None, *, name: str, source: str) -> Run:
+    name = printable(name)
+    chosen = names.choose_metric(log.choices(), metric, name)
+    records = log.series.get(chosen)
+    if records is None or records.steps.size == 0:
+        raise InputError(" ".join([f"{name} has no value of {chosen!r}.", *map(printable, log.warnings)]))
+    if not np.isfinite(records.steps).all():
+        raise InputError(f"{name} is damaged: one of its steps is not a finite number.")
+    kind = kind_of(chosen)
+    if names.is_torchtitan_loss(chosen) or (log.format == "torchtitan" and kind != "other"):
+        records = _from_last_stage(records, name)
+
+    warnings = [*log.warnings, *replay_warnings(records)]
+    latest = last_records(records.steps)
+    steps, values = records.steps[latest], records.values[latest]
+    found = {
+        role: log.series[found_name]
+        for role, spellings in names.COMPANIONS.items()
+        if (found_name := names.find(log.series, spellings)) and found_name != chosen
+    }
+    beside = {role: _at(steps, series) for role, series in found.items()}
+    if kind != "other" and "grad_norm" in found:
+        values = _with_nan_gradients(steps, values, found["grad_norm"], warnings)
+
+    axes = {log.axis: steps} | {
+        role: beside[role] for role in ("tokens", "samples") if _is_axis(role, beside.get(role), warnings)
+    }
+    if "tokens" not in axes and "samples" in axes and (length := _sequence_length(log.settings)):
+        axes["tokens"] = axes["samples"] * length
+    if not (finite := np.isfinite(values)).all():
+        warnings.append(f"{chosen} is not finite at {name_steps(steps[~finite])}.")
+    return Run(
+        name=name,
+        metric=printable(chosen),
+        kind=kind,
+        steps=steps,
+        values=values,
+        tokens=axes.get("tokens"),
+        samples=axes.get("samples"),
+        # A norm of 0 throughout is what Megatron prints where it does not compute one.
+        guards={
+            role: beside[role]
+            for role in ("grad_norm", "param_norm")
+            if role in beside and (beside[role] > 0).any()
+        },
+        step_seconds=beside.get("step_seconds"),
+        sampling=_sampling(log, chosen, steps) if kind == "training_loss" else None,
+        source=source,
+        settings={printable(key): printable(text) for key, text in without_secrets(log.settings).items()},
+        warnings=tuple(map(printable, warnings)),
+    )
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a log's text cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def last_records(steps: Floats) -> slice | NDArray[np.intp]:
+    """An index that sorts the records by step and keeps the last of each."""
+    if (steps[1:] > steps[:-1]).all():
+        return slice(None)
+    if (steps[1:] >= steps[:-1]).all():
+        return np.flatnonzero(np.append(steps[1:] != steps[:-1], True))
+    order = np.argsort(steps, kind="stable")
+    ordered = steps[order]
+    return order[np.append(ordered[1:] != ordered[:-1], True)]
+
+
+def replay_warnings(records: Series) -> list[str]:
+    """Describe the restarts. A line that several ranks print alike is none."""
+    steps, values = records.steps, records.values
+    if (steps[1:] > steps[:-1]).all():
+        return []
+    if (steps[1:] < steps[:-1]).all():
+        return []  # A table that is sorted newest first.
+    warnings = []
+    went_back = np.flatnonzero(steps[1:] < steps[:-1])
+    if went_back.size:
+        named = [f"from {steps[at]:.15g} to {steps[at + 1]:.15g}" for at in went_back[:_MOST_RESTARTS_NAMED]]
+        more = f" and {went_back.size - len(named)} more times" if went_back.size > len(named) else ""
+        warnings.append(
+            f"Restart: the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
+        )
+        if (abandoned := steps > steps[-1]).any():
+            warnings.append(
+                f"The last attempt ends at step {steps[-1]:.15g}, "
+                f"so an earlier attempt supplies {name_steps(steps[abandoned])}."
+            )
+        order = np.argsort(steps, kind="stable")
+        steps, values = steps[order], values[order]
+    again = np.flatnonzero(steps[1:] == steps[:-1])
+    earlier, later = values[again], values[again + 1]
+    recovered = ~np.isfinite(earlier) & np.isfinite(later)
+    if recovered.any():
+        warnings.append(
+            f"An earlier attempt was not finite at {name_steps(steps[again[recovered]])}; its replay is used."
+        )
+    differs = (earlier != later) & np.isfinite(earlier)
+    if differs.any():
+        at = np.flatnonzero(differs)[0]
+        warnings.append(
+            f"Replays disagree at {name_steps(steps[again[differs]])} (first {earlier[at]:.7g}, then "
+            f"{later[at]:.7g}); the last value is used. If these are separate runs, give each its own file."
+        )
+    return warnings
+
+
+def usual_gap(steps: Floats) -> float:
+    """The logging interval; 0 for a single point."""
+    gaps = np.diff(steps[:10_000])
+    gaps = np.sort(gaps[gaps > 0])
+    return float(gaps[gaps.size // 2]) if gaps.size else 0.0
+
+
+def _from_last_stage(records: Series, name: str) -> Series:
+    placeholder = records.values < 0
+    if placeholder.all():
+        raise InputError(
+            f"{name} comes from the wrong pipeline stage: torchtitan prints a negative placeholder for the "
+            "loss on every stage but the last. Give the log of a rank in the last stage (see LOG_RANK)."
+        )
+    return Series(records.steps[~placeholder], records.values[~placeholder]) if placeholder.any() else records
+
+
+def _at(steps: Floats, series: Series) -> Floats:
+    """The series at these steps; NaN where it has no record."""
+    latest = last_records(series.steps)
+    known_steps, known = series.steps[latest], series.values[latest]
+    if np.array_equal(known_steps, steps):
+        return known
+    if known.size == 0:
+        return np.full(steps.size, np.nan)
+    place = np.searchsorted(known_steps, steps).clip(max=known.size - 1)
+    return np.where(known_steps[place] == steps, known[place], np.nan)
+
+
+def _with_nan_gradients(steps: Floats, values: Floats, grad_norm: Series, warnings: list[str]) -> Floats:
+    """A run that ends on a NaN gradient diverged, though no loss was logged after it."""
+    broken = ~np.isfinite(grad_norm.values)
+    if not broken.any() or not np.isfinite(values).all():
+        return values
+    ends_broken = broken[-1] and not broken.all() and grad_norm.steps[-1] >= steps[-1]
+    warnings.append(
+        f"The grad norm is not finite at {name_steps(grad_norm.steps[broken])}"
+        + (", where the run ends, so its last value counts as NaN." if ends_broken else "; the loss is.")
+    )
+    return np.append(values[:-1], np.nan) if ends_broken else values
+
+
+def _is_axis(role: str, counts: Floats | None, warnings: list[str]) -> bool:
+    if counts is None:
+        return False
+    if not np.isfinite(counts).all():
+        warnings.append(f"Not every point has a count of {role}, so {role} are not used as the axis.")
+    elif not (counts[1:] > counts[:-1]).all():
+        warnings.append(f"The count of {role} does not rise with every point, so it is not used as the axis.")
+    else:
+        return True
+    return False
+
+
+def _sequence_length(settings: Mapping[str, str]) -> int | None:
+    lengths = (settings.get(name, "") for name in _SEQUENCE_LENGTHS)
+    return next((int(length) for length in lengths if length.isdecimal() and len(length) < 10), None)
+
+
+def _sampling(log: Log, metric: str, steps: Floats) -> Sampling | None:
+    sampling = log.sampling
+    if log.format in ("TensorBoard", "W&B"):
+        sampling = names.sampling_in_tracker(metric, log.choices())
+    # The mean of one step is that step.
+    return "single_step" if sampling == "interval_mean" and usual_gap(steps) == 1 else sampling

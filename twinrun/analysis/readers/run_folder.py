@@ -1,0 +1,46 @@
+"""The run folders that twinrun itself writes."""
+
+from twinrun.analysis.readers.log import Log, Recorder
+from twinrun.errors import InputError
+from twinrun.megatron_output import LOSS
+from twinrun.store import RunFolder
+
+
+def read(folder: RunFolder) -> Log:
+    manifest, rows = folder.manifest(), folder.metrics()
+    if not all(
+        isinstance(part, dict) for part in (manifest.settings, manifest.fingerprints, manifest.config)
+    ):
+        raise InputError(f"The manifest in {folder.path} is damaged.")
+    if not rows:
+        raise InputError(
+            f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
+        )
+    recorder = Recorder()
+    for row in rows:
+        for key, value in row.items():
+            if key != "step":
+                recorder.add(LOSS if key == "loss" else key, row["step"], value)
+
+    settings = {
+        **manifest.settings,
+        **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in ("init", "data")},
+        **{f"twinrun.{key}": manifest.config.get(key) for key in ("ranks", "varied")},
+    }
+    last_step = rows[-1]["step"]
+    warnings = []
+    if manifest.state == "diverged":
+        # Megatron's own check ends a run before the step that went non-finite is recorded.
+        if all(abs(row.get("loss", 0)) < float("inf") for row in rows):
+            recorder.add(LOSS, last_step + 1, float("nan"))
+    elif manifest.state != "finished":
+        warnings.append(f"The run is not finished: its state is {manifest.state!r}, at step {last_step}.")
+    return Log(
+        format="run folder",
+        name=f"{manifest.arm}-{manifest.replicate}",
+        source=str(folder.path.resolve()),
+        series=recorder.series(),
+        sampling="single_step",
+        settings={name: str(value) for name, value in settings.items() if value is not None},
+        warnings=warnings,
+    )
