@@ -1,0 +1,133 @@
+"""The result of comparing a candidate arm with a baseline arm."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from twinrun.analysis.divergence import Divergence
+from twinrun.analysis.floor import Floor
+from twinrun.analysis.guards import Guard
+from twinrun.analysis.lag import Lag
+from twinrun.analysis.onset import Bin
+from twinrun.analysis.replicates import Varied
+from twinrun.analysis.scale import Margin
+from twinrun.analysis.settings import SettingsComparison
+from twinrun.analysis.step_time import StepTime
+from twinrun.analysis.verdict import Decision, Evidence, Tests, Verdict
+from twinrun.analysis.window import Window
+from twinrun.errors import InputError
+
+Requirement = Literal["equivalent", "not-worse"]
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """One run's part in a comparison. The means are on the scale of the estimates."""
+
+    name: str
+    identity: str | int
+    counted: bool = True
+    window_mean: float = float("nan")
+    last_tenth_mean: float = float("nan")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Where a window fell on the runs' axis."""
+
+    start: float
+    end: float
+    points: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """All that is measured on arms in which no run diverged."""
+
+    axis: str
+    window: Stretch
+    last_tenth: Stretch
+    evidence: Evidence
+    guards: tuple[Guard, ...] = ()
+    bins: tuple[Bin, ...] = ()
+    lag: Lag | None = None
+    step_time: StepTime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """A verdict and its evidence.
+
+    `name`, `metric`, `verdict`, `reason`, `delta_pct`, `ci_pct`, `warnings` and `meets` are public.
+    """
+
+    name: str
+    metric: str
+    warnings: list[str]
+    decision: Decision
+    notes: list[str] = field(repr=False)
+    """What the verdict is about; unlike warnings, nothing is amiss."""
+    baseline: tuple[Replicate, ...] = field(repr=False)
+    candidate: tuple[Replicate, ...] = field(repr=False)
+    window: Window = field(repr=False)
+    margin: Margin = field(repr=False)
+    paired: bool = field(repr=False)
+    varied: Varied = field(repr=False)
+    lower_is_better: bool = field(repr=False)
+    floor: Floor | None = field(default=None, repr=False)
+    max_runs: int | None = field(default=None, repr=False)
+    family_size: int = field(default=1, repr=False)
+    settings: SettingsComparison | None = field(default=None, repr=False)
+    divergences: tuple[Divergence, ...] = field(default=(), repr=False)
+    measurement: Measurement | None = field(default=None, repr=False)
+    tests: Tests | None = field(default=None, repr=False)
+    """None where the verdict needed no test, or none was possible."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
+
+    @property
+    def reason(self) -> str:
+        return self.decision.reason
+
+    @property
+    def delta_pct(self) -> float | None:
+        """Candidate against baseline over the window. None if a run diverged or the margin is absolute."""
+        if self.measurement is None or self.margin.absolute:
+            return None
+        return self.margin.shown(self.measurement.evidence.window.delta)
+
+    @property
+    def ci_pct(self) -> tuple[float, float] | None:
+        """The 95 % interval of `delta_pct`. None also where the noise is unknown."""
+        if self.measurement is None or self.margin.absolute or not self.measurement.evidence.window.tested:
+            return None
+        low, high = self.measurement.evidence.window.interval()
+        return self.margin.shown(low), self.margin.shown(high)
+
+    @property
+    def failed_guards(self) -> list[str]:
+        return [guard.name for guard in self.measurement.guards if guard.fails] if self.measurement else []
+
+    def meets(self, requirement: Requirement) -> bool:
+        """Whether the requirement is shown to hold, with no guard against it."""
+        if requirement not in ("equivalent", "not-worse"):
+            raise InputError(f"The requirement must be equivalent or not-worse, not {requirement!r}.")
+        if requirement == "not-worse" and not self.lower_is_better:
+            raise InputError(f"{self.metric!r} has no known good direction. Require `equivalent` instead.")
+        if self.failed_guards:
+            return False
+        same = self.verdict in ("identical", "equivalent")
+        return same or (requirement == "not-worse" and self.decision.not_worse)
+
+    @property
+    def wants_more_runs(self) -> bool:
+        """Whether the declared design calls for another run in each arm."""
+        room = self.max_runs is not None and max(len(self.baseline), len(self.candidate)) < self.max_runs
+        return room and self.decision.more_runs_help
+
+    def with_warnings(self, *warnings: str) -> Self:
+        return replace(self, warnings=[*self.warnings, *warnings])
+
+    def with_notes(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])

@@ -1,0 +1,63 @@
+"""Runs that went non-finite, or whose loss blew up and stayed up."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun.analysis.run import Run
+from twinrun.analysis.wording import place
+
+BLOW_UP = 1.5
+# A smaller rise can be the recipe, such as a new data mixture. It counts only if another run has none.
+LONE_BLOW_UP, NO_RISE = 1.2, 1.1
+_JITTER_SDS = 6
+_LASTING_SHARE, _LASTING_POINTS = 0.02, 50
+
+
+@dataclass(frozen=True)
+class Divergence:
+    run: str
+    step: float
+    cause: str
+
+    def __str__(self) -> str:
+        return f"Run {self.run!r} {self.cause} at {place(self.step, 'steps')}."
+
+
+def divergences(runs: Sequence[Run]) -> list[Divergence]:
+    """Look at the whole of each run, whatever the window."""
+    found, rises = [], []
+    for run in runs:
+        finite = np.isfinite(run.values)
+        if not finite.all():
+            found.append(Divergence(run.name, float(run.steps[finite.argmin()]), "went non-finite"))
+        elif run.kind != "other" and run.values.size > 2 and run.values.min() > 0:
+            rises.append((run, _lasting_rise(run)))
+    limit = LONE_BLOW_UP if any(rise is None for _, rise in rises) else BLOW_UP
+    return found + [
+        Divergence(run.name, rise[1], f"blew up and stayed at {rise[0]:.2g}x its best loss or more, starting")
+        for run, rise in rises
+        if rise and rise[0] >= limit
+    ]
+
+
+def _lasting_rise(run: Run) -> tuple[float, float] | None:
+    """The factor over its best level that the run's end stays above, and the step at which it rose."""
+    values, steps = run.values, run.steps
+    lasting = int((steps > steps[-1] - _LASTING_SHARE * (steps[-1] - steps[0])).sum())
+    # One training batch can be an outlier; one validation is already a mean of many.
+    lasting = min(max(lasting, 1 if run.kind == "validation_loss" else 2), _LASTING_POINTS)
+    level = values[-lasting:].min()
+    if level < NO_RISE * values.min():
+        return None
+    sample = np.log(values[:: 1 + values.size // 10_000])
+    width = max(1, sample.size // 50)
+    best = math.exp(np.median(sample[: sample.size // width * width].reshape(-1, width), axis=1).min())
+    # For normal noise, the median change from point to point is 0.95 sd.
+    jitter = np.median(np.abs(np.diff(sample[sample.size // 4 :])))
+    if math.log(level / best) < max(math.log(NO_RISE), min(_JITTER_SDS * jitter, math.log(10))):
+        return None
+    last_low = np.flatnonzero(values < math.sqrt(level * best))[-1]
+    return float(level / best), float(steps[last_low + 1])

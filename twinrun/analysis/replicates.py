@@ -1,0 +1,133 @@
+"""What may count as a replicate, and what varied between replicates."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, cast, get_args
+
+import numpy as np
+
+from twinrun.analysis.run import Floats, Run
+from twinrun.errors import InputError
+
+Varied = Literal["rounding", "seed", "unknown"]
+FINGERPRINTS = {"twinrun.init_fingerprint": "initial weights", "twinrun.data_fingerprint": "data order"}
+
+# Words by which trainers' names for the same loss differ.
+_SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation": "val", "eval": "val"}
+
+
+def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
+    if not isinstance(runs, Sequence) or not runs or not all(isinstance(run, Run) for run in runs):
+        raise InputError(
+            f"{label} must be a list of one or more runs, from twinrun.read or twinrun.Run.from_arrays."
+        )
+    return list(runs)
+
+
+def identity(run: Run) -> str | int:
+    return run.source or id(run)
+
+
+def refuse_repeats(runs: Sequence[Run]) -> None:
+    seen = set()
+    for run in runs:
+        if identity(run) in seen:
+            raise InputError(f"Run {run.name!r} is given twice. Give each run once, in one arm or set.")
+        seen.add(identity(run))
+
+
+def same_metric(first: str, second: str) -> bool:
+    def words(metric: str) -> set[str]:
+        return {_SYNONYMS.get(word, word) for word in re.split(r"[\s_/.-]+", metric.lower())} - {""}
+
+    return words(first) == words(second)
+
+
+def check_metrics(runs: Sequence[Run]) -> list[str]:
+    """Refuse mixed metrics; warn of one loss under two names."""
+    first, warnings = runs[0], []
+    for run in runs:
+        pair = f"Run {first.name!r} holds {first.metric!r} and run {run.name!r} holds {run.metric!r}"
+        if run.kind != first.kind or not same_metric(run.metric, first.metric):
+            raise InputError(f"{pair}, which are different metrics. Choose one that all have with --metric.")
+        if run.metric != first.metric:
+            warnings.append(f"{pair}. They were taken to be one metric; check that they are.")
+    return warnings[:1]
+
+
+def first_equal(curves: Floats) -> list[int]:
+    """For each row of (runs, points), the first row that equals it."""
+    probes = [row[:: 1 + row.size // 256].tolist() for row in curves]
+    return [
+        next(j for j in range(i + 1) if j == i or (probes[j] == probes[i] and np.array_equal(curves[j], row)))
+        for i, row in enumerate(curves)
+    ]
+
+
+def distinct(
+    runs: Sequence[Run], labels: Sequence[int], groups: Sequence[range], *, paired: bool
+) -> tuple[list[list[int]], list[str]]:
+    """The rows of each group that count: one for each curve. A pair goes with either of its runs."""
+    warnings, repeated = [], set()
+    for group in groups:
+        firsts: dict[int, int] = {}
+        for row in group:
+            first = firsts.setdefault(labels[row], row)
+            if first != row:
+                repeated |= {other[row - group.start] for other in groups} if paired else {row}
+                warnings.append(
+                    f"Runs {runs[first].name!r} and {runs[row].name!r} have equal curves, so "
+                    f"{'their pairs count as one pair' if paired else 'they count as one run'}."
+                )
+    return [[row for row in group if row not in repeated] for group in groups], warnings
+
+
+def what_varied(groups: Sequence[Sequence[Run]], declared: str | None) -> Varied:
+    """What the user declared, checked against what the runs record."""
+    if declared not in (None, *get_args(Varied)):
+        raise InputError(f"What varied must be rounding, seed or unknown, not {declared!r}.")
+    claims = {} if declared in (None, "unknown") else {declared: "it was declared"}
+    for group in groups:
+        several_seeds = any(len(recorded(group, key)) > 1 for key in FINGERPRINTS)
+        for run in group:
+            kind = "seed" if several_seeds else run.settings.get("twinrun.varied")
+            if kind in ("rounding", "seed"):
+                claims.setdefault(kind, f"run {run.name!r} records")
+    if len(claims) > 1:
+        raise InputError(
+            f"These runs mix two kinds of noise: {claims['rounding']} that only rounding varied, and "
+            f"{claims['seed']} that the seed did. Use replicates of one kind."
+        )
+    return cast(Varied, next(iter(claims), "unknown"))
+
+
+def recorded(runs: Sequence[Run], key: str) -> set[str]:
+    return {run.settings[key] for run in runs if run.settings.get(key)}
+
+
+def check_matching(
+    baseline: Sequence[Run], candidate: Sequence[Run], varied: Varied, *, paired: bool
+) -> list[str]:
+    """Hold the runs' fingerprints to the design of the comparison."""
+    if paired and len(baseline) != len(candidate):
+        raise InputError(
+            f"Paired arms need the same number of runs, in the same order of seeds: the baseline has "
+            f"{len(baseline)} and the candidate {len(candidate)}."
+        )
+    warnings = []
+    for key, what in FINGERPRINTS.items():
+        ours, theirs = recorded(baseline, key), recorded(candidate, key)
+        if varied == "rounding" and ours and theirs and ours != theirs:
+            raise InputError(
+                f"Runs {baseline[0].name!r} and {candidate[0].name!r} differ in {what}, and replicates "
+                "differ only by rounding, so luck would pass for an effect. Match the arms, or vary the seed."
+            )
+        if paired:
+            warnings += [
+                f"Runs {first.name!r} and {second.name!r} are paired but differ in {what}. Check their order."
+                for first, second in zip(baseline, candidate, strict=True)
+                if len(recorded([first, second], key)) > 1
+            ]
+        elif len(ours) > 1 and ours == theirs:
+            warnings = ["Both arms use the same seeds. Declaring them paired would sharpen the answer."]
+    return warnings

@@ -1,0 +1,46 @@
+"""The scale on which runs are compared: the logarithm, shown in percent, or the metric's own units."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from twinrun.errors import InputError
+
+DEFAULT_MARGIN_PCT = 0.1
+
+
+@dataclass(frozen=True)
+class Margin:
+    """The largest difference that still counts as none."""
+
+    size: float = DEFAULT_MARGIN_PCT
+    absolute: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, Real) or not 0 < self.size < (math.inf if self.absolute else 100):
+            limits = "above 0" if self.absolute else "a percentage above 0 and below 100"
+            raise InputError(f"The margin must be {limits}, not {self.size!r}.")
+
+    @property
+    def unit(self) -> str:
+        return "absolute" if self.absolute else "%"
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """On the scale of the estimates."""
+        if self.absolute:
+            return -self.size, self.size
+        return math.log1p(-self.size / 100), math.log1p(self.size / 100)
+
+    def shown(self, delta: float) -> float:
+        return delta if self.absolute else percent(delta)
+
+    def __str__(self) -> str:
+        return f"±{self.size:g}{'' if self.absolute else ' %'}"
+
+
+def percent(log_ratio: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(100 * np.expm1(log_ratio))

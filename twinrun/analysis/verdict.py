@@ -1,0 +1,185 @@
+"""From estimates to one word."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from twinrun.analysis.curves import Curves
+from twinrun.analysis.estimate import ALPHA, Estimate, Noise, estimate
+from twinrun.analysis.planning import Design
+from twinrun.analysis.run import Floats
+from twinrun.analysis.scale import Margin
+from twinrun.analysis.wording import amount
+
+Verdict = Literal["diverged", "identical", "equivalent", "better", "worse", "higher", "lower", "inconclusive"]
+DIFFERENT = ("better", "worse", "higher", "lower")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    window: Estimate
+    last_tenth: Estimate
+    margin: Margin
+    lower_is_better: bool
+    runs: int
+    """In the smaller arm."""
+    lasting: bool = True
+    """Whether most of the window shows the difference, and not a spike alone."""
+    interpolation_error: float = 0.0
+    bars_equivalence: str | None = None
+    bars_verdict: str | None = None
+
+    @property
+    def p_different(self) -> float:
+        error = self.interpolation_error
+        return min(1.0, 2 * min(self.window.p_below(-error), self.window.p_above(error)))
+
+    @property
+    def p_not_worse(self) -> float:
+        high = self.margin.limits[1] - self.interpolation_error
+        return 1.0 if self.bars_equivalence else max(self.window.p_below(high), self.last_tenth.p_below(high))
+
+    @property
+    def p_equivalent(self) -> float:
+        """Two one-sided tests, in the window and in the last tenth."""
+        low = self.margin.limits[0] + self.interpolation_error
+        return max(self.p_not_worse, self.window.p_above(low), self.last_tenth.p_above(low))
+
+    @property
+    def crossing(self) -> int:
+        """0 if the window and the last tenth agree in sign; else how many of the two are significant."""
+        if self.window.delta * self.last_tenth.delta >= 0:
+            return 0
+        return (self.window.p_value < ALPHA) + (self.last_tenth.p_value < ALPHA)
+
+
+@dataclass(frozen=True)
+class Tests:
+    """The p-values that decide, after any correction, and the level that they must be under."""
+
+    different: float
+    equivalent: float
+    not_worse: float
+    level: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    reason: str
+    not_worse: bool = False
+    more_runs_help: bool = False
+
+
+def weigh(
+    curves: Curves,
+    baseline: Floats,
+    candidate: Floats,
+    *,
+    margin: Margin,
+    lower_is_better: bool,
+    paired: bool = False,
+    floors: tuple[Noise | None, Noise | None] = (None, None),
+) -> Evidence:
+    """Weigh two arms of shape (runs, points), with the floors of the window and of the last tenth."""
+    span, tail = curves.window, curves.last_tenth
+    window = estimate(span.mean(baseline), span.mean(candidate), paired=paired, floor=floors[0])
+    tail_floor = None if window.floor_dropped else floors[1]
+    delta = candidate[:, span.points].mean(axis=0) - baseline[:, span.points].mean(axis=0)
+    # The weighted median is past a value when more than half of the weight is.
+    past = np.sign(window.delta) * delta > window.half_width() / 2
+    runs = min(len(baseline), len(candidate))
+    return Evidence(
+        window=window,
+        last_tenth=estimate(tail.mean(baseline), tail.mean(candidate), paired=paired, floor=tail_floor),
+        margin=margin,
+        lower_is_better=lower_is_better,
+        runs=runs,
+        lasting=bool(span.weights[past].sum() > 0.5 + 1e-9),
+        bars_equivalence=curves.cut_short or ("an arm has only one run" if runs < 2 else None),
+    )
+
+
+def tests_of(evidence: Evidence, level: float = ALPHA) -> Tests:
+    return Tests(evidence.p_different, evidence.p_equivalent, evidence.p_not_worse, level)
+
+
+def decide(evidence: Evidence, tests: Tests) -> Decision:
+    """The verdict on arms that neither diverged nor are identical."""
+    if evidence.bars_verdict:
+        return Decision("inconclusive", evidence.bars_verdict, more_runs_help=evidence.window.tested)
+    different = tests.different < tests.level
+    if tests.equivalent < tests.level:
+        also = ", although it is large enough to detect" if different else ""
+        return Decision(
+            "equivalent", f"The difference is within the margin of {evidence.margin}{also}.", True
+        )
+    decision = _difference(evidence, tests.level) if different else _unsettled(evidence, tests)
+    if decision.verdict == "inconclusive" and tests.not_worse < tests.level and evidence.lower_is_better:
+        reason = f"{decision.reason} The candidate is shown to be no worse than the margin."
+        return replace(decision, reason=reason, not_worse=True)
+    return decision
+
+
+def _difference(evidence: Evidence, level: float) -> Decision:
+    window, tail = evidence.window, evidence.last_tenth
+    if evidence.crossing == 2:
+        return Decision("inconclusive", f"{crossing_note(evidence)} Train for longer, or judge by the end.")
+    if not (evidence.lasting or (tail.p_value < level and tail.delta * window.delta > 0)):
+        return Decision(
+            "inconclusive",
+            "The window's mean differs, but most of the window and the last 10 % do not, as after a spike.",
+            more_runs_help=True,
+        )
+    higher = window.delta > 0
+    reason = f"The candidate is {'higher' if higher else 'lower'} by more than run-to-run noise."
+    if evidence.lower_is_better:
+        return Decision("worse" if higher else "better", reason, not_worse=not higher)
+    return Decision("higher" if higher else "lower", reason)
+
+
+def _unsettled(evidence: Evidence, tests: Tests) -> Decision:
+    window, margin = evidence.window, evidence.margin
+    if evidence.p_different < ALPHA:
+        found = "The difference does not pass the stricter test that several comparisons or looks need"
+    elif window.p_value < ALPHA:
+        found = "The difference could come from interpolation"
+    else:
+        found = "The difference is within run-to-run noise"
+    if evidence.bars_equivalence:
+        missing = f"equivalence cannot be shown because {evidence.bars_equivalence}"
+    elif evidence.p_equivalent < ALPHA:
+        missing = "equivalence does not pass the stricter test that several comparisons or looks need"
+    elif max(window.p_above(margin.limits[0]), window.p_below(margin.limits[1])) < tests.level:
+        missing = f"the last 10 % is not shown to be within the margin of {margin}"
+    else:
+        missing = f"a difference larger than the margin of {margin} is not ruled out"
+    return Decision("inconclusive", f"{found}, and {missing}.", more_runs_help=True)
+
+
+def crossing_note(evidence: Evidence) -> str:
+    window, tail = (
+        amount(evidence.margin.shown(part.delta), evidence.margin.unit)
+        for part in (evidence.window, evidence.last_tenth)
+    )
+    return f"The curves cross: the delta is {window} in the window and {tail} in the last 10 %."
+
+
+def runs_to_settle(evidence: Evidence, level: float) -> int | None:
+    """Runs an arm for an 80 % chance of a verdict, if the delta and the noise are as measured."""
+    window, tail = evidence.window, evidence.last_tenth
+
+    def design(part: Estimate) -> Design:
+        return Design(part.sd, part.floor_df, part.method == "paired", level)
+
+    error = evidence.interpolation_error
+    spike = not evidence.lasting and window.p_value < level
+    ways = [design(window).runs_to_find(max(0.0, abs(window.delta) - error))]
+    if spike:
+        ways = [design(tail).runs_to_find(tail.delta)] if tail.tested else []
+    if tail.tested and (evidence.runs < 2 or not evidence.bars_equivalence):
+        limits = evidence.margin.limits[0] + error, evidence.margin.limits[1] - error
+        both = [design(part).runs_to_show(limits, part.delta) for part in (window, tail)]
+        ways.append(None if None in both else max(filter(None, both)))
+    return min((max(runs, evidence.runs + 1) for runs in ways if runs), default=None)

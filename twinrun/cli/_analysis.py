@@ -1,0 +1,32 @@
+"""The flags that the statistical commands share."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from twinrun.store import FORMAT_VERSION
+
+
+def add_window_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--window",
+        metavar="START:END",
+        help="in tokens (4B:16.8B), steps (1000:5000) or percent (default: 50%%:100%%)",
+    )
+
+
+def add_varied_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--varied",
+        choices=["rounding", "seed"],
+        help="what differs between replicates, where the logs do not record it",
+    )
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False))
