@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from filelock import FileLock
 
 from twinrun.errors import InputError
 
 FORMAT_VERSION = 1
+_TAIL_BYTES = 4096
 
 State = Literal["planned", "running", "finished", "diverged", "failed"]
 
@@ -80,6 +81,8 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of the initial weights and the data order, as the run itself measured them."""
+    launched_at: str = ""
+    """When the launch that created it began. The runs of one launch are interleaved."""
     state: State = "planned"
     error: str | None = None
 
@@ -147,7 +150,7 @@ class RunFolder:
         """One row a step, in order. A later attempt replaces all from the step at which it resumed.
 
         Keys: `step`, `loss` and, where measured, `tokens`, `samples`, `grad_norm`, `param_norm`,
-        `learning_rate` and `step_seconds`. A value that was not finite is NaN.
+        `learning_rate`, `step_seconds` and `batch_hash`. A value that was not finite is NaN.
         """
         rows: list[dict[str, float]] = []
         for path in sorted(self.path.glob("metrics-[0-9]*.jsonl")):
@@ -157,9 +160,45 @@ class RunFolder:
             rows += attempt
         return rows
 
+    def last_step(self) -> int:
+        """The step that the latest attempt recorded last, or 0. Reads only the end of one file."""
+        for path in sorted(self.path.glob("metrics-[0-9]*.jsonl"), reverse=True):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+                lines = file.read().split(b"\n")[1:-1]
+            if lines:
+                return int(_json_object(path, lines[-1])["step"])
+        return 0
+
     @property
     def _manifest_path(self) -> Path:
         return self.path / "manifest.json"
+
+
+@dataclass(frozen=True)
+class ExperimentFolder:
+    """One experiment on disk. Its runs lie beside those of every other experiment in the same `out`."""
+
+    path: Path
+
+    @classmethod
+    def under(cls, out: Path, name: str) -> Self:
+        return cls(out / "experiments" / name)
+
+    @property
+    def out(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "experiment.json"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.out / "runs" / run_id)
 
 
 def _metric_rows(path: Path) -> list[dict[str, float]]:

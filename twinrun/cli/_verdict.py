@@ -1,0 +1,123 @@
+"""Judge an experiment from its run folders, as it declared. This is where launch meets the analysis."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from twinrun import store
+from twinrun.analysis.comparison import Comparison
+from twinrun.analysis.contrast import contrast
+from twinrun.analysis.family import holm
+from twinrun.analysis.floor import Floor
+from twinrun.analysis.looks import UNDECLARED_LOOK
+from twinrun.analysis.procedure import check_declaration, compare
+from twinrun.analysis.readers import read
+from twinrun.analysis.result import result_json
+from twinrun.analysis.run import Run
+from twinrun.launch import matching
+from twinrun.launch.experiment import Experiment, PlannedComparison
+from twinrun.launch.resolve import Settings
+from twinrun.launch.runs import has_ended
+from twinrun.megatron_output import LOSS
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
+
+
+@dataclass(frozen=True)
+class Look:
+    """Where an experiment stands: the runs that its next look needs, or else its stored result."""
+
+    needed: list[RunSpec]
+    result: dict[str, Any] | None = None
+
+
+def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
+    """Refuse a window, margin or floor that could not answer, before any training."""
+    resolved = settings[planned.baseline[0].id]
+    batch = int(resolved["global_batch_size"])
+    samples = resolved["train_samples"]
+    check_declaration(
+        steps=int(samples) // batch if samples.isdecimal() else int(resolved["train_iters"]),
+        tokens_per_step=batch * int(resolved["seq_length"]),
+        metric=LOSS,
+        **_declared(planned),
+    )
+
+
+def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
+    """Take every declared look that the run folders allow, from the first, and store the last one's result.
+
+    Nothing but the folders is consulted, so a launch that was interrupted stops at the same look.
+    """
+    replicates = {each.name: each.analysis.replicates for each in experiment.comparisons}
+    while True:
+        if needed := [run for run in experiment.runs(replicates) if not has_ended(folder.run(run.id))]:
+            return Look(needed)
+        single = {each.name: _compare(each, folder, replicates[each.name]) for each in experiment.comparisons}
+        contrasts = [
+            contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
+        ]
+        family = holm([*single.values(), *contrasts])
+        comparisons, contrasts = family[: len(single)], family[len(single) :]
+        if not (undecided := [each.name for each in comparisons if each.wants_more_runs]):
+            break
+        for name in undecided:
+            replicates[name] += 1
+
+    result = result_json(comparisons, contrasts)
+    result["experiment"] = {"name": experiment.name, "command": ["twinrun", "launch", *experiment.command]}
+    for planned, entry in zip(experiment.comparisons, result["comparisons"], strict=True):
+        for arm in ("baseline", "candidate"):
+            for run, described in zip(getattr(planned, arm), entry[arm], strict=False):
+                described["id"] = run.id
+    store.write_json(folder.result, result)
+    return Look([], result)
+
+
+def _compare(planned: PlannedComparison, folder: ExperimentFolder, replicates: int) -> Comparison:
+    matching.check_fingerprints(planned, folder, replicates)
+    launches = {folder.run(run.id).manifest().launched_at for run in planned.runs(replicates)}
+    comparison = compare(
+        [_read(run, folder) for run in planned.baseline[:replicates]],
+        [_read(run, folder) for run in planned.candidate[:replicates]],
+        name=planned.name,
+        interleaved=len(launches) == 1,
+        **_declared(planned),
+    )
+    return comparison.with_warnings(*_later_changes(planned), *_emptiness(planned))
+
+
+def _read(run: RunSpec, folder: ExperimentFolder) -> Run:
+    # Another experiment may have trained it under another arm's name.
+    return dataclasses.replace(read(folder.run(run.id).path)[0], name=run.name)
+
+
+def _declared(planned: PlannedComparison) -> dict[str, Any]:
+    analysis, varied = planned.analysis, planned.baseline[0].varied
+    return {
+        "floor": analysis.floor and Floor.load(analysis.floor),
+        "window": analysis.window,
+        "margin_pct": analysis.margin_pct,
+        "paired": varied == "seed",
+        "varied": varied,
+        "max_runs": analysis.max_replicates if analysis.max_replicates > analysis.replicates else None,
+    }
+
+
+def _later_changes(planned: PlannedComparison) -> Iterator[str]:
+    first, now = (dataclasses.asdict(each) for each in (planned.first_declared, planned.analysis))
+    if changes := [f"{key} from {first[key]} to {now[key]}" for key in now if first[key] != now[key]]:
+        yield f"The analysis was changed after the first launch: {', '.join(changes)}."
+    if now["max_replicates"] > first["max_replicates"]:
+        yield UNDECLARED_LOOK
+
+
+def _emptiness(planned: PlannedComparison) -> Iterator[str]:
+    baseline, candidate = planned.runs(1)
+    sharded = candidate.ranks == "emulated" and baseline.world_size != candidate.world_size
+    if sharded and "muon" not in (baseline.flags.get("optimizer"), candidate.flags.get("optimizer")):
+        yield (
+            "Without Muon, emulated ranks run almost none of a layout's own code, so this comparison could "
+            "not have found a fault in the layout. Use ranks=real with a small layout, such as arm=gtp2."
+        )

@@ -1,0 +1,88 @@
+"""`twinrun launch`: train matched arms and give the verdict."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from twinrun.analysis.terminal import print_line, print_result
+from twinrun.analysis.wording import plural
+from twinrun.cli import _plan_view, _verdict
+from twinrun.launch import machine, matching, ranks, runs
+from twinrun.launch.compose import compose
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.local import LocalCluster
+from twinrun.launch.plan import plan
+from twinrun.launch.resolve import Settings, resolve
+from twinrun.launch.workers import Workers
+from twinrun.store import ExperimentFolder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="such as arm=gtp64 optimizer=muon +flags.lr=3e-3"
+    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values: arm=gtp8,gtp64")
+    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your own configs")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    composed = compose(arguments.overrides, sweep=arguments.multirun, config_dir=arguments.config_dir)
+    config, console = composed.shared, Console()
+    experiment = plan(composed, _as_typed(arguments))
+    folder = experiment.folder(Path(config.out).expanduser().resolve())
+    if not config.dry_run:
+        for each in experiment.runs():
+            ranks.check_fits(each)
+
+    with Workers() as workers:
+        settings = resolve(experiment, folder, workers)
+        for planned in experiment.comparisons:
+            matching.check_settings(planned, settings)
+            _verdict.check_declared(planned, settings)
+        for planned in experiment.comparisons:
+            _plan_view.print_comparison_plan(console, planned, settings)
+        if config.dry_run:
+            for each in experiment.runs():
+                _plan_view.print_run(
+                    console, each, is_needed=config.fresh or not runs.has_ended(folder.run(each.id))
+                )
+            return 0
+
+        machine.check_disk(folder.out)
+        if config.fresh:
+            runs.set_aside(experiment.runs(), folder)
+        experiment = experiment.declare(folder, anew=config.fresh)
+        try:
+            result = _train(experiment, folder, settings, workers)
+        except KeyboardInterrupt:
+            again = " without fresh=true" if config.fresh else ""
+            print(f"\nInterrupted. Run the same command{again} to resume.", file=sys.stderr)
+            raise
+
+    print_result(result, console)
+    print_line(console, f"Stored in {folder.result}", "dim")
+    return 0
+
+
+def _train(
+    experiment: Experiment, folder: ExperimentFolder, settings: dict[str, Settings], workers: Workers
+) -> dict[str, object]:
+    def check_matching() -> None:
+        for planned in experiment.comparisons:
+            matching.check_fingerprints(planned, folder, planned.analysis.max_replicates)
+
+    cluster = LocalCluster(folder, settings, workers, experiment.launched_at)
+    if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
+        print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
+    while (look := _verdict.look(experiment, folder)).result is None:
+        check_matching()
+        print(f"Training {plural(len(look.needed), 'run')}.", file=sys.stderr)
+        cluster.train(look.needed, check_matching)
+    return look.result
+
+
+def _as_typed(arguments: argparse.Namespace) -> list[str]:
+    config_dir = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
+    return [*["-m"] * arguments.multirun, *config_dir, *arguments.overrides]

@@ -1,0 +1,3 @@
+name: gtp2
+flags:
+  tensor-parallel-num-weight-shards: 2

@@ -1,0 +1,3 @@
+name: gtp4
+flags:
+  tensor-parallel-num-weight-shards: 4

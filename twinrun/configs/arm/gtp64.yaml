@@ -1,0 +1,3 @@
+name: gtp64
+flags:
+  tensor-parallel-num-weight-shards: 64

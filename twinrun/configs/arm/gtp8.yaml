@@ -1,0 +1,3 @@
+name: gtp8
+flags:
+  tensor-parallel-num-weight-shards: 8

@@ -1,0 +1,3 @@
+name: tp2
+flags:
+  tensor-model-parallel-size: 2

@@ -1,0 +1,12 @@
+# A model comes after the groups that it may override.
+defaults:
+  - schema
+  - trainer: builtin
+  - optimizer: muon
+  - data: embedded
+  - code: megatron-0.21.0
+  - model: tiny
+  - arm: gtp64
+  - arm@baseline: tp1
+  - experiment: null
+  - _self_

@@ -1,0 +1,3 @@
+name: adam
+flags:
+  optimizer: adam

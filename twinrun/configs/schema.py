@@ -1,0 +1,118 @@
+"""The typed schema of a launch. Hydra refuses any key that is not here.
+
+Megatron's flags stay an open mapping, since each release has about a thousand. In one, `true` is a flag
+without a value, and `false` or `null` removes the flag.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+
+@dataclass(kw_only=True)
+class Code:
+    """Which Megatron trains."""
+
+    release: str | None = None
+    """A version of megatron-core, installed into the cache on first use."""
+    path: str | None = None
+    """A folder that holds `megatron/`, such as a Megatron-LM checkout. It wins over `release`."""
+    pad_for_alignment: int | None = None
+    """Rows to which GTP pads each shard. No Megatron flag sets this; null leaves it to the code."""
+
+
+@dataclass(kw_only=True)
+class Arm:
+    name: str = MISSING
+    flags: dict[str, Any] = field(default_factory=dict)
+    """Applied last, over every other flag."""
+    env: dict[str, Any] = field(default_factory=dict)
+    """Environment variables for this arm's ranks."""
+    code: Code = field(default_factory=Code)
+    """This arm's own Megatron. Left empty, it is the launch's `code`."""
+
+
+@dataclass(kw_only=True)
+class Model:
+    flags: dict[str, Any] = field(default_factory=dict)
+    flags_by_optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Flags, such as the learning rate, that hold under the optimizer config of that name."""
+    ranks: str = "real"
+    """The default of `ranks` for this model."""
+
+
+@dataclass(kw_only=True)
+class Optimizer:
+    name: str = MISSING
+    flags: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Data:
+    path: str | None = None
+    """A text file, read as bytes. Null is the English text embedded in Python's own help."""
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    name: str = MISSING
+    flags: dict[str, Any] = field(default_factory=dict)
+    """Applied first, under every other flag."""
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    name: str | None = None
+    comparisons: dict[str, list[str]] = field(default_factory=dict)
+    """For each comparison's name, the overrides that make it. The first is the primary comparison."""
+    contrasts: dict[str, list[str]] = field(default_factory=dict)
+    """For each contrast's name, two comparisons: the delta of the first less that of the second."""
+
+
+@dataclass(kw_only=True)
+class Config:
+    arm: Arm = field(default_factory=Arm)
+    """The candidate."""
+    baseline: Arm = field(default_factory=Arm)
+    model: Model = field(default_factory=Model)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    data: Data = field(default_factory=Data)
+    code: Code = field(default_factory=Code)
+    trainer: Trainer = field(default_factory=Trainer)
+    experiment: Experiment = field(default_factory=Experiment)
+    flags: dict[str, Any] = field(default_factory=dict)
+    """Megatron flags for both arms."""
+
+    ranks: str = "${model.ranks}"
+    """`real`: one process a rank. `emulated`: one process for all ranks."""
+    device: str | None = None
+    """`cpu` or `cuda`. Null is `cuda` for real ranks where there is a GPU."""
+    world_size: int | None = None
+    """Real ranks in each run. Null is the fewest that both arms' layouts fit."""
+    steps: int | None = None
+    """Null leaves the length of a run to the flags."""
+    seed: int | None = None
+    """Decides the initial weights and the data order. Null leaves it to the flags."""
+    checkpoint_every: int = 25
+    """Steps between checkpoints."""
+
+    replicates: int = 3
+    """Runs in each arm."""
+    max_replicates: int | None = None
+    """Add a pair of runs at a time, up to this many an arm, until the verdict is clear."""
+    vary: str = "rounding"
+    """What differs between replicates: `rounding`, or `seed` for a new seed in each pair of runs."""
+    window: str | None = None
+    """The part of the curve to compare, such as `4B:16.8B` or `50%:100%`. Null is the second half."""
+    margin: float = 0.1
+    """The largest difference in loss, in percent, that counts as equivalent."""
+    floor: str | None = None
+    """A file from `twinrun floor`."""
+
+    out: str = "outputs"
+    """Where runs and experiments are kept."""
+    dry_run: bool = False
+    """Check and print the plan, and start nothing."""
+    fresh: bool = False
+    """Train finished runs again. The old ones are kept."""

@@ -1,0 +1,21 @@
+name: builtin
+flags:
+  # Text is read as bytes. The vocabulary is not padded, since padding would tie its size to the layout.
+  tokenizer-type: NullTokenizer
+  vocab-size: 256
+  make-vocab-size-divisible-by: 1
+  # Each weight is drawn whole and then cut, so one seed gives one init under TP and GTP.
+  use-cpu-initialization: true
+  # Layers that need neither Transformer Engine nor Apex.
+  transformer-impl: local
+  no-gradient-accumulation-fusion: true
+  no-persist-layer-norm: true
+  no-masked-softmax-fusion: true
+  no-rope-fusion: true
+  no-bias-gelu-fusion: true
+  no-bias-swiglu-fusion: true
+  no-bias-dropout-fusion: true
+  # A NaN is a result: it is recorded, not retried or raised.
+  rerun-mode: disabled
+  no-check-for-nan-in-loss-and-grad: true
+  no-one-logger: true

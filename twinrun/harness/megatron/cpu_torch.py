@@ -1,0 +1,91 @@
+"""Make torch's CUDA calls act on the CPU. Megatron names the device `cuda` throughout."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from twinrun.harness.megatron.patching import replace, returning, wrap
+
+_FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+_NO_EFFECT = ("set_device", "synchronize", "set_rng_state", "manual_seed", "reset_peak_memory_stats")
+_MEMORY_COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+
+
+class _Inert:
+    """A stream or an event. The CPU runs everything in order, so there is nothing to wait for."""
+
+    __init__ = record = wait = synchronize = wait_stream = wait_event = returning()
+    query = returning(True)
+    priority_range = staticmethod(returning((0, 0)))
+
+    def record_event(self, event: "_Inert | None" = None) -> "_Inert":
+        return event or _Inert()
+
+
+def adapt() -> None:
+    torch.set_num_threads(1)
+    _place_tensors_on_cpu()
+    _describe_one_device()
+    _disable_streams()
+
+
+def _place_tensors_on_cpu() -> None:
+    replace(torch.cuda, "current_device", returning(torch.device("cpu")))
+    for factory in _FACTORIES:
+        wrap(torch, factory, _redirected)
+    wrap(torch.Tensor, "to", _redirected)
+    replace(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
+    wrap(torch.Tensor, "type", _reporting_cuda)
+
+
+def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+    def place(value: Any) -> Any:
+        is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+        return torch.cuda.current_device() if is_cuda else value
+
+    @functools.wraps(function)
+    def redirected(*arguments: Any, **options: Any) -> Any:
+        if "device" in options:
+            options["device"] = place(options["device"])
+        options.pop("pin_memory", None)
+        return function(*map(place, arguments), **options)
+
+    return redirected
+
+
+def _reporting_cuda(tensor_type: Callable[..., Any]) -> Callable[..., Any]:
+    # Clipping and the bf16 optimizer recognise a dtype by the name of its CUDA tensor type.
+    def reporting(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        result = tensor_type(tensor, *arguments, **options)
+        return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
+
+    return reporting
+
+
+def _describe_one_device() -> None:
+    # Megatron sets up no process groups when it counts no device.
+    replace(torch.cuda, "device_count", returning(1))
+    properties = types.SimpleNamespace(name="cpu", major=8, minor=0, total_memory=0)
+    replace(torch.cuda, "get_device_properties", returning(properties))
+    replace(torch.cuda, "get_device_capability", returning((properties.major, properties.minor)))
+    # Random numbers come from the CPU's generator, whose state Megatron saves as well.
+    for owner in (torch.cuda, torch.cuda.random):
+        replace(owner, "get_rng_state", returning(torch.zeros(8, dtype=torch.uint8)))
+    for name in _NO_EFFECT:
+        replace(torch.cuda, name, returning())
+    for name in _MEMORY_COUNTERS:
+        replace(torch.cuda, name, returning(0))
+
+
+def _disable_streams() -> None:
+    replace(torch.cuda, "Stream", _Inert)
+    replace(torch.cuda, "Event", _Inert)
+    for name in ("current_stream", "default_stream"):
+        replace(torch.cuda, name, returning(_Inert()))
+    replace(torch.cuda, "stream", lambda _: contextlib.nullcontext())
+    replace(torch.cuda, "is_current_stream_capturing", returning(False))
+    replace(torch.Tensor, "record_stream", returning())

@@ -1,0 +1,72 @@
+"""Parameters as whole tensors under their global names, whatever the layout."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.fsdp_dtensor_checkpoint import get_global_unique_param_name
+from megatron.core.utils import unwrap_model
+
+from twinrun.spec import digest_of
+
+Model = Sequence[torch.nn.Module]
+
+
+def named_parameters(model: Model) -> dict[str, torch.nn.Parameter]:
+    """This rank's parameters. Layers and experts are numbered across all ranks."""
+    chunks = unwrap_model(list(model))
+    return {
+        get_global_unique_param_name(chunks, parameter): parameter
+        for chunk in chunks
+        for parameter in chunk.parameters()
+    }
+
+
+def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
+    """Join every rank's `shard`, which is laid out as `parameter` is. All ranks must call this."""
+    tensor = shard.detach()
+    if getattr(parameter, "is_gtp_weight_remat", False):
+        tensor = torch.cat(_gather(tensor, parameter.group))  # type: ignore[attr-defined]
+        tensor = tensor[: tensor.size(0) - parameter.pad_length]  # type: ignore[attr-defined]
+    if getattr(parameter, "tensor_model_parallel", False):
+        axis, stride = parameter.partition_dim, parameter.partition_stride  # type: ignore[attr-defined]
+        # With a stride, each rank holds a slice of every fused part, such as SwiGLU's gate and value.
+        parts = [piece.chunk(stride, axis) for piece in _gather(tensor, _tensor_parallel_group(parameter))]
+        tensor = torch.cat([piece for part in zip(*parts, strict=True) for piece in part], axis)
+    return tensor
+
+
+def fingerprint(model: Model) -> str:
+    """A hash of the whole weights as every rank sees them, so replicas that disagree change it too."""
+    own = list(_digests(model))
+    everyone: list[list[tuple[str, str]]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(everyone, own)
+    return digest_of(sorted({entry for entries in everyone for entry in entries}))
+
+
+def _digests(model: Model) -> Iterator[tuple[str, str]]:
+    tied = unwrap_model(model[0]).share_embeddings_and_output_weights
+    for name, parameter in named_parameters(model).items():
+        # In fp32, so that a bf16 arm and an fp32 arm that hold the same numbers agree.
+        numbers = whole(parameter, parameter).float().cpu().contiguous().numpy()
+        # A pipeline's last stage keeps its own copy of a tied embedding.
+        copy_of = "embedding.word_embeddings.weight" if tied and name == "output_layer.weight" else name
+        yield copy_of, hashlib.sha256(numbers.data).hexdigest()
+
+
+def _tensor_parallel_group(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
+    is_expert = not getattr(parameter, "allreduce", True)
+    group: dist.ProcessGroup = (
+        parallel_state.get_expert_tensor_parallel_group()
+        if is_expert
+        else parallel_state.get_tensor_model_parallel_group()
+    )
+    return group
+
+
+def _gather(shard: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
+    shards = [torch.empty_like(shard) for _ in range(group.size())]
+    dist.all_gather(shards, shard.contiguous(), group)
+    return shards

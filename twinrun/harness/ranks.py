@@ -1,0 +1,30 @@
+"""Build this process's trainer, as one of real ranks or as all emulated ones."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+from twinrun.harness.megatron import emulation
+from twinrun.harness.megatron.trainer import Trainer
+from twinrun.spec import Flags, RunSpec
+
+_COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=10)
+
+
+def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
+    """`rendezvous` is torch's `init_method`. Real ranks read RANK and LOCAL_RANK from the environment."""
+    flags = {**spec.flags, **more_flags}
+    if spec.ranks == "emulated":
+        return emulation.build(flags, spec.world_size, pad_for_alignment=spec.pad_for_alignment)
+    if spec.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(
+        "nccl" if spec.device == "cuda" else "gloo",
+        init_method=rendezvous,
+        rank=int(os.environ["RANK"]),
+        world_size=spec.world_size,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+    return Trainer(flags, pad_for_alignment=spec.pad_for_alignment)

@@ -1,0 +1,83 @@
+"""The built-in trainer's loop: one rank of one attempt at one run."""
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from twinrun.harness import checkpoints
+from twinrun.harness.data import Text, rows_hash
+from twinrun.harness.megatron import weights
+from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.ranks import build_trainer
+from twinrun.spec import Flags, RunSpec, digest_of
+from twinrun.store import RunFolder
+
+
+def train(spec: dict[str, Any], folder: str, attempt: int, rendezvous: str) -> None:
+    """Train from the run's last checkpoint to its end. The caller holds the run's claim."""
+    run, store = RunSpec.from_json(spec), RunFolder(Path(folder))
+    is_writer = os.environ.get("RANK", "0") == "0"
+    if is_writer:
+        checkpoints.repair(store.checkpoints)
+    storage: Flags = {
+        "save": str(store.checkpoints),
+        "load": str(store.checkpoints),
+        "save-interval": run.checkpoint_every,
+    }
+    trainer = build_trainer(run, rendezvous, storage)
+    text = Text.open(run.data)
+    if trainer.steps_done == 0:
+        init = weights.fingerprint(trainer.model)
+        if is_writer:
+            store.update(fingerprints={"init": init})
+
+    with store.recorder(attempt) if is_writer else contextlib.nullcontext(lambda _: None) as record:
+        while trainer.steps_done < trainer.total_steps:
+            row = train_one_step(trainer, text, order=int(run.id, 16))
+            record(row)
+            if not math.isfinite(row["loss"]):
+                if is_writer:
+                    store.update(state="diverged")
+                return
+            if trainer.steps_done % run.checkpoint_every == 0 or trainer.steps_done == trainer.total_steps:
+                trainer.save()
+                if is_writer:
+                    checkpoints.keep_only(store.checkpoints, trainer.steps_done)
+    if is_writer:
+        data = digest_of([row["batch_hash"] for row in store.metrics()])
+        store.update(state="finished", fingerprints={**store.manifest().fingerprints, "data": data})
+    dist.barrier()
+
+
+def train_one_step(trainer: Trainer, text: Text, *, order: int) -> dict[str, float]:
+    """Take the next step and return its metrics."""
+    arguments, step = trainer.arguments, trainer.steps_done + 1
+    started = time.perf_counter()
+    batch = text.batch(
+        seed=arguments.seed,
+        step=step,
+        sequences=arguments.global_batch_size,
+        length=arguments.seq_length,
+        order=order,
+    )
+    share = trainer.share_of(batch)
+    result = trainer.step(share)
+    seconds = time.perf_counter() - started
+    samples = step * arguments.global_batch_size
+    return {
+        "step": step,
+        "loss": result.loss,
+        **({} if result.grad_norm is None else {"grad_norm": result.grad_norm}),
+        "param_norm": trainer.parameter_norm(),
+        "learning_rate": result.learning_rate,
+        "samples": samples,
+        "tokens": samples * arguments.seq_length,
+        "step_seconds": seconds,
+        # Of what the ranks really took, so that two ranks reading the same rows would show.
+        "batch_hash": trainer.sum_over_data_ranks(rows_hash(share)),
+    }

@@ -1,0 +1,99 @@
+"""A planned experiment: its runs and its declared analysis, stored before any run starts."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pydantic
+
+from twinrun import store
+from twinrun.errors import InputError
+from twinrun.spec import RunSpec, digest_of
+from twinrun.store import ExperimentFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """How a comparison will be judged. Choosing this after seeing the curves would bias the verdict."""
+
+    window: str | None
+    margin_pct: float
+    floor: str | None
+    replicates: int
+    max_replicates: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedComparison:
+    name: str
+    baseline: list[RunSpec]
+    """Every run that may be needed, up to `analysis.max_replicates`."""
+    candidate: list[RunSpec]
+    analysis: Analysis
+    first_declared: Analysis
+    """What the first launch of this experiment declared."""
+
+    def runs(self, replicates: int) -> Iterator[RunSpec]:
+        """The first runs of both arms, in pairs."""
+        for pair in zip(self.baseline[:replicates], self.candidate, strict=False):
+            yield from pair
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    name: str
+    command: list[str]
+    """The arguments of `twinrun launch` that made it."""
+    launched_at: str
+    comparisons: list[PlannedComparison]
+    contrasts: dict[str, list[str]]
+
+    def runs(self, replicates: Mapping[str, int] | None = None) -> list[RunSpec]:
+        """Each run once, up to each comparison's number an arm; by default, all that may be needed.
+
+        The arms take turns, so that a drift in the machine hits all of them alike.
+        """
+        turns = [
+            (index // 2, run)
+            for each in self.comparisons
+            for index, run in enumerate(
+                each.runs(replicates[each.name] if replicates else len(each.baseline))
+            )
+        ]
+        first: dict[str, RunSpec] = {}
+        for _, run in sorted(turns, key=lambda turn: turn[0]):
+            first.setdefault(run.id, run)
+        return list(first.values())
+
+    def folder(self, out: Path) -> ExperimentFolder:
+        """Launches of the same arms share a folder, whatever analysis they declare."""
+        arms = [[each.name, each.baseline[0].id, each.candidate[0].id] for each in self.comparisons]
+        return ExperimentFolder.under(
+            out, f"{re.sub(r'[^A-Za-z0-9_-]+', '_', self.name)[:80]}-{digest_of(arms)[:8]}"
+        )
+
+    @classmethod
+    def load(cls, folder: ExperimentFolder) -> Self:
+        try:
+            return pydantic.TypeAdapter(cls).validate_python(store.read_json(folder.plan))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{folder.plan} is damaged: {first['msg']} at {first['loc']}.") from None
+
+    def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
+        """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""
+        declared = self
+        if folder.plan.exists() and not anew:
+            comparisons = [
+                dataclasses.replace(now, first_declared=before.first_declared)
+                for now, before in zip(self.comparisons, self.load(folder).comparisons, strict=True)
+            ]
+            declared = dataclasses.replace(self, comparisons=comparisons)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        # A result that is there answers the earlier plan.
+        folder.result.unlink(missing_ok=True)
+        store.write_json(folder.plan, dataclasses.asdict(declared))
+        return declared

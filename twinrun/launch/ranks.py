@@ -1,0 +1,72 @@
+"""Start one run's rank processes on this machine."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from twinrun.errors import InputError
+from twinrun.launch import machine
+from twinrun.launch.workers import Workers
+from twinrun.spec import RunSpec
+
+MOST_RANKS_ON_FEW_CORES = 8
+"""Sixty-four rank processes on two cores hang the machine for minutes."""
+
+
+def check_fits(run: RunSpec) -> None:
+    if run.device == "cuda" and run.processes > len(machine.gpus()):
+        raise InputError(
+            f"Arm {run.arm} needs {run.processes} GPUs, and this machine has {len(machine.gpus())}. "
+            "Use a smaller layout, device=cpu or ranks=emulated."
+        )
+    if run.device == "cpu" and run.processes > (most := max(machine.cores(), MOST_RANKS_ON_FEW_CORES)):
+        raise InputError(
+            f"Arm {run.arm} needs {run.processes} rank processes, and this machine can run {most}. "
+            "Use a smaller layout, or ranks=emulated."
+        )
+
+
+class Ranks:
+    """One call of `target(spec=..., rendezvous=..., **arguments)` in each of a run's processes."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        run: RunSpec,
+        target: str,
+        arguments: Mapping[str, object],
+        *,
+        log: Path | None = None,
+        gpus: Sequence[str] = (),
+    ) -> None:
+        rendezvous = f"file://{workers.scratch / uuid.uuid4().hex}"
+        shared = {"WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
+        if gpus:
+            shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self.error: BaseException | None = None
+        """Why the first rank that failed did."""
+        self.tasks = [
+            workers.start(
+                run,
+                target,
+                {**arguments, "spec": run.to_json(), "rendezvous": rendezvous},
+                log=log,
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+            )
+            for rank in range(run.processes)
+        ]
+        for task in self.tasks:
+            task.future.add_done_callback(lambda future: self._note(future.exception()))
+
+    def have_ended(self) -> bool:
+        done = [task.future for task in self.tasks if task.future.done()]
+        for future in done:
+            self._note(future.exception())
+        return len(done) == len(self.tasks)
+
+    def _note(self, error: BaseException | None) -> None:
+        if error and not self.error:
+            self.error = error
+            # The other ranks would wait for this one until their collective timed out.
+            for task in self.tasks:
+                task.kill()

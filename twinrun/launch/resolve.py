@@ -1,0 +1,51 @@
+"""Have each arm's own Megatron check and resolve its flags, before any run starts."""
+
+from twinrun.errors import InputError, RunFailedError
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.plan import about
+from twinrun.launch.workers import Task, Workers
+from twinrun.secrets import without_secrets
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
+
+Settings = dict[str, str]
+
+_RESOLVE_SECONDS = 600
+
+
+def resolve(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Settings]:
+    """The resolved settings of every run, by its id. An arm that has run before is not asked again."""
+    arms = [arm for each in experiment.comparisons for arm in (each.baseline, each.candidate)]
+    known: dict[str, Settings] = {}
+    asked: dict[str, Task] = {}
+    for first, *_ in arms:
+        if (stored := folder.run(first.id)).exists():
+            known[first.id] = stored.manifest().settings
+        elif first.id not in asked:
+            asked[first.id] = workers.start(
+                first, "twinrun.harness.preflight:resolve", {"spec": first.to_json()}
+            )
+    for first, *_ in arms:
+        if first.id not in known:
+            known[first.id] = _answer(first, asked[first.id])
+    return {run.id: {**known[arm[0].id], **_own_settings(run)} for arm in arms for run in arm}
+
+
+def _answer(run: RunSpec, task: Task) -> Settings:
+    with about(run.arm):
+        try:
+            return without_secrets(task.future.result(_RESOLVE_SECONDS))
+        except (RunFailedError, TimeoutError) as error:
+            raise InputError(
+                f"Megatron could not resolve its flags: {error or 'it did not answer'}"
+            ) from None
+
+
+def _own_settings(run: RunSpec) -> Settings:
+    """What an arm can change beside Megatron's flags, and what its replicates can."""
+    return {
+        "seed": str(run.flags["seed"]),
+        "code": f"{run.code.name} ({run.code.digest[:8]})",
+        "code.pad_for_alignment": str(run.pad_for_alignment),
+        **{f"env.{name}": value for name, value in run.env.items()},
+    }
