@@ -1,5 +1,6 @@
 """Train runs on this machine, as many at a time as its cores or GPUs allow."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from twinrun.store import ExperimentFolder
 
 _POLL_SECONDS = 0.05
 _WATCH_SECONDS = 0.5
+_STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class LocalCluster:
             RunFailedError: once all the other runs have ended, if any run failed.
         """
         pending, watched = list(wanted), time.monotonic()
-        with RunProgress(wanted, self._settings) as progress:
+        with RunProgress(wanted, self._settings) as progress, contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._stop)
             while pending or self._active:
                 pending = [run for run in pending if not self._start(run, progress)]
                 time.sleep(_POLL_SECONDS)
@@ -103,6 +106,13 @@ class LocalCluster:
         )
         self._active.append(_Attempt(run, claim, slots, stored.log(attempt), ranks))
         return True
+
+    def _stop(self) -> None:
+        for attempt in self._active:
+            attempt.ranks.kill()
+        for attempt in self._active:
+            attempt.ranks.wait(_STOP_SECONDS)
+            attempt.claim.release()
 
     def _end(self, attempt: _Attempt, progress: RunProgress) -> None:
         run, stored = attempt.run, self._folder.run(attempt.run.id)

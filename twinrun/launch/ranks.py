@@ -1,10 +1,12 @@
 """Start one run's rank processes on this machine."""
 
+import concurrent.futures
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from twinrun.errors import InputError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.launch import machine
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
@@ -64,9 +66,26 @@ class Ranks:
             self._note(future.exception())
         return len(done) == len(self.tasks)
 
+    def wait(self, seconds: float) -> bool:
+        """Return whether every rank ended in time."""
+        concurrent.futures.wait([task.future for task in self.tasks], seconds)
+        return self.have_ended()
+
+    def results(self, seconds: float) -> list[Any]:
+        """What each rank returned, or the first error."""
+        if not self.wait(seconds):
+            self.kill()
+            raise RunFailedError(f"The ranks did not answer within {seconds:g} s.")
+        if self.error:
+            raise self.error
+        return [task.future.result() for task in self.tasks]
+
+    def kill(self) -> None:
+        for task in self.tasks:
+            task.kill()
+
     def _note(self, error: BaseException | None) -> None:
         if error and not self.error:
             self.error = error
             # The other ranks would wait for this one until their collective timed out.
-            for task in self.tasks:
-                task.kill()
+            self.kill()

@@ -1,0 +1,74 @@
+"""Fixtures for the tests that train. They share one import of each Megatron, which takes seconds."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from twinrun.cli import main
+from twinrun.launch.compose import compose
+from twinrun.launch.plan import first_runs
+from twinrun.launch.ranks import Ranks
+from twinrun.launch.workers import Workers
+from twinrun.store import RunFolder
+
+RANK_SECONDS = 300
+
+
+@dataclass
+class Launched:
+    status: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def result(self):
+        (path,) = self.out.glob("experiments/*/result.json")
+        return json.loads(path.read_text())
+
+    @property
+    def comparison(self):
+        return self.result["comparisons"][0]
+
+    def runs(self, arm=None):
+        folders = [RunFolder(path.parent) for path in self.out.glob("runs/*/manifest.json")]
+        chosen = [folder for folder in folders if arm in (None, folder.manifest().arm)]
+        return sorted(chosen, key=lambda folder: (folder.manifest().arm, folder.manifest().replicate))
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with pytest.MonkeyPatch.context() as patch, Workers() as shared:
+        # So that a test can run its own functions in a rank.
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        yield shared
+
+
+@pytest.fixture
+def launch(workers, tmp_path, monkeypatch, capsys):
+    """Run `twinrun launch` in this process, with `out` in the test's own folder."""
+    monkeypatch.setattr("twinrun.cli.launch.Workers", lambda: contextlib.nullcontext(workers))
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*overrides, out=tmp_path / "out"):
+        status = main(["launch", *overrides, f"out={out}"])
+        return Launched(status, *capsys.readouterr(), out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def in_ranks(workers):
+    """Call `module:function(spec, rendezvous, **arguments)` in the candidate arm's ranks."""
+
+    def call(target, *overrides, **arguments):
+        _, candidate = first_runs(compose(overrides).shared)
+        return Ranks(workers, candidate, target, arguments, log=workers.scratch / "ranks.log").results(
+            RANK_SECONDS
+        )
+
+    return call
