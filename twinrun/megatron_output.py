@@ -5,9 +5,8 @@ import re
 from dataclasses import dataclass
 
 LOSS = "lm loss"
-ITERATION = re.compile(r"iteration +(\d{1,15})/ *\d+ \|")
-"""Where an iteration line begins, after any prefix from srun, torchrun or a logger."""
-FIELD = re.compile(r" *([^|\n]{1,120}?): *([^|\n]{0,200}?) *\|")
+ITERATION = re.compile(r"iteration(?<!\d, iteration) +(\d{1,15})/ *\d+ \|")
+"""Where an iteration line begins, after any logger's prefix. NeMo's `epoch 0, iteration 5/9 |` is none."""
 NAN_ABORT = re.compile(r"found (?:NaN|Inf) in local (?:forward loss|grad norm)")
 """What Megatron's own check prints before it ends the run. That step gets no iteration line."""
 

@@ -1,11 +1,11 @@
 """How the arms' settings differ, and whether that spoils the comparison."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from twinrun.analysis.run import Run
-from twinrun.secrets import without_secrets
+from twinrun.secrets import scrub, without_secrets
 
 ABSENT = "(not set)"
 _MOST_NAMED = 6
@@ -27,7 +27,7 @@ _ESSENTIAL = {
         r"|mock_data|tokenizer_(type|model|name_or_path)|vocab_file|merge_file"
         r"|seq_len(gth)?|max_sequence_length|block_size"
     ),
-    "batch size": re.compile(r"(global_|train_|rampup_)?batch_size|step_batch_size_schedule"),
+    "batch size": re.compile(r"(global_|train_|rampup_)?batch_size|step_batch_size_schedule|tokens_per_step"),
 }
 _NOISE = re.compile(
     r"(.*_)?(dir|path|file|folder|filename|host|hostname|port|addr|job_id|timestamp)|save|load"
@@ -94,6 +94,17 @@ def compare_settings(baseline_runs: Sequence[Run], candidate_runs: Sequence[Run]
             "so twinrun cannot check that the arms share their model, data and batch size."
         )
     return SettingsComparison(differences, warnings)
+
+
+def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """The settings that matter, and that one run changed between two of its attempts."""
+    return [
+        name
+        for name, value in without_secrets(after).items()
+        if name in before
+        and not _is_noise(name)
+        and _OBJECT_ADDRESS.sub("", value) != _OBJECT_ADDRESS.sub("", scrub(before[name]))
+    ]
 
 
 def _values(runs: Sequence[Run]) -> dict[str, set[str]]:

@@ -5,8 +5,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from twinrun.analysis.readers import read, segments
-from twinrun.analysis.readers.curve import printable
+from twinrun.analysis.readers import segments
+from twinrun.analysis.readers.curve import build_run, printable
+from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.run import Run
 from twinrun.errors import InputError
 
@@ -18,9 +19,10 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_arm(sources: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
     """Read one arm's or one set's runs, with distinct names."""
-    runs = _named_apart([run for source in sources for run in read(source, arguments.metric)])
+    runs = _named_apart([build_run(log, arguments.metric) for log in read_logs(sources, arguments.metric)])
     if not runs:
         raise InputError("Give at least one run.")
+    segments.refuse_copies(runs)
     if arguments.stitch:
         return segments.stitch(runs)
     segments.refuse_segments(runs)

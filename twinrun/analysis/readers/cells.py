@@ -19,29 +19,42 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _NOT_LOGGED)
 
 
+def is_plain_number(cell: Any) -> bool:
+    return not isinstance(cell, bool) and _to_float(cell) is not None
+
+
 def is_number(cell: Any) -> bool:
     """Whether the cell is a number in any spelling."""
     if isinstance(cell, str):
         cell = cell.strip()
         if any(pattern.fullmatch(cell) for pattern in (_DECIMAL_COMMA, _GROUPED, _GROUPED_WITH_POINT)):
             return True
-    return _to_float(cell) is not None
+    return is_plain_number(cell)
 
 
-def numbers(cells: Sequence[Any], lines: Sequence[int], column: str, label: str, *, counts: bool) -> Floats:
+def has_decimal_comma(cells: Sequence[Any]) -> bool:
+    """Whether some cell's comma cannot be a thousands separator."""
+    with_comma = (cell.strip() for cell in cells if isinstance(cell, str) and "," in cell)
+    return any(_DECIMAL_COMMA.fullmatch(cell) and not _GROUPED.fullmatch(cell) for cell in with_comma)
+
+
+def numbers(
+    cells: Sequence[Any], lines: Sequence[int], column: str, label: str, *, counts: bool, decimal_comma: bool
+) -> Floats:
     """Read a column that has no empty cells. `counts` are whole, so `1,000` and `1.000` are a thousand."""
-    if not (counts and _groups_with_points(cells)):
+    if not (counts and (decimal_comma or _groups_with_points(cells))):
         try:
             return np.fromiter(map(float, cells), dtype=np.float64, count=len(cells))
         except (TypeError, ValueError, OverflowError):
             pass
     texts = [str(cell).strip().replace("\u2212", "-") for cell in cells]
-    decimal_comma = any(_DECIMAL_COMMA.fullmatch(text) and not _GROUPED.fullmatch(text) for text in texts)
     result = np.empty(len(texts))
     for index, text in enumerate(texts):
         spelled = text
         grouped = _GROUPED.fullmatch(text)
-        if grouped and (counts or grouped[2] or grouped[1] not in ",."):
+        if grouped and (
+            (counts and not (decimal_comma and grouped[1] == ",")) or grouped[2] or grouped[1] not in ",."
+        ):
             spelled = text.replace(grouped[1], "")
         elif decimal_comma and _DECIMAL_COMMA.fullmatch(text):
             spelled = text.replace(".", "").replace(",", ".")

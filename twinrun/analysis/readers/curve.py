@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrun.analysis.readers import names
+from twinrun.analysis.readers import names, torchtitan
 from twinrun.analysis.readers.log import Log, Series, name_steps
 from twinrun.analysis.run import Floats, Run, Sampling, kind_of
 from twinrun.errors import InputError
@@ -15,16 +15,16 @@ _SEQUENCE_LENGTHS = ("seq_length", "max_sequence_length")
 _MOST_RESTARTS_NAMED = 5
 
 
-def build_run(log: Log, metric: str | None, *, name: str, source: str) -> Run:
-    name = printable(name)
+def build_run(log: Log, metric: str | None) -> Run:
+    name = printable(log.name)
     chosen = names.choose_metric(log.choices(), metric, name)
     records = log.series.get(chosen)
     if records is None or records.steps.size == 0:
         raise InputError(" ".join([f"{name} has no value of {chosen!r}.", *map(printable, log.warnings)]))
     if not np.isfinite(records.steps).all():
         raise InputError(f"{name} is damaged: one of its steps is not a finite number.")
-    kind = kind_of(chosen)
-    if names.is_torchtitan_loss(chosen) or (log.format == "torchtitan" and kind != "other"):
+    kind = log.kinds.get(chosen) or kind_of(chosen)
+    if names.is_torchtitan_loss(chosen) or (log.format == torchtitan.FORMAT and kind != "other"):
         records = _from_last_stage(records, name)
 
     warnings = [*log.warnings, *replay_warnings(records)]
@@ -35,14 +35,14 @@ def build_run(log: Log, metric: str | None, *, name: str, source: str) -> Run:
         for role, spellings in names.COMPANIONS.items()
         if (found_name := names.find(log.series, spellings)) and found_name != chosen
     }
-    beside = {role: _at(steps, series) for role, series in found.items()}
-    if kind != "other" and "grad_norm" in found:
+    beside = {role: _at(steps, series) for role, series in (found | log.beside).items()}
+    if kind == "training_loss" and "grad_norm" in found:
         values = _with_nan_gradients(steps, values, found["grad_norm"], warnings)
 
     axes = {log.axis: steps} | {
         role: beside[role] for role in ("tokens", "samples") if _is_axis(role, beside.get(role), warnings)
     }
-    if "tokens" not in axes and "samples" in axes and (length := _sequence_length(log.settings)):
+    if "tokens" not in beside and "samples" in axes and (length := _sequence_length(log.settings)):
         axes["tokens"] = axes["samples"] * length
     if not (finite := np.isfinite(values)).all():
         warnings.append(f"{chosen} is not finite at {name_steps(steps[~finite])}.")
@@ -62,7 +62,7 @@ def build_run(log: Log, metric: str | None, *, name: str, source: str) -> Run:
         },
         step_seconds=beside.get("step_seconds"),
         sampling=_sampling(log, chosen, steps) if kind == "training_loss" else None,
-        source=source,
+        source=log.source,
         settings={printable(key): printable(text) for key, text in without_secrets(log.settings).items()},
         warnings=tuple(map(printable, warnings)),
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from twinrun.analysis.run import Floats, Sampling
+from twinrun.analysis.run import Floats, Kind, Sampling
 
 Axis = Literal["step", "samples", "tokens", "epoch"]
 
@@ -47,10 +47,13 @@ class Log:
     """At least the metrics that `names.is_wanted` accepts."""
     metrics: list[str] = field(default_factory=list)
     """The names of those that were seen and not kept."""
-    name: str | None = None
-    """Tells the run from others in the same place."""
-    source: str | None = None
-    """Where that is not simply the path that was read."""
+    beside: dict[str, Series] = field(default_factory=dict)
+    """Axes, guards and step time under the keys of `names.COMPANIONS`, where the reader has judged them."""
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    """For the metrics whose names mislead."""
+    name: str = ""
+    """A file's reader sets it only to tell several runs apart; `read_logs` fills in the rest."""
+    source: str = ""
     axis: Axis = "step"
     sampling: Sampling | None = None
     """Of the training loss, where the format decides it."""

@@ -14,7 +14,8 @@ _TRAINING_LOSSES = (
     ("lm loss", "lm loss training lm loss", "lm loss lm loss"),
     ("reduced train loss",),
     ("loss metrics global avg loss",),
-    ("train loss step", "loss", "train loss", "training loss", "loss train", "train lm loss"),
+    ("train loss step",),
+    ("loss", "train loss", "training loss", "loss train", "train lm loss"),
 )
 STEP_NAMES = (
     "train global step",
@@ -68,32 +69,41 @@ def find(names: Iterable[str], spellings: Sequence[str]) -> str | None:
     return min(found, key=lambda name: spellings.index(plain(name)), default=None)
 
 
+def is_companion(name: str) -> bool:
+    return plain(name) in _COMPANION_NAMES
+
+
 def is_wanted(name: str, metric: str | None) -> bool:
     """Whether a reader has to keep this series, when the user asked for `metric`."""
-    if plain(name) in _COMPANION_NAMES:
-        return True
-    if metric is None:
-        return _may_be_default(name)
-    return plain(name) == plain(metric) or {plain(name), plain(metric)} == {"loss", "lm loss"}
+    return is_companion(name) or bool(candidates([name], metric))
+
+
+def candidates(names: Sequence[str], metric: str | None) -> list[str]:
+    """The names that could be meant by `metric` or, without one, by the training loss."""
+    if metric is not None:
+        return (
+            [name for name in names if name == metric]
+            or [name for name in names if plain(name) == plain(metric)]
+            or [name for name in names if {plain(name), plain(metric)} == {"loss", "lm loss"}]
+        )
+    for spellings in _TRAINING_LOSSES:
+        if found := [name for name in names if plain(name) in spellings]:
+            return found
+    return [name for name in names if kind_of(name) == "training_loss" and not _SIDE_LOSS.search(plain(name))]
 
 
 def choose_metric(names: Sequence[str], metric: str | None, label: str) -> str:
-    """The log's name for `metric` or, without one, for the training loss."""
-    if metric in names:
-        return str(metric)
-    if metric is not None:
-        found = [name for name in names if plain(name) == plain(metric)] or [
-            name for name in names if {plain(name), plain(metric)} == {"loss", "lm loss"}
-        ]
-        problem = f"has {'several metrics like' if found else 'no metric'} {metric!r}"
-    else:
-        found = _default_candidates(names)
-        problem = "has several losses" if found else "has no training loss that twinrun recognises"
+    """The one candidate, or an error that lists the choices."""
+    found = candidates(names, metric)
     if len(found) == 1:
         return found[0]
-    choices = found or sorted(names, key=lambda name: "loss" not in name.lower())
-    if not choices:
+    if not names:
         raise InputError(f"{label} holds no metrics.")
+    if metric is None:
+        problem = "has several losses" if found else "has no training loss that twinrun recognises"
+    else:
+        problem = f"has {'several metrics like' if found else 'no metric'} {metric!r}"
+    choices = found or sorted(names, key=lambda name: "loss" not in name.lower())
     more = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
     listed = ", ".join(repr(name[:200]) for name in choices[:_MOST_LISTED])
     raise InputError(f"{label} {problem}. Choose with --metric: {listed}{more}.")
@@ -105,20 +115,9 @@ def is_torchtitan_loss(name: str) -> bool:
 
 def sampling_in_tracker(metric: str, names: Iterable[str]) -> Sampling | None:
     """What a framework sends to TensorBoard or W&B under this name, told by its names."""
-    if plain(metric) in ("lm loss", "reduced train loss") or is_torchtitan_loss(metric):
+    if plain(metric) in ("lm loss", "lm loss training lm loss", "reduced train loss") or is_torchtitan_loss(
+        metric
+    ):
         return "single_step"
     from_hugging_face = {"train/epoch", "train/learning_rate"} <= set(names)
     return "interval_mean" if metric == "train/loss" and from_hugging_face else None
-
-
-def _default_candidates(names: Sequence[str]) -> list[str]:
-    for spellings in _TRAINING_LOSSES:
-        if found := [name for name in names if plain(name) in spellings]:
-            # Hugging Face adds `train_loss`, the mean of the whole run, to its last record.
-            summary = "train_runtime" in names and "loss" in found
-            return ["loss"] if summary else found
-    return [name for name in names if _may_be_default(name)]
-
-
-def _may_be_default(name: str) -> bool:
-    return kind_of(name) == "training_loss" and not _SIDE_LOSS.search(plain(name))

@@ -1,5 +1,6 @@
 """Rows of named values, as tables, JSON lines, Hugging Face and W&B all hold them."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -90,21 +91,32 @@ def _first_metric_line(run: _Rows) -> int | None:
 
 
 def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> Log:
-    found = find_axis(run.columns)
+    wanted = [
+        column
+        for column, (_, values) in run.columns.items()
+        if names.is_wanted(column, metric) and any(map(cells.is_number, values))
+    ]
+    chosen = names.choose_metric([*wanted, *run.numeric], metric, f"{label} ({name!r})" if name else label)
+    # A step that the user logs on some rows only must not displace a counter that is on all.
+    needed = set(run.columns[chosen][0]) if chosen in run.columns else set()
+    complete = [
+        column
+        for column, (lines, _) in run.columns.items()
+        if "_step" in run.columns and needed <= set(lines)
+    ]
+    found = find_axis(complete or [column for column in run.columns if column != chosen])
     if found is None:
         raise InputError(f"{label} has no values under `step`, `iteration`, `tokens` or `samples`.")
     axis, axis_column = found
     step_lines, step_cells = run.columns[axis_column]
-    steps = cells.numbers(step_cells, step_lines, axis_column, label, counts=axis != "epoch")
+    decimal_comma = any(cells.has_decimal_comma(values) for _, values in run.columns.values())
+    numbers = functools.partial(cells.numbers, label=label, decimal_comma=decimal_comma)
+    steps = numbers(step_cells, step_lines, axis_column, counts=axis != "epoch")
     stepped = np.array(step_lines)
-    log = Log(format=format, name=name or None, axis=axis, series={}, metrics=list(run.numeric))
-    wanted = [
-        column
-        for column, (_, values) in run.columns.items()
-        if column != axis_column and names.is_wanted(column, metric) and any(map(cells.is_number, values))
-    ]
-    chosen = names.choose_metric([*wanted, *run.numeric], metric, f"{label} ({name!r})" if name else label)
+    log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric))
     for column in wanted:
+        if column == axis_column:
+            continue
         if column != chosen and kind_of(column) != "other":
             log.metrics.append(column)
             continue
@@ -116,7 +128,7 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
                 f"{label}, line {lines[int(has_step.argmin())]}: {column!r} has a value, but "
                 f"{axis_column!r} has none. Fill it in, or delete the row."
             )
-        parsed = cells.numbers(values, lines, column, label, counts=names.plain(column) in _COUNTS)
+        parsed = numbers(values, lines, column, counts=names.plain(column) in _COUNTS)
         log.series[column] = Series(steps[place[has_step]], parsed[has_step])
     if chosen in log.series:
         _judge_empty(log, chosen, steps[np.isin(stepped, run.unexplained.get(chosen, []))])

@@ -1,5 +1,7 @@
 """The run folders that twinrun itself writes."""
 
+import math
+
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.errors import InputError
 from twinrun.megatron_output import LOSS
@@ -12,7 +14,7 @@ def read(folder: RunFolder) -> Log:
         isinstance(part, dict) for part in (manifest.settings, manifest.fingerprints, manifest.config)
     ):
         raise InputError(f"The manifest in {folder.path} is damaged.")
-    if not rows:
+    if not rows and manifest.state != "diverged":
         raise InputError(
             f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
         )
@@ -27,12 +29,12 @@ def read(folder: RunFolder) -> Log:
         **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in ("init", "data")},
         **{f"twinrun.{key}": manifest.config.get(key) for key in ("ranks", "varied")},
     }
-    last_step = rows[-1]["step"]
+    last_step = rows[-1]["step"] if rows else 0
     warnings = []
     if manifest.state == "diverged":
         # Megatron's own check ends a run before the step that went non-finite is recorded.
-        if all(abs(row.get("loss", 0)) < float("inf") for row in rows):
-            recorder.add(LOSS, last_step + 1, float("nan"))
+        if all(math.isfinite(row.get("loss", 0)) for row in rows):
+            recorder.add(LOSS, last_step + 1, math.nan)
     elif manifest.state != "finished":
         warnings.append(f"The run is not finished: its state is {manifest.state!r}, at step {last_step}.")
     return Log(

@@ -1,6 +1,7 @@
-"""Tells the segments of one requeued run from replicates, and joins them."""
+"""Tells the parts of one run from replicates, and joins the segments of a requeued run."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
@@ -10,11 +11,15 @@ import numpy as np
 from twinrun.analysis.readers.curve import last_records, replay_warnings, usual_gap
 from twinrun.analysis.readers.log import Series
 from twinrun.analysis.run import Floats, Run
-from twinrun.analysis.settings import compare_settings
+from twinrun.analysis.settings import changed_settings
 from twinrun.errors import InputError
 
 # A sampled export loses its first few points.
 _SAME_START_WITHIN = 0.01
+
+# Megatron, its golden values and torchtitan, older torchtitan, NeMo.
+_PRINTED_AS = (".6e", ".5f", ".4f", ".4g")
+_POINTS_SAMPLED = 100
 
 _WHAT_SEGMENTS_SHARE: tuple[Callable[[Run], object], ...] = (
     lambda run: None,
@@ -32,6 +37,16 @@ def refuse_segments(runs: Sequence[Run]) -> None:
             raise InputError(
                 f"{_span(first)} and {_span(run)} look like segments of one restarted run, not like "
                 "replicates. Add --stitch to join them, or give only runs that start at the same step."
+            )
+
+
+def refuse_copies(runs: Sequence[Run]) -> None:
+    """A run's text log and its event file differ by rounding alone, which would pass for very low noise."""
+    for one, other in itertools.combinations(runs, 2):
+        if np.array_equal(one.steps, other.steps) and (_rounds_to(one, other) or _rounds_to(other, one)):
+            raise InputError(
+                f"{one.name} and {other.name} are one curve written with more and fewer digits, "
+                "so they are the same run, not replicates. Give only one of them."
             )
 
 
@@ -53,11 +68,19 @@ def stitch(runs: Sequence[Run]) -> list[Run]:
     )
 
 
+def _rounds_to(exact: Run, printed: Run) -> bool:
+    sample = slice(None, None, max(exact.values.size // _POINTS_SAMPLED, 1))
+    pairs = list(zip(exact.values[sample].tolist(), printed.values[sample].tolist(), strict=True))
+    return any(a != b for a, b in pairs) and any(
+        all(float(format(a, style)) == b for a, b in pairs) for style in _PRINTED_AS
+    )
+
+
 def _continues(run: Run, first: Run) -> bool:
     if run.steps[0] > first.steps[-1] and first.steps.size > 1:
         return bool(run.steps[0] > usual_gap(run.steps))
     slack = max(usual_gap(run.steps), usual_gap(first.steps), _SAME_START_WITHIN * float(np.ptp(first.steps)))
-    return bool(run.steps[0] - first.steps[0] > slack or (slack == 1 and run.steps[0] - first.steps[0] > 1))
+    return bool(run.steps[0] - first.steps[0] > slack)
 
 
 def _join(segments: list[Run]) -> Run:
@@ -88,9 +111,10 @@ def _join(segments: list[Run]) -> Run:
     for run in segments[1:]:
         if run.steps[0] - reached.steps[-1] > max(usual_gap(run.steps), usual_gap(reached.steps)):
             warnings.append(f"A segment seems to be missing between {_span(reached)} and {_span(run)}.")
-        if run.settings and first.settings and (changed := compare_settings([first], [run]).differences):
-            listed = ", ".join(each.name for each in changed)
-            warnings.append(f"The settings change between {first.name} and {run.name}: {listed}.")
+        if changed := changed_settings(reached.settings, run.settings):
+            warnings.append(
+                f"The settings change between {reached.name} and {run.name}: {', '.join(changed)}."
+            )
         reached = max(reached, run, key=lambda each: each.steps[-1])
     axes = {}
     for axis in ("tokens", "samples"):

@@ -77,9 +77,10 @@ def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
         if tag is None and metric is None:
             warnings.append("The file does not name its metric, so it is taken for the training loss.")
         header = [*(["wall time"] if from_tensorboard else []), "step", unnamed]
-        metric = metric or unnamed
     if repeated := [
-        a for a, b in itertools.pairwise(sorted(header)) if a == b and names.is_wanted(a, metric)
+        a
+        for a, b in itertools.pairwise(sorted(map(str.lower, header)))
+        if a == b and names.is_wanted(a, metric)
     ]:
         raise InputError(f"{label} has two columns named {repeated[0]!r}. Rename or delete one.")
 
@@ -90,7 +91,8 @@ def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
     ):
         logs = _read_wandb_export(header, list(rows), metric, label)
     else:
-        named = ((line, dict(zip(header, row, strict=False))) for line, row in rows)
+        columns = [name.lower() for name in header]
+        named = ((line, dict(zip(columns, row, strict=False))) for line, row in rows)
         logs = records.read(named, metric, label=label, format="table")
     for log in logs:
         log.warnings += warnings
@@ -110,7 +112,7 @@ def _read_wandb_export(
     for name, place in places.items():
         run, separator, column = name.rpartition(" - ")
         if separator and not column.upper().endswith(("__MIN", "__MAX")) and column != "_step":
-            runs.setdefault(run, {})[column] = place
+            runs.setdefault(run, {})[column.lower()] = place
     axis = {name: place for name, place in places.items() if " - " not in name}
     logs = []
     for run, columns in runs.items():

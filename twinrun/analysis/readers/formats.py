@@ -1,0 +1,137 @@
+"""Chooses the reader for a source, by its content."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinrun.analysis.readers import events, json_files, megatron, run_folder, table, text, wandb_history
+from twinrun.analysis.readers.curve import printable
+from twinrun.analysis.readers.files import LogFile
+from twinrun.analysis.readers.log import Log
+from twinrun.errors import InputError
+from twinrun.store import RunFolder
+
+FORMATS = (
+    "twinrun reads: the standard output of Megatron, torchtitan and NeMo; Megatron's golden-value JSON; "
+    "TensorBoard event files and folders; Hugging Face trainer_state.json; MLPerf logs; "
+    "CSV (also W&B, TensorBoard and Lightning exports) and JSONL with `step` and `loss` columns; "
+    "any of these gzipped; its own run folders; and wandb://ENTITY/PROJECT/RUN."
+)
+
+
+def read_logs(sources: Sequence[str], metric: str | None) -> list[Log]:
+    """One log for each run in these sources."""
+    try:
+        return _with_dumps_shared([log for source in sources for log in _read_source(source, metric)])
+    except InputError as error:
+        raise InputError(printable(str(error))) from None
+
+
+def _with_dumps_shared(logs: list[Log]) -> list[Log]:
+    """Megatron's first rank prints the arguments and its last the losses, often to two files."""
+    dumps = [log for log in logs if log.format == megatron.FORMAT and not _has_lines(log)]
+    for dump in dumps:
+        folder = Path(dump.source).parent
+        near = [log for log in logs if log.format == megatron.FORMAT and Path(log.source).parent == folder]
+        takers = [log for log in near if _has_lines(log) and len(log.settings) < 2]
+        if len(near) != 2 or not takers:
+            raise InputError(
+                f"{dump.name} holds Megatron's arguments but no iteration line. The last rank prints the "
+                "losses: give its log too, from the same folder. If the run never started, leave it out."
+            )
+        takers[0].settings |= dump.settings
+        takers[0].warnings.append(f"Its arguments are taken from {dump.name}.")
+    return [log for log in logs if not any(log is dump for dump in dumps)]
+
+
+def _has_lines(log: Log) -> bool:
+    return bool(log.metrics) or any(series.steps.size for series in log.series.values())
+
+
+def _read_source(source: str, metric: str | None) -> list[Log]:
+    if source.startswith(wandb_history.SCHEME):
+        return wandb_history.read(source, metric)
+    path = Path(source)
+    # A relative path is shown as the user typed it.
+    name = path.name if path.is_absolute() else str(path)
+    try:
+        if path.is_dir():
+            return _read_folder(path, name, metric)
+        if not path.is_file():
+            problem = "is a pipe or a device; save it to a file first" if path.exists() else "does not exist"
+            raise InputError(f"{source!r} {problem}.")
+        file = LogFile(path)
+        logs = _read_file(file, metric)
+    except OSError as error:
+        raise InputError(f"Cannot read {source!r}: {error.strerror or error}.") from None
+    for log in logs:
+        log.source = str(path.resolve()) + (f"#{log.name}" if log.name else "")
+        log.name = log.name or name
+        log.warnings += sorted(file.warnings)
+    return logs
+
+
+def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
+    if RunFolder(folder).exists():
+        return [run_folder.read(RunFolder(folder))]
+    found = events.find(folder)
+    logs, without_scalars = [], []
+    for place, paths in found.items():
+        log = events.read([LogFile(path) for path in paths], metric)
+        log.name = name if len(found) == 1 else str(name / place.relative_to(folder))
+        # A folder with one event file is the same run as that file.
+        log.source = str((paths[0] if len(paths) == 1 else place).resolve())
+        if log.choices():
+            logs.append(log)
+        else:
+            without_scalars.append(log.name)
+    if not logs:
+        raise InputError(
+            f"The folder {folder} is no run folder and has no TensorBoard scalars. "
+            f"Give the log files in it instead. {FORMATS}"
+        )
+    if without_scalars:
+        logs[0].warnings.append(f"Left out, for holding no scalars: {', '.join(without_scalars)}.")
+    return logs
+
+
+def _read_file(file: LogFile, metric: str | None) -> list[Log]:
+    head = file.head(events.HEADER.size)
+    if events.recognises(head):
+        return [events.read([LogFile(file.path)], metric)]
+    start = file.start()
+    if reader := text.find_reader(start):
+        return [text.read(file, reader, metric)]
+    if json_files.recognises(start):
+        logs = json_files.read(file, start, metric)
+    elif layout := table.find_layout(start):
+        logs = table.read(file, layout, metric)
+    else:
+        logs = [] if _is_binary(start) else _search_text(file, metric)
+    if logs:
+        return logs
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        problem = "is UTF-16 text. Save it as UTF-8"
+    elif _is_binary(start):
+        problem = "is a binary file"
+    elif not start.strip():
+        problem = "is empty"
+    else:
+        problem = (
+            f"has no loss line of a known framework and no `step` column; it begins {start.strip()[:60]!r}"
+        )
+    raise InputError(f"{file.path} {problem}. {FORMATS}")
+
+
+def _search_text(file: LogFile, metric: str | None) -> list[Log]:
+    """Start-up output can fill many megabytes before the first loss."""
+    started_megatron = False
+    for block in file.blocks():
+        if reader := text.find_reader(block):
+            return [text.read(file, reader, metric)]
+        started_megatron = started_megatron or "- arguments -" in block
+    return [text.read(file, megatron, metric)] if started_megatron else []
+
+
+def _is_binary(start: str) -> bool:
+    sample = start[:4096]
+    return 10 * (sample.count("\0") + sample.count("\ufffd")) > len(sample)

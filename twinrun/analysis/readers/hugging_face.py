@@ -1,0 +1,25 @@
+"""The `trainer_state.json` of Hugging Face's Trainer."""
+
+from typing import Any
+
+from twinrun.analysis.readers import records
+from twinrun.analysis.readers.log import Log
+
+_SETTINGS = ("train_batch_size", "max_steps", "num_train_epochs", "logging_steps")
+
+
+def recognises(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("log_history"), list)
+
+
+def read(document: dict[str, Any], metric: str | None, label: str) -> Log:
+    rows = (
+        # `train_loss`, in the closing summary, is the mean of the whole run and no point of its curve.
+        (number, {name: value for name, value in row.items() if name != "train_loss"})
+        for number, row in enumerate(document["log_history"], 1)
+        if isinstance(row, dict)
+    )
+    [log] = records.read(rows, metric, label=label, format="Hugging Face trainer state", split_runs=False)
+    log.sampling = "interval_mean"
+    log.settings = {name: str(document[name]) for name in _SETTINGS if name in document}
+    return log

@@ -1,0 +1,71 @@
+"""JSON: one record a line, a list of records, or a framework's own document."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from twinrun.analysis.readers import golden, hugging_face, records
+from twinrun.analysis.readers.files import CUT_OFF, LogFile
+from twinrun.analysis.readers.log import Log, flatten
+from twinrun.errors import InputError
+
+# A log's first line may begin with a bracket too: `[rank0]: ...`.
+_OPENING = re.compile(r'\s*+(\[\s*+)?(\{\s*+"|\[\s*+\d)')
+_SECOND_RECORD = re.compile(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{")
+
+
+def recognises(start: str) -> bool:
+    return bool(_OPENING.match(start))
+
+
+def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
+    """No logs where the JSON has no known shape."""
+    label = str(file.path)
+    if _SECOND_RECORD.match(start):
+        return records.read(_lines(file), metric, label=label, format="JSON lines")
+    try:
+        document = json.loads(file.document())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{label} begins like JSON, but is damaged or cut off: {error}.") from None
+    if hugging_face.recognises(document):
+        return [hugging_face.read(document, metric, label)]
+    if golden.recognises(document):
+        return [golden.read(document, label)]
+    rows = _as_rows(document)
+    if not any(records.find_axis(row) for row in rows):
+        return []
+    return records.read(enumerate(rows, 1), metric, label=label, format="JSON records")
+
+
+def _as_rows(document: Any) -> list[dict[str, Any]]:
+    if isinstance(document, list):
+        return [flatten(row) for row in document if isinstance(row, dict)]
+    if not isinstance(document, dict):
+        return []
+    columns = {name: cells for name, cells in document.items() if isinstance(cells, list)}
+    if len(columns) > 1 and len({len(cells) for cells in columns.values()}) == 1:
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return _as_rows(*columns.values()) if len(columns) == 1 else [flatten(document)]
+
+
+def _lines(file: LogFile) -> Iterator[records.Row]:
+    number = 0
+    damaged: InputError | None = None
+    for block in file.blocks():
+        for line in block.removesuffix("\n").split("\n"):
+            number += 1
+            if not line.strip():
+                continue
+            if damaged:
+                raise damaged
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if isinstance(row, dict):
+                yield number, flatten(row)
+            else:
+                damaged = InputError(f"{file.path}, line {number} is no JSON object. Repair or delete it.")
+    if damaged:
+        file.warnings.add(CUT_OFF)

@@ -1,0 +1,71 @@
+"""MLPerf's `:::MLLOG` lines."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from twinrun.analysis.readers import cells, names
+from twinrun.analysis.readers.log import Axis, Log, Recorder
+from twinrun.analysis.run import Kind
+
+FORMAT = "MLPerf log"
+MARK = re.compile(r':::MLLOG [^\n]{0,200}"key": "(?:train_loss|eval_accuracy|tracked_stats)"')
+WHOLE_LINE = re.compile(r"\}\}\s*$")
+
+_RECORD = re.compile(r":::MLLOG (\{.*)")
+_AXES: dict[str, Axis] = {
+    "samples_count": "samples",
+    "step": "step",
+    "step_num": "step",
+    "epoch_num": "epoch",
+}
+# These benchmarks report their validation loss under the key `eval_accuracy`.
+_SCORED_BY_LOSS = re.compile(r"llama|gpt|deepseek|llm|moe|flux", re.IGNORECASE)
+
+
+def read(blocks: Iterable[str], metric: str | None) -> Log:
+    recorder = Recorder()
+    axis_keys: dict[str, str] = {}
+    settings: dict[str, str] = {}
+    damaged = 0
+    for block in blocks:
+        for text in _RECORD.findall(block):
+            record = _parse(text)
+            if record is None:
+                damaged += 1
+                continue
+            key, value, metadata = record
+            place = next((name for name in _AXES if cells.is_plain_number(metadata.get(name))), None)
+            if place is None:
+                if value is not None and not isinstance(value, dict) and key != "cache_clear":
+                    settings[key] = str(value)
+                continue
+            for name, number in value.items() if isinstance(value, dict) else [(key, value)]:
+                if cells.is_plain_number(number) and axis_keys.setdefault(name, place) == place:
+                    recorder.add(name, float(metadata[place]), float(number))
+
+    series = recorder.series()
+    chosen = next(iter(names.candidates(list(series), metric)), None)
+    place = axis_keys[chosen] if chosen else "samples_count"
+    kinds: dict[str, Kind] = {}
+    if _SCORED_BY_LOSS.search(settings.get("submission_benchmark", "")):
+        kinds["eval_accuracy"] = "validation_loss"
+    return Log(
+        format=FORMAT,
+        series={name: each for name, each in series.items() if axis_keys[name] == place},
+        metrics=list(series),
+        axis=_AXES[place],
+        kinds=kinds,
+        settings=settings,
+        warnings=[f"{damaged} damaged MLLOG lines were dropped."] if damaged else [],
+    )
+
+
+def _parse(text: str) -> tuple[str, Any, dict[str, Any]] | None:
+    try:
+        record, _ = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return None
+    metadata = record.get("metadata")
+    return str(record.get("key")), record.get("value"), metadata if isinstance(metadata, dict) else {}
