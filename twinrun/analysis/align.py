@@ -46,7 +46,7 @@ def align(runs: Sequence[Run]) -> Aligned:
     """Align finite runs of one metric on tokens, else samples, else steps."""
     axis, own, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
-    warnings += _check_overlap(runs, own, axis)
+    _refuse_disjoint(runs, own, axis)
     in_step = axis == "steps" or _same_pace(runs, own)
     shared, coarsest = _shared_points(own)
     steps = error = None
@@ -128,7 +128,7 @@ def _check_sampling(runs: Sequence[Run]) -> list[str]:
     ][:1]
 
 
-def _check_overlap(runs: Sequence[Run], own: Sequence[Floats], axis: Axis) -> list[str]:
+def _refuse_disjoint(runs: Sequence[Run], own: Sequence[Floats], axis: Axis) -> None:
     starts, ends = np.array([x[0] for x in own]), np.array([x[-1] for x in own])
     late, short = runs[int(starts.argmax())].name, runs[int(ends.argmin())].name
     if starts.max() > ends.min():
@@ -136,12 +136,6 @@ def _check_overlap(runs: Sequence[Run], own: Sequence[Floats], axis: Axis) -> li
             f"The runs do not overlap: {short!r} ends at {place(ends.min(), axis)} and {late!r} starts at "
             f"{place(starts.max(), axis)}. Segments of a restarted run are one run; join them with --stitch."
         )
-    if ends.min() >= ends.max() * (1 - _PACE_TOLERANCE):
-        return []
-    return [
-        f"Every run was cut at {place(ends.min(), axis)}, where {short!r} ends; "
-        f"the longest reaches {place(ends.max(), axis)}."
-    ]
 
 
 def _same_pace(runs: Sequence[Run], own: Sequence[Floats]) -> bool:

@@ -14,6 +14,7 @@ from twinrun.analysis.estimate import Noise, spread
 from twinrun.analysis.floor import Floor, check_fit, check_runs
 from twinrun.analysis.run import Run
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT, Margin, percent
+from twinrun.analysis.variation import what_varied
 from twinrun.analysis.verdict import DIFFERENT, Evidence, Verdict, decide, tests_of, weigh
 from twinrun.analysis.window import parse_window
 from twinrun.errors import InputError
@@ -77,7 +78,7 @@ def calibrate(
     if curves.cut_short:
         raise InputError(f"Calibration needs reruns that all cover the window, and {curves.cut_short}.")
     if floor:
-        varied = replicates.what_varied([runs], None)
+        varied = what_varied([runs], None)
         warnings += check_fit(
             floor, metric=runs[0].metric, window=parsed, varied=varied, paired=False, absolute=False
         )

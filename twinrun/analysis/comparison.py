@@ -8,10 +8,11 @@ from twinrun.analysis.floor import Floor
 from twinrun.analysis.guards import Guard
 from twinrun.analysis.lag import Lag
 from twinrun.analysis.onset import Bin
-from twinrun.analysis.replicates import Varied
+from twinrun.analysis.run import Run
 from twinrun.analysis.scale import Margin
 from twinrun.analysis.settings import SettingsComparison
 from twinrun.analysis.step_time import StepTime
+from twinrun.analysis.variation import Varied
 from twinrun.analysis.verdict import Decision, Evidence, Tests, Verdict
 from twinrun.analysis.window import Window
 from twinrun.errors import InputError
@@ -24,7 +25,7 @@ class Replicate:
     """One run's part in a comparison. The means are on the scale of the estimates."""
 
     name: str
-    identity: str | int
+    identity: str | Run = field(repr=False)
     counted: bool = True
     window_mean: float = float("nan")
     last_tenth_mean: float = float("nan")

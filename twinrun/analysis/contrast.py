@@ -11,7 +11,7 @@ from twinrun.analysis.comparison import Comparison, Measurement, Replicate
 from twinrun.analysis.estimate import ALPHA, Estimate, Noise, satterthwaite, spread, standard_error
 from twinrun.analysis.looks import level_of
 from twinrun.analysis.replicates import same_metric
-from twinrun.analysis.run import Floats
+from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.verdict import Decision, Evidence, decide, tests_of
 from twinrun.errors import InputError
 
@@ -56,6 +56,7 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
         lasting=all(m.evidence.lasting or m.evidence.p_different >= ALPHA for m in (ours, theirs)),
         interpolation_error=ours.evidence.interpolation_error + theirs.evidence.interpolation_error,
         bars_equivalence=ours.evidence.bars_equivalence or theirs.evidence.bars_equivalence,
+        cut_short=ours.evidence.cut_short or theirs.evidence.cut_short,
         bars_verdict=None
         if window.tested
         else "The noise of an arm is unknown. Train 2 or more runs an arm.",
@@ -116,8 +117,8 @@ def _paired_error(first: Comparison, second: Comparison, part: Part) -> Noise:
 
 def _errors_with_shared_runs(first: Comparison, second: Comparison, part: Part) -> list[Noise]:
     """Each run gets its net weight in the contrast, so a shared baseline cancels."""
-    weights: dict[str | int, float] = defaultdict(float)
-    arms: list[dict[str | int, float]] = []
+    weights: dict[str | Run, float] = defaultdict(float)
+    arms: list[dict[str | Run, float]] = []
     signed = (first.candidate, 1), (first.baseline, -1), (second.candidate, -1), (second.baseline, 1)
     for runs, sign in signed:
         means = {run.identity: getattr(run, f"{part}_mean") for run in _counted(runs)}
@@ -148,5 +149,5 @@ def _means(arm: tuple[Replicate, ...], part: Part) -> Floats:
     return np.array([getattr(run, f"{part}_mean") for run in _counted(arm)])
 
 
-def _identities(comparison: Comparison) -> set[str | int]:
+def _identities(comparison: Comparison) -> set[str | Run]:
     return {run.identity for run in comparison.baseline + comparison.candidate}

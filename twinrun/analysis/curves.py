@@ -82,6 +82,11 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
             f"(run {shortest!r}). In a window, plain numbers are steps and K, M, B or T marks tokens."
         )
 
+    if last < 0.999 * max(aligned.ends):
+        warnings.append(
+            f"The runs were cut at {place(last, aligned.axis)}, the last point that all have. The shortest "
+            f"is {shortest!r}, and the longest reaches {place(max(aligned.ends), aligned.axis)}."
+        )
     cut_short = None
     # A window's ends are round numbers, and a run's are not.
     slack = min(weights[-1], 0.01 * end) * (1 - 1e-6)
@@ -94,10 +99,8 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
             f"run {shortest!r} ends at {place(min(aligned.ends), aligned.axis)}, before the window does"
         )
         warnings.append(f"The window {window.text} is not covered: {cut_short}.")
-    if min(aligned.ends) < SHORTEST_SHARE * max(aligned.ends):
-        cut_short = (
-            f"run {shortest!r} is only {min(aligned.ends) / max(aligned.ends):.0%} as long as the longest"
-        )
+    if (share := last / max(aligned.ends)) < SHORTEST_SHARE:
+        cut_short = f"run {shortest!r} shares only the first {int(100 * share)} % of the longest run"
     return Curves(
         axis=aligned.axis,
         positions=positions,

@@ -54,10 +54,17 @@ def _lasting_rise(run: Run) -> tuple[float, float] | None:
         return None
     sample = np.log(values[:: 1 + values.size // 10_000])
     width = max(1, sample.size // 50)
-    best = math.exp(np.median(sample[: sample.size // width * width].reshape(-1, width), axis=1).min())
-    # For normal noise, the median change from point to point is 0.95 sd.
-    jitter = np.median(np.abs(np.diff(sample[sample.size // 4 :])))
-    if math.log(level / best) < max(math.log(NO_RISE), min(_JITTER_SDS * jitter, math.log(10))):
+    levels = np.median(sample[: sample.size // width * width].reshape(-1, width), axis=1)
+    if width == 1 and run.kind == "training_loss":
+        # One easy batch is no level.
+        levels = np.maximum(levels[:-1], levels[1:])
+    best, before = float(levels.min()), (int(levels.argmin()) + 1) * width
+    # For normal noise, the median change from point to point is 0.95 sd. A blow-up has noise of its own, so
+    # the stretch before it is used where that is long enough.
+    calm = sample[before // 2 : before] if before >= 50 else sample[sample.size // 4 :]
+    jitter = np.median(np.abs(np.diff(calm)))
+    rise = math.log(level) - best
+    if rise < max(math.log(NO_RISE), min(_JITTER_SDS * jitter, math.log(10))):
         return None
-    last_low = np.flatnonzero(values < math.sqrt(level * best))[-1]
-    return float(level / best), float(steps[last_low + 1])
+    last_low = np.flatnonzero(values < math.exp(best + rise / 2))[-1]
+    return float(level) / math.exp(best), float(steps[last_low + 1])

@@ -19,8 +19,8 @@ from twinrun.analysis.curves import Curves, curves_of
 from twinrun.analysis.divergence import divergences
 from twinrun.analysis.estimate import Noise, pool, spread
 from twinrun.analysis.guards import guard_levels
-from twinrun.analysis.replicates import Varied
 from twinrun.analysis.run import Run
+from twinrun.analysis.variation import Varied, check_matching, what_varied
 from twinrun.analysis.window import Window, parse_window
 from twinrun.analysis.wording import count
 from twinrun.errors import InputError
@@ -52,6 +52,8 @@ class Floor:
     """Of the `window`, and where it could be measured of the `last_tenth` and each guard."""
     lengths: Mapping[str, float]
     """The median run's, on each axis that all have."""
+    window_points: int
+    """The median set's."""
     runs: tuple[FloorRun, ...]
     warnings: tuple[str, ...] = ()
 
@@ -83,6 +85,7 @@ class Floor:
                 sets=int(stored["sets"]),
                 noise={key: Noise(float(n["sd"]), float(n["df"])) for key, n in stored["noise"].items()},
                 lengths={axis: float(length) for axis, length in stored["lengths"].items()},
+                window_points=int(stored["window_points"]),
                 runs=tuple(FloorRun(r["name"], int(r["points"]), r["digest"]) for r in stored["runs"]),
                 warnings=tuple(map(str, stored["warnings"])),
             )
@@ -122,28 +125,29 @@ def noise_floor(
     parsed = parse_window(window)
     replicates.refuse_repeats(runs)
     warnings = replicates.check_metrics(runs)
-    kind = replicates.what_varied(groups, varied)
+    kind = what_varied(groups, varied)
     if paired and len(groups) % 2:
         raise InputError(
             "A paired floor needs sets in twos: each pair of sets holds the same seeds in order."
         )
 
-    measured = []
+    measured, points = [], []
     size = 2 if paired else 1
     known: dict[str, tuple[int, str]] = {}
     for first in range(0, len(groups), size):
         arms = groups[first : first + size]
         if paired:
-            warnings += replicates.check_matching(arms[0], arms[1], kind, paired=True)
+            warnings += check_matching(arms[0], arms[1], kind, paired=True)
         for run in (run for arm in arms for run in arm):
             seen_in, name = known.setdefault(_digest(run, run.values.size), (first, run.name))
             if seen_in != first:
                 raise InputError(
                     f"Runs {name!r} and {run.name!r} are the same run, in two sets. Give it once."
                 )
-        noise, notes = _measure(arms, parsed, absolute)
+        noise, curves, notes = _measure(arms, parsed, absolute)
+        points.append(curves.window.weights.size)
         measured.append(noise)
-        warnings += notes
+        warnings += curves.warnings + notes
     combined = {
         key: combine([noise[key] for noise in measured])
         for key in measured[0]
@@ -164,12 +168,15 @@ def noise_floor(
         sets=len(measured),
         noise={key: noise for key, noise in combined.items() if noise.sd > 0},
         lengths=_lengths(runs),
+        window_points=int(np.median(points)),
         runs=tuple(FloorRun(run.name, run.values.size, _digest(run, run.values.size)) for run in runs),
         warnings=(*(f"{run.name}: {warning}" for run in runs for warning in run.warnings), *warnings),
     )
 
 
-def _measure(arms: Sequence[list[Run]], window: Window, absolute: bool) -> tuple[dict[str, Noise], list[str]]:
+def _measure(
+    arms: Sequence[list[Run]], window: Window, absolute: bool
+) -> tuple[dict[str, Noise], Curves, list[str]]:
     """The noise of one set, or of the differences between two paired sets."""
     runs = [run for arm in arms for run in arm]
     if len(arms[0]) < 2:
@@ -196,7 +203,7 @@ def _measure(arms: Sequence[list[Run]], window: Window, absolute: bool) -> tuple
             f"The reruns in the set of {runs[0].name!r} have no variance, so they say nothing about noise. "
             "Where training is deterministic, give each rerun a new seed."
         )
-    return noise, curves.warnings + warnings
+    return noise, curves, warnings
 
 
 def combine(noises: Sequence[Noise]) -> Noise:
@@ -264,12 +271,19 @@ def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
         )
     lengths = _lengths(runs)
     axis = next((axis for axis in AXES if axis in lengths and axis in floor.lengths), None)
-    if axis is None or 0.5 <= lengths[axis] / floor.lengths[axis] <= 2:
-        return []
-    return [
-        f"The floor's runs have {count(floor.lengths[axis], axis)} {axis} and these have "
-        f"{count(lengths[axis], axis)}. Noise changes with length, and these differ by more than 2x."
-    ]
+    warnings = []
+    if axis and not 0.5 <= lengths[axis] / floor.lengths[axis] <= 2:
+        warnings.append(
+            f"The floor's runs have {count(floor.lengths[axis], axis)} {axis} and these have "
+            f"{count(lengths[axis], axis)}. Noise changes with length, and these differ by more than 2x."
+        )
+    sampled = runs[0].kind == "training_loss" and runs[0].sampling != "interval_mean"
+    if sampled and 2 * curves.window.weights.size < floor.window_points:
+        warnings.append(
+            f"The floor's runs have {floor.window_points:,} points in the window and these have "
+            f"{curves.window.weights.size:,}. A mean of fewer batches is noisier than the floor says."
+        )
+    return warnings
 
 
 def _lengths(runs: Sequence[Run]) -> dict[str, float]:

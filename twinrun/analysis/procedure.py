@@ -15,12 +15,12 @@ from twinrun.analysis.guards import compare_guards, guard_levels
 from twinrun.analysis.lag import lag_of
 from twinrun.analysis.looks import FIRST_LOOK, level_of
 from twinrun.analysis.onset import bins_of
-from twinrun.analysis.replicates import Varied
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT, Margin
 from twinrun.analysis.settings import compare_settings
 from twinrun.analysis.spikes import spike_warnings
 from twinrun.analysis.step_time import compare_step_time
+from twinrun.analysis.variation import Varied, check_matching, recorded, what_varied
 from twinrun.analysis.verdict import Decision, Evidence, crossing_note, decide, tests_of, weigh
 from twinrun.analysis.window import parse_window
 from twinrun.errors import InputError
@@ -65,8 +65,7 @@ def compare(
     replicates.refuse_repeats(runs)
     warnings = [f"{run.name}: {warning}" for run in runs for warning in run.warnings]
     warnings += replicates.check_metrics(runs)
-    varied = replicates.what_varied([baseline, candidate], varied)
-    warnings += replicates.check_matching(baseline, candidate, varied, paired=paired)
+    varied = what_varied([baseline, candidate], varied)
     if floor is not None:
         warnings += check_fit(
             floor,
@@ -76,6 +75,8 @@ def compare(
             paired=paired,
             absolute=margin.absolute,
         )
+    noise_kind = floor.varied if floor and varied == "unknown" else varied
+    warnings += check_matching(baseline, candidate, noise_kind, paired=paired)
     settings = compare_settings(baseline, candidate)
     diverged = divergences(runs)
     declared = Comparison(
@@ -147,7 +148,8 @@ def _measure(
         paired=paired,
         floors=(floors.get("window"), floors.get("last_tenth")),
     )
-    identical = {labels[row] for row in groups[0]} == {labels[row] for row in groups[1]}
+    first, second = labels[: len(baseline)], labels[len(baseline) :]
+    identical = first == second if paired else set(first) == set(second)
     if identical:
         evidence = replace(evidence, window=Estimate(0.0), last_tenth=Estimate(0.0))
     else:
@@ -249,13 +251,13 @@ def _notes(runs: Sequence[Run], varied: Varied, floor: Floor | None) -> list[str
         notes.append("The verdict holds for one seed: every run has the same init and data order.")
     if _emulated(runs):
         notes.append("Ranks were emulated in one process.")
-    if isinstance(floor, Floor) and floor.sets > 1:
+    if floor and floor.sets > 1:
         notes.append("A floor from related recipes is right on average, not for each recipe.")
     return notes
 
 
 def _emulated(runs: Sequence[Run]) -> bool:
-    return "emulated" in replicates.recorded(runs, "twinrun.ranks")
+    return "emulated" in recorded(runs, "twinrun.ranks")
 
 
 def _rows(values: Floats, rows: list[int]) -> Floats:

@@ -1,16 +1,12 @@
-"""What may count as a replicate, and what varied between replicates."""
+"""What may count as a replicate."""
 
 import re
 from collections.abc import Sequence
-from typing import Literal, cast, get_args
 
 import numpy as np
 
 from twinrun.analysis.run import Floats, Run
 from twinrun.errors import InputError
-
-Varied = Literal["rounding", "seed", "unknown"]
-FINGERPRINTS = {"twinrun.init_fingerprint": "initial weights", "twinrun.data_fingerprint": "data order"}
 
 # Words by which trainers' names for the same loss differ.
 _SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation": "val", "eval": "val"}
@@ -24,8 +20,8 @@ def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
     return list(runs)
 
 
-def identity(run: Run) -> str | int:
-    return run.source or id(run)
+def identity(run: Run) -> str | Run:
+    return run.source or run
 
 
 def refuse_repeats(runs: Sequence[Run]) -> None:
@@ -80,54 +76,3 @@ def distinct(
                     f"{'their pairs count as one pair' if paired else 'they count as one run'}."
                 )
     return [[row for row in group if row not in repeated] for group in groups], warnings
-
-
-def what_varied(groups: Sequence[Sequence[Run]], declared: str | None) -> Varied:
-    """What the user declared, checked against what the runs record."""
-    if declared not in (None, *get_args(Varied)):
-        raise InputError(f"What varied must be rounding, seed or unknown, not {declared!r}.")
-    claims = {} if declared in (None, "unknown") else {declared: "it was declared"}
-    for group in groups:
-        several_seeds = any(len(recorded(group, key)) > 1 for key in FINGERPRINTS)
-        for run in group:
-            kind = "seed" if several_seeds else run.settings.get("twinrun.varied")
-            if kind in ("rounding", "seed"):
-                claims.setdefault(kind, f"run {run.name!r} records")
-    if len(claims) > 1:
-        raise InputError(
-            f"These runs mix two kinds of noise: {claims['rounding']} that only rounding varied, and "
-            f"{claims['seed']} that the seed did. Use replicates of one kind."
-        )
-    return cast(Varied, next(iter(claims), "unknown"))
-
-
-def recorded(runs: Sequence[Run], key: str) -> set[str]:
-    return {run.settings[key] for run in runs if run.settings.get(key)}
-
-
-def check_matching(
-    baseline: Sequence[Run], candidate: Sequence[Run], varied: Varied, *, paired: bool
-) -> list[str]:
-    """Hold the runs' fingerprints to the design of the comparison."""
-    if paired and len(baseline) != len(candidate):
-        raise InputError(
-            f"Paired arms need the same number of runs, in the same order of seeds: the baseline has "
-            f"{len(baseline)} and the candidate {len(candidate)}."
-        )
-    warnings = []
-    for key, what in FINGERPRINTS.items():
-        ours, theirs = recorded(baseline, key), recorded(candidate, key)
-        if varied == "rounding" and ours and theirs and ours != theirs:
-            raise InputError(
-                f"Runs {baseline[0].name!r} and {candidate[0].name!r} differ in {what}, and replicates "
-                "differ only by rounding, so luck would pass for an effect. Match the arms, or vary the seed."
-            )
-        if paired:
-            warnings += [
-                f"Runs {first.name!r} and {second.name!r} are paired but differ in {what}. Check their order."
-                for first, second in zip(baseline, candidate, strict=True)
-                if len(recorded([first, second], key)) > 1
-            ]
-        elif len(ours) > 1 and ours == theirs:
-            warnings = ["Both arms use the same seeds. Declaring them paired would sharpen the answer."]
-    return warnings

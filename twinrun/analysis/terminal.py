@@ -182,6 +182,8 @@ def _lag(lag: Json, axis: str) -> str:
 def _corrections(comparison: Json) -> Iterator[str]:
     if comparison["family_size"] > 1:
         yield f"Verdicts are corrected for {comparison['family_size']} comparisons (Holm); intervals are not."
+    if comparison["runs_needed"] and not comparison["max_runs"]:
+        yield "Add runs once, to a number fixed now. Testing after each new run needs a declared maximum."
     if comparison["max_runs"] and comparison["tests"]:
         yield (
             f"Runs may be added up to {comparison['max_runs']} an arm, so each look tests at "

@@ -27,6 +27,7 @@ class Evidence:
     lasting: bool = True
     """Whether most of the window shows the difference, and not a spike alone."""
     interpolation_error: float = 0.0
+    cut_short: str | None = None
     bars_equivalence: str | None = None
     bars_verdict: str | None = None
 
@@ -97,6 +98,7 @@ def weigh(
         lower_is_better=lower_is_better,
         runs=runs,
         lasting=bool(span.weights[past].sum() > 0.5 + 1e-9),
+        cut_short=curves.cut_short,
         bars_equivalence=curves.cut_short or ("an arm has only one run" if runs < 2 else None),
     )
 
@@ -115,7 +117,7 @@ def decide(evidence: Evidence, tests: Tests) -> Decision:
         return Decision(
             "equivalent", f"The difference is within the margin of {evidence.margin}{also}.", True
         )
-    decision = _difference(evidence, tests.level) if different else _unsettled(evidence, tests)
+    decision = _difference(evidence, tests.level) if different else _unsettled(evidence, tests.level)
     if decision.verdict == "inconclusive" and tests.not_worse < tests.level and evidence.lower_is_better:
         reason = f"{decision.reason} The candidate is shown to be no worse than the margin."
         return replace(decision, reason=reason, not_worse=True)
@@ -134,12 +136,14 @@ def _difference(evidence: Evidence, level: float) -> Decision:
         )
     higher = window.delta > 0
     reason = f"The candidate is {'higher' if higher else 'lower'} by more than run-to-run noise."
+    if evidence.cut_short:
+        reason += f" That covers only part of training: {evidence.cut_short}."
     if evidence.lower_is_better:
-        return Decision("worse" if higher else "better", reason, not_worse=not higher)
+        return Decision("worse" if higher else "better", reason, not_worse=not (higher or evidence.cut_short))
     return Decision("higher" if higher else "lower", reason)
 
 
-def _unsettled(evidence: Evidence, tests: Tests) -> Decision:
+def _unsettled(evidence: Evidence, level: float) -> Decision:
     window, margin = evidence.window, evidence.margin
     if evidence.p_different < ALPHA:
         found = "The difference does not pass the stricter test that several comparisons or looks need"
@@ -151,11 +155,14 @@ def _unsettled(evidence: Evidence, tests: Tests) -> Decision:
         missing = f"equivalence cannot be shown because {evidence.bars_equivalence}"
     elif evidence.p_equivalent < ALPHA:
         missing = "equivalence does not pass the stricter test that several comparisons or looks need"
-    elif max(window.p_above(margin.limits[0]), window.p_below(margin.limits[1])) < tests.level:
+    elif max(window.p_above(margin.limits[0]), window.p_below(margin.limits[1])) < level:
         missing = f"the last 10 % is not shown to be within the margin of {margin}"
     else:
         missing = f"a difference larger than the margin of {margin} is not ruled out"
-    return Decision("inconclusive", f"{found}, and {missing}.", more_runs_help=True)
+    reason, tail = f"{found}, and {missing}.", evidence.last_tenth
+    if tail.p_value < ALPHA <= window.p_value:
+        reason += f" The last 10 % alone does differ, by {amount(margin.shown(tail.delta), margin.unit)}."
+    return Decision("inconclusive", reason, more_runs_help=True)
 
 
 def crossing_note(evidence: Evidence) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import math
 from functools import partial
+from typing import Any
 
 from rich.console import Console
 
@@ -33,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_numbers(arguments)
-    design = (
-        Design(arguments.sd / 100) if arguments.floor is None else _design_of(Floor.load(arguments.floor))
-    )
+    design = _design(arguments)
     if arguments.effect is not None:
         goal, effect = f"find a difference of {arguments.effect:g} %", math.log1p(arguments.effect / 100)
         fewest, power = design.fewest_runs, partial(design.power_to_find, effect)
@@ -50,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"It would take more than {MOST_RUNS:,} runs an arm to {goal}. Aim for a larger one."
         )
 
-    def option(runs: int) -> dict:
+    def option(runs: int) -> dict[str, Any]:
         hours = arguments.gpu_hours and 2 * runs * arguments.gpu_hours
         return {"runs_per_arm": runs, "runs": 2 * runs, "power_pct": 100 * power(runs), "gpu_hours": hours}
 
@@ -71,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         console, f"This takes the sd to be {100 * design.sd:.3g} %. Twice the sd needs up to 4x the runs."
     )
     if arguments.margin is not None and arguments.floor is None:
-        print_line(console, "`equivalent` also needs the last 10 %, which is noisier. Plan with its sd.")
+        print_line(console, "`equivalent` also needs the last 10 %, which is often noisier.")
     return 0
 
 
@@ -86,7 +85,14 @@ def _check_numbers(arguments: argparse.Namespace) -> None:
             raise InputError(f"{flag} must be above {low:g} and below {high:g}, not {value:g}.")
 
 
-def _design_of(floor: Floor) -> Design:
+def _design(arguments: argparse.Namespace) -> Design:
+    if arguments.floor is None:
+        return Design(arguments.sd / 100)
+    floor = Floor.load(arguments.floor)
     if floor.absolute:
         raise InputError("This floor is in the metric's own units. Plan with one made without --absolute.")
-    return Design(floor.noise["window"].sd, floor.df, floor.paired)
+    noise = floor.noise["window"]
+    if arguments.margin is not None:
+        # The margin must hold in the last 10 % too, so the noisier of the two decides.
+        noise = max(noise, floor.noise.get("last_tenth", noise), key=lambda part: part.sd)
+    return Design(noise.sd, noise.df, floor.paired)

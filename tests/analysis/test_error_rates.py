@@ -1,0 +1,50 @@
+"""The benchmarks' error rates, at sizes that CI can afford."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+TRIALS = 1000
+# Three standard errors of a rate of 5 %.
+SLACK = 3 * (5 * 95 / TRIALS) ** 0.5
+
+
+def script(name):
+    return SimpleNamespace(**runpy.run_path(str(BENCHMARKS / f"{name}.py")))
+
+
+@pytest.mark.parametrize(
+    ("experiment", "settings"),
+    [("sequential", [4]), ("sequential_equivalence", [4]), ("family", []), ("contrasts", [False])],
+)
+def test_simulated_false_verdicts(experiment, settings):
+    _, ours, _, plain = getattr(script("simulations"), experiment)(
+        np.random.default_rng(0), TRIALS, *settings
+    )
+    assert ours < min(5 + SLACK, plain)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_simulated_coverage_of_the_lag(training):
+    coverage = script("simulations").lag_coverage(np.random.default_rng(0), TRIALS, training, 20)[1]
+    assert coverage == pytest.approx(95, abs=SLACK)
+
+
+def test_real_reruns():
+    verdicts = script("verdicts")
+    if not (verdicts.DATA / "replicates.csv").is_file():
+        pytest.skip("the real reruns are not at ../shared/data")
+    sets = verdicts.load()
+
+    def rates(size, floor):
+        return verdicts.error_rates(sets, verdicts.ours(floor), size, floor, splits=20).mean(axis=0)
+
+    false_alarms, power = rates(3, False)
+    assert 3 <= false_alarms <= 7 and power >= 70
+    assert 2.5 <= rates(1, True)[0] <= 7.5
+    assert rates(2, True)[1] >= 67

@@ -1,0 +1,76 @@
+"""Runs whose deltas and noise are known exactly."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from twinrun import Run
+from twinrun.analysis.result import result_json
+
+STEPS = np.arange(1.0, 1001)
+SD = 2e-4
+
+
+def curve(steps):
+    return 2 + 8 * np.maximum(steps, 1) ** -0.35
+
+
+def run(name, offset=0.0, *, steps=STEPS, metric="loss", **fields):
+    """A power law, with `offset` added to its logarithm."""
+    steps = np.asarray(steps, dtype=float)
+    plain = Run.from_arrays(steps, curve(steps) * np.exp(offset), name=name, metric=metric)
+    return dataclasses.replace(plain, **fields)
+
+
+def arm(prefix, offset=0.0, *, runs=3, sd=SD, **fields):
+    """Runs whose offsets have exactly this mean and sd. Another prefix gives other runs."""
+    noise = np.random.default_rng(list(prefix.encode())).normal(size=runs)
+    noise = (noise - noise.mean()) / noise.std(ddof=1) if runs > 1 else np.zeros(1)
+    return [run(f"{prefix}{i}", offset + sd * draw, **fields) for i, draw in enumerate(noise)]
+
+
+def pct(change):
+    return math.log1p(change / 100)
+
+
+def changed(runs, **fields):
+    return [dataclasses.replace(each, **fields) for each in runs]
+
+
+def edited(original, where, value):
+    values = original.values.copy()
+    values[where] = value
+    return dataclasses.replace(original, values=values)
+
+
+def shortened(original, points):
+    return dataclasses.replace(original, steps=original.steps[:points], values=original.values[:points])
+
+
+def with_guard(runs, levels, name="grad_norm"):
+    return [
+        dataclasses.replace(each, guards={name: np.full(each.steps.size, float(level))})
+        for each, level in zip(runs, levels, strict=True)
+    ]
+
+
+def warned(result, words):
+    return any(words in warning for warning in result.warnings)
+
+
+def as_json(comparison):
+    return result_json([comparison])["comparisons"][0]
+
+
+def write_csv(folder, runs):
+    paths = []
+    for each in runs:
+        columns = {"step": each.steps, each.metric: each.values, **each.guards}
+        if each.tokens is not None:
+            columns["tokens"] = each.tokens
+        path = folder / f"{each.name}.csv"
+        table = np.transpose(list(columns.values()))
+        np.savetxt(path, table, fmt="%.17g", delimiter=",", header=",".join(columns), comments="")
+        paths.append(str(path))
+    return paths
