@@ -1,5 +1,5 @@
 import pytest
-from synthetic_runs import arm, as_json, changed, pct, run, shortened, warned
+from synthetic_runs import arm, as_json, changed, edited, pct, run, shortened, warned
 
 from twinrun import InputError, compare, noise_floor
 
@@ -13,6 +13,11 @@ def test_the_same_run_twice_is_refused():
 
 def test_runs_may_share_a_name():
     assert compare(changed(arm("a"), name="run"), changed(arm("b"), name="run")).verdict == "equivalent"
+
+
+def test_a_name_in_both_arms_is_told_apart():
+    with pytest.raises(InputError, match=r"'train.log \(candidate\)' has loss = 0"):
+        compare([run("train.log")], [edited(run("train.log"), 5, 0)])
 
 
 @pytest.mark.parametrize("bad", [[], None, "a.csv", ["a.csv"], run("a")])

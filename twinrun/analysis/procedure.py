@@ -56,13 +56,16 @@ def compare(
     """
     baseline = replicates.as_runs(baseline, "The baseline")
     candidate = replicates.as_runs(candidate, "The candidate")
+    replicates.refuse_repeats(baseline + candidate)
+    identities = [replicates.identity(run) for run in baseline + candidate]
+    baseline, candidate = replicates.named_apart(baseline, candidate)
     runs = baseline + candidate
+    members = tuple(Replicate(run.name, identity) for run, identity in zip(runs, identities, strict=True))
     margin = Margin(margin_pct) if margin_abs is None else Margin(margin_abs, absolute=True)
     parsed = parse_window(window)
     level_of(max_runs)
     if max_runs is not None and max(len(baseline), len(candidate)) > max_runs:
         raise InputError(f"An arm has more runs than the declared maximum of {max_runs}.")
-    replicates.refuse_repeats(runs)
     warnings = [f"{run.name}: {warning}" for run in runs for warning in run.warnings]
     warnings += replicates.check_metrics(runs)
     varied = what_varied([baseline, candidate], varied)
@@ -85,8 +88,8 @@ def compare(
         warnings=[*warnings, *settings.warnings],
         decision=Decision("diverged", " ".join(map(str, diverged))),
         notes=_notes(runs, varied, floor),
-        baseline=tuple(Replicate(run.name, replicates.identity(run)) for run in baseline),
-        candidate=tuple(Replicate(run.name, replicates.identity(run)) for run in candidate),
+        baseline=members[: len(baseline)],
+        candidate=members[len(baseline) :],
         window=parsed,
         margin=margin,
         paired=paired,

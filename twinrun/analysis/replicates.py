@@ -1,5 +1,6 @@
 """What may count as a replicate."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
@@ -30,6 +31,19 @@ def refuse_repeats(runs: Sequence[Run]) -> None:
         if identity(run) in seen:
             raise InputError(f"Run {run.name!r} is given twice. Give each run once, in one arm or set.")
         seen.add(identity(run))
+
+
+def named_apart(baseline: list[Run], candidate: list[Run]) -> tuple[list[Run], list[Run]]:
+    """Both arms often hold a `train.log`, and a message must say which one it means."""
+    shared = {run.name for run in baseline} & {run.name for run in candidate}
+
+    def renamed(runs: list[Run], arm: str) -> list[Run]:
+        return [
+            dataclasses.replace(run, name=f"{run.name} ({arm})") if run.name in shared else run
+            for run in runs
+        ]
+
+    return renamed(baseline, "baseline"), renamed(candidate, "candidate")
 
 
 def same_metric(first: str, second: str) -> bool:
