@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,6 +16,8 @@ Scalar = bool | int | float | str
 Flags = dict[str, Scalar | list[Scalar]]
 """Megatron's flags without their dashes. True is a flag that takes no value."""
 Device = Literal["cpu", "cuda"]
+
+_NO_EFFECT = ("save-interval", "data-cache-path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ class RunSpec:
     replicate: int
     flags: Flags
     env: dict[str, str]
-    trainer: Literal["builtin"]
+    trainer: Literal["builtin", "megatron"]
     ranks: Literal["real", "emulated"]
     device: Device
     world_size: int
@@ -41,24 +43,46 @@ class RunSpec:
     code: Source
     """The folder that holds `megatron/`."""
     pad_for_alignment: int | None
-    data: Source
     versions: dict[str, str]
     """Of the packages, other than Megatron, that decide the arithmetic."""
-    checkpoint_every: int
+    last_step: int
+    data: Source | None = None
+    """The built-in trainer's text. The fields below are for `trainer=megatron`."""
+
+    script: Source | None = None
+    check_script: bool = True
+    inputs: dict[str, str] = field(default_factory=dict)
+    """A digest for each path among the flags."""
+    init: str | None = None
+    """The id of the job that saved the initial weights."""
+    branch: Source | None = None
+    """The checkpoints of another run, to continue from `first_step`."""
+    first_step: int = 0
+    purpose: Literal["train", "init", "check"] = "train"
+    """The other two are short jobs that prepare a run; see `launch.preparation`."""
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        return cls(**{**content, "code": Source(**content["code"]), "data": Source(**content["data"])})
+        sources = {
+            key: Source(**content[key]) for key in ("code", "data", "script", "branch") if content[key]
+        }
+        return cls(**{**content, **sources})
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def identity(self) -> dict[str, Any]:
         """All that decides the result. Names, paths and the checkpoint interval do not."""
+
+        def by_content(value: Any) -> Any:
+            return list(map(by_content, value)) if isinstance(value, list) else self.inputs.get(value, value)
+
         return {
             "numerics_revision": NUMERICS_REVISION,
             "replicate": self.replicate,
-            "flags": self.flags,
+            "flags": {
+                name: by_content(value) for name, value in self.flags.items() if name not in _NO_EFFECT
+            },
             "env": self.env,
             "trainer": self.trainer,
             "ranks": self.ranks,
@@ -67,17 +91,20 @@ class RunSpec:
             "varied": self.varied,
             "code": self.code.digest,
             "pad_for_alignment": self.pad_for_alignment,
-            "data": self.data.digest,
             "versions": self.versions,
+            "data": self.data and self.data.digest,
+            "script": self.script and self.script.digest,
+            "init": self.branch.digest if self.branch else self.init,
         }
 
     @functools.cached_property
     def id(self) -> str:
-        return digest_of(self.identity())
+        digest = digest_of(self.identity())
+        return digest if self.purpose == "train" else f"{self.purpose}-{digest}"
 
     @property
     def name(self) -> str:
-        return f"{self.arm}-{self.replicate}"
+        return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
 
     @property
     def processes(self) -> int:

@@ -1,6 +1,7 @@
 """The stored formats of runs and experiments. No other code knows their files.
 
 OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/
+OUT/preparations/ID/        the same, for the jobs that save and check a shared init
 OUT/experiments/NAME/       experiment.json, result.json
 """
 
@@ -134,16 +135,26 @@ class RunFolder:
     def log(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt:03d}.log"
 
+    def job(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt:03d}.json"
+
+    def events(self, attempt: int) -> Path:
+        return self.path / f"tensorboard-{attempt:03d}"
+
     @contextlib.contextmanager
     def recorder(self, attempt: int) -> Iterator[Callable[[Mapping[str, float]], None]]:
         """Yield a function that appends one step's metrics. A non-finite number is stored as null."""
-        with (self.path / f"metrics-{attempt:03d}.jsonl").open("x", encoding="utf-8", buffering=1) as file:
+        path = self._metrics_path(attempt)
+        with path.open("a", encoding="utf-8", buffering=1) as file:
+            # A row that a kill cut off would spoil the next one.
+            kept = file.truncate(path.stat().st_size - len(_tail(path).rpartition(b"\n")[2]))
 
             def record(row: Mapping[str, float]) -> None:
                 finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
                 file.write(json.dumps(finite) + "\n")
 
-            record({"format_version": FORMAT_VERSION})
+            if not kept:
+                record({"format_version": FORMAT_VERSION})
             yield record
 
     def metrics(self) -> list[dict[str, float]]:
@@ -160,15 +171,16 @@ class RunFolder:
             rows += attempt
         return rows
 
-    def last_step(self) -> int:
-        """The step that the latest attempt recorded last, or 0. Reads only the end of one file."""
-        for path in sorted(self.path.glob("metrics-[0-9]*.jsonl"), reverse=True):
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-                lines = file.read().split(b"\n")[1:-1]
-            if lines:
+    def last_step(self, attempt: int | None = None) -> int:
+        """The step that an attempt, by default the latest with any, recorded last. 0 if there is none."""
+        for number in reversed(self.attempts()) if attempt is None else [attempt]:
+            path = self._metrics_path(number)
+            if path.exists() and (lines := _tail(path).split(b"\n")[1:-1]):
                 return int(_json_object(path, lines[-1])["step"])
         return 0
+
+    def _metrics_path(self, attempt: int) -> Path:
+        return self.path / f"metrics-{attempt:03d}.jsonl"
 
     @property
     def _manifest_path(self) -> Path:
@@ -190,6 +202,10 @@ class ExperimentFolder:
         return self.path.parent.parent
 
     @property
+    def data_cache(self) -> Path:
+        return self.out / "data-cache"
+
+    @property
     def plan(self) -> Path:
         return self.path / "experiment.json"
 
@@ -197,8 +213,19 @@ class ExperimentFolder:
     def result(self) -> Path:
         return self.path / "result.json"
 
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit.json"
+
     def run(self, run_id: str) -> RunFolder:
-        return RunFolder(self.out / "runs" / run_id)
+        # The id of a job that only prepares runs begins with its purpose and a hyphen.
+        return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
+
+
+def _tail(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return file.read()
 
 
 def _metric_rows(path: Path) -> list[dict[str, float]]:

@@ -14,6 +14,7 @@ from twinrun.errors import InputError, TwinrunError
 
 COMMANDS = {
     "launch": "train matched arms and give the verdict",
+    "audit": "find the weights whose update rule differs between two arms, without training",
     "compare": "give the verdict on runs that you already have",
     "read": "show what twinrun understands of a log",
     "floor": "store the run-to-run noise of reruns, for later comparisons",

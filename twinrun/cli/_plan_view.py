@@ -1,6 +1,7 @@
 """Print what a launch is about to do, before it spends anything."""
 
 import dataclasses
+import itertools
 import shlex
 from collections.abc import Mapping
 
@@ -10,9 +11,12 @@ from twinrun.analysis.run import Run
 from twinrun.analysis.settings import compare_settings
 from twinrun.analysis.terminal import print_line, print_table
 from twinrun.analysis.wording import plural
-from twinrun.launch.experiment import PlannedComparison
+from twinrun.launch import jobs
+from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
+from twinrun.launch.runs import has_ended
 from twinrun.spec import RunSpec, command_line
+from twinrun.store import ExperimentFolder
 
 
 def print_comparison_plan(
@@ -28,6 +32,8 @@ def print_comparison_plan(
         f"trainer={candidate.trainer}, ranks={candidate.ranks}, device={candidate.device}",
         "bold",
     )
+    for note in planned.notes:
+        print_line(console, note)
     stand_in = Run.from_arrays([0], [1])
     arms = ([dataclasses.replace(stand_in, settings=settings[run.id])] for run in (baseline, candidate))
     if differences := compare_settings(*arms).differences:
@@ -38,7 +44,24 @@ def print_comparison_plan(
     console.print()
 
 
-def print_run(console: Console, run: RunSpec, *, is_needed: bool) -> None:
-    state = "to train" if is_needed else "finished"
-    print_line(console, f"{run.name} ({run.id}), world size {run.world_size}: {state}")
-    print_line(console, f"  {shlex.join(command_line(run.flags))}", "dim")
+def print_jobs(console: Console, experiment: Experiment, folder: ExperimentFolder, *, fresh: bool) -> None:
+    """Each job's exact command, in the order in which they would start."""
+    runs = experiment.runs()
+    for run in [*itertools.chain(*experiment.preparations()), *runs]:
+        done = has_ended(folder.run(run.id)) and not (fresh and run.purpose == "train")
+        print_line(console, f"{run.name} ({run.id}): {'finished' if done else _size(run)}", "bold")
+        if run.script:
+            command = jobs.script_command(run, jobs.script_flags(run, folder, 1))
+            env = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+            print_line(console, f"  {' '.join(env)} {shlex.join(command.words)}")
+        else:
+            print_line(console, f"  built-in trainer: {shlex.join(command_line(run.flags))}")
+    gpus = [run.processes for run in runs if run.device == "cuda"]
+    total = f"{max(gpus):,} GPUs a run, {sum(gpus):,} if all ran at once" if gpus else "0 GPUs"
+    print_line(console, f"Dry run: {plural(len(runs), 'run')}, {total}. Nothing was started.")
+
+
+def _size(run: RunSpec) -> str:
+    if run.device == "cuda":
+        return plural(run.processes, "GPU")
+    return f"{plural(run.world_size, f'{run.ranks} rank')}, under twinrun's CPU adaptations"

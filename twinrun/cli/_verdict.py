@@ -15,10 +15,9 @@ from twinrun.analysis.procedure import check_declaration, compare
 from twinrun.analysis.readers import read
 from twinrun.analysis.result import result_json
 from twinrun.analysis.run import Run
-from twinrun.launch import matching
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
-from twinrun.launch.runs import has_ended
+from twinrun.launch.stages import next_stage
 from twinrun.megatron_output import LOSS
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
@@ -35,11 +34,9 @@ class Look:
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse a window, margin or floor that could not answer, before any training."""
     resolved = settings[planned.baseline[0].id]
-    batch = int(resolved["global_batch_size"])
-    samples = resolved["train_samples"]
     check_declaration(
-        steps=int(samples) // batch if samples.isdecimal() else int(resolved["train_iters"]),
-        tokens_per_step=batch * int(resolved["seq_length"]),
+        steps=planned.baseline[0].last_step,
+        tokens_per_step=int(resolved["global_batch_size"]) * int(resolved["seq_length"]),
         metric=LOSS,
         **_declared(planned),
     )
@@ -52,7 +49,7 @@ def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
     """
     replicates = {each.name: each.analysis.replicates for each in experiment.comparisons}
     while True:
-        if needed := [run for run in experiment.runs(replicates) if not has_ended(folder.run(run.id))]:
+        if needed := next_stage(experiment, folder, replicates):
             return Look(needed)
         single = {each.name: _compare(each, folder, replicates[each.name]) for each in experiment.comparisons}
         contrasts = [
@@ -76,7 +73,6 @@ def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
 
 
 def _compare(planned: PlannedComparison, folder: ExperimentFolder, replicates: int) -> Comparison:
-    matching.check_fingerprints(planned, folder, replicates)
     launches = {folder.run(run.id).manifest().launched_at for run in planned.runs(replicates)}
     comparison = compare(
         [_read(run, folder) for run in planned.baseline[:replicates]],

@@ -6,17 +6,24 @@ from pathlib import Path
 
 from rich.console import Console
 
-from twinrun.analysis.terminal import print_line, print_result
 from twinrun.analysis.wording import plural
 from twinrun.cli import _plan_view, _verdict
+from twinrun.cli._publish import publish
 from twinrun.launch import machine, matching, ranks, runs
 from twinrun.launch.compose import compose
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.local import LocalCluster
+from twinrun.launch.mirror import mirroring
 from twinrun.launch.plan import plan
 from twinrun.launch.resolve import Settings, resolve
 from twinrun.launch.workers import Workers
 from twinrun.store import ExperimentFolder
+
+_STAGES = {
+    "init": "Saving the shared init and indexing the data",
+    "check": "Checking what each arm loads",
+    "train": "Training",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         for planned in experiment.comparisons:
             _plan_view.print_comparison_plan(console, planned, settings)
         if config.dry_run:
-            for each in experiment.runs():
-                _plan_view.print_run(
-                    console, each, is_needed=config.fresh or not runs.has_ended(folder.run(each.id))
-                )
+            _plan_view.print_jobs(console, experiment, folder, fresh=config.fresh)
             return 0
 
         machine.check_disk(folder.out)
@@ -61,8 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"\nInterrupted. Run the same command{again} to resume.", file=sys.stderr)
             raise
 
-    print_result(result, console)
-    print_line(console, f"Stored in {folder.result}", "dim")
+    publish(experiment, folder, result, console)
     return 0
 
 
@@ -77,9 +80,9 @@ def _train(
     if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
     while (look := _verdict.look(experiment, folder)).result is None:
-        check_matching()
-        print(f"Training {plural(len(look.needed), 'run')}.", file=sys.stderr)
-        cluster.train(look.needed, check_matching)
+        print(f"{_STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.", file=sys.stderr)
+        with mirroring(experiment, folder, look.needed):
+            cluster.train(look.needed, check_matching)
     return look.result
 
 

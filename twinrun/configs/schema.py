@@ -39,7 +39,7 @@ class Model:
     flags_by_optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Flags, such as the learning rate, that hold under the optimizer config of that name."""
     ranks: str = "real"
-    """The default of `ranks` for this model."""
+    """The default of `ranks` for this model under the built-in trainer."""
 
 
 @dataclass(kw_only=True)
@@ -57,13 +57,23 @@ class Data:
 @dataclass(kw_only=True)
 class Trainer:
     name: str = MISSING
+    """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script."""
+    script: str | None = None
+    """Null is `pretrain_gpt.py` in `code.path`, or twinrun's own for a release."""
+    check_script: bool = True
+    """Check the flags by running the script up to its arguments. False uses Megatron's parser alone."""
     flags: dict[str, Any] = field(default_factory=dict)
     """Applied first, under every other flag."""
+    forced_flags: dict[str, Any] = field(default_factory=dict)
+    """Applied last, and listed before training."""
+    forced_cpu_flags: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class Experiment:
     name: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    """Shared by its comparisons. The command line wins over these."""
     comparisons: dict[str, list[str]] = field(default_factory=dict)
     """For each comparison's name, the overrides that make it. The first is the primary comparison."""
     contrasts: dict[str, list[str]] = field(default_factory=dict)
@@ -84,31 +94,39 @@ class Config:
     flags: dict[str, Any] = field(default_factory=dict)
     """Megatron flags for both arms."""
 
-    ranks: str = "${model.ranks}"
-    """`real`: one process a rank. `emulated`: one process for all ranks."""
+    ranks: str | None = None
+    """`real`: one process a rank. `emulated`: one process for all ranks. Null is the model's default."""
     device: str | None = None
     """`cpu` or `cuda`. Null is `cuda` for real ranks where there is a GPU."""
     world_size: int | None = None
     """Real ranks in each run. Null is the fewest that both arms' layouts fit."""
     steps: int | None = None
-    """Null leaves the length of a run to the flags."""
+    """The last step. A script stops there and keeps its schedule. Null leaves it to the flags."""
     seed: int | None = None
     """Decides the initial weights and the data order. Null leaves it to the flags."""
-    checkpoint_every: int = 25
-    """Steps between checkpoints."""
+    branch_from: str | None = None
+    """A run's Megatron checkpoint, which both arms continue with its optimizer state and data position."""
 
     replicates: int = 3
     """Runs in each arm."""
     max_replicates: int | None = None
     """Add a pair of runs at a time, up to this many an arm, until the verdict is clear."""
-    vary: str = "rounding"
-    """What differs between replicates: `rounding`, or `seed` for a new seed in each pair of runs."""
+    vary: str | None = None
+    """What differs between replicates: `rounding`, or `seed` for a new seed in each pair of runs.
+
+    Null is `rounding`, unless reruns would be bitwise equal.
+    """
     window: str | None = None
     """The part of the curve to compare, such as `4B:16.8B` or `50%:100%`. Null is the second half."""
     margin: float = 0.1
     """The largest difference in loss, in percent, that counts as equivalent."""
     floor: str | None = None
     """A file from `twinrun floor`."""
+
+    wandb: str = "off"
+    """`online`, `offline` or `off`. W&B mirrors the run folders and is never the record."""
+    wandb_project: str = "twinrun"
+    wandb_entity: str | None = None
 
     out: str = "outputs"
     """Where runs and experiments are kept."""

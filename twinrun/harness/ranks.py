@@ -18,6 +18,11 @@ def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
     flags = {**spec.flags, **more_flags}
     if spec.ranks == "emulated":
         return emulation.build(flags, spec.world_size, pad_for_alignment=spec.pad_for_alignment)
+    join_ranks(spec, rendezvous)
+    return Trainer(flags, pad_for_alignment=spec.pad_for_alignment)
+
+
+def join_ranks(spec: RunSpec, rendezvous: str) -> None:
     if spec.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(
@@ -27,4 +32,3 @@ def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
         world_size=spec.world_size,
         timeout=_COLLECTIVE_TIMEOUT,
     )
-    return Trainer(flags, pad_for_alignment=spec.pad_for_alignment)

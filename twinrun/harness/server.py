@@ -1,8 +1,8 @@
 """Import one Megatron once, then fork a process for each task. An import takes seconds, a fork none.
 
-Standard input brings one JSON request a line: a task to start, or `{"kill": id}`. Standard output gets
-`{"id", "status"}` as each task ends. A task's result or error goes to the file that its request names.
-No task outlives this process, and this process does not outlive its parent.
+Standard input brings one JSON request a line: a function or a command to start, or `{"kill": id}`.
+Standard output gets `{"id", "status"}` as each task ends. A task's result or error goes to the file that its
+request names. No task outlives this process, and this process does not outlive its parent.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from twinrun.errors import InputError
+from twinrun.errors import InputError, TwinrunError
 from twinrun.harness.megatron import source
 from twinrun.spec import Device
 
@@ -75,6 +75,8 @@ def _run(request: dict[str, Any], code: str, device: Device) -> NoReturn:
         os.dup2(log, 2)
         os.environ.update(request["env"])
         try:
+            if command := request.get("command"):
+                os.execv(command[0], command)
             if device != "cpu":
                 source.load(code, device)
             outcome = {"value": pkgutil.resolve_name(request["target"])(**request["arguments"])}
@@ -83,7 +85,7 @@ def _run(request: dict[str, Any], code: str, device: Device) -> NoReturn:
             with suppress(OSError):
                 traceback.print_exc()
             is_bad_input = isinstance(error, InputError)
-            message = str(error) if is_bad_input else f"{type(error).__name__}: {error}"
+            message = str(error) if isinstance(error, TwinrunError) else f"{type(error).__name__}: {error}"
             outcome = {"error": message, "is_bad_input": is_bad_input}
         Path(request["outcome"]).write_text(json.dumps(outcome), encoding="utf-8")
     finally:

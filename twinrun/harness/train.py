@@ -9,7 +9,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from twinrun.harness import checkpoints
 from twinrun.harness.data import Text, rows_hash
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.trainer import Trainer
@@ -18,18 +17,13 @@ from twinrun.spec import Flags, RunSpec, digest_of
 from twinrun.store import RunFolder
 
 
-def train(spec: dict[str, Any], folder: str, attempt: int, rendezvous: str) -> None:
+def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, rendezvous: str) -> None:
     """Train from the run's last checkpoint to its end. The caller holds the run's claim."""
     run, store = RunSpec.from_json(spec), RunFolder(Path(folder))
+    assert run.data
     is_writer = os.environ.get("RANK", "0") == "0"
-    if is_writer:
-        checkpoints.repair(store.checkpoints)
-    storage: Flags = {
-        "save": str(store.checkpoints),
-        "load": str(store.checkpoints),
-        "save-interval": run.checkpoint_every,
-    }
-    trainer = build_trainer(run, rendezvous, storage)
+    storage: Flags = {"save": str(store.checkpoints), "load": str(store.checkpoints)}
+    trainer = build_trainer(run, rendezvous, {**storage, **more_flags})
     text = Text.open(run.data)
     if trainer.steps_done == 0:
         init = weights.fingerprint(trainer.model)
@@ -37,17 +31,19 @@ def train(spec: dict[str, Any], folder: str, attempt: int, rendezvous: str) -> N
             store.update(fingerprints={"init": init})
 
     with store.recorder(attempt) if is_writer else contextlib.nullcontext(lambda _: None) as record:
-        while trainer.steps_done < trainer.total_steps:
+        while trainer.steps_done < run.last_step:
             row = train_one_step(trainer, text, order=int(run.id, 16))
             record(row)
             if not math.isfinite(row["loss"]):
                 if is_writer:
                     store.update(state="diverged")
+                dist.barrier()
                 return
-            if trainer.steps_done % run.checkpoint_every == 0 or trainer.steps_done == trainer.total_steps:
+            if (
+                trainer.steps_done % trainer.arguments.save_interval == 0
+                or trainer.steps_done == run.last_step
+            ):
                 trainer.save()
-                if is_writer:
-                    checkpoints.keep_only(store.checkpoints, trainer.steps_done)
     if is_writer:
         data = digest_of([row["batch_hash"] for row in store.metrics()])
         store.update(state="finished", fingerprints={**store.manifest().fingerprints, "data": data})

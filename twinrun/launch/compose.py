@@ -24,7 +24,7 @@ from twinrun.errors import InputError
 
 MOST_COMPARISONS = 1000
 
-_PATH_KEY = re.compile(r"out|floor|.*\.path")
+_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|.*\.path")
 # What users type, and the name that Hydra has for it.
 _GROUP_KEYS = {
     "baseline": "arm@baseline",
@@ -54,6 +54,11 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
         contrasts: dict[str, list[str]] = {}
         for label, chosen in points.items():
             shared = _config(fixed + chosen)
+            if defaults := [
+                each for each in shared.experiment.overrides if _key(each) not in map(_key, chosen)
+            ]:
+                chosen = [*map(_for_hydra, defaults), *chosen]
+                shared = _config(fixed + chosen)
             for name, own in shared.experiment.comparisons.items():
                 _refuse_conflicts(name, chosen, own)
                 comparisons[f"{name} {label}".strip()] = _config(fixed + chosen + [*map(_for_hydra, own)])
@@ -117,11 +122,12 @@ def _search_path(config_dir: Path) -> str:
     return f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"
 
 
-def _refuse_conflicts(name: str, typed: list[str], own: list[str]) -> None:
-    def keys(overrides: list[str]) -> set[str]:
-        return {_for_hydra(override).partition("=")[0].lstrip("+~") for override in overrides}
+def _key(override: str) -> str:
+    return _for_hydra(override).partition("=")[0].lstrip("+~")
 
-    for key in sorted(keys(typed) & keys(own)):
+
+def _refuse_conflicts(name: str, typed: list[str], own: list[str]) -> None:
+    for key in sorted({*map(_key, typed)} & {*map(_key, own)}):
         raise InputError(f"The experiment's comparison `{name}` sets `{key}` itself. Leave `{key}=` out.")
 
 

@@ -11,6 +11,7 @@ import pydantic
 
 from twinrun import store
 from twinrun.errors import InputError
+from twinrun.launch import preparation
 from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder
 
@@ -27,6 +28,15 @@ class Analysis:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mirror:
+    """Where W&B shows the experiment."""
+
+    mode: str
+    project: str
+    entity: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlannedComparison:
     name: str
     baseline: list[RunSpec]
@@ -35,6 +45,8 @@ class PlannedComparison:
     analysis: Analysis
     first_declared: Analysis
     """What the first launch of this experiment declared."""
+    notes: list[str]
+    """What the user should know before it runs."""
 
     def runs(self, replicates: int) -> Iterator[RunSpec]:
         """The first runs of both arms, in pairs."""
@@ -50,6 +62,7 @@ class Experiment:
     launched_at: str
     comparisons: list[PlannedComparison]
     contrasts: dict[str, list[str]]
+    mirror: Mirror
 
     def runs(self, replicates: Mapping[str, int] | None = None) -> list[RunSpec]:
         """Each run once, up to each comparison's number an arm; by default, all that may be needed.
@@ -67,6 +80,20 @@ class Experiment:
         for _, run in sorted(turns, key=lambda turn: turn[0]):
             first.setdefault(run.id, run)
         return list(first.values())
+
+    def preparations(self, replicates: Mapping[str, int] | None = None) -> list[list[RunSpec]]:
+        """The jobs that must end before `runs` start, stage by stage."""
+        stages = (
+            preparation.stages(*pair)
+            for each in self.comparisons
+            for pair in zip(
+                each.baseline[: replicates[each.name] if replicates else None], each.candidate, strict=False
+            )
+        )
+        return [
+            list({job.id: job for jobs in stage for job in jobs}.values())
+            for stage in zip(*stages, strict=True)
+        ]
 
     def folder(self, out: Path) -> ExperimentFolder:
         """Launches of the same arms share a folder, whatever analysis they declare."""

@@ -1,5 +1,6 @@
 """Merge an arm's Megatron flags, and work out the ranks that they need."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,22 +8,30 @@ from typing import Any
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError
 from twinrun.secrets import is_secret, scrub
-from twinrun.spec import Flags
+from twinrun.spec import Device, Flags
 
 MEGATRON_DEFAULT_SEED = 1234
 
+_IN_THE_RUN_FOLDER = "all that a run writes goes to its folder under `out`"
+_FROM_THE_START = "runs start from a shared init or `branch_from`, and resume from their own folder"
 OWNED = {
-    "save": "checkpoints go to the run folder; see `out`",
-    "load": "a run resumes from its own folder",
-    "save-interval": "set `checkpoint_every`",
-    "tensorboard-dir": "metrics go to the run folder; see `out`",
-    "wandb-save-dir": "metrics go to the run folder; see `out`",
-    "wandb-project": "metrics go to the run folder; see `out`",
+    **dict.fromkeys(("save", "tensorboard-dir", "ckpt-format"), _IN_THE_RUN_FOLDER),
+    **dict.fromkeys(
+        ("wandb-project", "wandb-exp-name", "wandb-entity", "wandb-save-dir"), _IN_THE_RUN_FOLDER
+    ),
+    **dict.fromkeys(("load", "pretrained-checkpoint", "ckpt-step", "use-checkpoint-args"), _FROM_THE_START),
+    # Each of these would silently make a resumed run another than an unbroken one.
+    **dict.fromkeys(
+        ("finetune", "no-load-optim", "no-load-rng", "no-save-optim", "no-save-rng"), _FROM_THE_START
+    ),
+    "exit-duration-in-mins": "a run ends at its last step",
 }
+"""The flags that twinrun sets itself, with the reason."""
 # Megatron takes one flag of each set, so a later one replaces an earlier one.
 _ALTERNATIVES = (
     {"lr-warmup-fraction", "lr-warmup-iters", "lr-warmup-samples"},
     {"train-iters", "train-samples"},
+    {"mock-data", "data-path", "train-data-path", "data-args-path", "per-split-data-args-path"},
 )
 
 
@@ -35,17 +44,9 @@ def merged(config: Config, arm: Arm) -> Flags:
         config.optimizer.flags,
         config.model.flags_by_optimizer.get(config.optimizer.name, {}),
         config.flags,
-        _shorthands(config),
-        arm.flags,
     ]
-    flags: dict[str, Any] = {}
-    for layer in layers:
-        for typed, value in layer.items():
-            name = _normal(typed)
-            for rival in next((names for names in _ALTERNATIVES if name in names and value), ()):
-                flags.pop(rival, None)
-            flags[name] = value
-    kept = {name: value for name, value in sorted(flags.items()) if value is not None and value is not False}
+    flags = functools.reduce(_overlaid, layers, dict[str, Any]())
+    kept = without_unset(_overlaid(_overlaid(flags, _shorthands(config, flags)), arm.flags))
     for name, value in kept.items():
         _check(name, value)
     if "global-batch-size" not in kept:
@@ -54,6 +55,15 @@ def merged(config: Config, arm: Arm) -> Flags:
             "Add +flags.global-batch-size=N."
         )
     return kept
+
+
+def forced(config: Config, device: Device) -> dict[str, Any]:
+    trainer = config.trainer
+    return _overlaid(dict(trainer.forced_flags), trainer.forced_cpu_flags if device == "cpu" else {})
+
+
+def without_unset(flags: Mapping[str, Any]) -> Flags:
+    return {name: value for name, value in sorted(flags.items()) if value is not None and value is not False}
 
 
 def environment(arm: Arm) -> dict[str, str]:
@@ -94,15 +104,55 @@ def seed(flags: Flags) -> int:
     return _count(flags, "seed", MEGATRON_DEFAULT_SEED)
 
 
-def _shorthands(config: Config) -> dict[str, int]:
-    chosen = {"train-iters": config.steps, "seed": config.seed}
-    for name in map(_normal, config.flags):
+def last_step(flags: Flags, first_step: int) -> int:
+    """Where Megatron will stop."""
+    ends = []
+    if "exit-interval" in flags:
+        interval = _count(flags, "exit-interval")
+        ends.append((first_step // interval + 1) * interval)
+    if (length := _length(flags)) is not None:
+        ends.append(length)
+    if not ends:
+        raise InputError("Nothing says how long to train, or the batch size changes on the way. Set steps=N.")
+    if min(ends) <= first_step or int(str(flags.get("exit-interval", first_step + 1))) <= first_step:
+        raise InputError(
+            f"The branch is at step {first_step}. Make `steps`, the last step, larger than that."
+        )
+    return min(ends)
+
+
+def _length(flags: Flags) -> int | None:
+    if "train-iters" in flags:
+        return _count(flags, "train-iters")
+    if "train-samples" in flags and not flags.keys() & {"rampup-batch-size", "step-batch-size-schedule"}:
+        return _count(flags, "train-samples") // _count(flags, "global-batch-size")
+    return None
+
+
+def _overlaid(flags: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    own = {normal(name): value for name, value in layer.items()}
+    replaced = {rival for names in _ALTERNATIVES if names & without_unset(own).keys() for rival in names}
+    return {**{name: value for name, value in flags.items() if name not in replaced}, **own}
+
+
+def _shorthands(config: Config, flags: Mapping[str, Any]) -> dict[str, int]:
+    chosen = {"seed": config.seed}
+    # A lower `train-iters` would change a recipe's learning-rate schedule and its data order.
+    scheduled = without_unset(flags)
+    stops_early = (
+        config.trainer.name == "megatron"
+        and config.steps
+        and scheduled.keys() & {"train-iters", "train-samples"}
+        and config.steps <= (_length(scheduled) or config.steps)
+    )
+    chosen["exit-interval" if stops_early else "train-iters"] = config.steps
+    for name in map(normal, config.flags):
         if chosen.get(name) is not None:
             raise InputError(f"{name} is set twice, as a flag and as `steps` or `seed`. Keep one.")
     return {name: value for name, value in chosen.items() if value is not None}
 
 
-def _normal(name: object) -> str:
+def normal(name: object) -> str:
     return str(name).removeprefix("--").replace("_", "-")
 
 

@@ -4,17 +4,16 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from filelock import BaseFileLock, Timeout
 
-from twinrun.errors import RunFailedError
 from twinrun.launch import machine, runs
+from twinrun.launch.attempt import Attempt
+from twinrun.launch.jobs import Call
 from twinrun.launch.progress import RunProgress
 from twinrun.launch.ranks import Ranks
 from twinrun.launch.resolve import Settings
 from twinrun.launch.workers import Workers
-from twinrun.secrets import scrub
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
 
@@ -24,11 +23,10 @@ _STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class _Attempt:
-    run: RunSpec
+class _Active:
+    attempt: Attempt
     claim: BaseFileLock
     slots: list[str]
-    log: Path
     ranks: Ranks
 
 
@@ -46,32 +44,28 @@ class LocalCluster:
         )
         self._free = {"cpu": [str(core) for core in range(machine.cores())], "cuda": list(machine.gpus())}
         self._capacity = {device: len(slots) for device, slots in self._free.items()}
-        self._active: list[_Attempt] = []
+        self._active: list[_Active] = []
         self._awaited: set[str] = set()
-        self._failures: list[str] = []
 
     def train(self, wanted: Sequence[RunSpec], watch: Callable[[], None]) -> None:
         """`watch` is called twice a second, and stops everything by raising.
 
-        Raises:
-            RunFailedError: once all the other runs have ended, if any run failed.
+        If a run fails, the others still end before that is raised.
         """
         pending, watched = list(wanted), time.monotonic()
-        with RunProgress(wanted, self._settings) as progress, contextlib.ExitStack() as cleanup:
+        with RunProgress(wanted) as progress, contextlib.ExitStack() as cleanup:
             cleanup.callback(self._stop)
             while pending or self._active:
                 pending = [run for run in pending if not self._start(run, progress)]
                 time.sleep(_POLL_SECONDS)
-                for attempt in [each for each in self._active if each.ranks.have_ended()]:
-                    self._end(attempt, progress)
+                for active in [each for each in self._active if each.ranks.have_ended()]:
+                    self._end(active, progress)
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
                     watch()
-                    for attempt in self._active:
-                        progress.reached(attempt.run, self._folder.run(attempt.run.id).last_step())
-        if self._failures:
-            lines = [*self._failures, "The other runs are kept. Launch again to resume what failed."]
-            raise RunFailedError("\n".join(lines))
+                    for active in self._active:
+                        self._follow(active, progress)
+        runs.raise_failures(wanted, self._folder)
 
     def _start(self, run: RunSpec, progress: RunProgress) -> bool:
         """Start the run if it can start now. Returns whether it has been dealt with."""
@@ -93,35 +87,32 @@ class LocalCluster:
             progress.ended(run, "was trained by another launch")
             return True
 
-        runs.create(run, stored, self._settings[run.id], self._launched_at)
-        attempt = stored.begin_attempt()
-        slots = [free.pop(0) for _ in range(needed)]
-        ranks = Ranks(
-            self._workers,
-            run,
-            "twinrun.harness.train:train",
-            {"folder": str(stored.path), "attempt": attempt},
-            log=stored.log(attempt),
-            gpus=slots if run.device == "cuda" else (),
-        )
-        self._active.append(_Attempt(run, claim, slots, stored.log(attempt), ranks))
+        runs.create(run, stored, self._settings.get(run.id, {}), self._launched_at)
+        attempt, slots = Attempt(run, self._folder), [free.pop(0) for _ in range(needed)]
+        job = attempt.job
+        target, arguments = (job.target, job.arguments) if isinstance(job, Call) else (job, {})
+        gpus = slots if run.device == "cuda" else ()
+        ranks = Ranks(self._workers, run, target, arguments, log=attempt.log, gpus=gpus)
+        self._active.append(_Active(attempt, claim, slots, ranks))
         return True
 
-    def _stop(self) -> None:
-        for attempt in self._active:
-            attempt.ranks.kill()
-        for attempt in self._active:
-            attempt.ranks.wait(_STOP_SECONDS)
-            attempt.claim.release()
+    def _follow(self, active: _Active, progress: RunProgress) -> None:
+        if active.attempt.follow():
+            active.ranks.kill()
+        progress.reached(active.attempt.run, active.attempt.stored.last_step())
 
-    def _end(self, attempt: _Attempt, progress: RunProgress) -> None:
-        run, stored = attempt.run, self._folder.run(attempt.run.id)
-        if not runs.has_ended(stored):
-            machine.check_disk(stored.path)
-            reason = scrub(str(attempt.ranks.error or "it stopped before its last step"))
-            stored.update(state="failed", error=reason)
-            self._failures.append(f"Run {run.name} failed: {reason}\nIts log is {attempt.log}")
-        progress.ended(run, stored.manifest().state)
-        self._active.remove(attempt)
-        self._free[run.device] += attempt.slots
-        attempt.claim.release()
+    def _stop(self) -> None:
+        for active in self._active:
+            active.ranks.kill()
+        for active in self._active:
+            active.ranks.wait(_STOP_SECONDS)
+            active.claim.release()
+
+    def _end(self, active: _Active, progress: RunProgress) -> None:
+        attempt, error = active.attempt, active.ranks.error
+        if error:
+            machine.check_disk(attempt.stored.path)
+        progress.ended(attempt.run, attempt.conclude(None if error is None else str(error)))
+        self._active.remove(active)
+        self._free[attempt.run.device] += active.slots
+        active.claim.release()

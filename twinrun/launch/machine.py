@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -26,6 +27,11 @@ def gpus() -> tuple[str, ...]:
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     listed = subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=False)
     return tuple(word for word in listed.stdout.split() if word.startswith("GPU-"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def check_disk(out: Path) -> None:

@@ -3,36 +3,59 @@
 from collections.abc import Mapping
 
 from twinrun.errors import InputError
+from twinrun.launch import preparation
 from twinrun.launch.experiment import PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.store import ExperimentFolder
 
 _FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
-_DECIDE_THE_DATA = ("seed", "global_batch_size", "seq_length", "train_iters", "train_samples")
+_DECIDE_THE_DATA = (
+    *("seed", "global_batch_size", "seq_length", "train_iters", "train_samples", "exit_interval"),
+    *("rampup_batch_size", "step_batch_size_schedule", "dataloader_type", "split", "mock_data"),
+    *("data_path", "train_data_path", "data_args_path", "per_split_data_args_path"),
+    *("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"),
+)
+# This loader deals out the data by rank.
+_DECIDE_CYCLIC_DATA = (
+    "micro_batch_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+)
+# A shared init would cancel these in silence.
+_DECIDE_THE_INIT = ("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform")
 
 
 def check_settings(comparison: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse, before training, arms whose fingerprints are sure to differ."""
     baseline, candidate = (settings[run.id] for run in comparison.runs(1))
-    for name in _DECIDE_THE_DATA:
-        if baseline.get(name) != candidate.get(name):
-            raise InputError(
-                f"{comparison.name}: the arms would not see the same data, since {name} is "
-                f"{baseline.get(name)} in the baseline and {candidate.get(name)} in the candidate. "
-                "Set it for both arms."
-            )
+    is_cyclic = baseline.get("dataloader_type") == "cyclic"
+    deciding = {
+        "data": _DECIDE_THE_DATA + _DECIDE_CYCLIC_DATA * is_cyclic,
+        "init": _DECIDE_THE_INIT if comparison.baseline[0].trainer == "megatron" else (),
+    }
+    for kind, names in deciding.items():
+        # Two releases need not have the same settings.
+        for name in (name for name in names if name in baseline and name in candidate):
+            if baseline[name] != candidate[name]:
+                raise InputError(
+                    f"{comparison.name}: the arms would not {_FINGERPRINTS[kind]}, since {name} is "
+                    f"{baseline[name]} in the baseline and {candidate[name]} in the candidate. "
+                    "Set it for both arms."
+                )
 
 
 def check_fingerprints(comparison: PlannedComparison, folder: ExperimentFolder, replicates: int) -> None:
     """Compare what the runs have measured so far. Runs with one seed must all agree."""
     seen: dict[tuple[str, object], tuple[str, str]] = {}
-    for run in comparison.runs(replicates):
+    runs = list(comparison.runs(replicates))
+    for run in [preparation.check_job(run) for run in runs if run.trainer == "megatron"] + runs:
         if not (stored := folder.run(run.id)).exists():
             continue
         manifest = stored.manifest()
         for kind, meaning in _FINGERPRINTS.items():
             if (fingerprint := manifest.fingerprints.get(kind)) is None:
-                if manifest.state == "finished":
+                if manifest.state == "finished" and run.purpose == "train":
                     raise InputError(
                         f"{stored.path} has no {kind} fingerprint. Train it again with fresh=true."
                     )

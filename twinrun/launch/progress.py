@@ -1,17 +1,16 @@
 """Show how far the runs have come: live bars on a terminal, one line for each event elsewhere."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from twinrun.launch.resolve import Settings
 from twinrun.spec import RunSpec
 
 
 class RunProgress:
-    def __init__(self, runs: Sequence[RunSpec], settings: Mapping[str, Settings]) -> None:
+    def __init__(self, runs: Sequence[RunSpec]) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -23,7 +22,6 @@ class RunProgress:
             disable=not self._console.is_terminal,
             refresh_per_second=2,
         )
-        self._settings = settings
         self._all = self._bars.add_task("runs", total=len(runs))
         self._active: dict[str, TaskID] = {}
         self._ended, self._total = 0, len(runs)
@@ -41,10 +39,7 @@ class RunProgress:
 
     def reached(self, run: RunSpec, step: int) -> None:
         if run.id not in self._active:
-            steps = self._settings[run.id].get("train_iters", "")
-            self._active[run.id] = self._bars.add_task(
-                run.name, total=int(steps) if steps.isdecimal() else None
-            )
+            self._active[run.id] = self._bars.add_task(run.name, total=run.last_step)
         self._bars.update(self._active[run.id], completed=step)
 
     def ended(self, run: RunSpec, state: str) -> None:

@@ -1,6 +1,7 @@
 """Start one run's rank processes on this machine."""
 
 import concurrent.futures
+import functools
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.launch import machine
+from twinrun.launch.jobs import Command
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
 
@@ -29,32 +31,31 @@ def check_fits(run: RunSpec) -> None:
 
 
 class Ranks:
-    """One call of `target(spec=..., rendezvous=..., **arguments)` in each of a run's processes."""
+    """A command, or a call of `target(spec, rendezvous, **arguments)`, in each process of a run."""
 
     def __init__(
         self,
         workers: Workers,
         run: RunSpec,
-        target: str,
+        target: str | Command,
         arguments: Mapping[str, object],
         *,
         log: Path | None = None,
         gpus: Sequence[str] = (),
     ) -> None:
-        rendezvous = f"file://{workers.scratch / uuid.uuid4().hex}"
         shared = {"WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if isinstance(target, Command):
+            shared |= {**target.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
+            start = functools.partial(workers.start_command, run, target.words)
+        else:
+            meeting = {"spec": run.to_json(), "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}"}
+            start = functools.partial(workers.start, run, target, {**arguments, **meeting})
         self.error: BaseException | None = None
         """Why the first rank that failed did."""
         self.tasks = [
-            workers.start(
-                run,
-                target,
-                {**arguments, "spec": run.to_json(), "rendezvous": rendezvous},
-                log=log,
-                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-            )
+            start(log=log, env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
             for rank in range(run.processes)
         ]
         for task in self.tasks:

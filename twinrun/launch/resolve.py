@@ -1,8 +1,10 @@
 """Have each arm's own Megatron check and resolve its flags, before any run starts."""
 
+import dataclasses
+
 from twinrun.errors import InputError, RunFailedError
 from twinrun.launch.experiment import Experiment
-from twinrun.launch.plan import about
+from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Task, Workers
 from twinrun.secrets import without_secrets
 from twinrun.spec import RunSpec
@@ -22,13 +24,17 @@ def resolve(experiment: Experiment, folder: ExperimentFolder, workers: Workers) 
         if (stored := folder.run(first.id)).exists():
             known[first.id] = stored.manifest().settings
         elif first.id not in asked:
-            asked[first.id] = workers.start(
-                first, "twinrun.harness.preflight:resolve", {"spec": first.to_json()}
-            )
+            asked[first.id] = _ask(first, workers)
     for first, *_ in arms:
         if first.id not in known:
             known[first.id] = _answer(first, asked[first.id])
     return {run.id: {**known[arm[0].id], **_own_settings(run)} for arm in arms for run in arm}
+
+
+def _ask(run: RunSpec, workers: Workers) -> Task:
+    # On the CPU whatever the run's device is: a cluster's login node has no GPU.
+    on_cpu = dataclasses.replace(run, device="cpu")
+    return workers.start(on_cpu, "twinrun.harness.preflight:resolve", {"spec": run.to_json()})
 
 
 def _answer(run: RunSpec, task: Task) -> Settings:
@@ -47,5 +53,6 @@ def _own_settings(run: RunSpec) -> Settings:
         "seed": str(run.flags["seed"]),
         "code": f"{run.code.name} ({run.code.digest[:8]})",
         "code.pad_for_alignment": str(run.pad_for_alignment),
+        **({"script": f"{run.script.name} ({run.script.digest[:8]})"} if run.script else {}),
         **{f"env.{name}": value for name, value in run.env.items()},
     }

@@ -6,10 +6,16 @@ from collections.abc import Iterable
 
 from filelock import Timeout
 
-from twinrun.errors import InputError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.launch.resolve import Settings
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder, Manifest, RunFolder
+
+_FAILURES = {
+    "train": "Run {run.name} failed",
+    "init": "Arm {run.arm} could not take its first step",
+    "check": "Arm {run.arm} could not load the checkpoint that the runs start from",
+}
 
 
 def has_ended(stored: RunFolder) -> bool:
@@ -38,6 +44,26 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
             launched_at=launched_at,
         )
     )
+
+
+def raise_failures(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
+    """Name each run that failed, with its log. A preparation that fails is bad input: no run has started."""
+    failed = [
+        run for run in runs if folder.run(run.id).exists() and folder.run(run.id).manifest().state == "failed"
+    ]
+    lines = []
+    for run in failed:
+        stored = folder.run(run.id)
+        lines += [
+            f"{_FAILURES[run.purpose].format(run=run)}: {stored.manifest().error}",
+            f"Its log is {stored.log(stored.attempts()[-1])}",
+        ]
+    if any(run.purpose == "train" for run in failed):
+        raise RunFailedError(
+            "\n".join([*lines, "The other runs are kept. Launch again to resume what failed."])
+        )
+    if failed:
+        raise InputError("\n".join(lines))
 
 
 def set_aside(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:

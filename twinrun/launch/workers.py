@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,12 +58,27 @@ class Workers:
         env: Mapping[str, str] | None = None,
     ) -> Task:
         """Call `target`, a `module:function`, with JSON arguments, under the Megatron of `run`."""
-        key = json.dumps([run.code.path, run.device, run.env])
+        return self._start(run, {"target": target, "arguments": arguments}, log, env)
+
+    def start_command(
+        self,
+        run: RunSpec,
+        words: Sequence[str],
+        *,
+        log: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Task:
+        """Start a program that, like every task, cannot outlive the launch."""
+        return self._start(run, {"command": words}, log, env)
+
+    def _start(
+        self, run: RunSpec, what: dict[str, Any], log: Path | None, env: Mapping[str, str] | None
+    ) -> Task:
+        key = json.dumps([run.code.path, run.code.digest, run.device, run.env])
         if key not in self._servers:
             self._servers[key] = _Server(run, Path(tempfile.mkdtemp(dir=self.scratch)))
             self._cleanup.callback(self._servers[key].close)
-        request = {"target": target, "arguments": arguments, "log": str(log or os.devnull), "env": env or {}}
-        return self._servers[key].start(request)
+        return self._servers[key].start({**what, "log": str(log or os.devnull), "env": env or {}})
 
 
 class _Server:
@@ -130,8 +145,8 @@ class _Server:
         try:
             outcome = json.loads(self._outcome(task).read_bytes())
         except (OSError, ValueError):
-            ending = f"killed by signal {-status}" if status < 0 else f"ended with status {status}"
-            outcome = {"error": f"its process {'was ' * (status < 0)}{ending}", "is_bad_input": False}
+            ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            outcome = {"error": f"its process {ending}", "is_bad_input": False} if status else {"value": None}
         if "error" in outcome:
             task.future.set_exception(
                 (InputError if outcome["is_bad_input"] else RunFailedError)(outcome["error"])

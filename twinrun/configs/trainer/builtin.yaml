@@ -1,5 +1,6 @@
 name: builtin
 flags:
+  save-interval: 25
   # Text is read as bytes. The vocabulary is not padded, since padding would tie its size to the layout.
   tokenizer-type: NullTokenizer
   vocab-size: 256

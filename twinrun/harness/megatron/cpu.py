@@ -15,7 +15,9 @@ from twinrun.harness.megatron.patching import replace, returning, wrap
 
 def adapt() -> None:
     cpu_torch.adapt()
-    cpu_gtp.adapt()
+    # A user's own Megatron may be older than GTP.
+    if importlib.util.find_spec("megatron.core.tensor_parallel.gtp_api"):
+        cpu_gtp.adapt()
     _share_the_cpu_generator()
     _bypass_the_rope_cache()
     _queue_checkpoint_results_in_process()

@@ -19,6 +19,8 @@ def load(code: str, device: Device) -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     _pin_namespace(Path(code))
     _bridge_dependencies()
+    # A checkout is the user's: leave no bytecode in it. An installed release has its own.
+    sys.dont_write_bytecode |= not any(Path(code).glob("megatron_core-*.dist-info"))
     if device == "cpu":
         from twinrun.harness.megatron import cpu
 

@@ -1,0 +1,2 @@
+# The optimizer is whatever the flags of the model say.
+name: recipe

@@ -1,0 +1,30 @@
+name: megatron
+flags:
+  save-interval: 500
+  log-params-norm: true  # for the guard on the parameter norm
+  eval-iters: 0
+  eval-interval: 1000000000
+forced_flags:
+  log-interval: 1  # a longer interval would print means, not steps
+forced_cpu_flags:
+  # Layers that need neither Transformer Engine nor Apex.
+  transformer-impl: local
+  no-gradient-accumulation-fusion: true
+  no-persist-layer-norm: true
+  no-masked-softmax-fusion: true
+  no-rope-fusion: true
+  no-bias-gelu-fusion: true
+  no-bias-swiglu-fusion: true
+  no-bias-dropout-fusion: true
+  use-cpu-initialization: true
+  distributed-backend: gloo
+  num-workers: 0
+  attention-backend: null
+  use-flash-attn: null
+  cross-entropy-loss-fusion: null
+  cross-entropy-fusion-impl: null
+  moe-grouped-gemm: null
+  moe-permute-fusion: null
+  tp-comm-overlap: null
+  async-save: null
+  cuda-graph-impl: null

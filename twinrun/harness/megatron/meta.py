@@ -1,0 +1,75 @@
+"""Build one rank of a model of any size without memory for its tensors, and keep what Megatron logs."""
+
+import contextlib
+import logging
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from megatron.training import argument_utils, training
+
+from twinrun.errors import InputError
+from twinrun.harness.megatron import emulation
+from twinrun.harness.megatron.trainer import Trainer
+from twinrun.spec import RunSpec
+
+_HYBRID_FLAGS = ("hybrid-layer-pattern", "hybrid-override-pattern", "is-hybrid-model")
+_FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not supported", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def rank_on_meta(run: RunSpec, rank: int) -> Iterator[Trainer]:
+    setup, meta = training.setup_model_and_optimizer, torch.device("meta")
+
+    def setup_on_meta(*arguments: Any, **options: Any) -> Any:
+        with meta, mock.patch.object(torch.cuda, "current_device", lambda: meta):
+            return setup(*arguments, **options)
+
+    is_hybrid = any(flag in run.flags for flag in _HYBRID_FLAGS)
+    config = argument_utils.hybrid_config_from_args if is_hybrid else argument_utils.gpt_config_from_args
+    # Megatron would draw each whole weight in the CPU's memory first.
+    flags = {name: value for name, value in run.flags.items() if name != "use-cpu-initialization"}
+    with (
+        mock.patch.object(training, "setup_model_and_optimizer", setup_on_meta),
+        mock.patch.object(argument_utils, "gpt_config_from_args", config),
+    ):
+        try:
+            trainer = emulation.one_rank_of(
+                flags, run.world_size, pad_for_alignment=run.pad_for_alignment, rank=rank
+            )
+        except Exception as error:
+            raise InputError(f"Its model cannot be built here. {_reason(error)}") from error
+    yield trainer
+    trainer.close()
+
+
+@contextlib.contextmanager
+def fallback_records() -> Iterator[list[dict[str, str]]]:
+    """The warnings of Megatron's optimizer, and its records of any level that speak of a fallback."""
+    records: list[dict[str, str]] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            message = record.getMessage()
+            is_fallback = record.levelno == logging.DEBUG and _FALLBACK.search(message)
+            if record.levelno >= logging.WARNING or is_fallback:
+                records.append({"level": record.levelname, "message": message})
+
+    logger, collector = logging.getLogger("megatron.core.optimizer"), Collector()
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(collector)
+    try:
+        yield records
+    finally:
+        logger.removeHandler(collector)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {Path(place.filename).name}, at `{place.line}`: {error}"

@@ -1,0 +1,1 @@
+"""Training scripts that run on their own."""

@@ -1,0 +1,16 @@
+"""One CPU rank of a run with `trainer=megatron`. On GPUs the script is a plain command instead."""
+
+from pathlib import Path
+from typing import Any
+
+from twinrun.harness.megatron import cpu_pretrain, script
+from twinrun.harness.ranks import join_ranks
+from twinrun.spec import Flags, RunSpec
+
+
+def train(spec: dict[str, Any], flags: Flags, cache: str, rendezvous: str) -> None:
+    run = RunSpec.from_json(spec)
+    assert run.script
+    cpu_pretrain.adapt(Path(cache))
+    join_ranks(run, rendezvous)
+    script.train(run.script.path, flags, pad_for_alignment=run.pad_for_alignment)

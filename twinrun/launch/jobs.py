@@ -1,0 +1,98 @@
+"""What each rank of an attempt executes."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from twinrun.launch import checkpoints, sources
+from twinrun.spec import Flags, RunSpec, command_line
+from twinrun.store import ExperimentFolder
+
+_LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of the harness. It also gets the run's `spec` and a `rendezvous`."""
+
+    target: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program that reads torch.distributed's usual variables, to which `env` adds."""
+
+    words: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def job(run: RunSpec, folder: ExperimentFolder, attempt: int, more_flags: Flags) -> Call | Command:
+    """`more_flags` must not change the result, as a time limit does not."""
+    if run.script is None:
+        arguments = {"folder": str(folder.run(run.id).path), "attempt": attempt, "more_flags": more_flags}
+        return Call("twinrun.harness.train:train", arguments)
+    flags = {**script_flags(run, folder, attempt), **more_flags}
+    if run.device == "cpu":
+        return Call("twinrun.harness.script:train", {"flags": flags, "cache": str(sources.cache())})
+    return script_command(run, flags)
+
+
+def script_command(run: RunSpec, flags: Flags) -> Command:
+    assert run.script
+    folders = [
+        run.code.path,
+        str(Path(run.script.path).parent),
+        run.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")),
+    ]
+    env = {
+        **run.env,
+        # With the script's folder first on the path, a Megatron beside it would win over `code`.
+        "PYTHONSAFEPATH": "1",
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, folders))),
+    }
+    if run.pad_for_alignment is not None:
+        env["GTP_PAD_FOR_ALIGNMENT"] = str(run.pad_for_alignment)
+    return Command([sys.executable, "-u", run.script.path, *command_line(flags)], env)
+
+
+def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
+    """The run's flags, with those that say where it starts and what it writes."""
+    stored = folder.run(run.id)
+    flags: Flags = {"data-cache-path": str(folder.data_cache), **run.flags, "save": str(stored.checkpoints)}
+    if run.purpose == "init":
+        # One step at a learning rate of 0 moves no weight. `train-iters` stays, since it sizes the index.
+        kept = {name: value for name, value in flags.items() if name not in _LEARNING_RATES}
+        return {
+            **kept,
+            "lr": 0.0,
+            "min-lr": 0.0,
+            "exit-interval": 1,
+            "no-save-optim": True,
+            "no-save-rng": True,
+        }
+    if run.purpose == "check":
+        resave: Flags = {"ckpt-convert-format": "torch_dist", "ckpt-convert-save": str(stored.checkpoints)}
+        return {**flags, **_start(run, folder), **resave, "no-save-optim": True, "no-save-rng": True}
+    resumes = checkpoints.saved_step(stored.checkpoints) is not None
+    return {
+        **flags,
+        **({"load": str(stored.checkpoints)} if resumes else _start(run, folder)),
+        "tensorboard-dir": str(stored.events(attempt)),
+    }
+
+
+def resaved(checks: Path) -> Path:
+    """Where a check job leaves what it loaded."""
+    return checks / "torch_dist"
+
+
+def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:
+    if run.branch:
+        # Unlike a pretrained checkpoint, this keeps the optimizer's state, the count and the data position.
+        return {"load": run.branch.path, "ckpt-step": run.first_step}
+    assert run.init
+    init, own = (str(folder.run(job).checkpoints) for job in (run.init, run.id))
+    return {"pretrained-checkpoint": init, "load": own}

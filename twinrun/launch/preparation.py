@@ -1,0 +1,28 @@
+"""The short jobs that give a script's arms one init, and prove that each layout loads it.
+
+Under GTP or pipelines, one seed gives each layout other weights. So an `init` job saves the baseline's, and
+builds the index cache of the data. A `check` job for each arm then loads them and saves them again, and the
+fingerprints of what the arms saved must agree.
+"""
+
+import dataclasses
+
+from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
+from twinrun.spec import RunSpec
+
+
+def init_job(baseline: RunSpec) -> RunSpec:
+    return dataclasses.replace(baseline, purpose="init", replicate=0, init=None, branch=None, first_step=0)
+
+
+def check_job(run: RunSpec) -> RunSpec:
+    return dataclasses.replace(run, purpose="check", replicate=0)
+
+
+def stages(baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
+    """The jobs that must end before this pair of runs starts, stage by stage."""
+    if baseline.trainer == "builtin":
+        return [[], []]
+    builds_cache = any(flag in baseline.flags for flag in (*DATASET_FLAGS, *FILE_FLAGS))
+    first = [init_job(baseline)] if baseline.init or builds_cache else []
+    return [first, [check_job(baseline), check_job(candidate)]]

@@ -1,0 +1,70 @@
+"""Copy a script's iteration lines from an attempt's log into the run's metrics."""
+
+import math
+from pathlib import Path
+
+from twinrun.megatron_output import LOSS, NAN_ABORT, Iteration, parse_iteration
+from twinrun.spec import RunSpec
+from twinrun.store import RunFolder
+
+
+class Transcript:
+    """Follows one attempt's log. A new one for the same attempt adds only the steps that are missing."""
+
+    def __init__(self, run: RunSpec, stored: RunFolder, attempt: int) -> None:
+        self._run, self._stored, self._attempt = run, stored, attempt
+        self._offset = 0
+        self._seen: list[Iteration] = []
+        self._count = 0
+        self._recorded = stored.last_step(attempt)
+        self.has_diverged = False
+
+    def catch_up(self, *, is_over: bool) -> None:
+        with self._stored.log(self._attempt).open("rb") as log:
+            log.seek(self._offset)
+            for raw in log:
+                if not raw.endswith(b"\n"):
+                    break
+                self._offset += len(raw)
+                line = raw.decode(errors="replace")
+                self.has_diverged |= bool(NAN_ABORT.search(line))
+                if (iteration := parse_iteration(line)) and not iteration.cut_off:
+                    self._seen.append(iteration)
+        # The second line needs the event file, which Megatron writes in the background.
+        if self._seen and (is_over or self._count + len(self._seen) > 2):
+            self._record()
+
+    def _record(self) -> None:
+        with self._stored.recorder(self._attempt) as record:
+            for iteration in self._seen:
+                self._count += 1
+                row = self._row(iteration)
+                self.has_diverged |= not math.isfinite(row.get("loss", 0))
+                if iteration.step > self._recorded:
+                    record(row)
+                    self._recorded = iteration.step
+        self._seen.clear()
+
+    def _row(self, iteration: Iteration) -> dict[str, float]:
+        row = iteration.metrics()
+        if "samples" in row and "seq-length" in self._run.flags:
+            row.setdefault("tokens", row["samples"] * int(str(self._run.flags["seq-length"])))
+        # Before 0.21, an attempt's second line is the mean of its first two steps. Without the event file
+        # there is no telling whether this one is, so the step then gets no loss rather than a wrong one.
+        if self._count == 2 and math.isfinite(row.get("loss", math.nan)):
+            del row["loss"]
+            row.pop("step_seconds", None)
+            row.update(_logged_loss(self._stored.events(self._attempt), iteration.step))
+        return row
+
+
+def _logged_loss(events: Path, step: int) -> dict[str, float]:
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    for file in sorted(events.glob("events.out.tfevents.*")):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value if event.step == step else ():
+                if value.tag == LOSS:
+                    # Rounded as Megatron prints it, so that a resumed curve equals an unbroken one.
+                    return {"loss": float(f"{value.simple_value:.6E}")}
+    return {}
