@@ -19,7 +19,7 @@ LINE = (
 
 
 def write_log(path: Path, size: int) -> int:
-    step = written = 0
+    step = 0
     with path.open("w") as file:
         written = file.write(f"  seq_length {'.' * 38} 4096\n")
         while written < size:
@@ -63,6 +63,12 @@ def measure_here(reader: str, path: Path) -> None:
     print(json.dumps([points, time.perf_counter() - wall, time.process_time() - cpu, peak]))
 
 
+def measure(reader: str, path: Path) -> list[float]:
+    """In a process of its own, so that the peak memory is this reader's."""
+    command = [sys.executable, __file__, "--measure", reader, str(path)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+
+
 def main() -> None:
     print(f"{'reader':<11}{'MB':>6}{'lines':>11}{'wall s':>8}{'CPU s':>7}{'MB/CPU s':>10}{'peak MB':>9}")
     seconds = []
@@ -71,10 +77,9 @@ def main() -> None:
         for size in (10**8, 10**9):
             lines = write_log(path, size)
             for reader in READERS:
-                # A process of its own, so that the peak memory is this reader's.
-                command = [sys.executable, __file__, "--measure", reader, str(path)]
-                output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout
-                points, wall, cpu, peak = json.loads(output)
+                points, wall, cpu, peak = min(
+                    (measure(reader, path) for _ in range(3)), key=lambda run: run[1]
+                )
                 assert points == lines
                 print(
                     f"{reader:<11}{size / 1e6:6.0f}{lines:11,}{wall:8.2f}{cpu:7.2f}"

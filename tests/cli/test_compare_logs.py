@@ -69,6 +69,11 @@ def test_replicates_that_branch_from_one_checkpoint_are_no_segments(tmp_path, co
     )
 
 
+def test_replicate_whose_first_steps_were_skipped_is_no_segment(tmp_path, compare):
+    baseline = [*arm(tmp_path / "a")[:2], arm(tmp_path / "late", steps=range(4, 41))[2]]
+    assert compare(baseline, arm(tmp_path / "b", 0.05))["verdict"] == "worse"
+
+
 def test_one_run_in_two_formats_or_twice_is_no_replicate(tmp_path, compare):
     losses = {step: float(np.float32(falling(step) + step / 3e5)) for step in STEPS}
     printed = write(tmp_path, "".join(megatron_line(*point) for point in losses.items()))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinrun.analysis.readers import segments
-from twinrun.analysis.readers.curve import build_run, printable
+from twinrun.analysis.readers.curve import RESTART, build_run, printable
 from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.readers.log import Log
 from twinrun.analysis.run import Floats, Run
@@ -65,14 +65,14 @@ def _as_text(run: Run, log: Log) -> str:
     axes: dict[str, Floats | None] = {log.axis: run.steps, "samples": run.samples, "tokens": run.tokens}
     others = [name for name in log.choices() if name != run.metric]
     more = f", and {len(others) - _MOST_METRICS_SHOWN} more" if len(others) > _MOST_METRICS_SHOWN else ""
-    restarts = sum(warning.count("Restart:") for warning in run.warnings)
+    restarts = any(RESTART in warning for warning in run.warnings)
     rows = {
         "format": log.format,
         "metric": f"{run.metric} ({run.kind.replace('_', ' ')}{_SAMPLING[run.sampling]})",
         "points": f"{run.steps.size:,}, from {run.values[0]:.7g} to {run.values[-1]:.7g}",
         **{name: f"{each[0]:,.15g} to {each[-1]:,.15g}" for name, each in axes.items() if each is not None},
         "axis": next(name for name in ("tokens", "samples", log.axis) if axes[name] is not None),
-        "restarts": "see the warnings" if restarts else "none",
+        "restarts": "see the warnings" if restarts else "none seen",
         "diverged": "" if np.isfinite(run.values).all() else "yes",
         "guards": ", ".join(run.guards),
         "settings": str(len(run.settings) or ""),

@@ -38,6 +38,15 @@ def test_nan_in_any_spelling(tmp_path, spelling):
     assert np.isfinite(run.values).tolist() == [True, True, True, False]
 
 
+def test_null_in_the_middle_is_a_nan_unless_the_loss_is_logged_sparsely(tmp_path):
+    def values(*losses):
+        text = "".join(json.dumps({"step": step, "loss": loss}) + "\n" for step, loss in enumerate(losses))
+        return read(write(tmp_path, text))[0].values
+
+    np.testing.assert_equal(values(5, 4, None, 3, 2), [5, 4, math.nan, 3, 2])
+    np.testing.assert_equal(values(5, None, 4, None, 3), [5, 4, 3])
+
+
 def test_broken_line_is_forgiven_only_at_the_end(tmp_path):
     [run] = read(write(tmp_path, LINES + '{"step": 4, "loss": 1.'))
     assert run.steps.tolist() == [1, 2, 3] and warned(run, "cut off")

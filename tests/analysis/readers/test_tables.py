@@ -17,6 +17,7 @@ SAVED_OTHERWISE = {
     "byte order mark": "\ufeff" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
+    "no-break spaces": CLEAN.replace(",", ",\xa0"),
     "upper case": CLEAN.upper(),
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
     "title": "Loss by step, run of May 3\n\n" + CLEAN,
@@ -51,6 +52,12 @@ def test_table_saved_another_way_gives_the_same_run(tmp_path, way):
         ("step,loss\n1,3.1\nnan,2.9\n", "steps is not a finite number"),
         ("step,loss,loss\n1,3.1,3.2\n", "two columns named 'loss'"),
         ("step,loss\n", "no rows"),
+        ("loss,step\n3.1,1\n#DIV/0!,2\n", "line 3: '#DIV/0!'"),
+        ("note,step,loss\n,1,3\n,2,2\n,4,1.5\nTotal,7,6.5\n", "line 5 is the total"),
+        pytest.param("step,loss" + ",x" * 2000 + "\n" + "1,2\n" * 2000, "no table", id="ragged"),
+        pytest.param(
+            "name,step,loss\n" + "".join(f"n{n},1,2\n" for n in range(1001)), "1000 runs", id="runs"
+        ),
         ("step,accuracy\n1,0.5\n", "no training loss .*'accuracy'"),
         ("step,loss_a,loss_b\n1,2,3\n", "several losses.*'loss_a', 'loss_b'"),
         ("run,step,loss\na,1,3.0\n,2,2.0\n", "line 3: the row does not name its run"),
@@ -103,7 +110,7 @@ def test_tokens_that_are_no_running_count_are_not_the_axis(tmp_path):
 
 def test_tensorboard_export_takes_its_metric_from_the_file_name(tmp_path):
     def export(points):
-        return "Wall time,Step,Value\n" + "".join(f"17.5,{step},3.5\n" for step in range(points))
+        return "Step,Value,Wall time,\n" + "".join(f"{step},3.5,17.5,\n" for step in range(points))
 
     [named] = read(write(tmp_path, export(3), "run-tb-tag-val_loss.csv"), "val_loss")
     assert (named.metric, named.kind, named.warnings) == ("val_loss", "validation_loss", ())

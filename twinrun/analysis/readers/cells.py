@@ -11,12 +11,19 @@ from twinrun.errors import InputError
 
 _NOT_LOGGED = {"", "-", "na", "n/a", "#n/a", "null", "none"}
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u00a0\u202f\u2019])\d{3}(\1\d{3})*")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u202f\u2019])\d{3}(\1\d{3})*")
 _GROUPED_WITH_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+\.\d+")
 
 
 def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _NOT_LOGGED)
+
+
+def filled(cells: Sequence[Any]) -> list[bool]:
+    try:
+        return [True for _ in map(float, cells)]  # The usual column, at a third of the cost.
+    except (TypeError, ValueError, OverflowError):
+        return [not is_empty(cell) for cell in cells]
 
 
 def is_plain_number(cell: Any) -> bool:

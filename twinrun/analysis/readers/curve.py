@@ -11,6 +11,9 @@ from twinrun.analysis.run import Floats, Run, Sampling, kind_of
 from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
 
+RESTART = "Restart:"
+"""Opens each warning that reports one."""
+
 _SEQUENCE_LENGTHS = ("seq_length", "max_sequence_length")
 _MOST_RESTARTS_NAMED = 5
 
@@ -54,12 +57,7 @@ def build_run(log: Log, metric: str | None) -> Run:
         values=values,
         tokens=axes.get("tokens"),
         samples=axes.get("samples"),
-        # A norm of 0 throughout is what Megatron prints where it does not compute one.
-        guards={
-            role: beside[role]
-            for role in ("grad_norm", "param_norm")
-            if role in beside and (beside[role] > 0).any()
-        },
+        guards=_guards(beside),
         step_seconds=beside.get("step_seconds"),
         sampling=_sampling(log, chosen, steps) if kind == "training_loss" else None,
         source=log.source,
@@ -99,7 +97,7 @@ def replay_warnings(records: Series) -> list[str]:
         named = [f"from {steps[at]:.15g} to {steps[at + 1]:.15g}" for at in went_back[:_MOST_RESTARTS_NAMED]]
         more = f" and {went_back.size - len(named)} more times" if went_back.size > len(named) else ""
         warnings.append(
-            f"Restart: the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
+            f"{RESTART} the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
         )
         if (abandoned := steps > steps[-1]).any():
             warnings.append(
@@ -154,6 +152,17 @@ def _at(steps: Floats, series: Series) -> Floats:
     return np.where(known_steps[place] == steps, known[place], np.nan)
 
 
+def _guards(beside: Mapping[str, Floats]) -> dict[str, Floats]:
+    guards = {}
+    for role in ("grad_norm", "param_norm"):
+        norms = beside.get(role, np.empty(0))
+        # Megatron prints 0 for a norm that it did not compute, and an overflow is no measurement either.
+        measured = np.isfinite(norms) & (norms > 0)
+        if measured.any():
+            guards[role] = norms if measured.all() else np.where(measured, norms, np.nan)
+    return guards
+
+
 def _with_nan_gradients(steps: Floats, values: Floats, grad_norm: Series, warnings: list[str]) -> Floats:
     """A run that ends on a NaN gradient diverged, though no loss was logged after it."""
     broken = ~np.isfinite(grad_norm.values)
@@ -188,5 +197,7 @@ def _sampling(log: Log, metric: str, steps: Floats) -> Sampling | None:
     sampling = log.sampling
     if log.format in ("TensorBoard", "W&B"):
         sampling = names.sampling_in_tracker(metric, log.choices())
-    # The mean of one step is that step.
-    return "single_step" if sampling == "interval_mean" and usual_gap(steps) == 1 else sampling
+    if sampling == "interval_mean" and usual_gap(steps) <= 1:
+        # The mean of one step is that step, and a single point does not show its interval.
+        return "single_step" if steps.size > 1 else None
+    return sampling

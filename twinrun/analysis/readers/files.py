@@ -34,6 +34,13 @@ class LogFile:
             gzipped = file.peek(2)[:2] == b"\x1f\x8b"
             yield io.BufferedReader(_Gunzipped(self, file)) if gzipped else file
 
+    def refuse_oversized_archive(self) -> None:
+        """Find out before any parsing, which is far slower than decompressing."""
+        with self.binary() as file:
+            if isinstance(getattr(file, "raw", None), _Gunzipped):
+                for _ in range(_ENOUGH_TO_PROJECT // _BLOCK + 1):
+                    file.read(_BLOCK)
+
     def head(self, size: int) -> bytes:
         with self.binary() as file:
             return file.read(size)
@@ -49,12 +56,12 @@ class LogFile:
                         f"{self.path} has a line longer than the limit of {LINE_LIMIT // MIB} MiB. "
                         "If it is a training log, remove that line."
                     )
-                yield block + rest
+                yield _plain_spaces(block + rest)
 
     def start(self) -> str:
         """Enough of the text to tell most formats."""
         with self._text() as text:
-            return text.read(_BLOCK)
+            return _plain_spaces(text.read(_BLOCK))
 
     def document(self) -> str:
         """All of the text."""
@@ -65,12 +72,17 @@ class LogFile:
                 f"{self.path} is larger than the limit of {DOCUMENT_LIMIT // MIB} MiB for a table or JSON. "
                 "Save only the step and the metrics that you compare."
             )
-        return content
+        return _plain_spaces(content)
 
     @contextlib.contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:
         with self.binary() as file, io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
             yield text
+
+
+def _plain_spaces(text: str) -> str:
+    """A log that was pasted from a web page or a chat has no-break spaces."""
+    return text.replace("\xa0", " ")
 
 
 class _Gunzipped(io.RawIOBase):

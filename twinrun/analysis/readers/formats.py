@@ -95,6 +95,7 @@ def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
 
 
 def _read_file(file: LogFile, metric: str | None) -> list[Log]:
+    file.refuse_oversized_archive()
     head = file.head(events.HEADER.size)
     if events.recognises(head):
         return [events.read([LogFile(file.path)], metric)]

@@ -1,8 +1,8 @@
 """The golden values of Megatron's functional tests."""
 
+import math
 from typing import Any
 
-from twinrun.analysis.readers import cells
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.errors import InputError
 
@@ -26,9 +26,9 @@ def read(document: dict[str, Any], label: str) -> Log:
             else:
                 points = sorted(((float(step), value) for step, value in values.items()), key=lambda p: p[0])
             for step, value in points:
-                # The string marks a step that was not logged; a real NaN is JSON's bare NaN.
-                if value != "nan" and not cells.is_empty(value):
-                    recorder.add(name, step, float(value))
+                # The string marks a step that was not logged; a real NaN is a bare NaN or null.
+                if value != "nan":
+                    recorder.add(name, step, math.nan if value is None else float(value))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{label} has damaged golden values under {name!r}: {error!r:.200}") from None
     return Log(

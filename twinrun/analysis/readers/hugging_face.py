@@ -15,7 +15,7 @@ def recognises(document: Any) -> bool:
 def read(document: dict[str, Any], metric: str | None, label: str) -> Log:
     rows = (
         # `train_loss`, in the closing summary, is the mean of the whole run and no point of its curve.
-        (number, {name: value for name, value in row.items() if name != "train_loss"})
+        records.as_row(number, {name: value for name, value in row.items() if name != "train_loss"})
         for number, row in enumerate(document["log_history"], 1)
         if isinstance(row, dict)
     )

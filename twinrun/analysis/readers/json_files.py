@@ -1,5 +1,6 @@
 """JSON: one record a line, a list of records, or a framework's own document."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -35,7 +36,9 @@ def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
     rows = _as_rows(document)
     if not any(records.find_axis(row) for row in rows):
         return []
-    return records.read(enumerate(rows, 1), metric, label=label, format="JSON records")
+    return records.read(
+        itertools.starmap(records.as_row, enumerate(rows, 1)), metric, label=label, format="JSON records"
+    )
 
 
 def _as_rows(document: Any) -> list[dict[str, Any]]:
@@ -64,8 +67,10 @@ def _lines(file: LogFile) -> Iterator[records.Row]:
             except (ValueError, RecursionError):
                 row = None
             if isinstance(row, dict):
-                yield number, flatten(row)
+                yield records.as_row(number, flatten(row))
             else:
                 damaged = InputError(f"{file.path}, line {number} is no JSON object. Repair or delete it.")
+                if line.rstrip().endswith("}") and block.endswith("\n"):
+                    raise damaged
     if damaged:
         file.warnings.add(CUT_OFF)

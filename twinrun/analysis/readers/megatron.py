@@ -32,7 +32,7 @@ _VALIDATION_VALUE = re.compile(r"\| ([^|]{1,120}) value: (nan|inf|\d+\.\d+E[-+]\
 # Each pattern follows a substring of it, which is much quicker to look for.
 _OF_INTEREST = (
     ("|", re.compile(r"iteration +\d++(?:/ *\d++)? \|")),
-    (" ..", re.compile(r"\.\.(?:\x1b|\s)")),
+    (" ..", re.compile(r" \.\.++ \S")),
     ("arguments --", re.compile("arguments --")),
     ("found ", NAN_ABORT),
 )

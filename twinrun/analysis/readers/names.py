@@ -27,6 +27,7 @@ STEP_NAMES = (
     "iterations",
     "iter",
     "iter num",
+    "current steps",
     "train step",
     "training step",
     "it",

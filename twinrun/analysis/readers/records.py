@@ -1,7 +1,8 @@
 """Rows of named values, as tables, JSON lines, Hugging Face and W&B all hold them."""
 
 import functools
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from twinrun.analysis.readers.log import Axis, Log, Series, name_steps
 from twinrun.analysis.run import Floats, kind_of
 from twinrun.errors import InputError
 
-Row = tuple[int, Mapping[str, Any]]
-"""A line number, for messages, and that line's values. A key that is there but empty is None or ''."""
+Row = tuple[int, Sequence[str], Sequence[Any]]
+"""A line number, for messages, with that line's names and cells. An empty cell is None or ''."""
+
+RUN_LIMIT = 1000
+_CELLS_A_BATCH = 10_000
 
 _AXES: dict[Axis, tuple[str, ...]] = {
     "step": names.STEP_NAMES,
@@ -34,52 +38,74 @@ def find_axis(columns: Iterable[str]) -> tuple[Axis, str] | None:
     return None
 
 
+def as_row(line: int, record: Mapping[str, Any]) -> Row:
+    return line, tuple(record), tuple(record.values())
+
+
 class _Rows:
     """One run's rows, by column. Only the wanted columns are stored."""
 
-    def __init__(self) -> None:
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
         self.columns: dict[str, tuple[list[int], list[Any]]] = {}
         self.numeric: dict[str, None] = {}
         self.unexplained: dict[str, list[int]] = {}
         """By column, the lines on which it is empty although no other loss is there."""
+
+    def add(self, rows: Sequence[Row]) -> None:
+        """Add rows that all have the same names."""
+        lines = [row[0] for row in rows]
+        table = dict(zip(rows[0][1], zip(*(row[2] for row in rows), strict=True), strict=False))
+        losses = [values for name, values in table.items() if "loss" in name.lower()]
+        for name, values in table.items():
+            if not _is_kept(name, self._metric):
+                if name not in self.numeric and any(map(cells.is_number, values)):
+                    self.numeric[name] = None
+                continue
+            filled = cells.filled(values)
+            if any(filled):
+                kept_lines, kept = self.columns.setdefault(name, ([], []))
+                kept_lines += itertools.compress(lines, filled)
+                kept += itertools.compress(values, filled)
+            if not all(filled) and "loss" in name.lower():
+                self.unexplained.setdefault(name, []).extend(
+                    line
+                    for index, line in enumerate(lines)
+                    if not filled[index] and all(cells.is_empty(loss[index]) for loss in losses)
+                )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_kept(name: str, metric: str | None) -> bool:
+    return names.is_wanted(name, metric) or find_axis([name]) is not None
 
 
 def read(
     rows: Iterable[Row], metric: str | None, *, label: str, format: str, split_runs: bool = True
 ) -> list[Log]:
     """One log for each run that the rows name."""
-    kept: dict[str, bool] = {}
-    run_columns: list[str] = []
+    run_columns: dict[str, None] = {}
     runs: dict[str, _Rows] = {}
-    axis_names = {spelling for spellings in _AXES.values() for spelling in spellings}
-    for line, row in rows:
-        if not row.keys() <= kept.keys():
-            for column in [column for column in row if column not in kept]:
-                kept[column] = names.is_wanted(column, metric) or names.plain(column) in axis_names
-                if split_runs and names.plain(column) in _RUN_NAMES:
-                    run_columns.append(column)
-        key = "-".join([str(row[column]).strip() for column in run_columns if column in row])
-        run = runs.get(key) or runs.setdefault(key, _Rows())
-        empty = []
-        for column, cell in row.items():
-            if not kept[column]:
-                if column not in run.numeric and cell != "" and cells.is_number(cell):
-                    run.numeric[column] = None
-            elif cells.is_empty(cell):
-                empty.append(column)
-            else:
-                lines, values = run.columns.get(column) or run.columns.setdefault(column, ([], []))
-                lines.append(line)
-                values.append(cell)
-        if empty and not any("loss" in name.lower() and not cells.is_empty(row[name]) for name in row):
-            for column in empty:
-                run.unexplained.setdefault(column, []).append(line)
+    for columns, alike in itertools.groupby(rows, key=lambda row: row[1]):
+        naming = [at for at, name in enumerate(columns) if split_runs and names.plain(name) in _RUN_NAMES]
+        run_columns |= dict.fromkeys(columns[at] for at in naming)
+        while batch := list(itertools.islice(alike, _CELLS_A_BATCH // (len(columns) + 1) + 1)):
+            by_run = {} if naming else {"": batch}
+            for row in batch if naming else ():
+                by_run.setdefault("-".join([str(row[2][at]).strip() for at in naming]), []).append(row)
+            for key, own in by_run.items():
+                runs.setdefault(key, _Rows(metric)).add(own)
+            if len(runs) > RUN_LIMIT:
+                raise InputError(
+                    f"{label} has more than the limit of {RUN_LIMIT} runs, going by "
+                    f"{', '.join(run_columns)}. If that does not name the run, rename the column."
+                )
     if not runs:
         raise InputError(f"{label} has no rows of data.")
     logs = [_log(run, key, metric, label, format) for key, run in runs.items() if key or len(runs) == 1]
     if "" in runs and len(runs) > 1 and (unnamed := _first_metric_line(runs[""])):
         raise InputError(
-            f"{label}, line {unnamed}: the row does not name its run. Fill in {run_columns[0]!r}."
+            f"{label}, line {unnamed}: the row does not name its run. Fill in {next(iter(run_columns))!r}."
         )
     for log in logs:
         log.metrics = [name for name in log.metrics if name not in run_columns]
@@ -98,12 +124,10 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     ]
     chosen = names.choose_metric([*wanted, *run.numeric], metric, f"{label} ({name!r})" if name else label)
     # A step that the user logs on some rows only must not displace a counter that is on all.
-    needed = set(run.columns[chosen][0]) if chosen in run.columns else set()
-    complete = [
-        column
-        for column, (lines, _) in run.columns.items()
-        if "_step" in run.columns and needed <= set(lines)
-    ]
+    complete = []
+    if "_step" in run.columns and chosen in run.columns:
+        needed = set(run.columns[chosen][0])
+        complete = [column for column, (lines, _) in run.columns.items() if needed.issubset(lines)]
     found = find_axis(complete or [column for column in run.columns if column != chosen])
     if found is None:
         raise InputError(f"{label} has no values under `step`, `iteration`, `tokens` or `samples`.")
@@ -131,26 +155,36 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
         parsed = numbers(values, lines, column, counts=names.plain(column) in _COUNTS)
         log.series[column] = Series(steps[place[has_step]], parsed[has_step])
     if chosen in log.series:
+        if _ends_in_a_total(log.series[chosen]):
+            raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
         _judge_empty(log, chosen, steps[np.isin(stepped, run.unexplained.get(chosen, []))])
     return log
+
+
+def _ends_in_a_total(series: Series) -> bool:
+    with np.errstate(all="ignore"):
+        sums = [np.isclose(each[:-1].sum(), each[-1], rtol=1e-4) for each in (series.steps, series.values)]
+    return series.steps.size > 2 and all(sums)
 
 
 def _judge_empty(log: Log, metric: str, empty_steps: Floats) -> None:
     """pandas and JSON write NaN as nothing. That matters where the loss is otherwise on every row."""
     known = log.series[metric]
-    empty_steps = np.setdiff1d(empty_steps[empty_steps > known.steps.min()], known.steps)
-    trailing = empty_steps > known.steps.max()
-    is_sparse = 2 * np.count_nonzero(~trailing) >= known.steps.size - 1 and not trailing.all()
-    if kind_of(metric) != "training_loss" or is_sparse:
+    empty_steps = np.setdiff1d(empty_steps, known.steps)
+    leading, trailing = empty_steps < known.steps.min(), empty_steps > known.steps.max()
+    holes = np.count_nonzero(~leading & ~trailing)
+    if kind_of(metric) != "training_loss" or 2 * holes >= max(known.steps.size - 1, 1):
         return
-    if not trailing.all():
-        log.warnings.append(f"{metric} is empty at {name_steps(empty_steps[~trailing])}, left out.")
-    if trailing.any():
-        ending = empty_steps[trailing]
+    # A hole in a table may be anything, but JSON would leave out a key that was not logged.
+    is_nan = trailing if log.format == "table" else ~leading
+    if not is_nan.all():
+        log.warnings.append(f"{metric} is empty at {name_steps(empty_steps[~is_nan])}, left out.")
+    if is_nan.any():
+        at = np.searchsorted(np.maximum.accumulate(known.steps), empty_steps[is_nan])
         log.series[metric] = Series(
-            np.append(known.steps, ending), np.append(known.values, np.full(ending.size, np.nan))
+            np.insert(known.steps, at, empty_steps[is_nan]), np.insert(known.values, at, np.nan)
         )
         log.warnings.append(
-            f"{metric} is empty from step {ending[0]:.15g} to the end, which is how many tools write NaN. "
-            "If those steps never ran, delete their rows."
+            f"{metric} is empty at {name_steps(empty_steps[is_nan])}, which is how many tools write NaN. "
+            "If no loss was measured there, delete those rows."
         )

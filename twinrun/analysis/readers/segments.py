@@ -8,14 +8,14 @@ from pathlib import PurePath
 
 import numpy as np
 
-from twinrun.analysis.readers.curve import last_records, replay_warnings, usual_gap
+from twinrun.analysis.readers.curve import RESTART, last_records, replay_warnings, usual_gap
 from twinrun.analysis.readers.log import Series
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.settings import changed_settings
 from twinrun.errors import InputError
 
-# A sampled export loses its first few points.
-_SAME_START_WITHIN = 0.01
+# Skipped steps and sampled exports make a replicate start a little late: this share of its length.
+_SAME_START_WITHIN = 0.1
 
 # Megatron, its golden values and torchtitan, older torchtitan, NeMo.
 _PRINTED_AS = (".6e", ".5f", ".4f", ".4g")
@@ -42,10 +42,13 @@ def refuse_segments(runs: Sequence[Run]) -> None:
 
 def refuse_copies(runs: Sequence[Run]) -> None:
     """A run's text log and its event file differ by rounding alone, which would pass for very low noise."""
-    for one, other in itertools.combinations(runs, 2):
-        if np.array_equal(one.steps, other.steps) and (_rounds_to(one, other) or _rounds_to(other, one)):
+    samples = [(run, _sample(run)) for run in runs]
+    by_sample = {sample: run for run, sample in samples}
+    for (run, (steps, values)), style in itertools.product(samples, _PRINTED_AS):
+        rounded = tuple(float(format(value, style)) for value in values)
+        if rounded != values and (copy := by_sample.get((steps, rounded))):
             raise InputError(
-                f"{one.name} and {other.name} are one curve written with more and fewer digits, "
+                f"{run.name} and {copy.name} are one curve written with more and fewer digits, "
                 "so they are the same run, not replicates. Give only one of them."
             )
 
@@ -53,7 +56,7 @@ def refuse_copies(runs: Sequence[Run]) -> None:
 def stitch(runs: Sequence[Run]) -> list[Run]:
     """Join each run's segments. Runs that all start together are replicates, and stay apart."""
     first = min(runs, key=_order)
-    beginnings = [run for run in runs if not _continues(run, first)]
+    beginnings = {run for run in runs if not _continues(run, first)}
     if len(beginnings) == len(runs):
         return list(runs)
     for shared in _WHAT_SEGMENTS_SHARE:
@@ -68,18 +71,16 @@ def stitch(runs: Sequence[Run]) -> list[Run]:
     )
 
 
-def _rounds_to(exact: Run, printed: Run) -> bool:
-    sample = slice(None, None, max(exact.values.size // _POINTS_SAMPLED, 1))
-    pairs = list(zip(exact.values[sample].tolist(), printed.values[sample].tolist(), strict=True))
-    return any(a != b for a, b in pairs) and any(
-        all(float(format(a, style)) == b for a, b in pairs) for style in _PRINTED_AS
-    )
+def _sample(run: Run) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    stride = max(run.steps.size // _POINTS_SAMPLED, 1)
+    return tuple(run.steps[::stride].tolist()), tuple(run.values[::stride].tolist())
 
 
 def _continues(run: Run, first: Run) -> bool:
     if run.steps[0] > first.steps[-1] and first.steps.size > 1:
         return bool(run.steps[0] > usual_gap(run.steps))
-    slack = max(usual_gap(run.steps), usual_gap(first.steps), _SAME_START_WITHIN * float(np.ptp(first.steps)))
+    shorter = float(min(np.ptp(first.steps), np.ptp(run.steps)))
+    slack = max(usual_gap(run.steps), usual_gap(first.steps), _SAME_START_WITHIN * shorter)
     return bool(run.steps[0] - first.steps[0] > slack)
 
 
@@ -106,7 +107,7 @@ def _join(segments: list[Run]) -> Run:
         ]
         return np.concatenate(filled)[latest]
 
-    warnings = [f"Stitched from {', '.join(map(_span, segments))}.", *replay_warnings(records)]
+    warnings = [f"{RESTART} stitched from {', '.join(map(_span, segments))}.", *replay_warnings(records)]
     reached = first
     for run in segments[1:]:
         if run.steps[0] - reached.steps[-1] > max(usual_gap(run.steps), usual_gap(reached.steps)):

@@ -14,10 +14,13 @@ from twinrun.errors import InputError
 
 _DELIMITERS = (",", "\t", ";", "|", " ")
 _HEADER_WITHIN = 50
-_TENSORBOARD_HEADER = ["wall time", "step", "value"]
+_TENSORBOARD_HEADER = {"wall time", "step", "value"}
+_BARE_NAME = re.compile(r"[\w./()-]+")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # But not a spreadsheet's #DIV/0!
 _TENSORBOARD_FILE = re.compile(r"(?:^|[-_])tag-(.+?)(?: \(\d+\))?\.csv", re.IGNORECASE)
 _TENSORBOARD_KEEPS = 1000
 _WANDB_KEEPS = 500
+_MOST_CELLS_A_CHARACTER = 2
 _HARMLESS_DECIMALS = 6
 
 
@@ -41,6 +44,8 @@ def find_layout(start: str) -> Layout | None:
                 or not records.find_axis(header)
                 or any(map(cells.is_number, header))
             ):
+                continue
+            if delimiter == " " and not all(map(_BARE_NAME.fullmatch, filter(None, header))):
                 continue
             below = (_split(each, delimiter) for each in lines[number + 1 :])
             data = next((row for row in below if any(map(cells.is_number, row))), None)
@@ -70,13 +75,15 @@ def _has_header(lines: list[str], delimiter: str) -> bool:
 def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
     label = str(file.path)
     header, warnings = layout.header, []
-    from_tensorboard = header is not None and [names.plain(name) for name in header] == _TENSORBOARD_HEADER
+    spelled = {names.plain(name) for name in header or []}
+    # With a column of metric names, the values are of several metrics.
+    from_tensorboard = spelled >= _TENSORBOARD_HEADER and not spelled & {"tag", "metric", "key"}
     if header is None or from_tensorboard:
         tag = _TENSORBOARD_FILE.search(file.path.name) if from_tensorboard else None
         unnamed = tag[1] if tag else metric or "loss"
         if tag is None and metric is None:
             warnings.append("The file does not name its metric, so it is taken for the training loss.")
-        header = [*(["wall time"] if from_tensorboard else []), "step", unnamed]
+        header = [unnamed if names.plain(name) == "value" else name for name in header or ["step", "value"]]
     if repeated := [
         a
         for a, b in itertools.pairwise(sorted(map(str.lower, header)))
@@ -92,7 +99,7 @@ def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
         logs = _read_wandb_export(header, list(rows), metric, label)
     else:
         columns = [name.lower() for name in header]
-        named = ((line, dict(zip(columns, row, strict=False))) for line, row in rows)
+        named = ((line, columns, row) for line, row in rows)
         logs = records.read(named, metric, label=label, format="table")
     for log in logs:
         log.warnings += warnings
@@ -117,7 +124,7 @@ def _read_wandb_export(
     logs = []
     for run, columns in runs.items():
         own = [
-            (line, {name: row[place] for name, place in (columns | axis).items() if row[place].strip()})
+            records.as_row(line, {name: row[at] for name, at in (columns | axis).items() if row[at].strip()})
             for line, row in rows
         ]
         [log] = records.read(own, metric, label=f"{label} ({run!r})", format="W&B", split_runs=False)
@@ -148,6 +155,8 @@ def _rows(
     if last.strip() and _is_cut_off(last, whole[-100_000:].split("\n")[1:], layout.delimiter, width):
         warnings.append(CUT_OFF)
         text = whole
+    if width * text.count("\n") > _MOST_CELLS_A_CHARACTER * len(text) + 10**6:
+        raise InputError(f"{label} is no table: its header has {width} columns, and its rows far fewer.")
     lines = itertools.islice(io.StringIO(text), layout.skipped_lines, None)
     if layout.delimiter == " ":
         reader = csv.reader((line.strip() for line in lines), delimiter=" ", skipinitialspace=True)
@@ -157,14 +166,14 @@ def _rows(
         for row in reader:
             line = layout.skipped_lines + reader.line_num
             # Joined files repeat their header, and a Markdown table has a rule.
-            if not "".join(row).strip(" -:") or row[0].startswith("#") or row == layout.header:
+            if not "".join(row).strip(" -:") or _COMMENT.match(row[0]) or row == layout.header:
                 continue
             if len(row) > width and "".join(row[width:]).strip():
                 raise InputError(
                     f"{label}, line {line}: the row has {len(row)} cells and the header {width}. "
                     "If its numbers have decimal commas, save the table with semicolons or decimal points."
                 )
-            yield line, row + [""] * (width - len(row))
+            yield line, row if len(row) == width else row[:width] + [""] * (width - len(row))
     except csv.Error as error:
         line = layout.skipped_lines + reader.line_num
         raise InputError(f"{label}, line {line}: {error}. Look for a quote that is not closed.") from None

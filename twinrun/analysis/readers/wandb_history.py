@@ -65,7 +65,9 @@ def _read_run(run: Any, address: str, metric: str | None) -> Log:
         # With `keys`, the client drops each row that lacks one; and its cache is never refreshed.
         for number, row in enumerate(run.scan_history(page_size=_STEPS_A_PAGE, use_cache=False), 1):
             reached = max(reached, row.get("_step", -1))
-            yield number, {name: value for name, value in flatten(row).items() if value is not None}
+            yield records.as_row(
+                number, {name: each for name, each in flatten(row).items() if each is not None}
+            )
 
     [log] = records.read(rows(), metric, label=address, format="W&B", split_runs=False)
     log.name, log.source, log.settings = run.name or run.id, address, as_settings(run.config)
