@@ -98,9 +98,9 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
     return trainer
 
 
-def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Trainer:
-    """Rank 0's real model and optimizer at any world size. Its collectives do nothing, so it cannot train."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None, rank: int = 0) -> Trainer:
+    """One rank's real model and optimizer at any world size. Collectives do nothing, so it cannot train."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     kept = {name: value for name, value in flags.items() if name not in _STORAGE}
     # A gloo group would wait for ranks that do not exist.
     return Trainer({**kept, "disable-gloo-process-groups": True}, pad_for_alignment=pad_for_alignment)

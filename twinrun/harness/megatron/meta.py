@@ -1,32 +1,36 @@
 """Build one rank of a model of any size without memory for its tensors, and keep what Megatron logs."""
 
 import contextlib
+import importlib.util
 import logging
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training import argument_utils, training
 
 from twinrun.errors import InputError
 from twinrun.harness.megatron import emulation
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.spec import RunSpec
+from twinrun.spec import Flags, RunSpec
 
+_FACTORIES = ("empty", "full", "ones", "rand", "randn", "zeros")
 _HYBRID_FLAGS = ("hybrid-layer-pattern", "hybrid-override-pattern", "is-hybrid-model")
 _FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not supported", re.IGNORECASE)
 
 
 @contextlib.contextmanager
 def rank_on_meta(run: RunSpec, rank: int) -> Iterator[Trainer]:
-    setup, meta = training.setup_model_and_optimizer, torch.device("meta")
+    _check_transformer_engine(run.flags)
+    setup = training.setup_model_and_optimizer
 
     def setup_on_meta(*arguments: Any, **options: Any) -> Any:
-        with meta, mock.patch.object(torch.cuda, "current_device", lambda: meta):
+        with _on_meta(), _any_head_sizes():
             return setup(*arguments, **options)
 
     is_hybrid = any(flag in run.flags for flag in _HYBRID_FLAGS)
@@ -66,6 +70,45 @@ def fallback_records() -> Iterator[list[dict[str, str]]]:
         yield records
     finally:
         logger.removeHandler(collector)
+
+
+def _check_transformer_engine(flags: Flags) -> None:
+    # Megatron replaces the missing classes with mocks, which fail obscurely or not at all.
+    asking = [name for name in ("fp8-format", "fp4-format", "moe-grouped-gemm") if name in flags]
+    if flags.get("transformer-impl") != "local":
+        asking.append("transformer-impl")
+    if asking and importlib.util.find_spec("transformer_engine") is None:
+        raise InputError(
+            f"Its --{asking[0]} needs Transformer Engine, which is not installed. Remove that flag, "
+            "and keep transformer-impl=local, to use Megatron's own layers."
+        )
+
+
+@contextlib.contextmanager
+def _on_meta() -> Iterator[None]:
+    # `with torch.device(...)` does not recognise the factories that the CPU adaptations have wrapped.
+    meta = torch.device("meta")
+
+    def defaulting(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda *arguments, device=None, **options: factory(
+            *arguments, device=device or meta, **options
+        )
+
+    with (
+        mock.patch.multiple(torch, **{name: defaulting(getattr(torch, name)) for name in _FACTORIES}),
+        mock.patch.object(torch.cuda, "current_device", lambda: meta),
+    ):
+        yield
+
+
+def _any_head_sizes() -> Any:
+    """Megatron's own attention kernel refuses MLA's head sizes. It has no weights, and is not run here."""
+    build = DotProductAttention.__init__
+    return mock.patch.object(
+        DotProductAttention,
+        "__init__",
+        lambda *arguments, k_channels=None, v_channels=None, **options: build(*arguments, **options),
+    )
 
 
 def _reason(error: BaseException) -> str:

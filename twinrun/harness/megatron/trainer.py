@@ -41,7 +41,7 @@ class Trainer:
         with arguments.refusals_as_errors():
             _initialize()
             with _padding(pad_for_alignment):
-                self.model, self.optimizer, self._scheduler = training.setup_model_and_optimizer(
+                self.model, self.optimizer, self.scheduler = training.setup_model_and_optimizer(
                     ModelType.encoder_or_decoder,
                     cfg_container=config,
                     pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
@@ -59,6 +59,11 @@ class Trainer:
     def steps_done(self) -> int:
         """Counted from the loaded checkpoint, if there was one."""
         return int(self._progress.iteration)
+
+    @property
+    def samples_done(self) -> int:
+        """Where Megatron's own data loader would go on."""
+        return int(self._progress.consumed_train_samples)
 
     @property
     def total_steps(self) -> int:
@@ -83,7 +88,7 @@ class Trainer:
             streams if len(streams) > 1 else streams[0],
             self.model,
             self.optimizer,
-            self._scheduler,
+            self.scheduler,
             self._config,
             get_forward_backward_func(),
             iteration=self.steps_done,
@@ -108,7 +113,7 @@ class Trainer:
         return float(calc_params_l2_norm(self.model))
 
     def save(self) -> None:
-        checkpointing.save_checkpoint(self.steps_done, self.model, self.optimizer, self._scheduler, 0)
+        checkpointing.save_checkpoint(self.steps_done, self.model, self.optimizer, self.scheduler, 0)
 
     def close(self) -> None:
         """Clear Megatron's global state, so that this process can build another layout."""

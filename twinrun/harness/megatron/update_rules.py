@@ -43,6 +43,9 @@ def observe(spec: dict[str, Any]) -> dict[str, Any]:
         "parameters": rules,
         "records": records,
         "expert_ranks": arguments.expert_model_parallel_size,
+        "clip": arguments.clip_grad,
+        "warm_up_samples": trainer.scheduler.lr_warmup_steps,
+        "decay_samples": trainer.scheduler.lr_decay_steps,
         "tokens_per_step": arguments.global_batch_size * arguments.seq_length,
     }
 

@@ -1,27 +1,46 @@
 """Parameters as whole tensors under their global names, whatever the layout."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer.fsdp_dtensor_checkpoint import get_global_unique_param_name
 from megatron.core.utils import unwrap_model
 
 from twinrun.spec import digest_of
 
 Model = Sequence[torch.nn.Module]
+Item = TypeVar("Item")
+
+EMBEDDING = "embedding.word_embeddings.weight"
+_LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+_EXPERT = re.compile(r"(\.experts\.(?:local_experts\.|linear_fc\d\.(?:weight|bias)))(\d+)")
 
 
 def named_parameters(model: Model) -> dict[str, torch.nn.Parameter]:
     """This rank's parameters. Layers and experts are numbered across all ranks."""
-    chunks = unwrap_model(list(model))
     return {
-        get_global_unique_param_name(chunks, parameter): parameter
-        for chunk in chunks
-        for parameter in chunk.parameters()
+        name: parameter
+        for chunk in unwrap_model(list(model))
+        for name, parameter in with_global_names(chunk, chunk.named_parameters())
     }
+
+
+def with_global_names(chunk: Any, named: Iterable[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
+    """Renumber the layers and experts in names that one unwrapped model chunk gave."""
+    local_experts = (chunk.config.num_moe_experts or 0) // chunk.config.expert_model_parallel_size
+    first_expert = local_experts * parallel_state.get_expert_model_parallel_rank()
+    for name, item in named:
+        name = _LAYER.sub(lambda index: str(chunk.decoder.layers[int(index[0])].layer_number - 1), name)
+        yield _EXPERT.sub(lambda index: f"{index[1]}{first_expert + int(index[2])}", name), item
+
+
+def is_tied_copy(model: Model, name: str) -> bool:
+    """A pipeline's last stage keeps its own copy of a tied embedding."""
+    return name == "output_layer.weight" and unwrap_model(model[0]).share_embeddings_and_output_weights
 
 
 def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
@@ -33,7 +52,7 @@ def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
     if getattr(parameter, "tensor_model_parallel", False):
         axis, stride = parameter.partition_dim, parameter.partition_stride  # type: ignore[attr-defined]
         # With a stride, each rank holds a slice of every fused part, such as SwiGLU's gate and value.
-        parts = [piece.chunk(stride, axis) for piece in _gather(tensor, _tensor_parallel_group(parameter))]
+        parts = [piece.chunk(stride, axis) for piece in _gather(tensor, tensor_parallel_group(parameter))]
         tensor = torch.cat([piece for part in zip(*parts, strict=True) for piece in part], axis)
     return tensor
 
@@ -47,16 +66,13 @@ def fingerprint(model: Model) -> str:
 
 
 def _digests(model: Model) -> Iterator[tuple[str, str]]:
-    tied = unwrap_model(model[0]).share_embeddings_and_output_weights
     for name, parameter in named_parameters(model).items():
         # In fp32, so that a bf16 arm and an fp32 arm that hold the same numbers agree.
         numbers = whole(parameter, parameter).float().cpu().contiguous().numpy()
-        # A pipeline's last stage keeps its own copy of a tied embedding.
-        copy_of = "embedding.word_embeddings.weight" if tied and name == "output_layer.weight" else name
-        yield copy_of, hashlib.sha256(numbers.data).hexdigest()
+        yield EMBEDDING if is_tied_copy(model, name) else name, hashlib.sha256(numbers.data).hexdigest()
 
 
-def _tensor_parallel_group(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
+def tensor_parallel_group(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
     is_expert = not getattr(parameter, "allreduce", True)
     group: dist.ProcessGroup = (
         parallel_state.get_expert_tensor_parallel_group()

@@ -1,0 +1,1 @@
+"""Compare two arms tensor by tensor: their update rules, a few recorded steps, or two checkpoints."""
