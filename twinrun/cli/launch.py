@@ -3,11 +3,14 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
+from twinrun import store
 from twinrun.analysis.wording import plural
 from twinrun.cli import _plan_view, _verdict
+from twinrun.cli._audit import audit_before_launch, print_audit
 from twinrun.cli._publish import publish
 from twinrun.launch import machine, matching, ranks, runs
 from twinrun.launch.compose import compose
@@ -48,8 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
         for planned in experiment.comparisons:
             matching.check_settings(planned, settings)
             _verdict.check_declared(planned, settings)
+        audits = _audits(experiment, folder, workers)
         for planned in experiment.comparisons:
             _plan_view.print_comparison_plan(console, planned, settings)
+            print_audit(console, audits[planned.name], brief=True)
+            console.print()
         if config.dry_run:
             _plan_view.print_jobs(console, experiment, folder, fresh=config.fresh)
             return 0
@@ -58,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         if config.fresh:
             runs.set_aside(experiment.runs(), folder)
         experiment = experiment.declare(folder, anew=config.fresh)
+        store.write_json(folder.audit, {"comparisons": audits})
         try:
             result = _train(experiment, folder, settings, workers)
         except KeyboardInterrupt:
@@ -67,6 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     publish(experiment, folder, result, console)
     return 0
+
+
+def _audits(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Any]:
+    """Each comparison's audit. The folder's name stands for the arms, so a stored one still holds."""
+    if folder.audit.exists():
+        return dict(store.read_json(folder.audit)["comparisons"])
+    return {each.name: audit_before_launch(workers, *each.runs(1)) for each in experiment.comparisons}
 
 
 def _train(

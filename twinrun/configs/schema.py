@@ -38,6 +38,8 @@ class Model:
     flags: dict[str, Any] = field(default_factory=dict)
     flags_by_optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Flags, such as the learning rate, that hold under the optimizer config of that name."""
+    env: dict[str, Any] = field(default_factory=dict)
+    """Environment variables for both arms' ranks."""
     ranks: str = "real"
     """The default of `ranks` for this model under the built-in trainer."""
 

@@ -17,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
@@ -25,6 +25,8 @@ from twinrun.errors import InputError
 MOST_COMPARISONS = 1000
 
 _PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|.*\.path")
+# Whether a flag is set already is not for the user to know, so `+` makes no difference.
+_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env)\..+")
 # What users type, and the name that Hydra has for it.
 _GROUP_KEYS = {
     "baseline": "arm@baseline",
@@ -77,7 +79,9 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
 
 
 def _config(overrides: list[str]) -> Config:
-    return cast(Config, OmegaConf.to_object(hydra.compose("config", overrides)))
+    # Hydra lets `+key=value` add any key. Merging into the schema again refuses those it lacks.
+    composed = OmegaConf.to_container(hydra.compose("config", overrides))
+    return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
 
 
 def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
@@ -109,6 +113,8 @@ def _for_hydra(override: str) -> str:
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
         value = ",".join(map(_quoted, paths))
+    if equals and _OPEN_KEY.fullmatch(key):
+        key = f"++{key.lstrip('+')}"
     return f"{_GROUP_KEYS.get(key, key)}{equals}{value}"
 
 
@@ -144,11 +150,11 @@ def _hydra_errors() -> Iterator[None]:
 
 def _explained(error: BaseException) -> str:
     message = str(error).partition("Config search path:")[0].partition("See https://")[0].strip()
-    if unknown := re.match(r"Could not override '([^']*)'", message):
+    if unknown := re.match(r"(?:Could not override|Key) '([^']*)'(?:\.| not in)", message):
         key = unknown[1]
-        if re.search(r"(^|\.)(flags|env)\.", key):
-            return f"`{key}` is not set yet. To add it, write +{key}=VALUE."
         return f"Unknown key `{key}`. docs/launch.md lists the keys; a Megatron flag is +flags.NAME=VALUE."
+    if isinstance(error, MissingMandatoryValue):
+        return f"`{error.full_key}` has no value yet. Add {error.full_key}=VALUE, or edit its config."
     if isinstance(error.__cause__, OmegaConfBaseException):
         message += f": {str(error.__cause__).splitlines()[0]}"
     return re.sub(r"\s*\n\s*", "; ", message).replace(":;", ":")

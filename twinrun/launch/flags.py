@@ -66,8 +66,10 @@ def without_unset(flags: Mapping[str, Any]) -> Flags:
     return {name: value for name, value in sorted(flags.items()) if value is not None and value is not False}
 
 
-def environment(arm: Arm) -> dict[str, str]:
-    variables = {str(name): str(value) for name, value in arm.env.items() if value is not None}
+def environment(config: Config, arm: Arm) -> dict[str, str]:
+    variables = {
+        str(name): str(value) for name, value in (config.model.env | arm.env).items() if value is not None
+    }
     for name, value in variables.items():
         _refuse_secret(name, value)
     return variables
@@ -153,7 +155,8 @@ def _shorthands(config: Config, flags: Mapping[str, Any]) -> dict[str, int]:
 
 
 def normal(name: object) -> str:
-    return str(name).removeprefix("--").replace("_", "-")
+    """`num_layers` is `num-layers`. A name with its dashes is taken as it stands."""
+    return str(name)[2:] if str(name).startswith("--") else str(name).replace("_", "-")
 
 
 def _check(name: str, value: object) -> None:

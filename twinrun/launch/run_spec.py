@@ -81,7 +81,7 @@ def _run(
             arm=arm.name,
             replicate=0,
             flags=flags.with_micro_batch(own, world_size),
-            env=flags.environment(arm),
+            env=flags.environment(config, arm),
             trainer="builtin",
             ranks=cast(Literal["real", "emulated"], ranks(config)),
             device=device(config),

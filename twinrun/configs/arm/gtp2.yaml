@@ -1,3 +1,4 @@
 name: gtp2
 flags:
+  tensor-model-parallel-size: null
   tensor-parallel-num-weight-shards: 2

@@ -1,3 +1,4 @@
 name: gtp4
 flags:
+  tensor-model-parallel-size: null
   tensor-parallel-num-weight-shards: 4

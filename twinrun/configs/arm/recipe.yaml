@@ -1,0 +1,2 @@
+# The layout is whatever the flags of the model say.
+name: recipe
