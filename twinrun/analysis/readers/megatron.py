@@ -207,6 +207,8 @@ class _Reader:
         self._first_batch_size = self._first_batch_size or line.fields.get("global batch size")
         if self._target is None and names.candidates(list(line.fields), self._metric):
             self._target = names.choose_metric(list(line.fields), self._metric, "This Megatron log")
+        if self._target is None and LOSS in line.fields:
+            self._target = LOSS  # The line lacks the metric; read on at full speed, to list the choices.
         previous, earlier_gap = self._previous, self._gap
         self._advance(line)
         # After a hole in the log the gap is no interval, so trust the shorter of two.

@@ -10,7 +10,6 @@ from twinrun.secrets import scrub
 
 SCHEME = "wandb://"
 _TIMEOUT_SECONDS = 30
-_STEPS_A_PAGE = 10_000
 
 
 def read(address: str, metric: str | None) -> list[Log]:
@@ -63,7 +62,7 @@ def _read_run(run: Any, address: str, metric: str | None) -> Log:
     def rows() -> Iterator[records.Row]:
         nonlocal reached
         # With `keys`, the client drops each row that lacks one; and its cache is never refreshed.
-        for number, row in enumerate(run.scan_history(page_size=_STEPS_A_PAGE, use_cache=False), 1):
+        for number, row in enumerate(run.scan_history(use_cache=False), 1):
             reached = max(reached, row.get("_step", -1))
             yield records.as_row(
                 number, {name: each for name, each in flatten(row).items() if each is not None}
