@@ -1,0 +1,74 @@
+"""Functions that tests run inside a rank, where torch and one Megatron are imported."""
+
+import hashlib
+import zlib
+
+import torch
+
+from twinrun.harness.megatron import emulation, weights
+from twinrun.harness.ranks import build_trainer
+from twinrun.spec import RunSpec
+
+
+def _digest(tensor):
+    return hashlib.sha256(tensor.detach().float().contiguous().numpy().tobytes()).hexdigest()
+
+
+def _gradient(name, step, shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{name}{step}".encode())))
+
+
+def _shard_of(parameter, whole):
+    if not getattr(parameter, "is_gtp_weight_remat", False):
+        return whole
+    padded = torch.nn.functional.pad(whole, (0, 0, 0, parameter.pad_length))
+    return padded.chunk(parameter.group.size())[parameter.group.rank()]
+
+
+def weights_after_given_gradients(spec, rendezvous, steps=3, shards=1):
+    """Hand the optimizer the same whole gradients in any layout. Digests of each weight, cut into `shards`."""
+    trainer = build_trainer(RunSpec.from_json(spec), rendezvous, {})
+    parameters = weights.named_parameters(trainer.model)
+    for step in range(steps):
+        for name, parameter in parameters.items():
+            shape = weights.whole(parameter, parameter).shape
+            parameter.main_grad.copy_(_shard_of(parameter, _gradient(name, step, shape)))
+        trainer.optimizer.step()
+    return {
+        name: [_digest(rows) for rows in weights.whole(parameter, parameter).chunk(shards)]
+        for name, parameter in parameters.items()
+    }
+
+
+def orthogonalized_shapes(spec, rendezvous):
+    """For rank 0 of the layout: each Muon weight's rows, and the matrices that reach Newton-Schulz."""
+    from emerging_optimizers.orthogonalized_optimizers import muon_utils
+
+    run = RunSpec.from_json(spec)
+    trainer = emulation.one_rank_of(run.flags, run.world_size, pad_for_alignment=run.pad_for_alignment)
+    shapes = []
+    muon_utils.newton_schulz = lambda matrix, *_, **__: shapes.append(list(matrix.shape)) or matrix
+    seen = {}
+    for name, held in emulation.assignments(trainer).items():
+        if hasattr(held.optimizer, "orthogonalize"):
+            held.optimizer.orthogonalize(held.parameter, torch.zeros_like(held.parameter))
+            seen[name] = {"rows": held.parameter.size(0), "matrices": shapes.copy()}
+            shapes.clear()
+    return seen
+
+
+def init_fingerprint(spec, rendezvous):
+    return weights.fingerprint(build_trainer(RunSpec.from_json(spec), rendezvous, {}).model)
+
+
+def imported_from(spec, rendezvous):
+    import megatron.core
+    import megatron.training
+
+    return [megatron.core.__version__, megatron.core.__file__, megatron.training.__file__]
+
+
+def adapt_something_missing(spec, rendezvous):
+    from twinrun.harness.megatron.patching import replace
+
+    replace("megatron.core.utils", "no_such_function", None)
