@@ -15,6 +15,9 @@ from twinrun.errors import InputError, TwinrunError
 COMMANDS = {
     "launch": "train matched arms and give the verdict",
     "audit": "find the weights whose update rule differs between two arms, without training",
+    "diff": "find the first stage and the tensors in which two arms, or two checkpoints, differ",
+    "newton-schulz": "measure what Muon's orthogonalization does to a fused weight and to rounding",
+    "init": "turn your job script or Megatron log into a model config",
     "compare": "give the verdict on runs that you already have",
     "read": "show what twinrun understands of a log",
     "floor": "store the run-to-run noise of reruns, for later comparisons",
