@@ -37,7 +37,7 @@ def test_the_default_is_the_main_job():
 
 def test_an_arm_can_add_change_and_remove_flags_and_have_its_own_code():
     baseline, candidate = arms(
-        *("baseline=gtp2", "arm.code=megatron-0.19.2", "+arm.env.NCCL_ALGO=Ring", "+flags.Weight_Decay=0"),
+        *("baseline=gtp2", "arm.code=megatron-0.19.2", "+arm.env.NCCL_ALGO=Ring"),
         *("+flags.clip_grad=2", "+arm.flags.lr=0.5", "+arm.flags.disable-bias-linear=null"),
     )
     assert (baseline.arm, baseline.code.name, baseline.env) == ("gtp2", "megatron-0.21.0", {})

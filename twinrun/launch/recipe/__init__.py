@@ -1,0 +1,1 @@
+"""Turn a job script or a Megatron log into a model config, for `twinrun init`."""
