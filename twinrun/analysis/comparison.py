@@ -74,6 +74,8 @@ class Comparison:
     paired: bool = field(repr=False)
     varied: Varied = field(repr=False)
     lower_is_better: bool = field(repr=False)
+    runs: tuple[Run, ...] = field(default=(), repr=False, compare=False)
+    """The baseline's, then the candidate's; kept for the plots."""
     floor: Floor | None = field(default=None, repr=False)
     max_runs: int | None = field(default=None, repr=False)
     family_size: int = field(default=1, repr=False)

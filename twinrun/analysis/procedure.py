@@ -95,6 +95,7 @@ def compare(
         paired=paired,
         varied=varied,
         lower_is_better=runs[0].kind != "other",
+        runs=tuple(runs),
         floor=floor,
         max_runs=max_runs,
         settings=settings,

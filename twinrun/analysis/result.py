@@ -4,7 +4,9 @@
 """
 
 import dataclasses
+import importlib.metadata
 import math
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +14,31 @@ from twinrun.analysis.comparison import Comparison, Measurement, Replicate
 from twinrun.analysis.estimate import ALPHA, Estimate
 from twinrun.analysis.onset import first_detectable
 from twinrun.analysis.scale import percent
+from twinrun.analysis.thinning import thinned_curves
 from twinrun.analysis.verdict import runs_to_settle
 from twinrun.store import FORMAT_VERSION
 
 Json = dict[str, Any]
 
 
-def result_json(comparisons: Sequence[Comparison], contrasts: Sequence[Comparison] = ()) -> Json:
-    """The primary comparison comes first."""
+def result_json(
+    comparisons: Sequence[Comparison], contrasts: Sequence[Comparison] = (), *, curves: bool = False
+) -> Json:
+    """The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers."""
     return {
         "format_version": FORMAT_VERSION,
-        "comparisons": [plain(_comparison(comparison)) for comparison in comparisons],
+        "comparisons": [
+            plain(_comparison(each) | ({"curves": thinned_curves(each)} if curves else {}))
+            for each in comparisons
+        ],
         "contrasts": [plain(_comparison(contrast)) for contrast in contrasts],
     }
+
+
+def provenance(command: Sequence[str]) -> Json:
+    """The keys that say how to get a stored result again."""
+    packages = {name: importlib.metadata.version(name) for name in ("twinrun", "numpy", "scipy")}
+    return {"command": ["twinrun", *command], "versions": {**packages, "python": platform.python_version()}}
 
 
 def plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Show a result's JSON in plain words. It imports no statistics, so a stored result shows at once."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -10,23 +9,19 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from twinrun.analysis.wording import amount, between, count, place, plural
+from twinrun.analysis import statements
+from twinrun.analysis.terminal_plot import delta_plot
+from twinrun.analysis.wording import amount, between, printable
 
 Json = Mapping[str, Any]
 
 _STYLES = {"identical": "green", "equivalent": "green", "better": "green", "worse": "red", "diverged": "red"}
-_VARIED = {
-    "rounding": "replicates differ by rounding only",
-    "seed": "replicates differ by seed",
-    "unknown": "what varied between replicates is not recorded",
-}
 _MOST_SETTINGS = 12
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def text(content: object, style: str = "") -> Text:
     """Names come from users' files: neither markup nor escape codes in them may act on the terminal."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(content)), style=style)
+    return Text(printable(content), style=style)
 
 
 def print_line(console: Console, content: str, style: str = "") -> None:
@@ -63,10 +58,13 @@ def print_comparison(comparison: Json, console: Console) -> None:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(overflow="fold")
-    for label, fact in _facts(comparison):
+    for label, fact in [*statements.facts(comparison), *_settings(comparison["settings"])]:
         facts.add_row(text(label), text(fact))
     console.print(Padding(facts, (1, 0, 1, 2), expand=False))
-    for note in [*comparison["notes"], *_corrections(comparison)]:
+    if plot := delta_plot(comparison, console):
+        print_line(console, f"  {plot.title}", "dim")
+        console.print(plot.picture, end="\n\n")
+    for note in statements.notes(comparison):
         print_line(console, note)
     print_warnings(console, comparison["warnings"])
 
@@ -87,105 +85,23 @@ def _print_family(comparisons: Sequence[Json], console: Console) -> None:
         ),
     )
     console.print()
-    for c in comparisons:
-        if c["verdict"] in ("inconclusive", "diverged"):
-            more = f" To settle it: {_runs_needed(c)}." if c["runs_needed"] else ""
-            print_line(console, f"{c['name']}: {c['reason']}{more}")
-    notes = [
-        [
-            f"{c['metric']} over {c['window']['text']}, margin {_margin(c)}; {_VARIED[c['varied']]}.",
-            *c["notes"],
-            *_corrections(c),
-        ]
-        for c in comparisons
-    ]
-    for note in _grouped(comparisons, notes):
+    for reason in statements.open_questions(comparisons):
+        print_line(console, reason)
+    if plot := delta_plot(comparisons[0], console):
+        print_line(console, f"{comparisons[0]['name']}: {plot.title}", "dim")
+        console.print(plot.picture, end="\n\n")
+    for note in statements.family_notes(comparisons):
         print_line(console, note)
-    print_warnings(console, _grouped(comparisons, [c["warnings"] for c in comparisons]))
-
-
-def _grouped(comparisons: Sequence[Json], remarks: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Each remark once, with the comparisons that it is about unless it is about all."""
-    for remark in dict.fromkeys(remark for own in remarks for remark in own):
-        names = [c["name"] for c, own in zip(comparisons, remarks, strict=True) if remark in own]
-        yield remark if len(names) == len(comparisons) else f"{', '.join(names)}: {remark}"
+    print_warnings(console, statements.warnings(comparisons))
 
 
 def _verdict(comparison: Json) -> Text:
     word = text(comparison["verdict"], f"bold {_STYLES.get(comparison['verdict'], 'yellow')}")
-    failed = [guard["name"] for guard in comparison["guards"] if guard["fails"]]
-    return word + text(f", but {' and '.join(failed)} moved", "bold red") if failed else word
+    return word + text(statements.objection(comparison), "bold red")
 
 
-def _facts(c: Json) -> Iterator[tuple[str, str]]:
-    unit, axis, window = c["unit"], c["axis"], c["window"]
-    if c["delta"] is not None:
-        yield "delta", f"{_with_interval(c, unit)} in {c['metric']}"
-    if c["noise_band"]:
-        yield "noise band", f"{between(c['noise_band'], unit)}; the delta is {c['noise_multiple']:.1f}x that"
-        yield "margin", f"{_margin(c)}; the 90 % interval is {between(c['ci90'], unit)}"
-    if axis:
-        stretch = f"{count(window['start'], axis)} to {count(window['end'], axis)} {axis}"
-        yield "window", f"{stretch} ({plural(window['points'], 'point')})"
-        yield "last 10 %", _with_interval(c["last_tenth"], unit)
-    ours, theirs = (sum(run["counted"] for run in c[arm]) for arm in ("baseline", "candidate"))
-    yield (
-        "runs",
-        f"{ours} baseline, {theirs} candidate{', paired' if c['paired'] else ''}; {_VARIED[c['varied']]}",
-    )
-    if c["floor"] and axis:
-        state = "used" if c["floor"]["used"] else "not used"
-        yield "floor", f"{state} ({c['floor']['runs']} runs, {c['floor']['df']:.3g} degrees of freedom)"
-    if c["runs_needed"]:
-        yield "to settle it", _runs_needed(c)
-    if c["lag"] and c["verdict"] in ("better", "worse"):
-        yield "lag", _lag(c["lag"], axis)
-    if c["first_detectable"] is not None:
-        yield "detectable by", place(c["first_detectable"], axis)
-    for guard in c["guards"]:
-        yield guard["name"], f"{_with_interval(guard, '%')}: {guard['status']}"
-    if time := c["step_time"]:
-        seconds = f"{time['baseline_seconds'] * 1e3:,.1f} to {time['candidate_seconds'] * 1e3:,.1f} ms"
-        verdict = time["verdict"] or f"no verdict, as {time['reason']}"
-        yield "step time", f"{seconds}, {_with_interval(time, '%')}: {verdict}"
-    for index, setting in enumerate(c["settings"][:_MOST_SETTINGS]):
-        yield (
-            "" if index else "settings",
-            f"{setting['name']}: {setting['baseline']} -> {setting['candidate']}",
-        )
-    if len(c["settings"]) > _MOST_SETTINGS:
-        yield "", f"and {len(c['settings']) - _MOST_SETTINGS} more, in the JSON"
-
-
-def _with_interval(estimate: Json, unit: str) -> str:
-    delta = amount(estimate["delta"], unit)
-    return f"{delta} (95 % interval {between(estimate['ci'], unit)})" if estimate["ci"] else delta
-
-
-def _margin(comparison: Json) -> str:
-    return f"±{comparison['margin']:g}{' %' if comparison['unit'] == '%' else ''}"
-
-
-def _runs_needed(comparison: Json) -> str:
-    return f"about {comparison['runs_needed']:,} runs an arm, if the delta and the noise are as measured"
-
-
-def _lag(lag: Json, axis: str) -> str:
-    if lag["value"] is None:
-        return f"none, as {lag['reason']}"
-    ends = lag["ci"] if lag["value"] > 0 else lag["ci"][::-1]
-    low, high = ("unbounded" if end is None else count(abs(end), axis) for end in ends)
-    side = "behind" if lag["value"] > 0 else "ahead"
-    return f"the candidate is {count(abs(lag['value']), axis)} {axis} {side} (95 % interval {low} to {high})"
-
-
-def _corrections(comparison: Json) -> Iterator[str]:
-    if comparison["family_size"] > 1:
-        yield f"Verdicts are corrected for {comparison['family_size']} comparisons (Holm); intervals are not."
-    if comparison["runs_needed"] and not comparison["max_runs"]:
-        yield "Add runs once, to a number fixed now. Testing after each new run needs a declared maximum."
-    if comparison["max_runs"] and comparison["tests"]:
-        yield (
-            f"Runs may be added up to {comparison['max_runs']} an arm, so each look tests at "
-            f"{100 * comparison['tests']['level']:.3g} %; intervals are not adjusted."
-        )
+def _settings(settings: Sequence[Json]) -> list[tuple[str, str]]:
+    lines = [f"{each['name']}: {each['baseline']} -> {each['candidate']}" for each in settings]
+    if len(lines) > _MOST_SETTINGS:
+        lines[_MOST_SETTINGS:] = [f"and {len(lines) - _MOST_SETTINGS} more, in the JSON"]
+    return [("" if index else "settings", line) for index, line in enumerate(lines)]

@@ -1,8 +1,15 @@
 """Numbers as they are written in messages and on the terminal."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 MULTIPLIERS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(content: object) -> str:
+    """Spell out the characters that would steer a terminal, end a table's row or break an SVG."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(content))
 
 
 def count(value: float, axis: str) -> str:

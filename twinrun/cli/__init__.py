@@ -19,6 +19,7 @@ COMMANDS = {
     "newton-schulz": "measure what Muon's orthogonalization does to a fused weight and to rounding",
     "init": "turn your job script or Megatron log into a model config",
     "compare": "give the verdict on runs that you already have",
+    "report": "draw an experiment's report.html and report.md again",
     "read": "show what twinrun understands of a log",
     "floor": "store the run-to-run noise of reruns, for later comparisons",
     "plan": "count the runs needed to find an effect or to show a margin",

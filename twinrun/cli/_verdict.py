@@ -13,14 +13,17 @@ from twinrun.analysis.floor import Floor
 from twinrun.analysis.looks import UNDECLARED_LOOK
 from twinrun.analysis.procedure import check_declaration, compare
 from twinrun.analysis.readers import read
-from twinrun.analysis.result import result_json
+from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.run import Run
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
 from twinrun.megatron_output import LOSS
+from twinrun.redaction import redacted
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
+
+_ARMS = ("baseline", "candidate")
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,31 @@ def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
         for name in undecided:
             replicates[name] += 1
 
-    result = result_json(comparisons, contrasts)
-    result["experiment"] = {"name": experiment.name, "command": ["twinrun", "launch", *experiment.command]}
+    result = result_json(comparisons, contrasts, curves=True) | provenance(["launch", *experiment.command])
+    result["experiment"] = {"name": experiment.name}
+    audits = store.read_json(folder.audit)["comparisons"] if folder.audit.exists() else {}
     for planned, entry in zip(experiment.comparisons, result["comparisons"], strict=True):
-        for arm in ("baseline", "candidate"):
+        entry["audit"] = audits.get(planned.name)
+        entry["arms"] = {arm: _arm(getattr(planned, arm)[0], folder) for arm in _ARMS}
+        for arm in _ARMS:
             for run, described in zip(getattr(planned, arm), entry[arm], strict=False):
                 described["id"] = run.id
+    result = redacted(result)
     store.write_json(folder.result, result)
     return Look([], result)
+
+
+def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:
+    """What a reader needs to know of an arm, beyond Megatron's settings."""
+    return {
+        "name": run.arm,
+        "trainer": run.trainer,
+        "ranks": run.ranks,
+        "device": run.device,
+        "world_size": run.world_size,
+        "env": run.env,
+        "versions": folder.run(run.id).manifest().versions,
+    }
 
 
 def _compare(planned: PlannedComparison, folder: ExperimentFolder, replicates: int) -> Comparison:

@@ -2,14 +2,20 @@
 
 import argparse
 import sys
+from pathlib import Path
 
+from twinrun import store
+from twinrun.analysis.comparison import Comparison
 from twinrun.analysis.floor import Floor
 from twinrun.analysis.procedure import compare
-from twinrun.analysis.result import result_json
+from twinrun.analysis.report import PAGE, write_report
+from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.terminal import print_result
 from twinrun.cli._analysis import add_json_argument, add_varied_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
+from twinrun.errors import InputError
+from twinrun.redaction import redacted
 
 REQUIREMENT_FAILED = 1
 
@@ -42,10 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--require", choices=["equivalent", "not-worse"], help="exit with status 1 unless this is shown"
     )
+    parser.add_argument(
+        "--report", type=Path, metavar="DIR", help="write report.html, report.md and result.json there"
+    )
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.report:
+        _prepare(arguments.report)
     floor = None if arguments.floor is None else Floor.load(arguments.floor)
     comparison = compare(
         read_arm(arguments.baseline, arguments),
@@ -60,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         interleaved=arguments.interleaved,
     )
     met = arguments.require is None or comparison.meets(arguments.require)
-    (print_json if arguments.json else print_result)(result_json([comparison]))
+    _show(comparison, arguments)
     if met:
         return 0
     guards = "".join(f", and the guard {name} moved" for name in comparison.failed_guards)
@@ -68,3 +79,40 @@ def run(arguments: argparse.Namespace) -> int:
         f"--require {arguments.require} failed: the verdict is {comparison.verdict}{guards}.", file=sys.stderr
     )
     return REQUIREMENT_FAILED
+
+
+def _prepare(folder: Path) -> None:
+    """Before the logs are read, which can take minutes."""
+    if store.ExperimentFolder(folder).plan.exists():
+        raise InputError(
+            f"--report {folder} would replace an experiment's own result. Choose another folder."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--report needs a folder, and {folder} cannot be one: {error.strerror}.") from None
+
+
+def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        print_json(result_json([comparison]))
+        if not arguments.report:
+            return
+    result = result_json([comparison], curves=True)
+    if not arguments.json:
+        print_result(result)
+    if arguments.report:
+        shared = redacted(result | provenance(_command(arguments)))
+        store.write_json(store.ExperimentFolder(arguments.report).result, shared)
+        write_report(shared, arguments.report)
+        print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
+
+
+def _command(arguments: argparse.Namespace) -> list[str]:
+    """The words that give this result again."""
+    words = ["compare", "-a", *arguments.baseline, "-b", *arguments.candidate]
+    unused = {"baseline", "candidate", "json", "report", "margin" if arguments.margin_abs else ""}
+    for name, value in vars(arguments).items():
+        if name not in unused and value is not None and value is not False:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words

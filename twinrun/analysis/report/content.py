@@ -1,0 +1,176 @@
+"""What both reports say, as plain text. Each format escapes it in its own way."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+
+from twinrun.analysis import statements
+from twinrun.analysis.statements import Json
+from twinrun.analysis.wording import amount, between, count, place, plural
+
+ARMS = ("baseline", "candidate")
+SYMBOLS = {
+    "identical": "≡",
+    "equivalent": "=",
+    "better": "▼",
+    "worse": "▲",
+    "lower": "▼",
+    "higher": "▲",
+    "inconclusive": "?",
+    "diverged": "✕",
+}
+_TONES = {"identical": "good", "equivalent": "good", "better": "good", "worse": "bad", "diverged": "bad"}
+_CLAIMS = {
+    "identical": "is identical to",
+    "equivalent": "is equivalent to",
+    "better": "is better than",
+    "worse": "is worse than",
+    "lower": "is lower than",
+    "higher": "is higher than",
+}
+_NOT_SET = "(not set)"
+
+
+def everything(result: Json) -> list[Json]:
+    return [*result["comparisons"], *result["contrasts"]]
+
+
+def title(result: Json) -> str:
+    return str((result.get("experiment") or result["comparisons"][0])["name"])
+
+
+def tone(c: Json) -> str:
+    return "bad" if statements.objection(c) else _TONES.get(c["verdict"], "open")
+
+
+def verdict(c: Json) -> str:
+    return f"{c['verdict']}{statements.objection(c)}"
+
+
+def arm_name(c: Json, arm: str) -> str:
+    return str(c["arms"][arm]["name"]) if "arms" in c else f"the {arm}"
+
+
+def arm_label(c: Json, arm: str) -> str:
+    return f"{arm} ({arm_name(c, arm)})" if "arms" in c else arm
+
+
+def matchup(c: Json) -> str:
+    return f"{arm_name(c, 'candidate')} against {arm_name(c, 'baseline')}" if "arms" in c else ""
+
+
+def headline(result: Json) -> str:
+    """The verdict in a sentence."""
+    comparisons = everything(result)
+    if len(comparisons) == 1:
+        return claim(comparisons[0])
+    tally = [f"{number} {word}" for word, number in Counter(c["verdict"] for c in comparisons).items()]
+    moved = sum(bool(statements.objection(c)) for c in comparisons)
+    guards = f"; a guard moved in {moved}" if moved else ""
+    return f"{plural(len(comparisons), 'comparison')}: {', '.join(tally)}{guards}."
+
+
+def claim(c: Json) -> str:
+    baseline, candidate = (arm_name(c, arm) for arm in ARMS)
+    if c["verdict"] == "diverged":
+        lost = Counter(
+            arm for arm in ARMS for run in c[arm] for each in c["diverged"] if each["run"] == run["name"]
+        )
+        which = " and ".join(f"{lost[arm]} of {plural(len(c[arm]), f'{arm} run')}" for arm in lost)
+        return f"{which} diverged, so the arms cannot be compared."
+    if c["verdict"] == "inconclusive":
+        start = f"These runs cannot tell whether {candidate} differs from {baseline}"
+    else:
+        start = f"{candidate if 'arms' in c else 'The candidate'} {_CLAIMS[c['verdict']]} {baseline}"
+    size = "" if c["verdict"] == "identical" else f": {amount(c['delta'], c['unit'])}"
+    return f"{start}{size} in {c['metric']}{statements.objection(c)}."
+
+
+def numbers(c: Json) -> dict[str, str]:
+    """One row of the table of verdicts, by heading."""
+    lag = c["lag"]["value"] if statements.has_lag(c) else None
+    return {
+        "Delta": "" if c["delta"] is None else amount(c["delta"], c["unit"]),
+        "95 % interval": between(c["ci"], c["unit"]) if c["ci"] else "",
+        "Delta / noise": "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}x",
+        "Lag": f"{count(abs(lag), c['axis'])} {c['axis']} {'behind' if lag > 0 else 'ahead'}" if lag else "",
+    }
+
+
+def differences(c: Json) -> list[tuple[str, str, str]]:
+    """A name and its value in each arm: first the code and the environment, then the settings."""
+    rows = []
+    if "arms" in c:
+        ours, theirs = (
+            {"world size": str(arm["world_size"]), **arm["versions"]}
+            | {f"${name}": value for name, value in arm["env"].items()}
+            for arm in (c["arms"][arm] for arm in ARMS)
+        )
+        both = ((name, ours.get(name, _NOT_SET), theirs.get(name, _NOT_SET)) for name in ours | theirs)
+        rows = [row for row in both if row[1] != row[2]]
+    named = {name.replace(" ", "_") for name, _, _ in rows}
+    return rows + [
+        (each["name"], each["baseline"], each["candidate"])
+        for each in c["settings"]
+        if each["name"] not in named
+    ]
+
+
+def setup(c: Json) -> str:
+    if "arms" not in c:
+        return ""
+    arm = c["arms"]["baseline"]
+    code = dict.fromkeys(c["arms"][each]["versions"].get("megatron", "") for each in reversed(ARMS))
+    parts = [" against ".join(code), f"trainer={arm['trainer']}", f"ranks={arm['ranks']}", arm["device"]]
+    return ", ".join(filter(None, parts))
+
+
+def audit_summary(c: Json) -> str | None:
+    """None where no audit was asked for. One that could not be made must not read as a clean one."""
+    if not (audit := c.get("audit")):
+        return None
+    if audit["findings"]:
+        return f"The update rules differ: {plural(len(audit['findings']), 'finding')}."
+    if audit.get("parameters_compared") == 0:
+        return "The audit could not be made."
+    return "No findings in the update rules. That does not show that the arms train alike."
+
+
+def findings(c: Json) -> list[tuple[str, ...]]:
+    listed = c["audit"]["findings"] if c.get("audit") else []
+    return [tuple(str(each[key]) for key in ("parameter", "rule", *ARMS)) for each in listed]
+
+
+def runs(c: Json) -> list[tuple[str, str, str]]:
+    """Each run's name, its arm, and its mean in the window or why it has none."""
+    causes = {each["run"]: f"{each['cause']} at {place(each['step'], 'steps')}" for each in c["diverged"]}
+
+    def outcome(run: Json) -> str:
+        if run["window_mean"] is None:
+            return causes.get(run["name"], "not measured")
+        return f"{run['window_mean']:.7g}{'' if run['counted'] else ', not counted: it repeats another run'}"
+
+    return [
+        (f"{run['name']} ({run['id']})" if "id" in run else run["name"], arm, outcome(run))
+        for arm in ARMS
+        for run in c[arm]
+    ]
+
+
+def command(result: Json) -> str:
+    return shlex.join(result.get("command", []))
+
+
+def versions(result: Json) -> dict[str, str]:
+    """Of what trained the runs, and of what analysed them."""
+    arms = [c["arms"][arm] for c in result["comparisons"] if "arms" in c for arm in ARMS]
+    stages = {
+        "Trained with": _merged([arm["versions"] for arm in arms]),
+        "Analysed with": _merged([result.get("versions", {})]),
+    }
+    return {stage: listed for stage, listed in stages.items() if listed}
+
+
+def _merged(sets: Sequence[Json]) -> str:
+    pairs = dict.fromkeys((name, version) for each in sets for name, version in each.items())
+    return ", ".join(sorted(v if v.startswith(name) else f"{name} {v}" for name, v in pairs))
