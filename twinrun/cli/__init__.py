@@ -20,6 +20,7 @@ COMMANDS = {
     "init": "turn your job script or Megatron log into a model config",
     "compare": "give the verdict on runs that you already have",
     "report": "draw an experiment's report.html and report.md again",
+    "sync": "send a finished experiment to W&B",
     "read": "show what twinrun understands of a log",
     "floor": "store the run-to-run noise of reruns, for later comparisons",
     "plan": "count the runs needed to find an effect or to show a margin",

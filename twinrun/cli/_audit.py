@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from twinrun.analysis.tensors.rules import compare_rules
+from twinrun.analysis.tensors.terminal import print_not_checked
 from twinrun.analysis.terminal import print_line, print_table
 from twinrun.analysis.wording import plural
 from twinrun.errors import InputError, RunFailedError
@@ -91,12 +92,6 @@ def print_audit(console: Console, result: Mapping[str, Any], *, brief: bool = Fa
             print_line(console, note)
     if not brief or not result["parameters_compared"]:
         print_not_checked(console, result["not_checked"])
-
-
-def print_not_checked(console: Console, gaps: Sequence[str]) -> None:
-    print_line(console, "Not checked:", "bold")
-    for gap in gaps:
-        print_line(console, f"- {gap}")
 
 
 def _print_findings(console: Console, result: Mapping[str, Any]) -> None:

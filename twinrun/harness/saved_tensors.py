@@ -3,16 +3,20 @@
 `python -m twinrun.harness.saved_tensors DIR` prints the fingerprint of the model's weights.
 """
 
+import contextlib
 import hashlib
+import io
 import pickle
 import sys
-import warnings
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from twinrun.errors import InputError
 from twinrun.spec import digest_of
@@ -32,22 +36,41 @@ _DESCRIPTIONS = {
     "torch.serialization": {"_get_layout"},
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
 }
+_LONGEST_REASON = 200
 _NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state")
 
 
 class _Ignored:
-    """Stands for any other class that an index names, such as the save plans that Megatron appends."""
+    """Stands for any other class that a pickle names, such as the save plans that Megatron appends."""
+
+    state: Any = None
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
-    def __setstate__(self, _: Any) -> None: ...
+    def __setitem__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    """The index is a pickle, which could otherwise call any function."""
+class _InertUnpickler(pickle.Unpickler):
+    """A checkpoint's index and arguments are pickles, which could otherwise call any function."""
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(module, name) if name in _DESCRIPTIONS.get(module, ()) else _Ignored
+
+    def persistent_load(self, _: Any) -> None: ...
+
+
+class _Filler(dcp.DefaultLoadPlanner):
+    """Has torch's reader copy the saved chunks into one tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def lookup_tensor(self, index: Any) -> torch.Tensor:
+        return self._tensor
 
 
 class SavedTensors(dcp.FileSystemReader):
@@ -55,31 +78,61 @@ class SavedTensors(dcp.FileSystemReader):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        try:
+        self.folder = folder
+        with self._readable():
             with (folder / ".metadata").open("rb") as file:
-                self._index: Metadata = _IndexUnpickler(file).load()
+                index: Metadata = _InertUnpickler(file).load()
             self.described = {
                 key: entry
-                for key, entry in sorted(self._index.state_dict_metadata.items())
+                for key, entry in sorted(index.state_dict_metadata.items())
                 if isinstance(entry, TensorStorageMetadata)
             }
-        except Exception as error:
-            raise InputError(f"{folder} is not a readable torch_dist checkpoint: {error}") from None
-
-    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
-        return self._index
+            self.set_up_storage_reader(index, is_coordinator=True)
 
     def weight_keys(self) -> list[str]:
         return [
             key for key in self.described if not key.startswith(_NOT_WEIGHTS) and "_extra_state" not in key
         ]
 
-    def tensor(self, key: str) -> torch.Tensor:
+    def tensor(self, key: str, layer: int | None = None) -> torch.Tensor:
+        """The whole tensor, or one entry of its first axis."""
         entry = self.described[key]
-        loaded = {key: torch.zeros(entry.size, dtype=entry.properties.dtype)}
-        with warnings.catch_warnings(action="ignore"):
-            dcp.load(loaded, storage_reader=self, no_dist=True)
-        return loaded[key]
+        with self._readable():
+            offsets, sizes = [0] * len(entry.size), list(entry.size)
+            if layer is not None:
+                offsets[0], sizes[0] = layer, 1
+            wanted = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+            tensor = torch.zeros(sizes, dtype=entry.properties.dtype)
+            plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, entry, [wanted]))
+            self.read_data(plan, _Filler(tensor)).wait()
+        return tensor if layer is None else tensor[0]
+
+    def arguments(self) -> dict[str, Any]:
+        """Megatron's arguments and `iteration`, as far as they were saved. Only plain values are whole."""
+        try:
+            with zipfile.ZipFile(io.BytesIO(self._common_state())) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                common = _InertUnpickler(archive.open(name)).load()
+            common = common[0] if isinstance(common, list) else common
+            return {**common["args"].state, "iteration": common.get("iteration")}
+        except Exception:
+            return {}
+
+    def _common_state(self) -> bytes:
+        for index, place in self.storage_data.items():
+            if index.fqn.startswith("common_state/"):
+                with (self.folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    return file.read(place.length)
+        return (self.folder / "common.pt").read_bytes()
+
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:_LONGEST_REASON]
+            raise InputError(f"{self.folder} is not a readable torch_dist checkpoint: {reason}") from None
 
 
 def fingerprint(folder: Path) -> str:

@@ -71,6 +71,12 @@ class Trainer:
             self.arguments.train_iters or self.arguments.train_samples // self.arguments.global_batch_size
         )
 
+    @property
+    def shards_its_optimizer(self) -> bool:
+        """If so, a rank's gradients are reduced only where it updates the weights."""
+        layer_wise = getattr(self.arguments, "use_layer_wise_distributed_optimizer", False)
+        return bool(self.arguments.use_distributed_optimizer or layer_wise)
+
     def share_of(self, batch: torch.Tensor) -> torch.Tensor:
         """The rows of a global batch that this rank trains on. GTP ranks each take their own."""
         return batch.chunk(parallel_state.get_data_parallel_world_size())[

@@ -1,0 +1,142 @@
+"""Compare two saved models of any layouts, one tensor at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from twinrun.analysis.tensors import signatures
+from twinrun.analysis.tensors.distance import Pair, block_of_rows, ratio_of_norms
+from twinrun.analysis.tensors.names import grouped
+from twinrun.analysis.tensors.section import LEAST_TOLERANCE, VOCABULARY, Compared
+from twinrun.analysis.tensors.stages import findings, summary
+from twinrun.errors import InputError
+from twinrun.trace import PART, Section, qkv_rows
+
+_VALUES_AT_ONCE = 1 << 22
+_SAVED = Section(0, "state")
+
+
+class Saved(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+    arguments: dict[str, Any]
+    has_flat_optimizer_state: bool
+
+    def read(self, name: str) -> np.ndarray: ...
+
+
+def compare_checkpoints(baseline: Saved, candidate: Saved) -> dict[str, Any]:
+    blocks = _check_same_model(baseline, candidate)
+    compared, unmatched = [], []
+    kept_rows: dict[str, list[np.ndarray | slice]] = {}
+    for name in (name for name in baseline.shapes if name in candidate.shapes):
+        old, new = (np.atleast_1d(saved.read(name)) for saved in (baseline, candidate))
+        weight = name.partition(PART)[0]
+        if name == weight:
+            kept_rows[name] = _matching_rows(name, old, new)
+        elif any(saved.shapes[name] != saved.shapes.get(weight) for saved in (baseline, candidate)):
+            unmatched.append(name)
+            continue
+        compared.append(_compared(name, old[kept_rows[weight][0]], new[kept_rows[weight][1]], blocks))
+    unmatched += sorted(baseline.shapes.keys() ^ candidate.shapes.keys())
+    differing = sorted(
+        (each for each in compared if each.differs), key=lambda each: (PART in each.name, -each.distance)
+    )
+    return {
+        "stage": "state" if differing else None,
+        "findings": [finding for each in differing for finding in findings(each)],
+        "following": [],
+        "stages": [summary("state", compared)],
+        "method": "Saved tensors, without their padding. The weights that differ most come first.",
+        "not_checked": list(_gaps(baseline, candidate, unmatched, blocks)),
+    }
+
+
+def _check_same_model(baseline: Saved, candidate: Saved) -> Mapping[str, int]:
+    """Returns the rows of each QKV block, where the checkpoints say."""
+    for name in sorted({**baseline.shapes, **candidate.shapes}):
+        old, new = baseline.shapes.get(name), candidate.shapes.get(name)
+        if PART not in name and (old is None or new is None or old[1:] != new[1:]):
+            raise _other_model(name, old or "missing", new or "missing")
+    known = [qkv_rows(saved.arguments) for saved in (baseline, candidate) if "kv_channels" in saved.arguments]
+    if known and known[0] != known[-1]:
+        raise _other_model("a query group", *known)
+    return known[0] if known else {}
+
+
+def _other_model(name: str, old: object, new: object) -> InputError:
+    return InputError(
+        f"These are checkpoints of different models: {name} is {old} in the first and {new} in the second."
+    )
+
+
+def _matching_rows(name: str, old: np.ndarray, new: np.ndarray) -> list[np.ndarray | slice]:
+    """GTP saves its padding, as rows of zeros. A vocabulary's own padding comes last."""
+    if len(old) == len(new):
+        return [slice(None)] * 2
+    used = [np.flatnonzero(each.reshape(len(each), -1).any(axis=1)) for each in (old, new)]
+    if len(used[0]) == len(used[1]) > 0 and old.ndim > 1:
+        return [*used]
+    common = min(len(old), len(new))
+    if name in VOCABULARY or (old.ndim > 1 and not old[common:].any() and not new[common:].any()):
+        return [slice(common)] * 2
+    raise _other_model(name, old.shape, new.shape)
+
+
+def _compared(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, int]) -> Compared:
+    old, new = old.reshape(len(old), -1), new.reshape(len(new), -1)
+    # A few rows at a time, since an embedding in float64 may not fit in memory.
+    parts = math.ceil(old.size / _VALUES_AT_ONCE) or 1
+    with np.errstate(all="ignore"):
+        squares = np.hstack(
+            [
+                [np.square(rows.astype(np.float64) - others).sum(1), np.square(rows, dtype=np.float64).sum(1)]
+                for rows, others in zip(np.array_split(old, parts), np.array_split(new, parts), strict=True)
+            ]
+        )
+    distance = ratio_of_norms(*np.sqrt(squares.sum(1)))
+    by_block = {
+        block: ratio_of_norms(*np.sqrt(squares[:, rows].sum(1)))
+        for block, rows in block_of_rows(name, np.arange(len(old)), blocks).items()
+    }
+    differs = distance > LEAST_TOLERANCE
+    return Compared(
+        section=_SAVED,
+        name=name,
+        distance=distance,
+        tolerance=LEAST_TOLERANCE,
+        differs=differs,
+        is_bitwise_equal=distance == 0,
+        blocks={block: size for block, size in by_block.items() if size > LEAST_TOLERANCE},
+        signatures=tuple(_signatures(old, new, distance)) if differs else (),
+    )
+
+
+def _signatures(old: np.ndarray, new: np.ndarray, distance: float) -> Iterator[str]:
+    if old.size <= _VALUES_AT_ONCE:
+        yield from signatures.of_values(Pair.of_wholes(old, new, old.shape), {})
+    yield from signatures.of_rows(old, new, distance)
+
+
+def _gaps(
+    baseline: Saved, candidate: Saved, unmatched: list[str], blocks: Mapping[str, int]
+) -> Iterator[str]:
+    yield (
+        "The stage at which a difference arose, and whether it exceeds rounding, which training amplifies. "
+        "`twinrun diff` with overrides tells both."
+    )
+    steps = [saved.arguments.get("iteration") for saved in (baseline, candidate)]
+    if steps[0] != steps[1]:
+        yield f"The same step: the first checkpoint is of step {steps[0]}, and the second of step {steps[1]}."
+    if baseline.has_flat_optimizer_state or candidate.has_flat_optimizer_state:
+        yield "The distributed optimizer's flat buffers. Save with --dist-ckpt-optim-fully-reshardable."
+    if unmatched:
+        kinds = sorted({name.partition(PART)[2] for name in unmatched})
+        yield f"Optimizer state that is not saved alike in both: {', '.join(kinds)}."
+    resized = [name for name in VOCABULARY if baseline.shapes.get(name) != candidate.shapes.get(name)]
+    if resized:
+        yield f"The rows of {', '.join(grouped(resized))} that only one checkpoint has."
+    if not blocks:
+        yield "The q, k and v blocks, since the checkpoints hold no arguments."
+    yield "Random number state, the learning-rate schedule and the data position."

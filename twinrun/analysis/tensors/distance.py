@@ -1,0 +1,87 @@
+"""How far one tensor lies from the baseline's, as a whole and block by block."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun.trace import Piece
+
+EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The candidate's values from all its ranks, replicas included, beside the baseline's."""
+
+    baseline: np.ndarray
+    candidate: np.ndarray
+    positions: np.ndarray
+    shards: np.ndarray
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, whole: np.ndarray, pieces: list[Piece]) -> "Pair":
+        """Rows that only the candidate's vocabulary has are left out."""
+        positions = np.concatenate([piece.positions for piece in pieces])
+        values = np.concatenate([piece.values for piece in pieces])
+        shards = np.repeat([piece.shard for piece in pieces], [piece.values.size for piece in pieces])
+        known = positions < whole.size
+        return cls(
+            whole[positions[known]].astype(np.float64),
+            values[known].astype(np.float64),
+            positions[known],
+            shards[known],
+            pieces[0].shape,
+        )
+
+    @classmethod
+    def of_wholes(cls, baseline: np.ndarray, candidate: np.ndarray, shape: tuple[int, ...]) -> "Pair":
+        old, new = (np.asarray(each, np.float64).ravel() for each in (baseline, candidate))
+        return cls(old, new, np.arange(old.size), np.zeros(old.size, np.int8), shape)
+
+    @property
+    def is_bitwise_equal(self) -> bool:
+        return np.array_equal(self.baseline, self.candidate)
+
+    def distance(self, among: np.ndarray | slice = slice(None)) -> float:
+        return relative_difference(self.baseline[among], self.candidate[among])
+
+    def by_block(self, name: str, qkv_rows: Mapping[str, int]) -> dict[str, float]:
+        blocks = block_of_rows(name, self.positions // math.prod(self.shape[1:]), qkv_rows)
+        return {block: self.distance(among) for block, among in blocks.items()}
+
+    def by_shard(self) -> dict[str, float]:
+        return {f"shard {shard}": self.distance(self.shards == shard) for shard in np.unique(self.shards)}
+
+
+def block_of_rows(name: str, rows: np.ndarray, qkv_rows: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """A mask of `rows` for each block of a fused QKV tensor, which has q, k and v for each group in turn."""
+    if not (qkv_rows and re.search(r"\.linear_qkv\.(weight|bias)", name)):
+        return {}
+    blocks = np.repeat(np.arange(len(qkv_rows)), list(qkv_rows.values()))
+    block_of = blocks[rows % blocks.size]
+    return {block: block_of == index for index, block in enumerate(qkv_rows)}
+
+
+def relative_difference(baseline: np.ndarray, candidate: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return ratio_of_norms(norm(candidate - baseline), norm(baseline))
+
+
+def ratio_of_norms(difference: float, baseline: float) -> float:
+    """Infinite against a baseline of zeros, or with a NaN."""
+    if difference == 0:
+        return 0.0
+    return float(difference / baseline) if baseline > 0 and math.isfinite(difference) else math.inf
+
+
+def norm(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).sum())
+
+
+def replica_spread(pieces: list[Piece], whole: np.ndarray) -> float:
+    """How far the ranks' copies of the same values lie apart. `whole` is made of these pieces."""
+    return Pair.of(whole, pieces).distance()

@@ -1,0 +1,179 @@
+"""Compare the tensors of one stage of one step."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from twinrun.analysis.tensors import signatures
+from twinrun.analysis.tensors.distance import EPSILON, Pair, norm, replica_spread
+from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.errors import InputError
+from twinrun.trace import LOSS, MASTER, PART, TOKEN_LOSSES, Piece, Section, Trace, whole
+
+LEAST_TOLERANCE = 1e-5
+VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
+_MOST_SHARDS_LISTED = 8
+# Two draws of n normal values have spreads within about 1/sqrt(n) of each other.
+_SPREAD_SIGMAS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compared:
+    section: Section
+    name: str
+    distance: float
+    tolerance: float = 0.0
+    differs: bool = True
+    is_bitwise_equal: bool = False
+    blocks: dict[str, float] = field(default_factory=dict)
+    """Those that differ."""
+    signatures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arms:
+    baseline: Trace
+    candidate: Trace
+    noise: Noise
+    facts: Mapping[str, Any]
+    """About the candidate's model and layout."""
+    is_drawn_alike: bool
+    """Whether one seed should give both arms the same initial weights."""
+
+
+class SectionComparison:
+    def __init__(self, arms: Arms, section: Section) -> None:
+        self._arms, self._section = arms, section
+        self._baseline = arms.baseline.read(section._replace(resumed=False))
+        self._candidate = arms.candidate.read(section)
+        # An update is measured against the weight that it moves and the gradient that makes it.
+        is_update = section.stage == "update"
+        self._weights = arms.baseline.read(section._replace(stage="state")) if is_update else {}
+        self._gradients = arms.baseline.read(section._replace(stage="clip")) if is_update else {}
+
+    def __iter__(self) -> Iterator[Compared]:
+        for name in {**self._baseline, **self._candidate}:
+            if name in self._baseline and name in self._candidate:
+                yield self._compared(name, self._baseline[name], self._candidate[name])
+            elif self._must_be_in_both(name):
+                yield self._unlike(
+                    name, f"only the {'baseline' if name in self._baseline else 'candidate'} has it"
+                )
+
+    def _must_be_in_both(self, name: str) -> bool:
+        # Modules, and what an optimizer keeps, may go by other names in another implementation.
+        stage = self._section.stage
+        return stage not in ("forward", "clip") and (
+            PART not in name or (self._section.resumed and self._was_saved(name))
+        )
+
+    def _was_saved(self, name: str) -> bool:
+        return name not in self._candidate and name in self._arms.candidate.read(
+            self._section._replace(resumed=False)
+        )
+
+    def _compared(self, name: str, old: list[Piece], new: list[Piece]) -> Compared:
+        expected, stage = whole(old), self._section.stage
+        if not np.isfinite(expected).all():
+            raise InputError(
+                f"The baseline is not finite at step {self._section.step} ({stage}: {name}), so there "
+                "is nothing to compare with. Check its learning rate, and under fp16 its initial-loss-scale."
+            )
+        first_axis = int(name.partition(PART)[0] in VOCABULARY)
+        if old[0].shape[first_axis:] != new[0].shape[first_axis:]:
+            return self._unlike(name, f"its shape is {new[0].shape}, and {old[0].shape} in the baseline")
+        pair = Pair.of(expected, new)
+        if stage == "init" and not self._arms.is_drawn_alike:
+            return self._by_spread(name, expected, new)
+        least = self._least_tolerance(name, expected, old[0].dtype)
+        tolerance = max(least, self._arms.noise.tolerance(self._section, name))
+        blocks = {
+            block: distance
+            for block, distance in pair.by_block(name, self._arms.facts["qkv_rows"]).items()
+            if distance > max(least, self._arms.noise.tolerance(self._section, name, block))
+        }
+        is_narrower = stage != "forward" and EPSILON.get(new[0].dtype, 0) > EPSILON.get(old[0].dtype, 1)
+        result = Compared(
+            section=self._section,
+            name=name,
+            distance=pair.distance(),
+            tolerance=tolerance,
+            differs=pair.distance() > tolerance or bool(blocks) or is_narrower,
+            is_bitwise_equal=pair.is_bitwise_equal and not is_narrower,
+        )
+        if not result.differs:
+            return result
+        found = [f"kept in {new[0].dtype}, and in {old[0].dtype} by the baseline"] if is_narrower else []
+        found += self._signatures(name, pair)
+        for role, pieces in (("its", new), ("the baseline's", old)):
+            if stage not in ("batch", "forward") and replica_spread(pieces, whole(pieces)) > tolerance:
+                found.append(f"{role} replicas disagree")
+        return replace(result, blocks={**blocks, **_telling_shards(pair, tolerance)}, signatures=tuple(found))
+
+    def _least_tolerance(self, name: str, expected: np.ndarray, dtype: str) -> float:
+        stage = self._section.stage
+        if stage == "batch":
+            return 0.0
+        least = LEAST_TOLERANCE if stage == "init" else max(LEAST_TOLERANCE, EPSILON.get(dtype, 0) / 2)
+        if name == LOSS:
+            # Three reruns say little about one number, but a mean errs no more than its terms do.
+            return max(least, self._arms.noise.tolerance(self._section, TOKEN_LOSSES))
+        if stage == "clip":
+            # Each layout sums the norm in its own order, which no rerun of the baseline imitates.
+            largest = max(math.prod(pieces[0].shape) for pieces in self._baseline.values())
+            return max(least, EPSILON["float32"] * math.sqrt(largest))
+        if stage == "update" and expected.any():
+            # A weight moves in steps of its own last bit.
+            weight = self._weights.get(f"{name}{PART}{MASTER}") or self._weights[name]
+            return max(least, EPSILON["float32"] * norm(whole(weight)) / norm(expected))
+        return least
+
+    def _signatures(self, name: str, pair: Pair) -> Iterator[str]:
+        stage = self._section.stage
+        if stage == "batch":
+            yield from signatures.of_batch(name, pair)
+            return
+        yield from (found := list(signatures.of_values(pair, self._arms.facts["degrees"])))
+        if stage == "gradient" and not found:
+            yield from signatures.of_gradient(pair)
+        if stage == "init":
+            yield from signatures.of_init(pair)
+        if stage == "update":
+            yield from signatures.of_update(pair, whole(self._gradients[name]))
+
+    def _by_spread(self, name: str, expected: np.ndarray, new: list[Piece]) -> Compared:
+        """Other draws of one distribution still agree in size, and from rank to rank."""
+        drawn = whole(new)
+        if spread := replica_spread(new, drawn):
+            return Compared(
+                section=self._section, name=name, distance=spread, signatures=("its replicas disagree",)
+            )
+        old_size, new_size = (np.array([norm(each) / math.sqrt(each.size)]) for each in (expected, drawn))
+        distance = Pair.of_wholes(old_size, new_size, (1,)).distance()
+        tolerance = _SPREAD_SIGMAS / math.sqrt(drawn.size)
+        return Compared(
+            section=self._section,
+            name=name,
+            distance=distance,
+            tolerance=tolerance,
+            differs=distance > tolerance,
+            is_bitwise_equal=np.array_equal(expected, drawn),
+            signatures=(f"drawn with a spread of {new_size[0]:.3g}, and {old_size[0]:.3g} in the baseline",),
+        )
+
+    def _unlike(self, name: str, how: str) -> Compared:
+        return Compared(section=self._section, name=name, distance=math.inf, signatures=(how,))
+
+
+def _telling_shards(pair: Pair, tolerance: float) -> dict[str, float]:
+    """The shards that differ, unless there are many and all do."""
+    shards = pair.by_shard()
+    differing = {shard: distance for shard, distance in shards.items() if distance > tolerance}
+    return (
+        differing
+        if len(shards) > 1 and (len(differing) < len(shards) or len(shards) <= _MOST_SHARDS_LISTED)
+        else {}
+    )

@@ -1,0 +1,150 @@
+"""Find the first stage at which two recorded runs differ, and the tensors that do."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from twinrun.analysis.tensors.names import grouped
+from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
+from twinrun.trace import MASTER, PART, STAGES, Section, Stage
+
+# Beyond this, reruns lie so far apart that a real fault could pass.
+_BLIND_TOLERANCE = 0.25
+_MINOR_SHARE = 0.1
+
+
+def sections(steps: int) -> list[Section]:
+    return [
+        Section(0, "init"),
+        *(Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]),
+    ]
+
+
+def compare_stages(arms: Arms, steps: int) -> dict[str, Any]:
+    resumes = [Section(step, "state", resumed=True) for step in range(1, steps)]
+    by_stage: dict[Stage, list[Compared]] = {stage: [] for stage in STAGES}
+    for section in [*sections(steps), *filter(arms.candidate.has, resumes)]:
+        by_stage[section.stage] += SectionComparison(arms, section)
+    _blame_state(by_stage)
+    first = next((stage for stage in STAGES if any(each.differs for each in by_stage[stage])), None)
+    named, following = _causes(_earliest(by_stage[first])) if first else ([], [])
+    return {
+        "stage": first,
+        "findings": [finding for each in named for finding in findings(each)],
+        "following": [each.name for each in following],
+        "stages": [summary(stage, compared) for stage, compared in by_stage.items()],
+        "not_checked": [gap for stage, compared in by_stage.items() for gap in _blind_spots(stage, compared)],
+    }
+
+
+def _blame_state(by_stage: dict[Stage, list[Compared]]) -> None:
+    """A fault in what is kept between steps would otherwise be taken for one of the update after it."""
+    rounded = {
+        each.name.removesuffix(f"{PART}{MASTER}")
+        for each in by_stage["state"]
+        if each.differs and "rounded to bf16" in each.signatures
+    }
+    lost = {
+        each.name.partition(PART)[0]: each.section.step
+        for each in reversed(by_stage["state"])
+        if each.differs and each.section.resumed
+    }
+    by_stage["update"] = [
+        each
+        for each in by_stage["update"]
+        if not each.differs
+        or (
+            each.name not in rounded
+            and each.section.step <= lost.get(each.name, lost.get("iteration", math.inf))
+        )
+    ]
+
+
+def _earliest(compared: Sequence[Compared]) -> list[Compared]:
+    """Each tensor that differs, at the first step where it does."""
+    first: dict[str, Compared] = {}
+    for each in sorted(compared, key=lambda each: (each.section.step, each.section.resumed)):
+        if each.differs:
+            first.setdefault(each.name, each)
+    order = {name: index for index, name in enumerate(dict.fromkeys(each.name for each in compared))}
+    return sorted(first.values(), key=lambda each: order[each.name])
+
+
+def _causes(differing: list[Compared]) -> tuple[list[Compared], list[Compared]]:
+    """Split the tensors of a stage into those to name and those that only follow from them."""
+    stage = differing[0].section.stage
+    if stage == "forward":
+        return differing[:1], differing[1:]
+    if stage != "gradient":
+        return differing, []
+    # A wrong gradient flows back into all that comes before it in the model, and thins out as it goes.
+    least = _MINOR_SHARE * max(each.distance for each in differing)
+    last = max(index for index, each in enumerate(differing) if each.distance >= least)
+    is_minor = [index < last and each.distance < least < math.inf for index, each in enumerate(differing)]
+    return (
+        [each for each, minor in zip(differing, is_minor, strict=True) if not minor],
+        [each for each, minor in zip(differing, is_minor, strict=True) if minor],
+    )
+
+
+def findings(compared: Compared) -> Iterator[dict[str, Any]]:
+    """One for the tensor, with the details, and one for each of its blocks that differs."""
+    section = compared.section
+    parameter, _, part = compared.name.partition(PART)
+    signatures = [*compared.signatures, *["after a resume, against an unbroken run"] * section.resumed]
+
+    def finding(block: str, distance: float) -> dict[str, Any]:
+        return {
+            "stage": section.stage,
+            "parameter": parameter,
+            "block": f"{part} {block}".strip() or None,
+            "relative_difference": _finite(distance),
+        }
+
+    details = {
+        "tolerance": _finite(compared.tolerance),
+        "step": section.step,
+        "signature": "; ".join(signatures) or None,
+    }
+    yield finding("", compared.distance) | details
+    yield from itertools.starmap(finding, compared.blocks.items())
+
+
+def summary(stage: Stage, compared: Sequence[Compared]) -> dict[str, Any]:
+    names = {each.name for each in compared}
+    differing = {each.name for each in compared if each.differs}
+    inexact = {each.name for each in compared if not each.is_bitwise_equal}
+    passed = [each for each in compared if each.name not in differing]
+    return {
+        "stage": stage,
+        "tensors": len(names),
+        "bitwise_equal": len(names - inexact),
+        "differing": len(differing),
+        "largest_within_tolerance": _finite(max((each.distance for each in passed), default=0)),
+        "largest_tolerance": _finite(max(_sharpest(compared).values(), default=0)),
+    }
+
+
+def _sharpest(compared: Sequence[Compared]) -> dict[str, float]:
+    """Each tensor's smallest tolerance in any step: the least lasting difference that would be found."""
+    tolerances: dict[str, float] = {}
+    for each in compared:
+        if not each.section.resumed:
+            tolerances[each.name] = min(tolerances.get(each.name, math.inf), each.tolerance)
+    return tolerances
+
+
+def _blind_spots(stage: Stage, compared: Sequence[Compared]) -> Iterator[str]:
+    inexact = {each.name for each in compared if not each.is_bitwise_equal}
+    blind = [
+        name
+        for name, tolerance in _sharpest(compared).items()
+        if tolerance > _BLIND_TOLERANCE and name in inexact
+    ]
+    if blind and stage != "init":
+        yield f"The {stage} of {', '.join(grouped(blind))}: reruns of the baseline lie too far apart."
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

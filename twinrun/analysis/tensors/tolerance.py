@@ -1,0 +1,40 @@
+"""How far rounding alone moves each tensor, measured on reruns of the baseline."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from twinrun.analysis.tensors.distance import Pair
+from twinrun.trace import Section, Trace, whole
+
+MARGIN = 5
+"""A tolerance is this many times the farthest that any rerun lay from the baseline."""
+
+
+class Noise:
+    def __init__(self, baseline: Trace, sections: Iterable[Section], qkv_rows: Mapping[str, int]) -> None:
+        self._baseline, self._qkv_rows = baseline, qkv_rows
+        self._sections = [section for section in sections if section.stage not in ("init", "batch")]
+        self._farthest: dict[tuple[object, ...], float] = {}
+
+    def add(self, rerun: Trace) -> None:
+        for section in self._sections:
+            baseline = self._baseline.read(section)
+            for name, pieces in rerun.read(section).items():
+                if name not in baseline:
+                    continue
+                # Of whole tensors, so that replicas which disagree in the baseline do not pass for noise.
+                pair = Pair.of_wholes(whole(baseline[name]), whole(pieces), pieces[0].shape)
+                distances = {None: pair.distance(), **pair.by_block(name, self._qkv_rows)}
+                for block, distance in distances.items():
+                    key = _key(section, name, block)
+                    self._farthest[key] = max(self._farthest.get(key, 0), distance)
+
+    def tolerance(self, section: Section, name: str, block: str | None = None) -> float:
+        """0 for a stage that rounding does not touch."""
+        return MARGIN * self._farthest.get(_key(section, name, block), 0)
+
+
+def _key(section: Section, name: str, block: str | None) -> tuple[object, ...]:
+    # The steps' forward and backward passes are alike, and share their samples. The optimizer's are not.
+    step = math.inf if section.stage in ("forward", "gradient") else section.step
+    return step, section.stage, section.resumed, name, block

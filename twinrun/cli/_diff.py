@@ -1,0 +1,120 @@
+"""Run two arms for a few steps, and find where they first differ."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from twinrun.analysis.tensors.names import grouped
+from twinrun.analysis.tensors.rules import compare_rules
+from twinrun.analysis.tensors.section import Arms
+from twinrun.analysis.tensors.stages import compare_stages, sections
+from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.analysis.wording import plural
+from twinrun.cli._audit import observe, refuse_silence
+from twinrun.configs.schema import Config
+from twinrun.launch import diff_plan
+from twinrun.launch.diff_runs import RERUNS, Recorder
+from twinrun.launch.portable import Portable
+from twinrun.launch.workers import Workers
+from twinrun.trace import STAGES
+
+_NEVER_CHECKED = (
+    "Differences within the tolerances, and any that needs more steps to show.",
+    "A script's own data loader and loss function. The batches were plain text, with every token counted.",
+)
+_EMULATED_STAGES = STAGES[STAGES.index("update") :]
+
+
+def diff(workers: Workers, config: Config) -> dict[str, Any]:
+    plan = diff_plan.plan_diff(config)
+    baseline, candidate = plan.arms.runs
+    observed = observe(workers, [dataclasses.replace(run, device="cpu") for run in plan.arms.runs])
+    for run, arm in zip(plan.arms.runs, observed, strict=True):
+        diff_plan.check_size(run, arm)
+    steps = diff_plan.steps(observed[0])
+    result = _compare(workers, plan.arms, steps)
+    if plan.fewer_shards:
+        result = _with_communication(
+            result, _compare(workers, plan.fewer_shards, steps), candidate.world_size
+        )
+    elif baseline.ranks == "emulated":
+        result["not_checked"].append(
+            "All communication, since the ranks were emulated. Leave out ranks=emulated."
+        )
+    refuse_silence(plan.arms, result["findings"])
+
+    rules = compare_rules(*observed)["findings"]
+    _explain(result["findings"], rules)
+    result["not_checked"] += [*_unseen(result, rules), *plan.arms.not_checked, *_NEVER_CHECKED]
+    if baseline.device == "cpu":
+        result["not_checked"].append("GPU kernels and NCCL: the arms ran on the CPU.")
+    return {"baseline": baseline.arm, "candidate": candidate.arm, **result}
+
+
+def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> dict[str, Any]:
+    baseline, candidate = arms.runs
+    with Recorder(workers, steps) as recorder:
+        expected, baseline_facts = recorder.baseline(baseline)
+        recorded, facts = recorder.candidate(candidate)
+        noise = Noise(expected, sections(len(steps)), facts["qkv_rows"])
+        moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
+        traces = Arms(
+            baseline=expected, candidate=recorded, noise=noise, facts=facts, is_drawn_alike=not moved
+        )
+        # Reruns can only widen a tolerance, so they are not needed where nothing exceeds the least one.
+        result, tolerances = compare_stages(traces, len(steps)), "within the least tolerances"
+        if result["stage"]:
+            for number in range(1, RERUNS + 1):
+                noise.add(recorder.rerun(baseline, number))
+            result = compare_stages(traces, len(steps))
+            tolerances = f"with tolerances from {RERUNS} reruns of the baseline"
+    result["not_checked"] += recorder.not_checked
+    if moved:
+        result["not_checked"].append(
+            f"Initial weights, beyond their spread and their replicas: with another {moved[0]}, Megatron "
+            "draws other numbers from the same seed. The candidate was given the baseline's."
+        )
+    ranks = plural(candidate.world_size, f"{candidate.ranks} rank")
+    return {**result, "method": f"{len(steps)} steps on {ranks}, {tolerances}."}
+
+
+def _with_communication(emulated: dict[str, Any], real: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """The update rule is that of the full layout. The stages before it also count on fewer, real ranks."""
+
+    def place(result: Mapping[str, Any]) -> int:
+        return STAGES.index(result["stage"]) if result["stage"] else len(STAGES)
+
+    is_earlier = place(real) < place(emulated) and real["stage"] not in _EMULATED_STAGES
+    gaps = [f"Communication among all {ranks} ranks, which is more than this machine can run."]
+    if real["stage"] in _EMULATED_STAGES and not emulated["stage"]:
+        names = grouped(dict.fromkeys(finding["parameter"] for finding in real["findings"]))
+        gaps.append(
+            f"Why the {real['stage']} of {', '.join(names)} differs on the real ranks alone. Try arm=gtp2."
+        )
+    return {
+        **(real if is_earlier else emulated),
+        "stages": [
+            (full if full["stage"] in _EMULATED_STAGES or full["differing"] else few)
+            for full, few in zip(emulated["stages"], real["stages"], strict=True)
+        ],
+        "method": f"{emulated['method']} For communication, the same with GTP at 2: {real['method']}",
+        "not_checked": list(dict.fromkeys([*gaps, *emulated["not_checked"], *real["not_checked"]])),
+    }
+
+
+def _explain(findings: Sequence[dict[str, Any]], rules: Sequence[Mapping[str, Any]]) -> None:
+    """Add the audit's reason for a different update to its signature."""
+    for finding in findings:
+        if finding["stage"] == "update" and "signature" in finding:
+            reasons = [
+                f"{rule['rule']} is {rule['candidate']!r}, and {rule['baseline']!r} in the baseline"
+                for rule in rules
+                if finding["parameter"] in rule["parameters"]
+            ]
+            finding["signature"] = "; ".join(filter(None, [finding["signature"], *reasons])) or None
+
+
+def _unseen(result: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if not result["stage"] and rules:
+        kinds = ", ".join(dict.fromkeys(rule["rule"] for rule in rules))
+        yield f"What `twinrun audit` finds, which did not show in these steps: another {kinds}."

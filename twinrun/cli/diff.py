@@ -1,0 +1,38 @@
+"""`twinrun diff`: the first stage at which two arms differ, and the tensors that do."""
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+from twinrun.analysis.tensors.terminal import print_diff
+from twinrun.cli._analysis import add_json_argument, print_json
+from twinrun.cli._diff import diff
+from twinrun.cli._diff_checkpoints import diff_checkpoints
+from twinrun.cli._overrides import add_override_arguments, one_comparison
+from twinrun.errors import InputError
+from twinrun.launch.workers import Workers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_override_arguments(parser)
+    parser.add_argument(
+        "--checkpoints", nargs=2, type=Path, metavar=("A", "B"), help="compare two saved checkpoints instead"
+    )
+    add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.checkpoints:
+        config = one_comparison(arguments)
+        with Workers() as workers:
+            result = diff(workers, config)
+    elif arguments.overrides or arguments.config_dir:
+        raise InputError("--checkpoints compares what was saved, and takes no overrides. Leave them out.")
+    else:
+        result = diff_checkpoints(*arguments.checkpoints)
+    if arguments.json:
+        print_json(result)
+    else:
+        print_diff(Console(), result)
+    return int(result["stage"] is not None)

@@ -1,0 +1,101 @@
+"""The tensors that `diff` records. The harness writes them to a scratch folder for the analysis."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+Stage = Literal["init", "batch", "forward", "gradient", "clip", "update", "state"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+PART = "#"
+"""Joins a parameter's name to that of a tensor which the optimizer keeps for it."""
+LOSS, TOKEN_LOSSES, GRADIENT_NORM, MASTER = "reported loss", "token losses", "gradient norm", "master"
+
+
+class Section(NamedTuple):
+    """The tensors of one stage of one step. Step 0 is before training."""
+
+    step: int
+    stage: Stage
+    resumed: bool = False
+    """The step's state as it came back from a checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What one rank holds of a tensor. Pieces that cover the same positions are replicas."""
+
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    positions: np.ndarray
+    """Where each value lies in the flattened whole."""
+    values: np.ndarray
+    dtype: str
+    """As the rank held it. The values are widened."""
+    shard: int = 0
+
+
+def whole(pieces: list[Piece]) -> np.ndarray:
+    """The flattened tensor, with zeros where no rank has a piece. The last replica wins."""
+    tensor = np.zeros(math.prod(pieces[0].shape), pieces[0].values.dtype)
+    for piece in pieces:
+        tensor[piece.positions] = piece.values
+    return tensor
+
+
+def qkv_rows(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The rows of each block in one query group of a fused QKV weight, from Megatron's arguments."""
+    heads, channels = arguments["num_attention_heads"], arguments["kv_channels"]
+    query = (
+        heads // (arguments["num_query_groups"] if arguments["group_query_attention"] else heads) * channels
+    )
+    gate = {"gate": query} if arguments.get("attention_output_gate") else {}
+    return {"q": query, **gate, "k": channels, "v": channels}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One run's sections, in two files for each rank."""
+
+    folder: Path
+
+    def write(self, section: Section, rank: int, pieces: list[tuple[str, Piece]]) -> None:
+        folder = self._folder(section)
+        folder.mkdir(parents=True, exist_ok=True)
+        index, scattered = [], [np.zeros(0, np.int64)]
+        for name, piece in pieces:
+            # Most pieces are one run of positions, which its start describes.
+            size, start = piece.values.size, int(piece.positions[:1].sum())
+            is_run = np.array_equal(piece.positions, np.arange(start, start + size))
+            index.append([name, piece.shape, piece.dtype, piece.shard, size, start if is_run else None])
+            scattered += [] if is_run else [piece.positions]
+        values = np.concatenate([np.zeros(0, np.float32), *(piece.values for _, piece in pieces)])
+        np.savez(folder / f"{rank:06}.npz", values=values, positions=np.concatenate(scattered))
+        (folder / f"{rank:06}.json").write_text(json.dumps(index), encoding="utf-8")
+
+    def has(self, section: Section) -> bool:
+        return self._folder(section).exists()
+
+    def read(self, section: Section) -> Mapping[str, list[Piece]]:
+        """Each tensor's pieces, in the order in which the ranks recorded them."""
+        pieces: dict[str, list[Piece]] = {}
+        for index in sorted(self._folder(section).glob("*.json")):
+            with np.load(index.with_suffix(".npz")) as arrays:
+                values, scattered = arrays["values"], arrays["positions"]
+            for name, shape, dtype, shard, size, start in json.loads(index.read_bytes()):
+                own, values = values[:size], values[size:]
+                if start is None:
+                    positions, scattered = scattered[:size], scattered[size:]
+                else:
+                    positions = np.arange(start, start + size)
+                piece = Piece(shape=tuple(shape), positions=positions, values=own, dtype=dtype, shard=shard)
+                pieces.setdefault(name, []).append(piece)
+        return pieces
+
+    def _folder(self, section: Section) -> Path:
+        return self.folder / f"{section.step}-{section.stage}{'-resumed' * section.resumed}"
