@@ -44,6 +44,14 @@ class WandbMock:
             **dict.fromkeys(folders, str(home)),
         }
 
+    def receive(self, path, body):
+        """The status and the JSON of the reply."""
+        if path != "/graphql":
+            return 404, {}
+        if self.refuse_login:
+            return 401, {"errors": [{"message": "user is not logged in"}]}
+        return 200, self.answer(json.loads(body))
+
     def answer(self, request):
         named = re.search(r"(?:query|mutation)\s+(\w+)", request.get("query", ""))
         operation = named[1] if named else ""
@@ -106,26 +114,28 @@ class WandbMock:
 
 
 @contextlib.contextmanager
-def serve():
-    mock = WandbMock()
+def serve(kind=WandbMock):
+    mock = kind()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if self.headers.get("Content-Encoding") == "gzip":
                 body = gzip.decompress(body)
-            if self.path != "/graphql":
-                status, content = 404, {}
-            elif mock.refuse_login:
-                status, content = 401, {"errors": [{"message": "user is not logged in"}]}
-            else:
-                status, content = 200, mock.answer(json.loads(body))
+            status, content = mock.receive(self.path, body)
             reply = json.dumps(content).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(reply)))
             self.end_headers()
             self.wfile.write(reply)
+
+        do_PUT = do_POST
+
+        def handle(self):
+            # A client that is killed in mid-request is no fault of the server's.
+            with contextlib.suppress(ConnectionError):
+                super().handle()
 
         def log_message(self, *_):
             pass

@@ -4,9 +4,14 @@ from typing import Any
 
 from rich.console import Console
 
+from twinrun import store
 from twinrun.analysis.report import MARKDOWN, PAGE, is_current, write_report
 from twinrun.analysis.terminal import print_line, print_result
+from twinrun.analysis.wording import plural
+from twinrun.cli._verdict import look
+from twinrun.errors import InputError
 from twinrun.launch.experiment import Experiment
+from twinrun.launch.mirror import mirror_result
 from twinrun.store import ExperimentFolder
 
 
@@ -18,3 +23,15 @@ def publish(
     if not is_current(result, folder.path):
         write_report(result, folder.path)
     print_line(console, f"Report: {folder.path / PAGE}, and {MARKDOWN} beside it for a pull request")
+    if address := mirror_result(experiment, folder, folder.path / PAGE):
+        print_line(console, f"W&B: {address}")
+
+
+def stored_result(folder: ExperimentFolder) -> dict[str, Any]:
+    # A launch may have ended between its last run and its verdict.
+    if not folder.result.exists() and (needed := look(Experiment.load(folder), folder).needed):
+        raise InputError(
+            f"The experiment in {folder.path} has no result yet: {plural(len(needed), 'job')} must "
+            "still end. Wait for them, or repeat its launch to resume."
+        )
+    return store.read_json(folder.result)

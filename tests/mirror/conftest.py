@@ -1,0 +1,13 @@
+import pytest
+from wandb_mock import serve
+from wandb_upload_mock import UploadMock
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """Every test here has its client pointed at the loopback, the offline ones too."""
+    with serve(UploadMock) as mock:
+        for name, value in mock.environment(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        yield mock
+        mock.answering.set()

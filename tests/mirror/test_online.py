@@ -1,0 +1,80 @@
+import json
+
+import pytest
+from sample_results import declare_experiment, finished_experiment, loss_of, record_attempt
+from wandb_checks import wait_for
+
+from twinrun.cli import main
+from twinrun.launch.mirror import mirroring
+
+SECRET = "correct-horse-battery-staple"
+
+
+def steps(run):
+    return [row["_step"] for row in run.history]
+
+
+def test_sync_sends_runs_summary_and_workspace_and_no_secret(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MY_SERVICE_TOKEN", SECRET)
+    monkeypatch.setenv("WANDB_NOTES", "notes of another run")
+    experiment, folder = finished_experiment(tmp_path / "out")
+    first = folder.run(experiment.runs()[0].id)
+    first.update(config={**first.manifest().config, "env": {"LABEL": f"by {SECRET}"}})
+    assert main(["sync", str(tmp_path / "out")]) == 0
+    assert f"W&B: {server.url}/team/pretraining?nw=" in capsys.readouterr().out
+
+    by_name = {run.display_name: run for run in server.runs.values()}
+    summary = by_name.pop("study summary")
+    assert sorted(by_name) == ["gtp64-0", "gtp64-1", "tp1-0", "tp1-1"]
+    for spec in experiment.runs():
+        sent = [(row["_step"], row["tokens"], row["loss"]) for row in by_name[spec.name].history]
+        assert sent == [(step, 1024 * step, loss_of(spec, step)) for step in range(1, 21)]
+    groups = {name: run.group for name, run in by_name.items()}
+    assert groups["tp1-0"] == groups["tp1-1"] != groups["gtp64-0"] == groups["gtp64-1"]
+    # The client stores `define_metric` by field number: 1 is a name, and 5 counts to the axis from 1.
+    metrics = by_name["tp1-0"].config["_wandb"]["m"]
+    assert {metrics[each["5"] - 1]["1"] for each in metrics if "5" in each} == {"tokens"}
+
+    [comparison] = json.loads(folder.result.read_text())["comparisons"]
+    assert [row["delta_pct/before"] for row in summary.history[:-1]] == comparison["curves"]["delta"]["mean"]
+    [table] = [json.loads(body) for name, body in server.files.items() if name.endswith(".table.json")]
+    assert table["data"][0][:5] == ["before", "worse", comparison["delta_pct"], *comparison["ci_pct"]]
+    assert (folder.path / "report.html").read_bytes() in server.files.values()
+    [view] = server.views
+    assert all(group in view["spec"] for group in [*groups.values(), summary.group])
+
+    assert by_name["tp1-0"].config["env"] == {"LABEL": "by ***"}
+    stored = [path.read_bytes() for path in (tmp_path / "out" / "wandb").rglob("*") if path.is_file()]
+    for leak in (SECRET, "0" * 40, "notes of another run"):
+        assert not any(leak.encode() in each for each in [*server.bodies, *stored])
+
+
+@pytest.mark.slow
+def test_a_second_sync_repeats_no_step_and_no_workspace(server, tmp_path):
+    _, folder = finished_experiment(tmp_path / "out")
+    assert main(["sync", str(folder.path)]) == 0
+    sent = {name: steps(run) for name, run in server.runs.items()}
+    assert main(["sync", str(folder.path)]) == 0
+    assert {name: steps(run) for name, run in server.runs.items()} == sent
+    assert len(server.views) == 1
+
+
+@pytest.mark.slow
+def test_steps_arrive_while_training_and_a_requeue_continues_the_same_run(server, tmp_path, capsys):
+    experiment, folder = declare_experiment(tmp_path / "out", mode="online")
+    spec = experiment.runs()[0]
+    with mirroring(experiment, folder, [spec]):
+        record_attempt(experiment, folder, spec, last=13)
+        wait_for(lambda: any(len(run.history) == 13 for run in list(server.runs.values())))
+    with mirroring(experiment, folder, [spec]):
+        record_attempt(experiment, folder, spec, first=11)
+    [(name, run)] = server.runs.items()
+    assert steps(run) == list(range(1, 21))
+    assert (server.exit_codes[name], capsys.readouterr().err) == (0, "")
+
+
+def test_sync_refuses_an_experiment_that_is_not_finished(server, tmp_path, capsys):
+    declare_experiment(tmp_path / "out")
+    assert main(["sync", str(tmp_path / "out")]) == 2
+    assert "4 jobs must still end" in capsys.readouterr().err
+    assert not server.bodies

@@ -1,0 +1,73 @@
+"""OUT/wandb/: W&B's own files, and a receipt for all that it has taken in full."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from twinrun import store
+from twinrun.launch.experiment import Experiment, Mirror
+from twinrun.spec import RunSpec, digest_of
+from twinrun.store import ExperimentFolder, RunFolder
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """Experiments share runs, so they share this folder."""
+
+    out: Path
+    mirror: Mirror
+
+    @property
+    def path(self) -> Path:
+        return self.out / "wandb"
+
+    def claim(self, name: str) -> FileLock:
+        """Two launches may follow one run, and only one may send it."""
+        self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._receipt(name).with_suffix(".lock"), blocking=False)
+
+    def has_sent(self, name: str) -> bool:
+        return self._receipt(name).exists()
+
+    def address(self, name: str) -> str | None:
+        with contextlib.suppress(FileNotFoundError):
+            return store.read_json(self._receipt(name))["url"]
+        return None
+
+    def note_sent(self, name: str, url: str | None) -> None:
+        self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
+        store.write_json(self._receipt(name), {"url": url})
+
+    def _receipt(self, name: str) -> Path:
+        # What one project or server has, another has not.
+        entity = self.mirror.entity or os.environ.get("WANDB_ENTITY")
+        place = [self.mirror.mode, self.mirror.project, entity, os.environ.get("WANDB_BASE_URL")]
+        return self.path / "sent" / f"{name}-{digest_of(place)[:8]}.json"
+
+
+def run_name(stored: RunFolder) -> str:
+    """The W&B id: one across requeues and resumes, and a new one when `fresh=true` trains the run again."""
+    manifest = stored.manifest()
+    return f"{manifest.id}-{digest_of(manifest.launched_at)[:6]}"
+
+
+def group_name(run: RunSpec) -> str:
+    """W&B averages a group, and one arm's name can stand for several recipes, such as two releases."""
+    recipe = run.identity()
+    recipe.update(replicate=None, init=None)
+    if run.varied == "seed":
+        recipe["flags"] = {**recipe["flags"], "seed": None}
+    return f"{run.arm[:100]}-{digest_of(recipe)[:6]}"
+
+
+def summary_name(folder: ExperimentFolder) -> str:
+    """W&B cannot take a curve back, so another result is another run. Another command is no other result."""
+    result = store.read_json(folder.result)
+    return f"summary-{digest_of([folder.path.name, result['comparisons'], result['contrasts']])}"
+
+
+def workspace_name(experiment: Experiment, folder: ExperimentFolder) -> str:
+    return f"workspace-{digest_of([folder.path.name, list(experiment.contrasts)])}"
