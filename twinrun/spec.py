@@ -58,14 +58,15 @@ class RunSpec:
     branch: Source | None = None
     """The checkpoints of another run, to continue from `first_step`."""
     first_step: int = 0
-    purpose: Literal["train", "init", "check"] = "train"
-    """The other two are short jobs that prepare a run; see `launch.preparation`."""
+    purpose: Literal["train", "init", "check", "smoke"] = "train"
+    """The others are short jobs that come before the runs; see `launch.preparation`."""
+    container: Source | None = None
+    """The image in which the ranks run on a cluster, under either trainer."""
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        sources = {
-            key: Source(**content[key]) for key in ("code", "data", "script", "branch") if content[key]
-        }
+        keys = ("code", "data", "script", "branch", "container")
+        sources = {key: Source(**content[key]) for key in keys if content.get(key)}
         return cls(**{**content, **sources})
 
     def to_json(self) -> dict[str, Any]:
@@ -95,6 +96,7 @@ class RunSpec:
             "data": self.data and self.data.digest,
             "script": self.script and self.script.digest,
             "init": self.branch.digest if self.branch else self.init,
+            **({"container": self.container.digest} if self.container else {}),
         }
 
     @functools.cached_property
@@ -105,6 +107,11 @@ class RunSpec:
     @property
     def name(self) -> str:
         return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
+
+    @property
+    def takes_steps(self) -> bool:
+        """Whether it records its losses, and resumes from its checkpoints."""
+        return self.purpose in ("train", "smoke")
 
     @property
     def processes(self) -> int:

@@ -2,7 +2,8 @@
 
 OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/
 OUT/preparations/ID/        the same, for the jobs that save and check a shared init
-OUT/experiments/NAME/       experiment.json, result.json
+OUT/experiments/NAME/       experiment.json, result.json, and slurm/ for its jobs
+OUT/snapshots/              copies of the code that queued jobs run
 """
 
 import contextlib
@@ -138,6 +139,9 @@ class RunFolder:
     def job(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt:03d}.json"
 
+    def usage(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt:03d}.usage.json"
+
     def events(self, attempt: int) -> Path:
         return self.path / f"tensorboard-{attempt:03d}"
 
@@ -216,6 +220,31 @@ class ExperimentFolder:
     @property
     def audit(self) -> Path:
         return self.path / "audit.json"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.out / "snapshots"
+
+    @property
+    def submission(self) -> Path:
+        return self.path / "slurm" / "submission.json"
+
+    @property
+    def arm_settings(self) -> Path:
+        return self.path / "slurm" / "settings.json"
+
+    @property
+    def stop(self) -> Path:
+        return self.path / "slurm" / "stop.json"
+
+    @property
+    def job_logs(self) -> Path:
+        return self.path / "slurm" / "jobs"
+
+    def submitting(self) -> FileLock:
+        """The lock to hold while submitting or cancelling. It is one for all experiments that share runs."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.out / ".submitting.lock")
 
     def run(self, run_id: str) -> RunFolder:
         # The id of a job that only prepares runs begins with its purpose and a hyphen.

@@ -14,6 +14,8 @@ from twinrun.errors import InputError, TwinrunError
 
 COMMANDS = {
     "launch": "train matched arms and give the verdict",
+    "status": "show how far an experiment's runs have come, and their cost",
+    "cancel": "end an experiment's SLURM jobs",
     "audit": "find the weights whose update rule differs between two arms, without training",
     "diff": "find the first stage and the tensors in which two arms, or two checkpoints, differ",
     "newton-schulz": "measure what Muon's orthogonalization does to a fused weight and to rounding",

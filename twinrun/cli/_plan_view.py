@@ -1,7 +1,6 @@
 """Print what a launch is about to do, before it spends anything."""
 
 import dataclasses
-import itertools
 import shlex
 from collections.abc import Mapping
 
@@ -17,6 +16,13 @@ from twinrun.launch.resolve import Settings
 from twinrun.launch.runs import has_ended
 from twinrun.spec import RunSpec, command_line
 from twinrun.store import ExperimentFolder
+
+STAGES = {
+    "init": "Saving the shared init and indexing the data",
+    "check": "Checking what each arm loads",
+    "smoke": "Taking each arm's first steps",
+    "train": "Training",
+}
 
 
 def print_comparison_plan(
@@ -44,10 +50,17 @@ def print_comparison_plan(
     console.print()
 
 
-def print_jobs(console: Console, experiment: Experiment, folder: ExperimentFolder, *, fresh: bool) -> None:
+def print_jobs(
+    console: Console,
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    *,
+    fresh: bool,
+    with_commands: bool = True,
+) -> None:
     """Each job's exact command, in the order in which they would start."""
     runs = experiment.runs()
-    for run in [*itertools.chain(*experiment.preparations()), *runs]:
+    for run in experiment.jobs() if with_commands else ():
         done = has_ended(folder.run(run.id)) and not (fresh and run.purpose == "train")
         print_line(console, f"{run.name} ({run.id}): {'finished' if done else _size(run)}", "bold")
         if run.script:

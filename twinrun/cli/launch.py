@@ -1,6 +1,7 @@
 """`twinrun launch`: train matched arms and give the verdict."""
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from twinrun.analysis.wording import plural
 from twinrun.cli import _plan_view, _verdict
 from twinrun.cli._audit import audit_before_launch, print_audit
 from twinrun.cli._publish import publish
+from twinrun.cli._slurm import SlurmLaunch
 from twinrun.launch import machine, matching, ranks, runs
 from twinrun.launch.compose import compose
 from twinrun.launch.experiment import Experiment
@@ -21,12 +23,6 @@ from twinrun.launch.plan import plan
 from twinrun.launch.resolve import Settings, resolve
 from twinrun.launch.workers import Workers
 from twinrun.store import ExperimentFolder
-
-_STAGES = {
-    "init": "Saving the shared init and indexing the data",
-    "check": "Checking what each arm loads",
-    "train": "Training",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     config, console = composed.shared, Console()
     experiment = plan(composed, _as_typed(arguments))
     folder = experiment.folder(Path(config.out).expanduser().resolve())
-    if not config.dry_run:
+    slurm = SlurmLaunch(config, experiment, folder) if config.cluster.name == "slurm" else None
+    if not (slurm or config.dry_run):
         for each in experiment.runs():
             ranks.check_fits(each)
 
@@ -56,24 +53,38 @@ def run(arguments: argparse.Namespace) -> int:
             _plan_view.print_comparison_plan(console, planned, settings)
             print_audit(console, audits[planned.name], brief=True)
             console.print()
+        if slurm:
+            slurm.print_cost(console)
         if config.dry_run:
-            _plan_view.print_jobs(console, experiment, folder, fresh=config.fresh)
+            if slurm:
+                slurm.print_scripts(console)
+            _plan_view.print_jobs(console, experiment, folder, fresh=config.fresh, with_commands=not slurm)
             return 0
 
         machine.check_disk(folder.out)
-        if config.fresh:
-            runs.set_aside(experiment.runs(), folder)
-        experiment = experiment.declare(folder, anew=config.fresh)
-        store.write_json(folder.audit, {"comparisons": audits})
-        try:
-            result = _train(experiment, folder, settings, workers)
-        except KeyboardInterrupt:
-            again = " without fresh=true" if config.fresh else ""
-            print(f"\nInterrupted. Run the same command{again} to resume.", file=sys.stderr)
-            raise
+        declare = functools.partial(_declare, experiment, folder, audits, fresh=config.fresh)
+        if not slurm:
+            try:
+                result = _train(declare(), folder, settings, workers)
+            except KeyboardInterrupt:
+                again = " without fresh=true" if config.fresh else ""
+                print(f"\nInterrupted. Run the same command{again} to resume.", file=sys.stderr)
+                raise
 
-    publish(experiment, folder, result, console)
+    # Outside, so that no Megatron stays loaded on a login node while this waits.
+    if outcome := slurm.start(settings, declare) if slurm else result:
+        publish(experiment, folder, outcome, console)
     return 0
+
+
+def _declare(
+    experiment: Experiment, folder: ExperimentFolder, audits: dict[str, Any], *, fresh: bool
+) -> Experiment:
+    if fresh:
+        runs.set_aside(experiment.runs(), folder)
+    declared = experiment.declare(folder, anew=fresh)
+    store.write_json(folder.audit, {"comparisons": audits})
+    return declared
 
 
 def _audits(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Any]:
@@ -94,7 +105,10 @@ def _train(
     if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
     while (look := _verdict.look(experiment, folder)).result is None:
-        print(f"{_STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.", file=sys.stderr)
+        print(
+            f"{_plan_view.STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.",
+            file=sys.stderr,
+        )
         with mirroring(experiment, folder, look.needed):
             cluster.train(look.needed, check_matching)
     return look.result

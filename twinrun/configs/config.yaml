@@ -8,5 +8,6 @@ defaults:
   - model: tiny
   - arm: gtp64
   - arm@baseline: tp1
+  - cluster: local
   - experiment: null
   - _self_

@@ -9,6 +9,8 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from twinrun.configs.cluster_schema import Budget, Cluster
+
 
 @dataclass(kw_only=True)
 class Code:
@@ -93,13 +95,15 @@ class Config:
     code: Code = field(default_factory=Code)
     trainer: Trainer = field(default_factory=Trainer)
     experiment: Experiment = field(default_factory=Experiment)
+    cluster: Cluster = field(default_factory=Cluster)
+    budget: Budget = field(default_factory=Budget)
     flags: dict[str, Any] = field(default_factory=dict)
     """Megatron flags for both arms."""
 
     ranks: str | None = None
     """`real`: one process a rank. `emulated`: one process for all ranks. Null is the model's default."""
     device: str | None = None
-    """`cpu` or `cuda`. Null is `cuda` for real ranks where there is a GPU."""
+    """`cpu` or `cuda`. Null is `cuda` for real ranks where there is a GPU, or SLURM is asked for some."""
     world_size: int | None = None
     """Real ranks in each run. Null is the fewest that both arms' layouts fit."""
     steps: int | None = None
@@ -134,5 +138,7 @@ class Config:
     """Where runs and experiments are kept."""
     dry_run: bool = False
     """Check and print the plan, and start nothing."""
+    wait: bool = False
+    """On SLURM, stay until the verdict and print it. A local launch always does."""
     fresh: bool = False
     """Train finished runs again. The old ones are kept."""

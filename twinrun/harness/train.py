@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from twinrun.harness.data import Text, rows_hash
@@ -18,8 +19,8 @@ from twinrun.store import RunFolder
 
 
 def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, rendezvous: str) -> None:
-    """Train from the run's last checkpoint to its end. The caller holds the run's claim."""
-    run, store = RunSpec.from_json(spec), RunFolder(Path(folder))
+    """Train from the run's last checkpoint until it ends or time is up. The caller holds its claim."""
+    run, store, started = RunSpec.from_json(spec), RunFolder(Path(folder)), time.monotonic()
     assert run.data
     is_writer = os.environ.get("RANK", "0") == "0"
     storage: Flags = {"save": str(store.checkpoints), "load": str(store.checkpoints)}
@@ -32,22 +33,35 @@ def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, re
 
     with store.recorder(attempt) if is_writer else contextlib.nullcontext(lambda _: None) as record:
         while trainer.steps_done < run.last_step:
-            row = train_one_step(trainer, text, order=int(run.id, 16))
+            row = train_one_step(trainer, text, order=int(run.id.rpartition("-")[2], 16))
             record(row)
             if not math.isfinite(row["loss"]):
                 if is_writer:
                     store.update(state="diverged")
                 dist.barrier()
                 return
-            if (
-                trainer.steps_done % trainer.arguments.save_interval == 0
-                or trainer.steps_done == run.last_step
-            ):
+            is_last = trainer.steps_done == run.last_step
+            must_stop = not is_last and _is_out_of_time(trainer.arguments.exit_duration_in_mins, started)
+            if is_last or must_stop or trainer.steps_done % trainer.arguments.save_interval == 0:
                 trainer.save()
+            if must_stop:
+                dist.barrier()
+                return
     if is_writer:
         data = digest_of([row["batch_hash"] for row in store.metrics()])
         store.update(state="finished", fingerprints={**store.manifest().fingerprints, "data": data})
     dist.barrier()
+
+
+def _is_out_of_time(minutes: int | None, started: float) -> bool:
+    """Each rank has its own clock, and all must stop at the same step."""
+    if not minutes:
+        return False
+    is_late = torch.tensor(
+        [int(time.monotonic() - started > 60 * minutes)], device=torch.cuda.current_device()
+    )
+    dist.all_reduce(is_late, op=dist.ReduceOp.MAX)
+    return bool(is_late.item())
 
 
 def train_one_step(trainer: Trainer, text: Text, *, order: int) -> dict[str, float]:

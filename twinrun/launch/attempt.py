@@ -28,11 +28,11 @@ class Attempt:
 
     def __init__(self, run: RunSpec, folder: ExperimentFolder, more_flags: Flags | None = None) -> None:
         self.run, self._folder, self.stored = run, folder, folder.run(run.id)
-        is_transcribed = run.trainer == "megatron" and run.purpose == "train"
+        is_transcribed = run.trainer == "megatron" and run.takes_steps
         if is_transcribed and (earlier := self.stored.attempts()):
             # A supervisor that was killed may not have copied all that its ranks printed.
             Transcript(run, self.stored, earlier[-1]).catch_up(is_over=True)
-        if run.purpose == "train":
+        if run.takes_steps:
             checkpoints.repair(self.stored.checkpoints)
         else:
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
@@ -43,7 +43,7 @@ class Attempt:
             # Only its state was not stored. Started again, a script would train on past `exit-interval`.
             self.job = Command([sys.executable, "-c", "pass"])
         self._transcript = Transcript(run, self.stored, self.number) if is_transcribed else None
-        if is_transcribed:
+        if is_transcribed and run.purpose == "train":
             checked = folder.run(preparation.check_job(run).id).manifest()
             self.stored.update(fingerprints=checked.fingerprints)
 
@@ -52,16 +52,7 @@ class Attempt:
         if isinstance(self.job, Call):
             content = {"target": self.job.target, "arguments": self.job.arguments, "spec": self.run.to_json()}
             store.write_json(self.stored.job(self.number), content)
-            words = [
-                sys.executable,
-                "-P",
-                "-u",
-                "-m",
-                "twinrun.harness.rank",
-                str(self.stored.job(self.number)),
-            ]
-            return Command(words, dict(self.run.env))
-        return self.job
+        return jobs.as_command(self.job, self.run, self.stored.job(self.number))
 
     def follow(self) -> bool:
         """Keep the run folder current. Returns whether the run has diverged, so its ranks should end."""
@@ -81,6 +72,8 @@ class Attempt:
                 cause or shortfall or f"it stopped at step {self.stored.last_step()} of {self.run.last_step}"
             )
             self.stored.update(state="failed", error=scrub(reason))
+        elif self.run.purpose == "smoke":
+            shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         return self.stored.manifest().state
 
     def _settle(self, *, succeeded: bool) -> str | None:
@@ -135,10 +128,14 @@ class Attempt:
         return None
 
 
-def _last_exception(log: Path) -> str | None:
-    """The ranks' own words. A rank that only lost its peer is not the cause."""
+def log_tail(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        _, _, tracebacks = file.read().decode(errors="replace").partition("Traceback (most recent call last)")
+        return file.read().decode(errors="replace")
+
+
+def _last_exception(log: Path) -> str | None:
+    """The ranks' own words. A rank that only lost its peer is not the cause."""
+    _, _, tracebacks = log_tail(log).partition("Traceback (most recent call last)")
     causes = [cause for cause in _EXCEPTION.findall(tracebacks) if "by peer" not in cause]
     return causes[-1].strip() if causes else None

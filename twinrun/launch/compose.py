@@ -24,9 +24,9 @@ from twinrun.errors import InputError
 
 MOST_COMPARISONS = 1000
 
-_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|.*\.path")
+_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.path")
 # Whether a flag is set already is not for the user to know, so `+` makes no difference.
-_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env)\..+")
+_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|sbatch|analysis_sbatch|srun)\..+")
 # What users type, and the name that Hydra has for it.
 _GROUP_KEYS = {
     "baseline": "arm@baseline",
@@ -94,7 +94,7 @@ def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
             axes.append([("", cast(str, override.input_line))])
         elif not sweep:
             raise InputError(f"`{typed}` has several values. Add -m to sweep over them, or quote the value.")
-        elif key in ("out", "dry_run", "fresh") or not override.is_discrete_sweep():
+        elif key in ("out", "dry_run", "fresh", "wait") or not override.is_discrete_sweep():
             raise InputError(f"`{typed}` cannot be swept. Give it one value.")
         else:
             values = itertools.islice(override.sweep_string_iterator(), MOST_COMPARISONS + 1)

@@ -1,11 +1,12 @@
 """A planned experiment: its runs and its declared analysis, stored before any run starts."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import pydantic
 
@@ -14,6 +15,17 @@ from twinrun.errors import InputError
 from twinrun.launch import preparation
 from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder
+
+_Stored = TypeVar("_Stored")
+
+
+def load_as(kind: type[_Stored], path: Path) -> _Stored:
+    """Read a stored dataclass."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(store.read_json(path))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged: {first['msg']} at {first['loc']}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +93,19 @@ class Experiment:
             first.setdefault(run.id, run)
         return list(first.values())
 
+    def arms(self) -> list[RunSpec]:
+        """The first run of each arm."""
+        return self.runs({each.name: 1 for each in self.comparisons})
+
+    def first_look(self) -> dict[str, int]:
+        """Each comparison's runs an arm, before any are added."""
+        return {each.name: each.analysis.replicates for each in self.comparisons}
+
+    def jobs(self, smoke_steps: int = 0) -> list[RunSpec]:
+        """All that may be needed, in the order in which they start."""
+        smokes = preparation.smoke_jobs(self.arms(), smoke_steps)
+        return [*itertools.chain(*self.preparations()), *smokes, *self.runs()]
+
     def preparations(self, replicates: Mapping[str, int] | None = None) -> list[list[RunSpec]]:
         """The jobs that must end before `runs` start, stage by stage."""
         stages = (
@@ -104,11 +129,7 @@ class Experiment:
 
     @classmethod
     def load(cls, folder: ExperimentFolder) -> Self:
-        try:
-            return pydantic.TypeAdapter(cls).validate_python(store.read_json(folder.plan))
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"{folder.plan} is damaged: {first['msg']} at {first['loc']}.") from None
+        return load_as(cls, folder.plan)
 
     def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
         """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""

@@ -40,6 +40,13 @@ def job(run: RunSpec, folder: ExperimentFolder, attempt: int, more_flags: Flags)
     return script_command(run, flags)
 
 
+def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
+    """A program for each rank. For a call, it reads what to call from `job_file`."""
+    if isinstance(job, Command):
+        return job
+    return Command([sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(job_file)], dict(run.env))
+
+
 def script_command(run: RunSpec, flags: Flags) -> Command:
     assert run.script
     folders = [

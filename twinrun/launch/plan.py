@@ -10,6 +10,7 @@ from twinrun.errors import InputError
 from twinrun.launch import flags, preparation, run_spec, sources
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
+from twinrun.launch.slurm import checks
 from twinrun.secrets import scrub
 from twinrun.spec import RunSpec, command_line
 
@@ -19,6 +20,7 @@ MOST_REPLICATES = 1000
 def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     sources.forget()
     shared = composed.shared
+    checks.check(shared, composed.comparisons.values())
     return Experiment(
         name=composed.name,
         command=list(map(scrub, command)),
@@ -78,6 +80,8 @@ def _pair(baseline: RunSpec, candidate: RunSpec, index: int) -> tuple[RunSpec, R
 def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[str]:
     if candidate.script:
         yield f"Script: {candidate.script.name}"
+    if candidate.container:
+        yield f"Container: {candidate.container.name}"
     if candidate.branch:
         yield f"Both arms branch from {candidate.branch.name}, which is only read."
     chosen, forced = flags.merged(config, config.arm), flags.forced(config, candidate.device)

@@ -2,10 +2,11 @@
 
 Under GTP or pipelines, one seed gives each layout other weights. So an `init` job saves the baseline's, and
 builds the index cache of the data. A `check` job for each arm then loads them and saves them again, and the
-fingerprints of what the arms saved must agree.
+fingerprints of what the arms saved must agree. On a cluster, a `smoke` job can then try each arm.
 """
 
 import dataclasses
+from collections.abc import Iterable
 
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.spec import RunSpec
@@ -17,6 +18,17 @@ def init_job(baseline: RunSpec) -> RunSpec:
 
 def check_job(run: RunSpec) -> RunSpec:
     return dataclasses.replace(run, purpose="check", replicate=0)
+
+
+def smoke_jobs(arms: Iterable[RunSpec], steps: int) -> list[RunSpec]:
+    """Each arm's first run, cut short with its schedule kept. None for 0 steps."""
+
+    def cut_short(run: RunSpec) -> RunSpec:
+        last_step = min(run.first_step + steps, run.last_step)
+        flags = {**run.flags, "exit-interval": last_step}
+        return dataclasses.replace(run, purpose="smoke", flags=flags, last_step=last_step)
+
+    return [cut_short(run) for run in arms if steps]
 
 
 def stages(baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:

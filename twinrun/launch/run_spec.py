@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, cast
 
 from twinrun.configs.schema import Arm, Code, Config
 from twinrun.errors import InputError
 from twinrun.launch import flags, inputs, machine, sources
-from twinrun.spec import Device, Flags, RunSpec
+from twinrun.spec import Device, Flags, RunSpec, Source, digest_of
 
 
 @contextlib.contextmanager
@@ -53,7 +54,8 @@ def ranks(config: Config) -> str:
 
 def device(config: Config) -> Device:
     if config.device is None:
-        return "cuda" if ranks(config) == "real" and machine.gpus() else "cpu"
+        has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
+        return "cuda" if ranks(config) == "real" and has_gpus else "cpu"
     return cast(Device, config.device)
 
 
@@ -74,7 +76,7 @@ def _run(
     config: Config, arm: Arm, own: Flags, world_size: int, varied: Literal["rounding", "seed"]
 ) -> RunSpec:
     versions = sources.package_versions()
-    code = _code(config.code, arm.code)
+    code, image = _code(config.code, arm.code), config.cluster.container.image
     with about(arm.name):
         branch, first_step = inputs.branch(config.branch_from) if config.branch_from else (None, 0)
         run = RunSpec(
@@ -89,7 +91,9 @@ def _run(
             varied=varied,
             code=sources.megatron(code),
             pad_for_alignment=code.pad_for_alignment,
-            versions=versions,
+            # An image has its own packages, whatever this machine has.
+            versions={} if image else versions,
+            container=_container(image) if image else None,
             branch=branch,
             first_step=first_step,
             last_step=flags.last_step(own, first_step),
@@ -115,6 +119,16 @@ def _with_script(run: RunSpec, config: Config, code: Code) -> RunSpec:
         flags=absolute,
         inputs=digests,
     )
+
+
+def _container(image: str) -> Source:
+    """As pyxis tells them apart, an image is a file or else a name in a registry."""
+    if not image.startswith(("/", "./", "../", "~")) and not image.endswith(".sqsh"):
+        return Source(name=image, path=image, digest=digest_of(image))
+    file = Path(image).expanduser().resolve()
+    if not file.is_file():
+        raise InputError(f"cluster.container.image: {file} is not a file.")
+    return Source(name=str(file), path=str(file), digest=inputs._sampled_digest(file))
 
 
 def _code(shared: Code, own: Code) -> Code:

@@ -15,7 +15,9 @@ _FAILURES = {
     "train": "Run {run.name} failed",
     "init": "Arm {run.arm} could not take its first step",
     "check": "Arm {run.arm} could not load the checkpoint that the runs start from",
+    "smoke": "Arm {run.arm} failed its smoke run",
 }
+HOW_TO_RESUME = "The other runs are kept. Launch again to resume what failed."
 
 
 def has_ended(stored: RunFolder) -> bool:
@@ -30,7 +32,7 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
     versions = {
         **run.versions,
         "megatron": run.code.name,
-        "python": platform.python_version(),
+        **({"container": run.container.name} if run.container else {"python": platform.python_version()}),
         "twinrun": importlib.metadata.version("twinrun"),
     }
     stored.create(
@@ -46,6 +48,10 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
     )
 
 
+def failure_of(run: RunSpec) -> str:
+    return _FAILURES[run.purpose].format(run=run)
+
+
 def raise_failures(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
     """Name each run that failed, with its log. A preparation that fails is bad input: no run has started."""
     failed = [
@@ -55,13 +61,11 @@ def raise_failures(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
     for run in failed:
         stored = folder.run(run.id)
         lines += [
-            f"{_FAILURES[run.purpose].format(run=run)}: {stored.manifest().error}",
+            f"{failure_of(run)}: {stored.manifest().error}",
             f"Its log is {stored.log(stored.attempts()[-1])}",
         ]
     if any(run.purpose == "train" for run in failed):
-        raise RunFailedError(
-            "\n".join([*lines, "The other runs are kept. Launch again to resume what failed."])
-        )
+        raise RunFailedError("\n".join([*lines, HOW_TO_RESUME]))
     if failed:
         raise InputError("\n".join(lines))
 

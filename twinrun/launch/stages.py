@@ -1,8 +1,9 @@
 """What has to run next, as the run folders alone tell it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from twinrun.launch import matching
+from twinrun.errors import InputError
+from twinrun.launch import matching, preparation
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.runs import has_ended
 from twinrun.spec import RunSpec
@@ -25,3 +26,18 @@ def next_stage(
         matching.check_fingerprints(each, folder, replicates[each.name])
     runs = unfinished(experiment.runs(replicates))
     return next(filter(None, map(unfinished, experiment.preparations(replicates))), runs) if runs else []
+
+
+def smoke_stage(
+    needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, steps: int
+) -> list[RunSpec]:
+    """The smoke jobs that must end before these jobs start. An arm whose first run has ended needs none."""
+    untried = {run.id for run in needed} & {arm.id for arm in experiment.arms()}
+    smokes = preparation.smoke_jobs([run for run in needed if run.id in untried], steps)
+    for job in smokes:
+        if (stored := folder.run(job.id)).exists() and stored.manifest().state == "diverged":
+            raise InputError(
+                f"Arm {job.arm} diverged in its smoke run, so no run was submitted. To train it anyway, "
+                f"set cluster.smoke_steps=0.\nIts log is {stored.log(stored.attempts()[-1])}"
+            )
+    return [job for job in smokes if not has_ended(folder.run(job.id))]

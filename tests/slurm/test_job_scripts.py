@@ -1,0 +1,291 @@
+"""Job scripts, srun lines, budgets and bad settings. None of this needs a controller, or Megatron."""
+
+import dataclasses
+import io
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from twinrun import store
+from twinrun.cli._slurm import SlurmLaunch
+from twinrun.errors import InputError
+from twinrun.launch import runs
+from twinrun.launch.compose import compose
+from twinrun.launch.plan import plan
+from twinrun.launch.slurm import endings
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.launch.slurm.snapshot import Snapshot
+
+IMAGE = "cluster.container.image=registry.example#team/pytorch:25.06"
+ON_GPUS = (
+    "arm=gtp8",
+    "trainer=megatron",
+    "+flags.mock-data=true",
+    "world_size=16",
+    "cluster.gpus_per_node=8",
+)
+HOSTILE = 'it\'s "a" $(touch hacked) `touch hacked`; b'
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def planned(*overrides):
+    composed = compose(["cluster=slurm", *overrides])
+    experiment = plan(composed, [])
+    return composed.shared, experiment, experiment.folder(Path(composed.shared.out).resolve())
+
+
+def dry_run(*overrides):
+    launch, console = SlurmLaunch(*planned("dry_run=true", *overrides)), Console(file=io.StringIO())
+    launch.print_cost(console)
+    launch.print_scripts(console)
+    return console.file.getvalue()
+
+
+def srun_words(printed, name):
+    return shlex.split(printed.partition(f"# {name} (")[2].partition("# Its ranks: ")[2].partition("\n")[0])
+
+
+def test_a_dry_run_prints_every_script_in_order_and_writes_nothing(tmp_path):
+    settings = ("cluster.account=research", "cluster.qos=high", "+cluster.sbatch.exclusive=true")
+    printed = dry_run(
+        *ON_GPUS, *settings, "cluster.setup=['module load cuda']", "cluster.smoke_steps=5", "replicates=2"
+    )
+
+    scripts = printed.split("#!/bin/bash\n")[1:]
+    assert [script.partition("--job-name=")[2].partition(".")[0] for script in scripts] == [
+        *["tp1-init", "tp1-check", "gtp8-check", "tp1-smoke", "gtp8-smoke"],
+        *["tp1-0", "gtp8-0", "tp1-1", "gtp8-1", "analysis"],
+    ]
+    shared = {"#SBATCH --account=research", "#SBATCH --qos=high", "#SBATCH --requeue", "module load cuda"}
+    for_runs = {
+        "#SBATCH --nodes=2",
+        "#SBATCH --ntasks-per-node=8",
+        "#SBATCH --gpus-per-node=8",
+        "#SBATCH --exclusive",
+    }
+    assert shared | for_runs <= set(scripts[-2].splitlines())
+    assert (shared | for_runs) & set(scripts[-1].splitlines()) == shared
+    assert "--exit-interval 5 " in shlex.join(srun_words(printed, "gtp8-smoke"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_container_line_on_gpus_needs_nothing_of_twinrun(tmp_path, tmp_path_factory):
+    data = tmp_path_factory.mktemp("data")
+    for suffix in ("bin", "idx"):
+        (data / f"books.{suffix}").touch()
+    settings = (IMAGE, "cluster.container.mounts=['/scratch:/scratch:ro']", "cluster.cpus_per_task=12")
+    arm = (*ON_GPUS[:2], *ON_GPUS[3:], f"+flags.data-path={data}/books", "+arm.env.NCCL_ALGO=Ring")
+    words = srun_words(dry_run(*arm, *settings, "+cluster.srun.mpi=pmix"), "gtp8-0")
+
+    run = planned(*arm, *settings)[1].comparisons[0].candidate[0]
+    code, script = (
+        tmp_path / "outputs/snapshots" / name
+        for name in (f"megatron-{run.code.digest}", f"script-{run.script.digest}")
+    )
+    mounts = sorted(f"{folder}:{folder}" for folder in (data, tmp_path))
+    shell = words.index("/bin/sh")
+    assert words[:shell] == [
+        *[
+            "srun",
+            "--nodes=2",
+            "--ntasks=16",
+            "--ntasks-per-node=8",
+            "--gpus-per-node=8",
+            "--cpus-per-task=12",
+        ],
+        *["--distribution=block", "--kill-on-bad-exit=1", "--export=ALL"],
+        "--container-image=registry.example#team/pytorch:25.06",
+        f"--container-mounts={mounts[0]},{mounts[1]},/scratch:/scratch:ro",
+        *[f"--container-workdir={tmp_path}", "--mpi=pmix"],
+    ]
+    assert words[shell + 4 : shell + 13] == [
+        *[f"{code}:{script}", "NCCL_ALGO=Ring", "PYTHONSAFEPATH=1"],
+        *["WORLD_SIZE=16", "MASTER_ADDR=FIRST_NODE", "MASTER_PORT=PORT"],
+        *["python", "-u", f"{script}/pretrain_gpt.py"],
+    ]
+    assert words[words.index("--exit-duration-in-mins") + 1] == "230"
+
+
+def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
+    (tmp_path / "python").write_text(
+        f"#!{sys.executable}\nimport json, os\nprint(json.dumps(dict(os.environ)))"
+    )
+    (tmp_path / "python").chmod(0o755)
+    own = (f"+arm.env.NCCL_ALGO={json.dumps(HOSTILE)}", "+arm.env.PYTHONPATH=/arms/own")
+    printed = dry_run(*ON_GPUS, IMAGE, f"cluster.container.python={tmp_path}/python", *own)
+    # What pyxis hands a task.
+    image = {
+        "NCCL_ALGO": "Tree",
+        "PYTHONPATH": "/image",
+        "RANK": "0",
+        "SLURM_PROCID": "11",
+        "SLURM_LOCALID": "3",
+    }
+
+    def seen_by(name):
+        words = srun_words(printed, name)
+        task = words[words.index("/bin/sh") :]
+        return json.loads(subprocess.run(task, env=image, capture_output=True, timeout=60, check=True).stdout)
+
+    baseline, candidate = seen_by("tp1-0"), seen_by("gtp8-0")
+    assert (baseline["NCCL_ALGO"], candidate["NCCL_ALGO"]) == ("Tree", HOSTILE)
+    assert [env["PYTHONPATH"].split(":")[2:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
+    assert (candidate["RANK"], candidate["LOCAL_RANK"], candidate["WORLD_SIZE"]) == ("11", "3", "16")
+    assert not (tmp_path / "hacked").exists()
+
+
+def test_the_image_is_part_of_a_runs_id_and_no_other_cluster_setting_is(tmp_path):
+    def run_id(*overrides):
+        return planned(*overrides)[1].runs()[0].id
+
+    local = plan(compose([]), []).runs()[0].id
+    assert (
+        run_id(
+            "cluster.partition=a", "cluster.gpus_per_node=4", "budget.gpu_hours=9", "cluster.smoke_steps=2"
+        )
+        == local
+    )
+    file = tmp_path / "my image.sqsh"
+    file.write_text("one")
+    one = run_id(f"cluster.container.image={file}")
+    file.write_text("two")
+    assert len({local, run_id(IMAGE), one, run_id(f"cluster.container.image={file}")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["ranks=real", "arm=gtp8"], ("cpu", 1, 8, 0)),
+        (["ranks=real", "arm=gtp8", "cluster.nodes=2"], ("cpu", 2, 4, 0)),
+        (["ranks=real", "arm=gtp8", "cluster.gpus_per_node=3"], ("cuda", 4, 2, 2)),
+        (["ranks=real", "arm=gtp8", "cluster.gpus_per_node=4", "device=cpu"], ("cpu", 2, 4, 4)),
+        (["ranks=real", "arm=gtp64", "device=cuda"], ("cuda", 8, 8, 8)),
+        (["ranks=emulated", "arm=gtp64"], ("cpu", 1, 1, 0)),
+    ],
+)
+def test_the_device_and_the_nodes_follow_the_gpus_asked_for(overrides, expected):
+    config, experiment, _ = planned(*overrides)
+    run = experiment.runs()[1]
+    assert (run.device, *dataclasses.astuple(shape_of(run, config.cluster))[:3]) == expected
+
+
+def test_the_estimate_goes_by_the_best_step_time_there_is():
+    # Six runs of 100 steps on 16 GPUs.
+    assert "Estimate: 384 GPU-hours, going by one full time limit a run." in dry_run(*ON_GPUS)
+    guessed = (*ON_GPUS, "budget.step_seconds=9", "max_replicates=4")
+    assert "Estimate: 24 GPU-hours (up to 32 with added runs), going by budget.step_seconds." in dry_run(
+        *guessed
+    )
+
+    _, experiment, folder = planned(*guessed)
+    for run in experiment.runs()[:2]:
+        runs.create(run, stored := folder.run(run.id), {}, "")
+        with stored.recorder(stored.begin_attempt()) as record:
+            for step, seconds in enumerate([500, 18, 18], 1):
+                record({"step": step, "loss": 1, "step_seconds": seconds})
+        stored.update(state="finished")
+    assert "Estimate: 32 GPU-hours (up to 48 with added runs), going by the arms' own" in dry_run(*guessed)
+
+
+def test_a_plan_is_refused_over_its_budget_and_not_at_it():
+    dry_run(*ON_GPUS, "budget.step_seconds=9", "budget.gpu_hours=24", "budget.max_nodes=2")
+    with pytest.raises(InputError, match=r"budget\.gpu_hours is 23\.9, .* would take 24,"):
+        dry_run(*ON_GPUS, "budget.step_seconds=9", "budget.gpu_hours=23.9")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([*ON_GPUS, "budget.max_nodes=1"], "needs 2 nodes"),
+        ([*ON_GPUS, "cluster.nodes=1"], "cannot share evenly"),
+        (["cluster.nodes=2"], "one process for all its emulated ranks"),
+        (["ranks=real", "device=cuda", "cluster.gpus_per_node=0"], "needs cluster.gpus_per_node"),
+        (["cluster=local", "cluster.partition=batch"], "Add cluster=slurm"),
+        (["cluster=local", "budget.gpu_hours=5"], "Add cluster=slurm"),
+        (["cluster.time_minutes=0"], "must be 1 or more"),
+        (["budget.gpu_hours=nan"], "must be 0 or more"),
+        (["cluster.time_minutes=5", "cluster.save_minutes=5"], "less than"),
+        (["+cluster.sbatch.time=10"], "Use cluster.time_minutes"),
+        (["+cluster.srun.container-image=other"], "Use cluster.container"),
+        (["+cluster.sbatch.N=2"], "long flags"),
+        (["cluster.partition='a\ntouch hacked'"], "line break"),
+        (["cluster.setup=['export HF_TOKEN=abcdef']"], "holds a secret"),
+        (["+cluster.sbatch.export='ALL,WANDB_API_KEY=abcdef'"], "holds a secret"),
+        (["cluster.container.mounts=['/a:/a']"], "need cluster.container.image"),
+        (["cluster.container.image=/no/such.sqsh"], "not a file"),
+        ([IMAGE, "out=/a,b"], "comma"),
+        (["out=100%j"], "cannot hold %"),
+    ],
+)
+def test_bad_settings_get_one_error(overrides, message):
+    with pytest.raises(InputError, match=message) as raised:
+        dry_run(*overrides)
+    assert "abcdef" not in str(raised.value)
+
+
+def test_a_setup_line_may_read_a_secret_from_elsewhere():
+    assert "$(cat ~/.token)" in dry_run("cluster.setup=['export HF_TOKEN=$(cat ~/.token)']")
+
+
+def test_without_sbatch_nothing_runs_locally(launch, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    launched = launch("cluster=slurm")
+    assert launched.status == 2
+    assert "There is no `sbatch` on the PATH" in launched.stderr
+    assert not launched.out.exists()
+
+
+def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_path):
+    checkout = tmp_path / "checkout"
+    files = {
+        "pretrain_gpt.py": "import builders",
+        "builders.py": "",
+        "megatron/core/a.py": "",
+        "megatron/training/b.py": "",
+    }
+    for name, text in {**files, "unrelated.bin": ""}.items():
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / name).write_text(text)
+    run = planned(*ON_GPUS, f"code.path={checkout}")[1].runs()[0]
+    snapshot = Snapshot.planned(tmp_path / "snapshots")
+    snapshot.take([run])
+
+    copy = snapshot.relocated(run)
+    assert copy.id == run.id
+    assert sorted(file.name for file in Path(copy.script.path).parent.iterdir()) == [
+        "builders.py",
+        "pretrain_gpt.py",
+    ]
+    assert [folder.name for folder in Path(copy.code.path).iterdir()] == ["megatron"]
+    assert (snapshot.twinrun / "twinrun/store.py").read_text() == Path(store.__file__).read_text()
+
+    shutil.rmtree(copy.code.path)
+    (checkout / "megatron/core/a.py").write_text("edited = True")
+    with pytest.raises(InputError, match="changed during the launch"):
+        snapshot.take([run])
+    assert not Path(copy.code.path).exists()
+
+
+@pytest.mark.parametrize(
+    ("log", "is_bad_luck"),
+    [
+        ("srun: error: n2: task 1: Killed\nsrun: error: n1: task 0: Exited with exit code 1", True),
+        ("srun: error: n1: task 0: Exited with exit code 2\nsrun: error: n2: task 1: Killed", False),
+        ("DistNetworkError: timed out\nsrun: error: n1: tasks 0-7: Exited with exit code 1", True),
+        ("srun: error: Node failure on n2", True),
+        ("srun: unrecognized option '--container-image=a'", False),
+    ],
+)
+def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(tmp_path, log, is_bad_luck):
+    (tmp_path / "log").write_text(log)
+    assert endings.is_bad_luck(tmp_path / "log", 1) == is_bad_luck

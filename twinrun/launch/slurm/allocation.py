@@ -1,0 +1,88 @@
+"""Train runs as steps of an allocation that the user holds, as many at a time as its nodes allow."""
+
+import concurrent.futures
+import dataclasses
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+
+from twinrun.errors import InputError, RunFailedError
+from twinrun.launch import runs
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.progress import RunProgress
+from twinrun.launch.slurm import queue, stage
+from twinrun.launch.slurm.records import Setup, Stop, Submission
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.launch.slurm.step import Step, exit_flags
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
+
+_WATCH_SECONDS = 1
+
+
+def check(jobs: Sequence[RunSpec], setup: Setup) -> list[list[str]]:
+    """Returns the groups of nodes that can each take any of these jobs."""
+    held = queue.allocation(str(setup.cluster.job_id))
+    if held is None:
+        raise InputError(f"cluster.job_id: job {setup.cluster.job_id} is not running.")
+    nodes, size = (
+        held.nodes[: setup.budget.max_nodes],
+        max(shape_of(job, setup.cluster).nodes for job in jobs),
+    )
+    if size > len(nodes):
+        raise InputError(f"A run needs {size} nodes, and job {held.job_id} has {len(nodes)}.")
+    return [nodes[first : first + size] for first in range(0, len(nodes) - size + 1, size)]
+
+
+def train(needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder) -> None:
+    """If a run fails, the others still end before that is raised."""
+    with folder.submitting():
+        submission = Submission.load(folder)
+        stage.prepare(needed, experiment, folder, submission)
+        submission.save(folder)
+    setup, stop, free = submission.setup, threading.Event(), SimpleQueue[list[str]]()
+    for group in check(needed, setup):
+        free.put(group)
+
+    def bring_to_its_end(run: RunSpec) -> None:
+        group, step = free.get(), Step(experiment, folder, setup, run, stop)
+        try:
+            while not stop.is_set():
+                held = queue.allocation(str(setup.cluster.job_id))
+                if held is None or _is_about_to_end(held, run, setup):
+                    raise RunFailedError(
+                        f"Job {setup.cluster.job_id} has ended, or is about to. {runs.HOW_TO_RESUME}"
+                    )
+                own = dataclasses.replace(held, nodes=group[: shape_of(run, setup.cluster).nodes])
+                if not step.attempt(own, is_own_job=False):
+                    return
+        finally:
+            free.put(group)
+
+    with RunProgress(needed) as progress, concurrent.futures.ThreadPoolExecutor(free.qsize()) as pool:
+        active = {pool.submit(bring_to_its_end, run): run for run in needed}
+        errors = []
+        try:
+            while active:
+                for future in concurrent.futures.wait(active, _WATCH_SECONDS).done:
+                    run = active.pop(future)
+                    errors += [error] if (error := future.exception()) else []
+                    progress.ended(run, folder.run(run.id).manifest().state)
+                if stopped := Stop.load(folder):
+                    raise stopped.error()
+                for run in (run for future, run in active.items() if future.running()):
+                    progress.reached(run, folder.run(run.id).last_step())
+        finally:
+            stop.set()
+    if errors:
+        raise errors[0]
+    runs.raise_failures(needed, folder)
+
+
+def _is_about_to_end(held: queue.Allocation, run: RunSpec, setup: Setup) -> bool:
+    """Whether too little time is left to train and save."""
+    return (
+        run.takes_steps
+        and held.seconds_left is not None
+        and not exit_flags(run, setup.cluster, held.seconds_left)
+    )

@@ -1,0 +1,106 @@
+"""GPU-hours: what an experiment has used, what its runs will take, and whether the budget allows them."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from twinrun.errors import InputError
+from twinrun.launch import checkpoints, preparation
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.runs import has_ended
+from twinrun.launch.slurm.records import Setup, Usage
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder, RunFolder
+
+_BASES = ("the arms' own step times", "budget.step_seconds", "one full time limit a run")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu_hours: float
+    basis: str
+    is_timed: bool
+    """Whether every run's step time is known."""
+
+
+def used_by(stored: RunFolder, folder: ExperimentFolder) -> float:
+    own = (usage for usage in Usage.of(stored) if usage.experiment == folder.path.name)
+    return sum(usage.gpus * usage.seconds for usage in own) / 3600
+
+
+def used(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> float:
+    return sum(used_by(folder.run(job.id), folder) for job in experiment.jobs(setup.cluster.smoke_steps))
+
+
+def estimate(
+    runs: Iterable[RunSpec],
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    setup: Setup,
+    *,
+    fresh: bool = False,
+) -> Estimate:
+    """For the steps that these runs have yet to take. Start-up and saving are not foreseen."""
+    arm_of = {
+        run.id: arm
+        for each in experiment.comparisons
+        for arm in (each.baseline, each.candidate)
+        for run in arm
+    }
+    timed: dict[str, float | None] = {}
+    gpu_seconds, bases = 0.0, set()
+    for run in runs:
+        stored, gpus = folder.run(run.id), shape_of(run, setup.cluster).gpus
+        if not gpus or run.id not in arm_of or (has_ended(stored) and not fresh):
+            continue
+        arm = arm_of[run.id]
+        if arm[0].id not in timed:
+            smokes = preparation.smoke_jobs(arm[:1], setup.cluster.smoke_steps)
+            timed[arm[0].id] = _step_seconds([*arm, *smokes], folder)
+        steps = run.last_step - ((not fresh and checkpoints.saved_step(stored.checkpoints)) or run.first_step)
+        guesses = (
+            timed[arm[0].id],
+            setup.budget.step_seconds,
+            60 * setup.cluster.time_minutes / max(steps, 1),
+        )
+        basis, seconds = next(each for each in zip(_BASES, guesses, strict=True) if each[1] is not None)
+        gpu_seconds += gpus * steps * (seconds or 0)
+        bases.add(basis)
+    return Estimate(gpu_seconds / 3600, " and ".join(sorted(bases)), is_timed=_BASES[-1] not in bases)
+
+
+def refusal(needed: Estimate, used_hours: float, setup: Setup) -> str | None:
+    """Why the budget does not allow this much more, if it does not."""
+    limit = setup.budget.gpu_hours
+    if limit is None or used_hours + needed.gpu_hours <= limit:
+        return None
+    if not needed.gpu_hours:
+        return f"budget.gpu_hours is {limit:g}, and {hours(used_hours)} are used."
+    return (
+        f"budget.gpu_hours is {limit:g}, {hours(used_hours)} are used, and the next runs would take "
+        f"{hours(needed.gpu_hours)}, going by {needed.basis}."
+    )
+
+
+def check_nodes(runs: Sequence[RunSpec], setup: Setup) -> None:
+    for run in runs:
+        nodes = shape_of(run, setup.cluster).nodes
+        if nodes > (setup.budget.max_nodes or nodes):
+            raise InputError(
+                f"Arm {run.arm} needs {nodes} nodes, and budget.max_nodes is {setup.budget.max_nodes}."
+            )
+
+
+def hours(gpu_hours: float) -> str:
+    return f"{gpu_hours:,.0f}" if gpu_hours >= 100 else f"{gpu_hours:.3g}"
+
+
+def _step_seconds(runs: Iterable[RunSpec], folder: ExperimentFolder) -> float | None:
+    for run in runs:
+        # The first step also compiles and warms up.
+        if times := [
+            row["step_seconds"] for row in folder.run(run.id).metrics()[1:] if "step_seconds" in row
+        ]:
+            return statistics.median(times)
+    return None

@@ -1,0 +1,47 @@
+"""Why ranks or a job ended early, as their logs tell it, and whether another attempt could get further."""
+
+import re
+from pathlib import Path
+
+from twinrun.launch.attempt import log_tail
+
+_TASK_ENDING = re.compile(r"^srun: error: (\S+): tasks? ([\d,-]+): (.+)$", re.MULTILINE)
+_SRUN_ERROR = re.compile(r"^(?:srun|slurmstepd\S*): (?:error: |unrecognized ).+$", re.MULTILINE)
+_NOT_THE_CONFIG = re.compile(
+    r"Node failure|Address already in use|EADDRINUSE|Dist(?:Network|Store)Error|nccl(?:System|Remote)Error"
+    r"|uncorrectable ECC|CUDA-capable device\(s\) is/are busy"
+)
+_JOB_ENDING = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]+))?", re.IGNORECASE)
+_JOB_START = "Starting with JobEnvironment"
+_BY_THE_CLUSTER = {
+    "TIME LIMIT": "its job hit the time limit",
+    "PREEMPTION": "its job was preempted",
+    "NODE FAILURE": "a node of its job failed",
+}
+CANCELLED = "its job was cancelled"
+
+
+def of_ranks(log: Path, status: int) -> str:
+    """srun names first the task that ended first. It has killed the others itself."""
+    text = log_tail(log)
+    if first := _TASK_ENDING.search(text):
+        return f"rank {first[2]} on {first[1]} ended: {first[3]}"
+    return complaint[0] if (complaint := _SRUN_ERROR.search(text)) else f"srun ended with status {status}"
+
+
+def is_bad_luck(log: Path, status: int) -> bool:
+    """For ranks that took no step: whether a signal, the network or a device ended them, not the config."""
+    text = log_tail(log)
+    first = _TASK_ENDING.search(text)
+    was_killed = not first[3].startswith("Exited") if first else status < 0
+    return was_killed or bool(_NOT_THE_CONFIG.search(text))
+
+
+def of_job(log: Path) -> str | None:
+    """What SLURM wrote into a job's log as it ended the job, if it did. That outlasts SLURM's own memory."""
+    latest_start = log_tail(log).rpartition(_JOB_START)[2] if log.exists() else ""
+    if ending := _JOB_ENDING.search(latest_start):
+        reason = (ending[1] or "").strip().upper()
+        # After a requeue the job would still be queued, unless it was cancelled there.
+        return _BY_THE_CLUSTER.get(reason, CANCELLED)
+    return None

@@ -1,0 +1,123 @@
+"""Ask SLURM about jobs, and tell it to end or requeue them. None of this needs accounting.
+
+A job's name says which experiment submitted it and what it trains. So no stored job id, which SLURM will one
+day give to another job, is ever acted on.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from twinrun.errors import InputError
+from twinrun.spec import RunSpec, digest_of
+from twinrun.store import ExperimentFolder
+
+_ANSWER_SECONDS = 300
+_LINE = re.compile(r"(\d+)\|(\w+)\|(.*)\|[\w-]*\.twinrun\.(\w+)\.(\w+)")
+_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    reason: str
+    """Why it is pending."""
+    owner: str
+    """The `owner_key` of the experiment that submitted it."""
+    work: str
+    """Its `work_key`."""
+
+
+def owner_key(folder: ExperimentFolder) -> str:
+    return digest_of(str(folder.path))[:12]
+
+
+def work_key(folder: ExperimentFolder, run: RunSpec | None) -> str:
+    """Of a run, which experiments in one `out` may share, or else of this experiment's analysis."""
+    return digest_of(str(folder.run(run.id).path if run else folder.result))[:12]
+
+
+def job_name(folder: ExperimentFolder, run: RunSpec | None) -> str:
+    label = re.sub(r"[^A-Za-z0-9_-]+", "_", run.name)[:40] if run else "analysis"
+    return f"{label}.twinrun.{owner_key(folder)}.{work_key(folder, run)}"
+
+
+def require(*programs: str) -> None:
+    for program in programs:
+        if shutil.which(program) is None:
+            raise InputError(
+                f"There is no `{program}` on the PATH, so this machine cannot reach SLURM. "
+                "Use a login node of the cluster, or load its SLURM module."
+            )
+
+
+def call(*words: str, stdin: str = "") -> str:
+    """What one of SLURM's commands prints. Its refusal is passed on in its own words."""
+    require(words[0])
+    # SQUEUE_STATES and its like would hide jobs, which would then be submitted twice or never cancelled.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            words,
+            input=stdin,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"SLURM's {words[0]} did not answer within {_ANSWER_SECONDS} s.") from None
+    if done.returncode:
+        raise InputError(f"SLURM's {words[0]} said: {done.stderr.strip() or done.returncode}")
+    return done.stdout
+
+
+def jobs() -> list[Job]:
+    """This user's twinrun jobs that have not left the queue. One query, however many they are."""
+    lines = _squeue("--me", "--format=%i|%T|%r|%j").splitlines()
+    return [Job(*found.groups()) for found in map(_LINE.fullmatch, lines) if found]
+
+
+def cancel(ids: Iterable[str]) -> None:
+    if ids := list(ids):
+        call("scancel", "--quiet", *ids)
+
+
+def release(ids: Iterable[str]) -> None:
+    if ids := list(ids):
+        call("scontrol", "release", ",".join(ids))
+
+
+def requeue(job_id: str) -> None:
+    call("scontrol", "requeue", job_id)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    nodes: list[str]
+    seconds_left: int | None
+    """None without a time limit."""
+
+
+def allocation(job_id: str) -> Allocation | None:
+    """What a job holds. None unless it is running."""
+    state, _, held = _squeue(f"--jobs={job_id}", "--format=%T|%L|%N").strip().partition("|")
+    if state != "RUNNING":
+        return None
+    left, _, nodes = held.partition("|")
+    seconds = None
+    if found := _DURATION.fullmatch(left):
+        seconds = sum(
+            int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
+        )
+    return Allocation(job_id, call("scontrol", "show", "hostnames", nodes).split(), seconds)
+
+
+def _squeue(*flags: str) -> str:
+    return call("squeue", "--noheader", "--all", *flags)

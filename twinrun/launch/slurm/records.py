@@ -1,0 +1,95 @@
+"""What a SLURM launch stores beside the runs, for the jobs that carry on after it has returned."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from twinrun import store
+from twinrun.configs.cluster_schema import Budget, Cluster
+from twinrun.errors import InputError, RunFailedError, TwinrunError
+from twinrun.launch.experiment import load_as
+from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder, RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """How every job of one launch runs."""
+
+    cluster: Cluster
+    budget: Budget
+    workdir: str
+    snapshot: Snapshot
+
+
+@dataclass(kw_only=True)
+class Tries:
+    """What this launch has done about one run."""
+
+    earlier_attempts: int
+    """Those of earlier launches, which do not count as restarts."""
+    job_ids: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Submission:
+    """The latest SLURM launch of an experiment. Hold `folder.submitting()` to change it."""
+
+    setup: Setup
+    launched_at: str
+    runs: dict[str, Tries] = field(default_factory=dict)
+    analysis_job_id: str | None = None
+
+    @classmethod
+    def load(cls, folder: ExperimentFolder) -> Self:
+        return load_as(cls, folder.submission)
+
+    def save(self, folder: ExperimentFolder) -> None:
+        store.write_json(folder.submission, dataclasses.asdict(self))
+
+    def restarts(self, run: RunSpec, stored: RunFolder) -> int:
+        """A job that ended before its ranks started counts too."""
+        tries = self.runs.get(run.id, Tries(earlier_attempts=0))
+        return max(len(stored.attempts()) - tries.earlier_attempts, len(tries.job_ids), 1) - 1
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why an experiment ended without a result. While this is stored, no job of it trains or submits."""
+
+    message: str
+    exit_status: int
+
+    @classmethod
+    def load(cls, folder: ExperimentFolder) -> Self | None:
+        return load_as(cls, folder.stop) if folder.stop.exists() else None
+
+    def save(self, folder: ExperimentFolder) -> None:
+        store.write_json(folder.stop, dataclasses.asdict(self))
+
+    def error(self) -> TwinrunError:
+        kinds = {kind.exit_status: kind for kind in (InputError, RunFailedError)}
+        return kinds.get(self.exit_status, TwinrunError)(self.message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What one attempt has cost so far. It is rewritten as the attempt goes, so a lost node loses little."""
+
+    experiment: str
+    """The name of the experiment's folder. Another experiment that reuses the run does not pay for it."""
+    job_id: str
+    gpus: int
+    seconds: float
+    crashed_after: int | None = None
+    """If its ranks crashed, the step of the last checkpoint."""
+
+    @classmethod
+    def of(cls, stored: RunFolder) -> list[Self]:
+        paths = map(stored.usage, stored.attempts())
+        return [load_as(cls, path) for path in paths if path.exists()]
+
+    def save(self, path: Path) -> None:
+        store.write_json(path, dataclasses.asdict(self))

@@ -1,0 +1,106 @@
+"""The one `srun` line that starts a run's ranks, on the nodes themselves or in a pyxis container."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from twinrun.errors import InputError
+from twinrun.launch.jobs import Command
+from twinrun.launch.slurm.records import Setup
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
+
+# Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
+# Variables that are set here win over the image's, which pyxis lets win over the job's.
+_AS_A_RANK = (
+    'export RANK="$SLURM_PROCID" LOCAL_RANK="$SLURM_LOCALID" PYTHONPATH="$1${PYTHONPATH:+:$PYTHONPATH}" '
+    'CUDA_DEVICE_MAX_CONNECTIONS="${CUDA_DEVICE_MAX_CONNECTIONS:-1}"; shift; exec env "$@"'
+)
+
+
+def srun_line(
+    run: RunSpec,
+    command: Command,
+    folder: ExperimentFolder,
+    setup: Setup,
+    *,
+    master: tuple[str, str],
+    place: Mapping[str, Any],
+) -> list[str]:
+    """`run` reads the snapshot. `master` is rank 0's host and port, and `place` has more flags for srun."""
+    cluster = setup.cluster
+    flags = {
+        **place,
+        **shape_of(run, cluster).flags(),
+        "distribution": "block",
+        "kill-on-bad-exit": 1,
+        "export": "ALL",
+        **_container_flags(run, folder, setup),
+        **cluster.srun,
+    }
+    if run.script and run.device == "cuda":
+        path = [run.code.path, str(Path(run.script.path).parent)]
+    else:
+        path = [str(setup.snapshot.twinrun)]
+    env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
+    if "PYTHONPATH" in run.env:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env["PYTHONPATH"]]))
+    env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
+    python = cluster.container.python if run.container else command.words[0]
+    return [
+        *["srun", *as_flags(flags), "/bin/sh", "-c", _AS_A_RANK, "twinrun", os.pathsep.join(path)],
+        *[f"{name}={value}" for name, value in env.items()],
+        *[python, *command.words[1:]],
+    ]
+
+
+def after_setup(words: Sequence[str], lines: Sequence[str]) -> list[str]:
+    """A command that runs the set-up lines first, where no job script does."""
+    return ["bash", "-ec", "\n".join([*lines, f"exec {shlex.join(words)}"])] if lines else list(words)
+
+
+def as_flags(flags: Mapping[str, Any]) -> list[str]:
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in chosen(flags).items()]
+
+
+def chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """In SLURM's spelling, without those that a later `false` or `null` removes."""
+    spelled = {name.replace("_", "-"): value for name, value in flags.items()}
+    return {name: value for name, value in spelled.items() if value is not None and value is not False}
+
+
+def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> dict[str, str]:
+    if run.container is None:
+        return {}
+    own = setup.cluster.container.mounts
+    needed = {*_needed_folders(run), folder.out, Path(setup.workdir)} - {Path("/")}
+    outermost = sorted(str(path) for path in needed if needed.isdisjoint(path.parents))
+    for path in outermost:
+        if any(character in path for character in ",:"):
+            raise InputError(
+                f"pyxis cannot mount {path}, since it holds a comma or a colon. Use another folder."
+            )
+    return {
+        "container-image": run.container.path,
+        "container-mounts": ",".join([*(f"{path}:{path}" for path in outermost), *own]),
+        "container-workdir": setup.workdir,
+    }
+
+
+def _needed_folders(run: RunSpec) -> Iterator[Path]:
+    for path in map(Path, run.inputs):
+        yield path if path.is_dir() else path.parent
+    if run.branch:
+        yield Path(run.branch.path)
+    # Unmounted, an arm's own packages would be passed over in silence, and the arms would be the same.
+    on_path = map(Path, run.env.get("PYTHONPATH", "").split(os.pathsep))
+    yield from (path for path in on_path if path.is_absolute() and path.exists())
+
+
+def is_of_a_job(variable: str) -> bool:
+    """Whether SLURM set this to describe a job or step. The rest say how to reach the controller."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+    return variable.startswith(("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")) and variable not in kept

@@ -1,0 +1,157 @@
+"""Submit the jobs that can start now, and an analysis job behind them. The caller holds the lock."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from twinrun import store
+from twinrun.errors import InputError, RunFailedError
+from twinrun.launch import runs
+from twinrun.launch.attempt import log_tail
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.resolve import Settings
+from twinrun.launch.slurm import endings, queue
+from twinrun.launch.slurm.batch import Batch, job_log
+from twinrun.launch.slurm.records import Setup, Submission, Tries
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.launch.slurm.supervisor import supervise
+from twinrun.secrets import scrub
+from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
+
+
+def begin(
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    setup: Setup,
+    settings: Mapping[str, Settings],
+    queued: Sequence[queue.Job],
+) -> None:
+    """Store what the jobs of a new launch need. It takes over the jobs that are still in the queue."""
+    earlier = Submission.load(folder).runs if folder.submission.exists() else {}
+    alive = {job.id for job in queued if job.state != "COMPLETING"}
+    kept = {run_id: tries for run_id, tries in earlier.items() if alive.intersection(tries.job_ids[-1:])}
+    folder.job_logs.mkdir(parents=True, exist_ok=True)
+    store.write_json(folder.arm_settings, {"arms": {arm.id: settings[arm.id] for arm in experiment.arms()}})
+    Submission(setup=setup, launched_at=experiment.launched_at, runs=kept).save(folder)
+    folder.stop.unlink(missing_ok=True)
+
+
+def prepare(
+    jobs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, submission: Submission
+) -> None:
+    """Give each job its folder, and note how many attempts it had before this launch."""
+    arms = store.read_json(folder.arm_settings)["arms"]
+    settings = {
+        run.id: {**arms[arm[0].id], "seed": str(run.flags["seed"])}
+        for each in experiment.comparisons
+        for arm in (each.baseline, each.candidate)
+        for run in arm
+    }
+    for job in jobs:
+        stored = folder.run(job.id)
+        if not stored.exists():
+            with stored.claim():
+                runs.create(job, stored, settings.get(job.id, {}), experiment.launched_at)
+        submission.runs.setdefault(job.id, Tries(earlier_attempts=len(stored.attempts())))
+
+
+def submit(
+    needed: Sequence[RunSpec],
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    analyse: Callable[[str], None],
+) -> tuple[int, int]:
+    """Returns how many jobs it submitted, and how many of the needed ones were in the queue already.
+
+    Raises:
+        TwinrunError: SLURM refused a job, and none was left queued; or all that is needed has failed.
+    """
+    submission, queued = Submission.load(folder), queue.jobs()
+    by_work = {job.work: job for job in queued}
+    awaited = {run.id: by_work[key] for run in needed if (key := queue.work_key(folder, run)) in by_work}
+    due = [run for run in needed if run.id not in awaited and is_due(run, folder, submission)]
+    # One that ended since the caller looked is for the next analysis job to find.
+    if not due and not awaited and not any(runs.has_ended(folder.run(run.id)) for run in needed):
+        raise _failure(needed, folder, submission)
+    prepare(due, experiment, folder, submission)
+
+    own = [job for job in queued if job.owner == queue.owner_key(folder)]
+    analyses = [job.id for job in own if job.work == queue.work_key(folder, None) and job.state == "PENDING"]
+    setup, held = submission.setup, list[str]()
+    ahead = [job.id for job in awaited.values()]
+    at_once = runs_at_once(needed, setup)
+    try:
+        for run in due:
+            batch = Batch(run, folder, setup, after=_in_its_way([*ahead, *held], len(ahead), at_once))
+            held.append(batch.hold(supervise, str(folder.path), run.to_json(), dataclasses.asdict(setup)))
+            submission.runs[run.id].job_ids.append(held[-1])
+        held.append(Batch(None, folder, setup, after=[*ahead, *held]).hold(analyse, str(folder.path)))
+        submission.analysis_job_id = held[-1]
+        submission.save(folder)
+        queue.cancel(analyses)
+        # A launch that was killed here left its jobs held.
+        left = [job.id for job in awaited.values() if job.reason in ("JobHeldUser", "JobHeldAdmin")]
+        queue.release([*left, *held])
+    except BaseException:
+        queue.cancel(held)
+        raise
+    return len(due), len(awaited)
+
+
+def runs_at_once(jobs: Sequence[RunSpec], setup: Setup) -> int:
+    """As many as `budget.max_nodes` allows."""
+    if setup.budget.max_nodes is None:
+        return len(jobs)
+    return setup.budget.max_nodes // max(shape_of(job, setup.cluster).nodes for job in jobs)
+
+
+def cause(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str | None:
+    """Why a run that this launch started, and whose job has left the queue, has not ended."""
+    stored, tries = folder.run(run.id), submission.runs.get(run.id)
+    if tries is None or not tries.job_ids:
+        return None
+    log, manifest = job_log(folder, tries.job_ids[-1]), stored.manifest()
+    if not log.exists():
+        return f"{endings.CANCELLED} in the queue, or could not write to {log.parent}"
+    if ending := endings.of_job(log):
+        return ending
+    if len(stored.attempts()) == tries.earlier_attempts:
+        last_line = log_tail(log).strip().rpartition("\n")[2]
+        return f"its job ended before the ranks started: {scrub(last_line)}"
+    return manifest.error or "its job was killed"
+
+
+def log_of(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str:
+    stored, tries = folder.run(run.id), submission.runs[run.id]
+    has_started = len(stored.attempts()) > tries.earlier_attempts
+    return str(stored.log(stored.attempts()[-1]) if has_started else job_log(folder, tries.job_ids[-1]))
+
+
+def _in_its_way(earlier: Sequence[str], taken_over: int, at_once: int) -> Sequence[str]:
+    """Each job takes the nodes of the one `at_once` places before it."""
+    place = len(earlier) - at_once
+    # Jobs that were in the queue already may end in any order.
+    return () if place < 0 else earlier[:taken_over] if place < taken_over else [earlier[place]]
+
+
+def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bool:
+    """Whether it has had no job yet, or the cluster ended its job without a requeue."""
+    stored, tries = folder.run(run.id), submission.runs.get(run.id)
+    if runs.has_ended(stored):
+        return False
+    if tries is None or not tries.job_ids:
+        return True
+    ending = endings.of_job(job_log(folder, tries.job_ids[-1]))
+    was_cut_off = ending != endings.CANCELLED if ending else stored.manifest().state == "running"
+    return was_cut_off and submission.restarts(run, stored) < submission.setup.cluster.max_restarts
+
+
+def _failure(failed: Sequence[RunSpec], folder: ExperimentFolder, submission: Submission) -> Exception:
+    lines = [
+        f"{runs.failure_of(run)}: {cause(run, folder, submission)}\n"
+        f"Its log is {log_of(run, folder, submission)}"
+        for run in failed
+    ]
+    if all(run.purpose != "train" and folder.run(run.id).manifest().state == "failed" for run in failed):
+        return InputError("\n".join(lines))
+    return RunFailedError("\n".join([*lines, runs.HOW_TO_RESUME]))

@@ -1,0 +1,178 @@
+"""One attempt at one run, as a step of a job that is running."""
+
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from filelock import Timeout
+
+from twinrun.configs.cluster_schema import Cluster
+from twinrun.errors import InputError
+from twinrun.launch import checkpoints, machine, matching
+from twinrun.launch.attempt import Attempt
+from twinrun.launch.experiment import Experiment
+from twinrun.launch.mirror import mirroring
+from twinrun.launch.runs import has_ended
+from twinrun.launch.slurm import budget, endings, srun
+from twinrun.launch.slurm.queue import Allocation
+from twinrun.launch.slurm.records import Setup, Submission, Usage
+from twinrun.launch.slurm.shape import shape_of
+from twinrun.spec import Flags, RunSpec
+from twinrun.store import ExperimentFolder
+
+_POLL_SECONDS = 0.5
+_USAGE_SECONDS = 10
+_CLAIM_SECONDS = 60
+_KILL_SECONDS = 20
+_MOST_SAVE_MINUTES = 10
+
+
+def exit_flags(run: RunSpec, cluster: Cluster, seconds_left: int | None) -> Flags:
+    """Has the ranks save and stop by themselves before the time limit. No signal could: srun kills them."""
+    if seconds_left is None or not run.takes_steps:
+        return {}
+    margin = cluster.save_minutes or min(max(cluster.time_minutes // 10, 1), _MOST_SAVE_MINUTES)
+    minutes = round(seconds_left / 60) - margin
+    return {"exit-duration-in-mins": minutes} if minutes > 0 else {}
+
+
+@dataclass(frozen=True)
+class Step:
+    experiment: Experiment
+    folder: ExperimentFolder
+    setup: Setup
+    run: RunSpec
+    stop: threading.Event
+    """Set to kill the ranks."""
+
+    def attempt(self, allocation: Allocation, *, is_own_job: bool) -> bool:
+        """Train until the ranks end. Returns whether the run should have another attempt."""
+        stored = self.folder.run(self.run.id)
+        try:
+            # Not for long, since the nodes stand idle meanwhile.
+            claim = stored.claim().acquire(timeout=_CLAIM_SECONDS)
+        except Timeout:
+            raise InputError(f"Another launch is training {stored.path}.") from None
+        with claim:
+            if has_ended(stored):
+                return False
+            with mirroring(self.experiment, self.folder, [self.run]):
+                if not self._train(allocation, is_own_job=is_own_job):
+                    return False
+                if reason := self._why_not_again():
+                    stored.update(error=f"{stored.manifest().error}. Not resumed: {reason}")
+                return reason is None
+
+    def _train(self, allocation: Allocation, *, is_own_job: bool) -> bool:
+        run, started = self.setup.snapshot.relocated(self.run), time.monotonic()
+        timing = exit_flags(run, self.setup.cluster, allocation.seconds_left)
+        attempt = Attempt(run, self.folder, timing)
+        stored, gpus = attempt.stored, shape_of(run, self.setup.cluster).gpus
+        resumed_at = checkpoints.saved_step(stored.checkpoints)
+
+        def record_usage(crashed_after: int | None = None) -> None:
+            usage = Usage(
+                experiment=self.folder.path.name,
+                job_id=allocation.job_id,
+                gpus=gpus,
+                seconds=round(time.monotonic() - started, 1),
+                crashed_after=crashed_after,
+            )
+            usage.save(stored.usage(attempt.number))
+
+        try:
+            status = self._follow(attempt, self._start(attempt, allocation, is_own_job), record_usage)
+        except InputError as error:
+            stored.update(state="failed", error=str(error).removesuffix("."))
+            record_usage()
+            return False
+        state = attempt.conclude(endings.of_ranks(attempt.log, status) if status else None)
+        saved = checkpoints.saved_step(stored.checkpoints)
+        has_crashed = state == "failed" and status != 0 and not self.stop.is_set()
+        record_usage((saved or 0) if has_crashed else None)
+        if state != "failed":
+            return False
+        if self.stop.is_set():
+            stored.update(error=f"it was stopped at step {stored.last_step()} of {run.last_step}")
+            return False
+        if has_crashed:
+            return stored.last_step(attempt.number) > 0 or endings.is_bad_luck(attempt.log, status)
+        ran_out = timing and time.monotonic() - started > 60 * int(str(timing["exit-duration-in-mins"]))
+        if ran_out and saved != resumed_at and saved != run.last_step:
+            stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
+            return True
+        return False
+
+    def _start(self, attempt: Attempt, allocation: Allocation, is_own_job: bool) -> subprocess.Popen[bytes]:
+        place: dict[str, Any] = {"job-name": self.run.name}
+        if not is_own_job:
+            # The shell that launched may be a step of this allocation itself, and hold its resources.
+            place |= {"jobid": allocation.job_id, "overlap": True, "nodelist": ",".join(allocation.nodes)}
+        master = allocation.nodes[0], str(machine.free_port())
+        words = srun.srun_line(
+            attempt.run, attempt.command(), self.folder, self.setup, master=master, place=place
+        )
+        with attempt.log.open("ab") as log:
+            return subprocess.Popen(
+                words if is_own_job else srun.after_setup(words, self.setup.cluster.setup),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.setup.workdir,
+                env=self._environment(os.environ, is_own_job),
+            )
+
+    def _environment(self, inherited: Mapping[str, str], is_own_job: bool) -> dict[str, str]:
+        env = {**inherited, "TWINRUN_CACHE": self.setup.snapshot.folder}
+        if self.run.container:
+            # The host's packages are built for another Python than the image's.
+            env.pop("PYTHONPATH", None)
+        if is_own_job:
+            return env
+        # An outer step's tasks, memory and binding would become this one's.
+        return {name: value for name, value in env.items() if not srun.is_of_a_job(name)}
+
+    def _follow(
+        self, attempt: Attempt, ranks: subprocess.Popen[bytes], record_usage: Callable[[], None]
+    ) -> int:
+        recorded, is_matched = 0.0, False
+        try:
+            while ranks.poll() is None and not self.stop.wait(_POLL_SECONDS) and not attempt.follow():
+                if time.monotonic() - recorded > _USAGE_SECONDS:
+                    recorded = time.monotonic()
+                    record_usage()
+                if not is_matched and attempt.stored.last_step(attempt.number):
+                    is_matched = True
+                    self._check_matching()
+        finally:
+            # srun passes this on to the ranks as SIGKILL.
+            ranks.terminate()
+            try:
+                ranks.wait(_KILL_SECONDS)
+            except subprocess.TimeoutExpired:
+                ranks.kill()
+        return ranks.wait()
+
+    def _check_matching(self) -> None:
+        """A run that starts from other weights than its partners is worth no more steps."""
+        for each in self.experiment.comparisons:
+            if any(run.id == self.run.id for run in each.runs(each.analysis.max_replicates)):
+                matching.check_fingerprints(each, self.folder, each.analysis.max_replicates)
+
+    def _why_not_again(self) -> str | None:
+        stored, submission = self.folder.run(self.run.id), Submission.load(self.folder)
+        crashes = [usage.crashed_after for usage in Usage.of(stored)][-2:]
+        restarts = submission.restarts(self.run, stored)
+        if restarts and crashes[-1] is not None and crashes == [crashes[-1]] * 2:
+            return "it crashed twice without reaching another checkpoint"
+        if restarts >= submission.setup.cluster.max_restarts:
+            return f"cluster.max_restarts is {submission.setup.cluster.max_restarts}"
+        rest = budget.estimate([self.run], self.experiment, self.folder, submission.setup)
+        refusal = budget.refusal(
+            rest, budget.used(self.experiment, self.folder, submission.setup), submission.setup
+        )
+        return refusal and refusal.removesuffix(".")
