@@ -72,3 +72,13 @@ def adapt_something_missing(spec, rendezvous):
     from twinrun.harness.megatron.patching import replace
 
     replace("megatron.core.utils", "no_such_function", None)
+
+
+def write_indexed_dataset(spec, rendezvous, prefix):
+    import numpy as np
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.uint16)
+    for length in range(20, 200):
+        builder.add_document(torch.arange(length), [length])
+    builder.finalize(f"{prefix}.idx")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from twinrun.analysis.readers import read
     from twinrun.analysis.run import Run
 
+__version__ = "0.1.0"
 __all__ = ["Comparison", "Floor", "InputError", "Run", "TwinrunError", "compare", "noise_floor", "read"]
 
 # Imported on first use, so that `twinrun --help` and training jobs do not wait for SciPy.

@@ -108,10 +108,10 @@ def test_a_value_that_is_still_unknown_stops_the_launch(init, tmp_path):
         'ARGS="--a 1 \\\n --b two"\nARGS+=" --c"\npython t.py $ARGS',
         'O=" --a 1 --b two --c"\ncmd="python -u $DIR/t.py ${O}"\nsrun -l sh -c "${cmd} 2>&1 > log"',
         "python t.py --a 0 --a=1 > log --b 'two' --c",
-        'A=(--a 1)\nA+=(--b two)\nX=x\nif [ "$X" = y ]; then A+=(--d); else A+=(--c); fi\npython t.py ${A[@]}',
+        'A=(--a 1 --b two)\nX=x\nif [ "$X" = y ]; then A+=(--d); else A+=(--c); fi\npython t.py ${A[@]}',
         "S=s\ncase $S in l) N=9 ;; s|m) N=1 ;; *) exit 1 ;; esac\npython t.py --a $N --b two --c",
         ': "${N:=1}"\n[ -n "$N" ] && C=--c\nmain() {\n python t.py --a $N --b ${B-two} $C\n}\nmain',
-        'if [ -n "$SLURM_JOB_ID" ]; then\nsrun t.py --a 1 --b two --c\nelse\npython t.py --a 1 --b two --c\nfi',
+        'if [ -n "$JOB" ]; then\nsrun t.py --a 1 --b two --c\nelse\npython t.py --a 1 --b two --c\nfi',
     ],
 )
 def test_other_ways_to_write_one_command_give_the_same_flags(script):

@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from twinrun import __version__
 from twinrun.errors import InputError, TwinrunError
 
 COMMANDS = {
@@ -53,6 +54,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="twinrun", description="Did a change move the loss by more than run-to-run noise?"
     )
+    parser.add_argument("--version", action="version", version=f"twinrun {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

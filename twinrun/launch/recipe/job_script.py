@@ -44,7 +44,7 @@ def read_job_script(text: str) -> JobScript:
         return JobScript(None, [word for _, words in stray for word in words], exported)
     if stray:
         raise InputError(
-            f"Line {stray[0][0]} begins with {stray[0][1][0]}, but belongs to no command. The line before it "
+            f"Line {stray[0][0]} begins with {stray[0][1][0]}, outside any command. The line before it "
             "needs a backslash at its very end, with no blank or comment after it."
         )
     if not calls:
@@ -53,7 +53,7 @@ def read_job_script(text: str) -> JobScript:
         )
     if len({tuple(call) for call in calls.values()}) > 1:
         raise InputError(
-            f"Lines {', '.join(map(str, calls))} each run a script with other flags. Copy the file and keep one."
+            f"Lines {', '.join(map(str, calls))} run scripts with different flags. Keep one, in a copy."
         )
     script, *words = next(iter(calls.values()))
     return JobScript(script, words, exported)

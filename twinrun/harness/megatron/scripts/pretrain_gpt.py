@@ -16,7 +16,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, Moc
 from megatron.core.enums import ModelType
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
-from megatron.training import get_args, get_tokenizer, pretrain
+from megatron.training import get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.utils import get_blend_and_blend_per_split
@@ -76,6 +76,9 @@ def main() -> None:
     dataset_utils.compile_helpers = lambda: None
     datasets.is_distributed = True  # type: ignore[attr-defined]
     config = pretrain_cfg_container_from_args(arguments, gpt_config_from_args(arguments))
+    # Releases from 0.21 read a global copy of it.
+    if hasattr(global_vars, "set_run_config"):
+        global_vars.set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward)
 
 
