@@ -29,7 +29,7 @@ def test_one_comparison_in_plain_words():
     candidate = with_guard(arm("b", pct(0.1731), tokens=STEPS * 16.8e6, settings={"tp": "2"}), [8, 8.1, 8.2])
     output = shown([compare(baseline, candidate, name="gtp64", varied="rounding").with_notes("On Tuesday.")])
     for words in (
-        "gtp64: worse, but grad_norm moved",
+        "gtp64: worse, and grad_norm moved",
         "+0.1731 % (95 % interval +0.1277 to +0.2185 %)",
         "-0.0453 to +0.0453 %; the delta is 3.8x that",
         "8.4B to 16.8B tokens (501 points)",
@@ -91,3 +91,9 @@ def test_a_stored_result_of_the_first_format_is_shown_without_numpy():
     )
     assert done.returncode == 0, done.stderr
     assert "+0.1731 %" in done.stdout
+
+
+def test_a_table_shows_a_guard_beside_its_verdict():
+    moved = compare(with_guard(arm("a"), [1, 1.01, 1.02]), with_guard(arm("b"), [8, 8.1, 8.2]), name="moved")
+    rows = [line.split()[:2] for line in shown([moved, EVERY_VERDICT[0]]).splitlines()[2:6]]
+    assert rows == [["moved", "equivalent"], ["guard", "moved"], ["first", "better"], []]

@@ -17,7 +17,8 @@ _VARIED = {
 def objection(c: Json) -> str:
     """What follows the verdict's word where a guard speaks against it."""
     failed = [guard["name"] for guard in c["guards"] if guard["fails"]]
-    return f", but {' and '.join(failed)} moved" if failed else ""
+    joint = "but" if c["verdict"] in ("identical", "equivalent", "better") else "and"
+    return f", {joint} {' and '.join(failed)} moved" if failed else ""
 
 
 def facts(c: Json) -> Iterator[tuple[str, str]]:

@@ -53,7 +53,8 @@ def print_result(result: Json, console: Console | None = None) -> None:
 
 
 def print_comparison(comparison: Json, console: Console) -> None:
-    console.print(text(f"{comparison['name']}: ", "bold") + _verdict(comparison), soft_wrap=True)
+    objection = text(statements.objection(comparison), "bold red")
+    console.print(text(f"{comparison['name']}: ", "bold") + _verdict(comparison) + objection, soft_wrap=True)
     print_line(console, comparison["reason"])
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
@@ -76,7 +77,8 @@ def _print_family(comparisons: Sequence[Json], console: Console) -> None:
         (
             [
                 c["name"],
-                _verdict(c),
+                # A warning below names the guard, for which 80 columns have no room.
+                _verdict(c) + Text("\nguard moved" * bool(statements.objection(c)), "bold red"),
                 "" if c["delta"] is None else amount(c["delta"], c["unit"]),
                 between(c["ci"], c["unit"]) if c["ci"] else "",
                 "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}",
@@ -96,8 +98,7 @@ def _print_family(comparisons: Sequence[Json], console: Console) -> None:
 
 
 def _verdict(comparison: Json) -> Text:
-    word = text(comparison["verdict"], f"bold {_STYLES.get(comparison['verdict'], 'yellow')}")
-    return word + text(statements.objection(comparison), "bold red")
+    return text(comparison["verdict"], f"bold {_STYLES.get(comparison['verdict'], 'yellow')}")
 
 
 def _settings(settings: Sequence[Json]) -> list[tuple[str, str]]:

@@ -98,8 +98,9 @@ def _before_divergence(comparison: Comparison, axis: Axis) -> Sequence[Run]:
     def cut(run: Run) -> Run:
         end = run.steps.searchsorted(step)
         # An axis that the whole runs could not use must not come back once they are cut.
-        kept = {name: getattr(run, name)[:end] for name in ("steps", "values", axis)}
-        return dataclasses.replace(run, **{"tokens": None, "samples": None, **kept})
+        columns: dict[str, Any] = dict.fromkeys(AXES)
+        columns |= {name: getattr(run, name)[:end] for name in ("steps", "values", axis)}
+        return dataclasses.replace(run, **columns)
 
     return [cut(run) for run in comparison.runs]
 

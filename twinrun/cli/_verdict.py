@@ -87,6 +87,7 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:
         "ranks": run.ranks,
         "device": run.device,
         "world_size": run.world_size,
+        "flags": run.flags,
         "env": run.env,
         "versions": folder.run(run.id).manifest().versions,
     }

@@ -24,7 +24,7 @@ AFTER_TRAINING_SECONDS = 45
 AFTER_VERDICT_SECONDS = 120
 _LONGEST_REASON = 300
 # They describe the user's own W&B run or sweep, and would be stamped on every run of ours.
-_NOT_INHERITED = ("SERVICE", "SWEEP_ID", "RUN_ID", "RESUME", "NOTES", "CONFIG_PATHS", "LAUNCH", "DISABLED")
+_NOT_INHERITED = ("SERVICE", "SWEEP_ID", "RUN_ID", "RESUME", "NOTES", "CONFIG_PATHS", "LAUNCH")
 
 _given_up: set[tuple[Path, str]] = set()
 """The launches that have had their one warning."""

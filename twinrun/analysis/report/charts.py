@@ -16,7 +16,7 @@ from twinrun.analysis.report import content
 from twinrun.analysis.report.content import ARMS
 from twinrun.analysis.run import Floats
 from twinrun.analysis.statements import Json
-from twinrun.analysis.wording import amount, count, printable
+from twinrun.analysis.wording import amount, between, count, printable
 
 INK, MUTED, NOISE, WINDOW = "#1c2430", "#5b6573", "#d3d9e1", "#eef1f6"
 _TONES = {"good": "#14714a", "bad": "#b42318", "open": "#8a5a00"}
@@ -27,10 +27,11 @@ _ARM_LINES: dict[str, dict[str, Any]] = {
 _ARM_MARKERS = {"baseline": "o", "candidate": "D"}
 _VERDICT_MARKERS = {"worse": "^", "higher": "^", "better": "v", "lower": "v", "inconclusive": "o"}
 _MARGIN: dict[str, Any] = {"color": MUTED, "linestyle": (0, (1, 1.5)), "linewidth": 1.3}
-_FAMILY_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#7a5195", "#1c2430", "#b58900")
+_FAMILY_COLOURS = ("#ee9b57", "#0072b2", "#009e73", "#7a5195", "#1c2430", "#b58900")
 _FAMILY_MARKERS = "os^Dv*P"
 _LONGEST_LABEL = 28
 _FEW_POINTS = 12
+_SPIKE_HEIGHTS = 6
 
 Legend = list[Artist]
 
@@ -39,22 +40,25 @@ def forest_rows(result: Json) -> list[tuple[str, Json, Json]]:
     """A label, an estimate and its comparison. One comparison shows its window and its last tenth."""
     comparisons = content.everything(result)
     if len(comparisons) > 1:
-        return [(_label(c["name"]), c, c) for c in comparisons]
+        return [(c["name"], c, c) for c in comparisons]
     [c] = comparisons
     return [] if c["delta"] is None else [("window", c, c), ("last 10 %", c["last_tenth"], c)]
 
 
-def forest(axes: Axes, result: Json) -> Legend:
+def forest(axes: Axes, result: Json, *, narrow: bool = False) -> Legend:
     """Deltas with their intervals, against the margin and each one's noise band."""
     rows = forest_rows(result)
     for row, (label, estimate, c) in enumerate(rows):
         own = estimate is c
         colour = _TONES[content.tone(c)] if own else MUTED
-        said = [content.verdict(c)] * own + [amount(estimate["delta"], c["unit"])] * (c["delta"] is not None)
+        said = [c["verdict"] + ", guard moved" * bool(statements.objection(c))] if own else []
+        if estimate["delta"] is not None:
+            interval = f" ({between(estimate['ci'], c['unit'])})" if estimate["ci"] and not narrow else ""
+            said.append(amount(estimate["delta"], c["unit"]) + interval)
         # Words go above the row, which leaves the whole width to the data on a phone.
         above: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center", "in_layout": False}
-        axes.text(0, row - 0.42, label, fontweight="bold", **above)
-        axes.text(1, row - 0.42, "  ".join(said), color=colour, ha="right", **above)
+        axes.text(0, row - 0.42, _label(label, 20 if narrow else 24), fontweight="bold", **above)
+        axes.text(1, row - 0.42, ": ".join(said), color=colour, ha="right", **above)
         axes.axhline(row + 0.33, color=WINDOW, linewidth=1)
         span = row - 0.24, row + 0.24
         axes.plot([0, 0], span, color=MUTED, linewidth=0.9)
@@ -67,7 +71,7 @@ def forest(axes: Axes, result: Json) -> Legend:
                 axes.plot(_floats(estimate[key]), [row] * 2, color=colour, lw=width, solid_capstyle="butt")
         marker = _VERDICT_MARKERS.get(c["verdict"], "s") if own else "o"
         fill = "white" if c["verdict"] == "inconclusive" or not own else colour
-        axes.plot(_floats([estimate["delta"]]), [row], marker, color=colour, markerfacecolor=fill, ms=7.5)
+        axes.plot(_floats([estimate["delta"]]), [row], marker, color=colour, markerfacecolor=fill, ms=6.5)
     first = rows[0][2]
     axes.set(ylim=(len(rows) - 0.6, -0.62), yticks=[], xlabel=_delta_label(first))
     axes.spines["left"].set_visible(False)
@@ -102,7 +106,10 @@ def run_curves(axes: Axes, c: Json, *, window_only: bool = False) -> Legend:
             if run["max"]:
                 thinned = True
                 pale = 0.25 / len(curves[arm])
-                axes.fill_between(x, low, high, fc=(colour, pale), ec=(colour, 0.5), linewidth=0.4)
+                axes.fill_between(x, low, high, fc=(colour, pale), ec=(colour, 0.3), linewidth=0.4)
+                # A spike is one stretch wide, too narrow for a pale band to show.
+                spikes = high - mean > _SPIKE_HEIGHTS * np.median(_floats(run["max"]) - _floats(run["mean"]))
+                axes.vlines(x[spikes], mean[spikes], high[spikes], linewidth=1.1, color=colour)
             if run["diverged_at"] is not None:
                 axes.axvline(run["diverged_at"], color=_TONES["bad"], linewidth=0.8)
                 edge = axes.get_xaxis_transform()
@@ -144,7 +151,11 @@ def family_deltas(axes: Axes, comparisons: Sequence[Json]) -> Legend:
         x, mean = (_floats(c["curves"]["delta"][key]) for key in ("x", "mean"))
         every = max(1, x.size // 5)
         marks = (index * every // len(comparisons), every)
-        legend += axes.plot(x, mean, color=colour, lw=1.3, marker=marker, markevery=marks, ms=4.5)
+        # The primary one is broad, so that a curve which coincides with it shows on top.
+        width = 1.0 if index else 2.8
+        legend += axes.plot(
+            x, mean, color=colour, lw=width, marker=marker, markevery=marks, ms=4.5 + width / 2
+        )
         legend[-1].set_label(_label(c["name"]))
     return legend + _delta_frame(axes, comparisons[0], np.empty(0), [])
 
@@ -237,10 +248,10 @@ def _arm_label(c: Json, arm: str) -> str:
     return _label(content.arm_label(c, arm))
 
 
-def _label(name: str) -> str:
+def _label(name: str, longest: int = _LONGEST_LABEL) -> str:
     """Shortened in the middle: names that share a long start differ at their ends."""
-    name, half = printable(name), _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+    name, half = printable(name), longest // 2
+    return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _floats(values: Sequence[float | None]) -> Floats:

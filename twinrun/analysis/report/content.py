@@ -29,6 +29,7 @@ _CLAIMS = {
     "higher": "is higher than",
 }
 _NOT_SET = "(not set)"
+_MOST_FLAGS = 2
 
 
 def everything(result: Json) -> list[Json]:
@@ -55,8 +56,22 @@ def arm_label(c: Json, arm: str) -> str:
     return f"{arm} ({arm_name(c, arm)})" if "arms" in c else arm
 
 
-def matchup(c: Json) -> str:
-    return f"{arm_name(c, 'candidate')} against {arm_name(c, 'baseline')}" if "arms" in c else ""
+def matchup(c: Json, primary: Json) -> str:
+    """The arms, their Megatron, and what else sets this comparison apart from the primary one."""
+    if "arms" not in c:
+        return ""
+    ours, theirs, usual = *(c["arms"][arm]["flags"] for arm in ARMS), primary["arms"]["baseline"]["flags"]
+    apart = [name for name, value in ours.items() if value == theirs.get(name) != usual.get(name)]
+    # Another optimizer brings its own learning rate and more, which its name implies.
+    named = ["optimizer"] if "optimizer" in apart else apart[:_MOST_FLAGS]
+    flags = [name if ours[name] is True else f"{name}={ours[name]}" for name in named]
+    arms = f"{arm_name(c, 'candidate')} against {arm_name(c, 'baseline')}"
+    return ", ".join(filter(None, [arms, _code(c), *flags]))
+
+
+def _code(c: Json) -> str:
+    names = (c["arms"][arm]["versions"].get("megatron", "") for arm in reversed(ARMS))
+    return " against ".join(dict.fromkeys(names))
 
 
 def headline(result: Json) -> str:
@@ -120,8 +135,7 @@ def setup(c: Json) -> str:
     if "arms" not in c:
         return ""
     arm = c["arms"]["baseline"]
-    code = dict.fromkeys(c["arms"][each]["versions"].get("megatron", "") for each in reversed(ARMS))
-    parts = [" against ".join(code), f"trainer={arm['trainer']}", f"ranks={arm['ranks']}", arm["device"]]
+    parts = [_code(c), f"trainer={arm['trainer']}", f"ranks={arm['ranks']}", arm["device"]]
     return ", ".join(filter(None, parts))
 
 

@@ -16,7 +16,7 @@ from twinrun.analysis.statements import Json
 
 WIDE, NARROW, HEIGHT = 8.6, 4.2, 3.0
 """In inches. Two narrow figures fill a desktop's page, and one is still legible on a phone."""
-_PNG_DPI = 140
+_PNG_DPI, _PNG_PANELS = 130, (5.9, 4.6)
 _STYLE = {
     # A `$` in a run's name is a dollar.
     "text.parse_math": False,
@@ -75,11 +75,13 @@ def main_figure(result: Json) -> bytes:
         panels.append(lambda axes: charts.family_deltas(axes, alike))
     elif drawn:
         panels.append(lambda axes: charts.delta(axes, drawn[0]))
+    widths = _PNG_PANELS[: len(panels) or 1]
     with _styled():
-        figure = Figure((WIDE + 1, max(HEIGHT, forest_height(result)) + 0.2), layout="constrained")
-        parts = figure.subfigures(1, len(panels) or 1, wspace=0.05, squeeze=False)[0]
-        for part, panel in zip(parts, panels, strict=False):
-            _draw(part, panel, figure.get_figwidth() / len(panels))
+        figure = Figure((sum(widths), max(HEIGHT, forest_height(result)) + 0.3))
+        figure.set_layout_engine("constrained", w_pad=0.14, h_pad=0.1)
+        parts = figure.subfigures(1, len(widths), width_ratios=widths, squeeze=False)[0]
+        for part, panel, width in zip(parts, panels, widths, strict=False):
+            _draw(part, panel, width)
         return _saved(figure, format="png", dpi=_PNG_DPI, metadata={"Title": ascii(content.headline(result))})
 
 

@@ -45,7 +45,7 @@ def _verdicts(comparisons: Sequence[Json]) -> str:
     rows = [
         [
             _code(c["name"]),
-            _text(content.matchup(c)),
+            _text(content.matchup(c, comparisons[0])),
             f"**{_text(content.verdict(c))}**",
             *content.numbers(c).values(),
         ]

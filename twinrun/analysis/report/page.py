@@ -40,7 +40,7 @@ def render(result: Json, stamp: str) -> str:
         forest=charts.forest_rows(result)
         and {
             "wide": _address(figures.svg(forest, figures.WIDE, height)),
-            "narrow": _address(figures.svg(forest, figures.NARROW, height + 0.2)),
+            "narrow": _address(figures.svg(partial(forest, narrow=True), figures.NARROW, height + 0.2)),
         },
     )
 

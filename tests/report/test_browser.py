@@ -1,0 +1,69 @@
+import dataclasses
+import shutil
+
+import pytest
+from sample_results import VERDICTS, comparison, stored
+
+from twinrun.analysis.family import holm
+from twinrun.analysis.report import write_report
+
+pytestmark = pytest.mark.slow
+
+WIDTHS = (1200, 360)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+def faults(browser, path, width):
+    """All that is wrong with a page at this width, and its words."""
+    page, found = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("console", lambda message: found.append(f"console: {message.text}"))
+    page.on("pageerror", lambda error: found.append(f"error: {error}"))
+    page.on(
+        "request", lambda request: request.url == path.as_uri() or found.append(f"request: {request.url}")
+    )
+    page.goto(path.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    if page.evaluate("[...document.images].some(image => !image.naturalWidth || !image.alt)"):
+        found.append("image: broken, or without a description")
+    if page.evaluate("document.documentElement.scrollWidth") > width:
+        found.append("overflow: the page scrolls sideways")
+    words = page.inner_text("body")
+    page.close()
+    return found, words
+
+
+@pytest.mark.parametrize("verdict", VERDICTS)
+def test_each_verdict_opens_cleanly_and_is_said_in_words(verdict, browser, tmp_path):
+    made = comparison(verdict)
+    write_report(stored([made]), tmp_path)
+    for width in WIDTHS:
+        found, words = faults(browser, tmp_path / "report.html", width)
+        assert found == []
+        assert verdict in words[:60] and made.reason in words
+
+
+def test_long_and_hostile_names_keep_the_layout(browser, tmp_path):
+    name = "<img src=x onerror=alert(1)>" + "long_name" * 30
+    family = holm([comparison(verdict, name=name + verdict) for verdict in VERDICTS])
+    result = stored([dataclasses.replace(each, runs=()).with_warnings(name) for each in family])
+    result["comparisons"][0]["settings"] = [dict.fromkeys(["name", "baseline", "candidate"], name)]
+    write_report(result, tmp_path)
+    for width in WIDTHS:
+        found, words = faults(browser, tmp_path / "report.html", width)
+        assert (found, name in words) == ([], True)
+
+
+def test_a_faulty_page_is_caught(browser, tmp_path):
+    page = tmp_path / "faulty.html"
+    page.write_text('<img src="missing.png"><div style="width: 2000px">wide</div><script>oops()</script>')
+    kinds = {fault.partition(":")[0] for fault in faults(browser, page, WIDTHS[0])[0]}
+    assert kinds == {"console", "error", "request", "image", "overflow"}
