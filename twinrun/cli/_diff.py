@@ -7,13 +7,12 @@ from typing import Any
 from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.tensors.rules import compare_rules
 from twinrun.analysis.tensors.section import Arms
-from twinrun.analysis.tensors.stages import compare_stages, sections
-from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.analysis.tensors.stages import compare_stages
 from twinrun.analysis.wording import plural
 from twinrun.cli._audit import observe, refuse_silence
 from twinrun.configs.schema import Config
 from twinrun.launch import diff_plan
-from twinrun.launch.diff_runs import RERUNS, Recorder
+from twinrun.launch.diff_runs import Recorder
 from twinrun.launch.portable import Portable
 from twinrun.launch.workers import Workers
 from twinrun.trace import STAGES
@@ -56,26 +55,19 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> d
     with Recorder(workers, steps) as recorder:
         expected, baseline_facts = recorder.baseline(baseline)
         recorded, facts = recorder.candidate(candidate)
-        noise = Noise(expected, sections(len(steps)), facts["qkv_rows"])
         moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
-        traces = Arms(
-            baseline=expected, candidate=recorded, noise=noise, facts=facts, is_drawn_alike=not moved
-        )
-        # Reruns can only widen a tolerance, so they are not needed where nothing exceeds the least one.
-        result, tolerances = compare_stages(traces, len(steps)), "within the least tolerances"
-        if result["stage"]:
-            for number in range(1, RERUNS + 1):
-                noise.add(recorder.rerun(baseline, number))
-            result = compare_stages(traces, len(steps))
-            tolerances = f"with tolerances from {RERUNS} reruns of the baseline"
+        traces = Arms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
+        result = compare_stages(traces, len(steps), recorder.reruns(baseline))
     result["not_checked"] += recorder.not_checked
     if moved:
         result["not_checked"].append(
             f"Initial weights, beyond their spread and their replicas: with another {moved[0]}, Megatron "
             "draws other numbers from the same seed. The candidate was given the baseline's."
         )
-    ranks = plural(candidate.world_size, f"{candidate.ranks} rank")
-    return {**result, "method": f"{len(steps)} steps on {ranks}, {tolerances}."}
+    method = f"{len(steps)} steps on {plural(candidate.world_size, f'{candidate.ranks} rank')}"
+    if result["reruns"]:
+        method += f", with tolerances from {result['reruns']} reruns of the baseline"
+    return {**result, "method": f"{method}."}
 
 
 def _with_communication(emulated: dict[str, Any], real: dict[str, Any], ranks: int) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def record(
     if save:
         trainer.save()
     dist.barrier()
-    return _facts(trainer.arguments)
+    return _facts(trainer)
 
 
 class _Probe:
@@ -110,7 +110,7 @@ class _Probe:
         self._updates = {id(each): torch.zeros_like(each.held, dtype=torch.float32) for each in self._held}
         with contextlib.ExitStack() as patches:
             patches.enter_context(_around(trainer.optimizer, self._whole_step))
-            for optimizer in {each.optimizer for each in self._held}:
+            for optimizer in {each.optimizer for each in self._held if each.optimizer}:
                 patches.enter_context(_around(optimizer, functools.partial(self._inner_step, optimizer)))
                 if step.random_gradient_sd and hasattr(optimizer, "fp32_matmul_prec"):
                     patches.enter_context(mock.patch.object(optimizer, "fp32_matmul_prec", "highest"))
@@ -234,7 +234,8 @@ def _scalar(name: str, value: float | None) -> Pieces:
     return [(name, Place.all_of(tensor).piece(tensor))]
 
 
-def _facts(arguments: Any) -> dict[str, Any]:
+def _facts(trainer: Trainer) -> dict[str, Any]:
+    arguments = trainer.arguments
     return {
         "qkv_rows": qkv_rows(vars(arguments)),
         "degrees": {
@@ -248,12 +249,9 @@ def _facts(arguments: Any) -> dict[str, Any]:
         },
         # Megatron draws the weights in turn from one stream for each pipeline stage, so these move the draws.
         "draws": {
-            name: getattr(arguments, name, None)
-            for name in (
-                "pipeline_model_parallel_size",
-                "virtual_pipeline_model_parallel_size",
-                "expert_model_parallel_size",
-                "padded_vocab_size",
-            )
+            "pipeline-parallel degree": arguments.pipeline_model_parallel_size,
+            "number of virtual stages": arguments.virtual_pipeline_model_parallel_size,
+            "expert-parallel degree": arguments.expert_model_parallel_size,
+            "padded vocabulary": trainer.padded_vocabulary,
         },
     }

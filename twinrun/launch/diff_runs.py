@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
 from twinrun.trace import Trace
 
-RERUNS = 3
+_RERUNS = 3
 _RUN_SECONDS = 1800
 
 
@@ -36,10 +37,11 @@ class Recorder:
     def baseline(self, run: RunSpec) -> tuple[Trace, dict[str, Any]]:
         return self._trace("baseline"), self._record(run, "baseline", self.steps)
 
-    def rerun(self, run: RunSpec, number: int) -> Trace:
-        """The baseline with other rounding. It replaces the rerun before it, to save space."""
-        self._record(run, "rerun", self.steps, rerun=number)
-        return self._trace("rerun")
+    def reruns(self, run: RunSpec) -> Iterator[Trace]:
+        """The baseline with other rounding. Each replaces the one before it, to save space."""
+        for number in range(1, _RERUNS + 1):
+            self._record(run, "rerun", self.steps, rerun=number)
+            yield self._trace("rerun")
 
     def candidate(self, run: RunSpec) -> tuple[Trace, dict[str, Any]]:
         """Stopped and resumed before each of its last two steps: some faults need a second resume."""

@@ -37,7 +37,6 @@ class Compared:
 class Arms:
     baseline: Trace
     candidate: Trace
-    noise: Noise
     facts: Mapping[str, Any]
     """About the candidate's model and layout."""
     is_drawn_alike: bool
@@ -45,8 +44,8 @@ class Arms:
 
 
 class SectionComparison:
-    def __init__(self, arms: Arms, section: Section) -> None:
-        self._arms, self._section = arms, section
+    def __init__(self, arms: Arms, section: Section, noise: Noise) -> None:
+        self._arms, self._section, self._noise = arms, section, noise
         self._baseline = arms.baseline.read(section._replace(resumed=False))
         self._candidate = arms.candidate.read(section)
         # An update is measured against the weight that it moves and the gradient that makes it.
@@ -85,15 +84,24 @@ class SectionComparison:
         first_axis = int(name.partition(PART)[0] in VOCABULARY)
         if old[0].shape[first_axis:] != new[0].shape[first_axis:]:
             return self._unlike(name, f"its shape is {new[0].shape}, and {old[0].shape} in the baseline")
-        pair = Pair.of(expected, new)
         if stage == "init" and not self._arms.is_drawn_alike:
             return self._by_spread(name, expected, new)
         least = self._least_tolerance(name, expected, old[0].dtype)
-        tolerance = max(least, self._arms.noise.tolerance(self._section, name))
+        pair = Pair.of(expected, new)
+        tolerance = max(least, self._noise.tolerance(self._section, name))
+        if pair.is_bitwise_equal and new[0].dtype == old[0].dtype:
+            return Compared(
+                section=self._section,
+                name=name,
+                distance=0,
+                tolerance=tolerance,
+                differs=False,
+                is_bitwise_equal=True,
+            )
         blocks = {
             block: distance
             for block, distance in pair.by_block(name, self._arms.facts["qkv_rows"]).items()
-            if distance > max(least, self._arms.noise.tolerance(self._section, name, block))
+            if distance > max(least, self._noise.tolerance(self._section, name, block))
         }
         is_narrower = stage != "forward" and EPSILON.get(new[0].dtype, 0) > EPSILON.get(old[0].dtype, 1)
         result = Compared(
@@ -120,7 +128,7 @@ class SectionComparison:
         least = LEAST_TOLERANCE if stage == "init" else max(LEAST_TOLERANCE, EPSILON.get(dtype, 0) / 2)
         if name == LOSS:
             # Three reruns say little about one number, but a mean errs no more than its terms do.
-            return max(least, self._arms.noise.tolerance(self._section, TOKEN_LOSSES))
+            return max(least, self._noise.tolerance(self._section, TOKEN_LOSSES))
         if stage == "clip":
             # Each layout sums the norm in its own order, which no rerun of the baseline imitates.
             largest = max(math.prod(pieces[0].shape) for pieces in self._baseline.values())

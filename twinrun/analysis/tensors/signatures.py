@@ -78,7 +78,7 @@ def is_rounded_to_bf16(pair: Pair) -> bool:
 def _scaled(pair: Pair, degrees: Mapping[str, int]) -> str | None:
     ratio = float((pair.candidate * pair.baseline).sum()) / norm(pair.baseline) ** 2
     left = relative_difference(pair.baseline, pair.candidate - (ratio - 1) * pair.baseline)
-    if left > _UNEXPLAINED * pair.distance():
+    if left > _UNEXPLAINED * min(pair.distance(), abs(ratio)):
         return None
     direction = "" if pair.baseline.size == 1 else f"{'same' if ratio > 0 else 'opposite'} direction, "
     digits = 2 if math.isclose(ratio, round(ratio, 2), rel_tol=1e-3) and abs(abs(ratio) - 1) > 0.01 else 3

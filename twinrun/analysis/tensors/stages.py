@@ -2,36 +2,45 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from twinrun.analysis.tensors.names import grouped
+from twinrun.analysis.tensors.names import grouped, pattern
 from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
-from twinrun.trace import MASTER, PART, STAGES, Section, Stage
+from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.trace import MASTER, PART, STAGES, Section, Stage, Trace
 
 # Beyond this, reruns lie so far apart that a real fault could pass.
 _BLIND_TOLERANCE = 0.25
 _MINOR_SHARE = 0.1
+_MOST = 0.75
 
 
-def sections(steps: int) -> list[Section]:
-    return [
-        Section(0, "init"),
-        *(Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]),
-    ]
+def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str, Any]:
+    """`reruns` is read only if some tensor exceeds its least tolerance, since reruns can only widen it."""
+    trained = [Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]]
+    resumed = [Section(step, "state", resumed=True) for step in range(1, steps)]
+    noise = Noise(arms.baseline, arms.facts["qkv_rows"])
+    compared = {
+        section: list(SectionComparison(arms, section, noise))
+        for section in [Section(0, "init"), *trained, *filter(arms.candidate.has, resumed)]
+    }
+    beyond = {section.stage for section in trained if any(each.differs for each in compared[section])}
+    if doubtful := [section for section in trained if section.stage in beyond - {"batch"}]:
+        for rerun in reruns:
+            noise.add(rerun, doubtful)
+        compared |= {section: list(SectionComparison(arms, section, noise)) for section in doubtful}
 
-
-def compare_stages(arms: Arms, steps: int) -> dict[str, Any]:
-    resumes = [Section(step, "state", resumed=True) for step in range(1, steps)]
     by_stage: dict[Stage, list[Compared]] = {stage: [] for stage in STAGES}
-    for section in [*sections(steps), *filter(arms.candidate.has, resumes)]:
-        by_stage[section.stage] += SectionComparison(arms, section)
+    for section, tensors in compared.items():
+        by_stage[section.stage] += tensors
     _blame_state(by_stage)
     first = next((stage for stage in STAGES if any(each.differs for each in by_stage[stage])), None)
-    named, following = _causes(_earliest(by_stage[first])) if first else ([], [])
+    named, following = _causes(by_stage[first]) if first else ([], [])
     return {
         "stage": first,
         "findings": [finding for each in named for finding in findings(each)],
+        "reruns": noise.reruns,
         "following": [each.name for each in following],
         "stages": [summary(stage, compared) for stage, compared in by_stage.items()],
         "not_checked": [gap for stage, compared in by_stage.items() for gap in _blind_spots(stage, compared)],
@@ -62,30 +71,39 @@ def _blame_state(by_stage: dict[Stage, list[Compared]]) -> None:
 
 
 def _earliest(compared: Sequence[Compared]) -> list[Compared]:
-    """Each tensor that differs, at the first step where it does."""
+    """Each tensor that differs, at the first step where it does as a whole, or failing that in a block."""
     first: dict[str, Compared] = {}
-    for each in sorted(compared, key=lambda each: (each.section.step, each.section.resumed)):
+    for each in sorted(compared, key=lambda each: (each.distance <= each.tolerance, each.section)):
         if each.differs:
             first.setdefault(each.name, each)
     order = {name: index for index, name in enumerate(dict.fromkeys(each.name for each in compared))}
     return sorted(first.values(), key=lambda each: order[each.name])
 
 
-def _causes(differing: list[Compared]) -> tuple[list[Compared], list[Compared]]:
-    """Split the tensors of a stage into those to name and those that only follow from them."""
+def _causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]]:
+    """Split a stage's differing tensors into those to name and those that only follow from them."""
+    differing = _earliest(compared)
     stage = differing[0].section.stage
     if stage == "forward":
         return differing[:1], differing[1:]
-    if stage != "gradient":
-        return differing, []
-    # A wrong gradient flows back into all that comes before it in the model, and thins out as it goes.
-    least = _MINOR_SHARE * max(each.distance for each in differing)
-    last = max(index for index, each in enumerate(differing) if each.distance >= least)
-    is_minor = [index < last and each.distance < least < math.inf for index, each in enumerate(differing)]
+    following = set(_downstream(differing, compared)) if stage == "gradient" else set()
     return (
-        [each for each, minor in zip(differing, is_minor, strict=True) if not minor],
-        [each for each, minor in zip(differing, is_minor, strict=True) if minor],
+        [each for each in differing if each.name not in following],
+        [each for each in differing if each.name in following],
     )
+
+
+def _downstream(differing: list[Compared], compared: Sequence[Compared]) -> Iterator[str]:
+    """A wrong gradient flows back into all that comes before it in the model, and thins out as it goes."""
+    largest = max(each.distance for each in differing)
+    last = max(index for index, each in enumerate(differing) if each.distance >= _MINOR_SHARE * largest)
+    source, names = differing[last], list(dict.fromkeys(each.name for each in compared))
+    has_spread = source.name != names[-1] and last >= _MOST * names.index(source.name)
+    for each in differing[:last] if math.isfinite(largest) else ():
+        is_alike = pattern(each.name).rpartition(".")[0] == pattern(source.name).rpartition(".")[0]
+        is_weaker = has_spread and each.distance < source.distance and not each.signatures
+        if not is_alike and (is_weaker or each.distance < _MINOR_SHARE * largest):
+            yield each.name
 
 
 def findings(compared: Compared) -> Iterator[dict[str, Any]]:
@@ -122,7 +140,10 @@ def summary(stage: Stage, compared: Sequence[Compared]) -> dict[str, Any]:
         "bitwise_equal": len(names - inexact),
         "differing": len(differing),
         "largest_within_tolerance": _finite(max((each.distance for each in passed), default=0)),
-        "largest_tolerance": _finite(max(_sharpest(compared).values(), default=0)),
+        "nearest_to_tolerance": max(
+            (each.distance / each.tolerance for each in passed if each.distance), default=0
+        ),
+        "largest_tolerance": _finite(max((each.tolerance for each in passed if each.distance), default=0)),
     }
 
 

@@ -11,21 +11,24 @@ MARGIN = 5
 
 
 class Noise:
-    def __init__(self, baseline: Trace, sections: Iterable[Section], qkv_rows: Mapping[str, int]) -> None:
+    def __init__(self, baseline: Trace, qkv_rows: Mapping[str, int]) -> None:
         self._baseline, self._qkv_rows = baseline, qkv_rows
-        self._sections = [section for section in sections if section.stage not in ("init", "batch")]
         self._farthest: dict[tuple[object, ...], float] = {}
+        self.reruns = 0
 
-    def add(self, rerun: Trace) -> None:
-        for section in self._sections:
+    def add(self, rerun: Trace, sections: Iterable[Section]) -> None:
+        self.reruns += 1
+        for section in sections:
             baseline = self._baseline.read(section)
             for name, pieces in rerun.read(section).items():
                 if name not in baseline:
                     continue
                 # Of whole tensors, so that replicas which disagree in the baseline do not pass for noise.
                 pair = Pair.of_wholes(whole(baseline[name]), whole(pieces), pieces[0].shape)
-                distances = {None: pair.distance(), **pair.by_block(name, self._qkv_rows)}
-                for block, distance in distances.items():
+                for block, distance in [
+                    (None, pair.distance()),
+                    *pair.by_block(name, self._qkv_rows).items(),
+                ]:
                     key = _key(section, name, block)
                     self._farthest[key] = max(self._farthest.get(key, 0), distance)
 

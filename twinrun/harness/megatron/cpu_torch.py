@@ -31,6 +31,7 @@ def adapt() -> None:
     _place_tensors_on_cpu()
     _describe_one_device()
     _disable_streams()
+    wrap(torch.distributed, "all_to_all_single", _with_listed_sizes)
 
 
 def _place_tensors_on_cpu() -> None:
@@ -89,3 +90,14 @@ def _disable_streams() -> None:
     replace(torch.cuda, "stream", lambda _: contextlib.nullcontext())
     replace(torch.cuda, "is_current_stream_capturing", returning(False))
     replace(torch.Tensor, "record_stream", returning())
+
+
+def _with_listed_sizes(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    # Expert parallelism turns its split sizes from tensors into numbers only as it copies them off a GPU.
+    def listed(*arguments: Any, **options: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if torch.is_tensor(options.get(name)):
+                options[name] = options[name].tolist()
+        return all_to_all(*arguments, **options)
+
+    return listed

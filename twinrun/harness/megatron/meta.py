@@ -74,7 +74,7 @@ def fallback_records() -> Iterator[list[dict[str, str]]]:
 
 def _check_transformer_engine(flags: Flags) -> None:
     # Megatron replaces the missing classes with mocks, which fail obscurely or not at all.
-    asking = [name for name in ("fp8-format", "fp4-format", "moe-grouped-gemm") if name in flags]
+    asking: list[str] = [name for name in ("fp8-format", "fp4-format", "moe-grouped-gemm") if name in flags]
     if flags.get("transformer-impl") != "local":
         asking.append("transformer-impl")
     if asking and importlib.util.find_spec("transformer_engine") is None:
@@ -94,8 +94,9 @@ def _on_meta() -> Iterator[None]:
             *arguments, device=device or meta, **options
         )
 
+    factories: dict[str, Any] = {name: defaulting(getattr(torch, name)) for name in _FACTORIES}
     with (
-        mock.patch.multiple(torch, **{name: defaulting(getattr(torch, name)) for name in _FACTORIES}),
+        mock.patch.multiple(torch, **factories),
         mock.patch.object(torch.cuda, "current_device", lambda: meta),
     ):
         yield

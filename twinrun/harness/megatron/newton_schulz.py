@@ -43,7 +43,7 @@ def measure(
             muon = TensorParallelMuon(
                 [weight], split_qkv=split, is_qkv_fn=lambda _: True, qkv_split_shapes=rows, **options
             )
-            return muon.orthogonalize(weight, weight).double()  # type: ignore[no-any-return]
+            return muon.orthogonalize(weight, weight).double()
 
     def amplification(matrix: torch.Tensor) -> float:
         direction = torch.randn_like(matrix)

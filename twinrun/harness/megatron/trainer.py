@@ -16,11 +16,12 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
-from megatron.core.utils import get_model_config
-from megatron.training import checkpointing, global_vars, initialize, training
+from megatron.core.utils import get_model_config, unwrap_model
+from megatron.training import argument_utils, checkpointing, global_vars, initialize, training
 from megatron.training.utils import calc_params_l2_norm
 
 from twinrun.harness.megatron import arguments
+from twinrun.harness.megatron.patching import returning
 from twinrun.spec import Flags
 
 
@@ -36,7 +37,9 @@ class Trainer:
     """One rank's share of a training. The default process group must exist."""
 
     def __init__(self, flags: Flags, *, pad_for_alignment: int | None = None) -> None:
-        self.arguments = arguments.parse(flags, dist.get_world_size())
+        # Megatron reads its own source for the flags' help texts, which is most of a small model's set-up.
+        with mock.patch.object(argument_utils.ArgumentGroupFactory, "_get_field_docstrings", returning({})):
+            self.arguments = arguments.parse(flags, dist.get_world_size())
         config = arguments.configure(self.arguments)
         with arguments.refusals_as_errors():
             _initialize()
@@ -76,6 +79,10 @@ class Trainer:
         """If so, a rank's gradients are reduced only where it updates the weights."""
         layer_wise = getattr(self.arguments, "use_layer_wise_distributed_optimizer", False)
         return bool(self.arguments.use_distributed_optimizer or layer_wise)
+
+    @property
+    def padded_vocabulary(self) -> int:
+        return int(unwrap_model(self.model[0]).vocab_size)
 
     def share_of(self, batch: torch.Tensor) -> torch.Tensor:
         """The rows of a global batch that this rank trains on. GTP ranks each take their own."""

@@ -117,7 +117,7 @@ def _rule(
 def _library_options(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Options such as `nesterov`. Megatron's own, such as `tp_mode`, count only by what they do."""
     libraries = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("megatron.")]
-    names = {name for kind in libraries for name in inspect.signature(kind.__init__).parameters}
+    names = {name for kind in libraries for name in inspect.signature(kind).parameters}
     return {
         name: value
         for name, value in sorted(vars(optimizer).items())

@@ -1,0 +1,1 @@
+from tensor_commands import command  # noqa: F401

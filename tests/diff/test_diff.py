@@ -1,0 +1,111 @@
+"""`diff` on real Megatron. benchmarks/faults.py runs the whole catalogue, and ten seeds."""
+
+import planted_faults
+import pytest
+from planted_faults import HARMLESS, PLANTED, RELEASED, named, signatures
+
+from twinrun.launch.compose import compose
+from twinrun.launch.diff_plan import plan_diff
+
+CASES = {case.kind: case for case in (*RELEASED, *PLANTED, *HARMLESS)}
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    return planted_faults.plant(tmp_path_factory.mktemp("megatron"))
+
+
+def test_the_split_that_tensor_parallelism_loses_is_named(command):
+    answer = command("diff", "arm=tp2", "optimizer=muon", "--json")
+    result = answer.json
+    assert (answer.status, result["stage"]) == (1, "update")
+    assert named(result) == {f"decoder.layers.{n}.self_attention.linear_qkv.weight" for n in (0, 1)}
+    assert {"q", "k", "v"} <= {each["block"] for each in result["findings"]}
+    (update,) = (stage for stage in result["stages"] if stage["stage"] == "update")
+    assert update["bitwise_equal"] == update["tensors"] - 2
+
+
+def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(command):
+    answer = command("diff", "arm=tp1", "optimizer=adam", "+arm.flags.micro-batch-size=16")
+    assert answer.status == 0
+    for words in ("does not show that the arms train alike", "bitwise equal", "Not checked:"):
+        assert words in answer.stdout
+    assert "Saving and resuming" not in answer.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "0.19.2: Muon, GTP64",
+        "Init tied to the layout",
+        "Labels shifted after a sequence split",
+        "Data position lost on the second resume",
+        "One module's output 0.1 % too large",
+        "Auxiliary loss scaled by a degree",
+        "Tied gradient not reduced",
+        "GTP64 sums its gradients",
+        "Local clip norm",
+        "Optimizer silently replaced",
+        "One weight's step 1 % too long",
+        "Low-precision masters",
+        "Momentum lost on resume",
+    ],
+)
+def test_a_fault_is_found_at_its_stage_and_nothing_innocent_is_named(workers, copy, kind):
+    case = CASES[kind]
+    result = case.run(workers, copy)
+    assert (result["stage"], case.innocent(result)) == (case.stage, [])
+    assert case.signature in signatures(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", ["Another summation order, Muon in bf16", "Activation recomputation", "GTP2 on 0.21.0"]
+)
+def test_a_harmless_change_has_no_finding(workers, copy, kind):
+    result = CASES[kind].run(workers, copy)
+    assert result["findings"] == []
+    assert not any("resuming" in gap or "too far apart" in gap for gap in result["not_checked"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "with_fewer_shards"),
+    [
+        ("arm=gtp2", ("real", 2), False),
+        ("arm=gtp2 world_size=4096 +flags.global-batch-size=4096", ("real", 2), False),
+        ("arm=gtp2 ranks=emulated", ("emulated", 2), False),
+        (
+            "arm=gtp64 +arm.flags.tensor-parallel-num-weight-shards=4096 +flags.global-batch-size=4096",
+            ("emulated", 4096),
+            True,
+        ),
+    ],
+)
+def test_ranks_are_real_wherever_they_fit(overrides, ranks, with_fewer_shards):
+    plan = plan_diff(compose([*overrides.split(), "device=cpu"]).shared)
+    candidate = plan.arms.runs[1]
+    assert (candidate.ranks, candidate.world_size) == ranks
+    assert (plan.fewer_shards is not None) == with_fewer_shards
+
+
+def test_dropout_is_turned_off_unless_it_is_the_change():
+    both = plan_diff(compose(["arm=tp1", "+flags.hidden-dropout=0.1"]).shared).arms
+    assert [run.flags["hidden-dropout"] for run in both.runs] == [0, 0]
+    assert any("Dropout" in gap for gap in both.not_checked)
+    one = plan_diff(compose(["arm=tp1", "+arm.flags.hidden-dropout=0.1"]).shared).arms
+    assert [run.flags["hidden-dropout"] for run in one.runs] == [0, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("model=qkv6528 arm=gtp2", "`twinrun audit` works at full size"),
+        ("arm=tp1 +arm.flags.context-parallel-size=2", "context parallelism"),
+        ("arm=tp2 --checkpoints a b", "takes no overrides"),
+    ],
+)
+def test_what_cannot_be_compared_is_an_error(command, words, message):
+    answer = command("diff", *words.split())
+    assert (answer.status, answer.stdout) == (2, "")
+    assert message in answer.stderr

@@ -1,0 +1,376 @@
+"""Faults and harmless changes for `diff`, planted in a temporary copy of the installed Megatron.
+
+Each edit is appended to one of Megatron's files and wraps a function there. One copy holds them all, since
+every copy costs an import. An arm switches an edit on through a flag that Megatron uses only as a label.
+"""
+
+import re
+import shutil
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinrun.cli._diff import diff
+from twinrun.launch.compose import compose
+from twinrun.launch.plan import first_runs
+
+_SWITCH = '''
+import functools
+
+def planted(name, owner, attribute):
+    """Call the decorated function, with the original first, in an arm that is labelled `name`."""
+    namespace = owner if isinstance(owner, dict) else None
+    original = namespace[attribute] if namespace else getattr(owner, attribute)
+
+    def plant(edit):
+        @functools.wraps(original)
+        def switched(*args, **kwargs):
+            from megatron.training import global_vars
+            labels = (getattr(global_vars._GLOBAL_ARGS, "app_tag_run_name", None) or "").split("+")
+            return edit(original, *args, **kwargs) if name in labels else original(*args, **kwargs)
+
+        namespace.update({attribute: switched}) if namespace else setattr(owner, attribute, switched)
+
+    return plant
+
+shared = {}
+'''
+
+_EDITS = {
+    "core/tensor_parallel/layers.py": """
+        @planted("equal-shards", globals(), "_initialize_affine_weight_cpu")
+        def _(draw, weight, rows, *args, **kwargs):
+            if rows == 128:
+                kwargs["rank"] = 0
+            return draw(weight, rows, *args, **kwargs)
+    """,
+    "core/parallel_state.py": """
+        @planted("same-data", globals(), "get_data_parallel_rank")
+        def _(rank, *args, **kwargs):
+            return 0
+    """,
+    "core/models/gpt/gpt_model.py": """
+        @planted("shifted-labels", GPTModel, "forward")
+        def _(forward, model, tokens, *args, labels):
+            halves = [half.roll(-1, 1) for half in tokens.chunk(2, 1)]
+            return forward(model, tokens, *args, labels=torch.cat(halves, 1))
+
+        @planted("reversed-rows", GPTModel, "forward")
+        def _(forward, model, tokens, *args, labels):
+            return forward(model, tokens.flip(0), *args, labels=labels.flip(0))
+
+        @planted("masked-spaces", GPTModel, "forward")
+        def _(forward, model, *args, labels):
+            shared["mask"] = labels != ord(" ")
+            return forward(model, *args, labels=labels)
+    """,
+    "core/pipeline_parallel/schedules.py": """
+        @planted("masked-spaces", globals(), "forward_step_calc_loss")
+        def _(calculate, model, output, loss, *args, **kwargs):
+            def masked(token_losses):
+                return shared.get("loss", loss)(token_losses[shared["mask"]])
+            return calculate(model, output, masked, *args, **kwargs)
+
+        @planted("mean-of-means", globals(), "forward_step_calc_loss")
+        def _(calculate, model, output, loss, *args, **kwargs):
+            return calculate(model, output, lambda kept: loss(kept.mean().view(1)), *args, **kwargs)
+
+        @planted("lost-micro-batches", globals(), "forward_step")
+        def _(forward, step, data, model, *args, **kwargs):
+            model.zero_grad_buffer()
+            return forward(step, data, model, *args, **kwargs)
+    """,
+    "core/transformer/mlp.py": """
+        @planted("scaled-mlp", MLP, "forward")
+        def _(forward, mlp, *args, **kwargs):
+            output, bias = forward(mlp, *args, **kwargs)
+            return output * 1.001, bias
+    """,
+    "core/transformer/moe/moe_utils.py": """
+        @planted("scaled-aux-loss", MoEAuxLossAutoScaler, "set_loss_scale")
+        def _(set_scale, scale):
+            return set_scale(scale * parallel_state.get_expert_model_parallel_world_size())
+    """,
+    "core/distributed/finalize_model_grads.py": """
+        def _edit_gradients(name, pattern, edit):
+            @planted(name, globals(), "finalize_model_grads")
+            def _(finalize, model, *args, **kwargs):
+                finalize(model, *args, **kwargs)
+                for parameter_name, parameter in model[0].named_parameters():
+                    if pattern in parameter_name:
+                        parameter.main_grad.copy_(edit(parameter.main_grad))
+
+        _edit_gradients("scaled-gradients", "", lambda gradient: gradient * 2)
+        _edit_gradients("scaled-experts", ".experts.", lambda gradient: gradient / 2)
+        _edit_gradients("bf16-gradients", "linear_fc2", lambda gradient: gradient.bfloat16())
+
+        @planted("unreduced-norms", globals(), "_allreduce_replicated_grads_over_gtp_remat_group")
+        def _(reduce, *args, **kwargs):
+            pass
+
+        @planted("unreduced-embedding", globals(), "_allreduce_word_embedding_grads")
+        def _(reduce, *args, **kwargs):
+            pass
+    """,
+    "core/tensor_parallel/generalized_tensor_parallelism.py": """
+        @planted("summed-shards", GTPShardedParam, "_prescale_wgrads_for_mean_rs")
+        def _(prescale, *args):
+            pass
+    """,
+    "core/optimizer/clip_grads.py": """
+        @planted("local-norm", globals(), "get_grad_norm_fp32")
+        def _(norm, gradients, *args, **kwargs):
+            return float(torch.stack([gradient.norm() for gradient in gradients]).norm())
+    """,
+    "core/optimizer/optimizer.py": """
+        @planted("bf16-masters", Float16OptimizerWithFloat16Params, "_copy_main_params_to_model_params")
+        def _(copy, optimizer):
+            for master in optimizer.get_parameters():
+                master.data.copy_(master.bfloat16())
+            copy(optimizer)
+    """,
+    "core/optimizer/emerging_optimizers.py": """
+        @planted("muon-by-shard", TensorParallelMuon, "orthogonalize")
+        def _(orthogonalize, muon, weight, momentum, /, **options):
+            if weight.size(1) == 128:
+                return muon.scaled_orthogonalize_fn(momentum, None, None)
+            return orthogonalize(muon, weight, momentum, **options)
+
+        @planted("sgd", TensorParallelMuon, "orthogonalize")
+        def _(orthogonalize, muon, weight, momentum, /, **options):
+            return momentum * 100
+
+        @planted("longer-step", TensorParallelMuon, "orthogonalize")
+        def _(orthogonalize, muon, weight, momentum, /, **options):
+            return orthogonalize(muon, weight, momentum, **options) * (1.01 if weight.size(1) == 1024 else 1)
+
+        @planted("local-split", TensorParallelMuon, "orthogonalize")
+        def _(orthogonalize, muon, weight, momentum, /, **options):
+            weight.is_qkv = weight.size(0) % sum(muon.qkv_split_shapes) == 0
+            return orthogonalize(muon, weight, momentum, **options)
+
+        @planted("reversed-columns", TensorParallelMuon, "orthogonalize")
+        def _(orthogonalize, muon, weight, momentum, /, **options):
+            return orthogonalize(muon, weight, momentum.flip(1), **options).flip(1)
+    """,
+    "training/checkpointing.py": """
+        @planted("lost-position", globals(), "load_checkpoint")
+        def _(load, *args, **kwargs):
+            loaded = load(*args, **kwargs)
+            if loaded[0] > 2:
+                get_train_state().consumed_train_samples = 0
+            return loaded
+
+        @planted("lost-momentum", globals(), "load_checkpoint")
+        def _(load, model, optimizer, *args, **kwargs):
+            loaded = load(model, optimizer, *args, **kwargs)
+            for chained in optimizer.chained_optimizers:
+                for state in chained.optimizer.state.values():
+                    state.get("momentum_buffer", torch.zeros(1)).zero_()
+            return loaded
+    """,
+}
+
+
+def plant(folder: Path) -> Path:
+    """Make `folder` a value for `code.path`."""
+    installed = Path(first_runs(compose([]).shared)[0].code.path) / "megatron"
+    shutil.copytree(installed, folder / "megatron")
+    (folder / "megatron" / "planted.py").write_text(_SWITCH)
+    for file, edits in _EDITS.items():
+        with (folder / "megatron" / file).open("a") as source:
+            source.write(f"\nfrom megatron.planted import planted, shared\n{textwrap.dedent(edits)}")
+    return folder
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    overrides: str
+    edit: str | None = None
+    stage: str | None = None
+    guilty: str = ""
+    """Matches every name that may be given. Of a model's parameters, all that it matches must be."""
+    signature: str = ""
+
+    def run(self, workers, copy, *more):
+        overrides = [*self.overrides.split(), *more]
+        if "code=" not in self.overrides:
+            overrides.append(f"code.path={copy}")
+        if self.edit:
+            overrides.append(f"+arm.flags.app-tag-run-name={self.edit}")
+        return diff(workers, compose(overrides).shared)
+
+    def innocent(self, result):
+        return sorted({name for name in named(result) if not re.search(self.guilty, name)})
+
+
+def named(result):
+    return {finding["parameter"] for finding in result["findings"]}
+
+
+def signatures(result):
+    return " | ".join(dict.fromkeys(filter(None, (each.get("signature") for each in result["findings"]))))
+
+
+QKV = r"linear_qkv\.weight"
+MUON_WEIGHTS = r"\.linear_\w+\.weight"
+_OLD = "code=megatron-0.19.2"
+_NO_SPLIT = "+flags.muon-no-split-qkv=true"
+_EXPERTS = "optimizer=adam +flags.num-experts=4 +arm.flags.expert-model-parallel-size=2 arm=tp1"
+_TIED_PIPELINE = "+flags.untie-embeddings-and-output-weights=false +arm.flags.pipeline-model-parallel-size=2"
+
+RELEASED = [
+    Case("0.19.2: Muon, GTP64", f"arm=gtp64 {_OLD}", None, "update", QKV, "not split"),
+    Case(
+        "0.19.2: padded shards, split off",
+        f"arm=gtp64 +arm.flags.tensor-parallel-num-weight-shards=32 {_OLD} code.pad_for_alignment=16 "
+        f"{_NO_SPLIT}",
+        None,
+        "update",
+        MUON_WEIGHTS,
+        "1.188x",
+    ),
+    Case("0.21.0: TP above the query groups", "arm=tp2", None, "update", QKV, "not split"),
+    Case(
+        "0.21.0: adaptive_muon, GTP2",
+        "arm=gtp2 +flags.optimizer=adaptive_muon",
+        None,
+        "update",
+        f"{QKV}|linear_fc1",
+        "0.707x",
+    ),
+    Case(
+        "0.21.0: blockwise",
+        "arm=gtp2 +flags.muon-tp-mode=blockwise",
+        None,
+        "update",
+        MUON_WEIGHTS,
+        "2 matrices",
+    ),
+    Case("0.21.0: distributed", "arm=gtp2 +flags.muon-tp-mode=distributed", None, "update", QKV, "not split"),
+]
+
+PLANTED = [
+    Case(
+        "Init tied to the layout",
+        "arm=tp2 optimizer=adam",
+        "equal-shards",
+        "init",
+        "linear_fc1",
+        "copies of each other",
+    ),
+    Case("Ranks read the same data", "arm=gtp2", "same-data", "batch", "^times read$", "32 were not read"),
+    Case(
+        "Labels shifted after a sequence split",
+        "arm=tp1",
+        "shifted-labels",
+        "batch",
+        "^labels$",
+        "position 3, 7",
+    ),
+    Case("Data position lost on the second resume", "arm=tp1", "lost-position", "batch", "^(tokens|labels)$"),
+    Case(
+        "Mean of micro-batch means",
+        "arm=tp1 +flags.micro-batch-size=8 +flags.calculate-per-token-loss=true "
+        "+baseline.flags.app-tag-run-name=masked-spaces",
+        "masked-spaces+mean-of-means",
+        "forward",
+        "^reported loss$",
+    ),
+    Case(
+        "Padded vocabulary not masked",
+        "arm=tp2 optimizer=adam +flags.vocab-size=257",
+        None,
+        "forward",
+        "^token losses$",
+    ),
+    Case(
+        "One module's output 0.1 % too large",
+        "arm=tp1",
+        "scaled-mlp",
+        "forward",
+        r"^decoder\.layers\.0\.mlp$",
+        "1.0010x",
+    ),
+    Case(
+        "Auxiliary loss scaled by a degree",
+        f"{_EXPERTS} +flags.moe-aux-loss-coeff=0.01",
+        "scaled-aux-loss",
+        "gradient",
+        "router",
+    ),
+    Case(
+        "All gradients scaled",
+        "arm=gtp2 optimizer=adam",
+        "scaled-gradients",
+        "gradient",
+        ".",
+        "2.00x the size, equal to the GTP degree",
+    ),
+    Case(
+        "Expert gradients scaled",
+        _EXPERTS,
+        "scaled-experts",
+        "gradient",
+        r"\.experts\.",
+        "1 over the expert-parallel degree",
+    ),
+    Case(
+        "Micro-batches lost", "arm=tp1 +arm.flags.micro-batch-size=16", "lost-micro-batches", "gradient", "."
+    ),
+    Case(
+        "Replicated gradient not reduced",
+        "arm=gtp2",
+        "unreduced-norms",
+        "gradient",
+        "layernorm",
+        "replicas disagree",
+    ),
+    Case(
+        "Tied gradient not reduced",
+        f"arm=tp1 {_TIED_PIPELINE}",
+        "unreduced-embedding",
+        "gradient",
+        "word_embeddings",
+        "replicas disagree",
+    ),
+    Case(
+        "GTP64 sums its gradients",
+        "arm=gtp64",
+        "summed-shards",
+        "gradient",
+        f"{MUON_WEIGHTS}|word_embeddings|output_layer",
+        "GTP degree",
+    ),
+    Case("Low-precision reduction", "arm=tp1", "bf16-gradients", "gradient", "linear_fc2", "rounded to bf16"),
+    Case("Local clip norm", "arm=gtp2", "local-norm", "clip", ".", "same direction"),
+    Case("Muon run on each shard", "arm=gtp2", "muon-by-shard", "update", "linear_fc2", "2 of 32 x 128"),
+    Case("Fused split decided locally", "arm=gtp2", "local-split", "update", QKV, "not split"),
+    Case("Optimizer silently replaced", "arm=tp1", "sgd", "update", MUON_WEIGHTS, "parallel to the gradient"),
+    Case("One weight's step 1 % too long", "arm=tp1", "longer-step", "update", "linear_proj", "1.010x"),
+    Case(
+        "Low-precision masters",
+        "arm=tp1 optimizer=adam +flags.bf16=true",
+        "bf16-masters",
+        "state",
+        ".",
+        "rounded to bf16",
+    ),
+    Case("Momentum lost on resume", "arm=tp1", "lost-momentum", "state", MUON_WEIGHTS, "after a resume"),
+]
+
+_REORDERED = "reversed-rows+reversed-columns"
+HARMLESS = [
+    Case("Another summation order, Adam", "arm=tp1 optimizer=adam", "reversed-rows"),
+    Case("Another summation order, Muon in bf16", "arm=tp1", _REORDERED),
+    Case("Another summation order, Muon in fp32", "arm=tp1 +flags.muon-fp32-matmul-prec=high", _REORDERED),
+    Case("Another summation order, bf16 weights", "arm=tp1 +flags.bf16=true", _REORDERED),
+    Case("Another micro-batch size", "arm=tp1 +arm.flags.micro-batch-size=16"),
+    Case(
+        "Activation recomputation",
+        "arm=tp1 +arm.flags.recompute-granularity=full +arm.flags.recompute-method=uniform "
+        "+arm.flags.recompute-num-layers=1",
+    ),
+    Case("GTP2 on 0.21.0", "arm=gtp2"),
+]
