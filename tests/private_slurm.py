@@ -20,7 +20,7 @@ class PrivateSlurm:
 
     def __call__(self, *words):
         """Run a command on the cluster's login node, and return what it prints."""
-        command = [SCRIPT, "enter", self.folder, *map(str, words)]
+        command = [SCRIPT, "enter", self.folder, "PATH=/usr/bin:/bin", *map(str, words)]
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
     def queue(self):

@@ -223,7 +223,8 @@ def test_a_plan_is_refused_over_its_budget_and_not_at_it():
         (["+cluster.sbatch.export='ALL,WANDB_API_KEY=abcdef'"], "holds a secret"),
         (["cluster.container.mounts=['/a:/a']"], "need cluster.container.image"),
         (["cluster.container.image=/no/such.sqsh"], "not a file"),
-        ([IMAGE, "out=/a,b"], "comma"),
+        ([IMAGE, "out=/a,b"], "pyxis cannot mount"),
+        ([IMAGE, "out=/a $(b)"], "pyxis cannot mount"),
         (["out=100%j"], "cannot hold %"),
     ],
 )

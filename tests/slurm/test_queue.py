@@ -92,7 +92,7 @@ def test_status_asks_slurm_once_without_accounting(slurm, launch, twinrun, put_b
             "cluster.partition='no $(touch hacked) such'",
             "invalid partition specified: no $(touch hacked) such",
         ),
-        ("cluster.time_minutes=99999", "Requested time limit is invalid"),
+        ("+cluster.sbatch.mem=9T", "Memory specification can not be satisfied"),
         ("+cluster.sbatch.no-such-flag=1", "unrecognized option"),
         ("+cluster.analysis_sbatch.partition=nowhere", "That was the analysis job"),
     ],

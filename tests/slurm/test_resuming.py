@@ -71,7 +71,7 @@ def test_the_built_in_trainer_survives_a_kill_a_requeue_and_a_time_limit(
     assert "provisional delta" in status
     assert "over steps 3 to 5" in status
     slurm("kill", "-KILL", victim)
-    until(lambda: Usage.of(baseline)[0].crashed_after == 4, "the crash to be noted")
+    until(lambda: Usage.of(baseline)[0].has_crashed, "the crash to be noted")
     gates.open("tp1-7")
 
     gates.await_ranks("tp1-11")
@@ -114,6 +114,32 @@ def test_a_script_survives_the_time_limit_with_and_without_time_to_save(slurm, l
     assert steps_of_attempts(baseline) == steps_of_attempts(candidate) == [6, 12]
     assert Usage.of(baseline)[1].job_id != first_job
     assert slurm.job(Usage.of(candidate)[0].job_id)["Restarts"] == "1"
+    assert launched.comparison["delta_pct"] == unbroken.comparison["delta_pct"]
+
+
+def test_a_run_survives_a_lost_node_and_preemption(slurm, launch, gates, tmp_path):
+    unbroken = launch(*TWELVE_STEPS, out=tmp_path / "local")
+    (baseline,) = unbroken.runs("tp1")
+    shutil.copytree(baseline.path, tmp_path / "out/runs" / baseline.path.name)
+    gates.close("gtp2-6", "gtp2-10")
+    launched = launch(*TWELVE_STEPS, *TWO_NODES)
+    (candidate,) = launched.runs("gtp2")
+
+    gates.await_ranks("gtp2-6")
+    slurm("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    slurm("scontrol", "update", "NodeName=n2", "State=RESUME")
+    until(lambda: len(candidate.attempts()) > 1, "the requeued job to start")
+    gates.open("gtp2-6")
+
+    gates.await_ranks("gtp2-10")
+    first_job = Usage.of(candidate)[0].job_id
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--ntasks=2", "--cpus-per-task=4", "--wrap=true")
+    until(lambda: slurm.job(first_job)["JobState"] == "PREEMPTED", "the job to be preempted")
+    gates.open("gtp2-10")
+    slurm.drain()
+
+    assert curves(launched) == curves(unbroken)
+    assert steps_of_attempts(candidate) == [5, 9, 12]
     assert launched.comparison["delta_pct"] == unbroken.comparison["delta_pct"]
 
 

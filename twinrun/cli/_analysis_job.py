@@ -1,6 +1,8 @@
 """What carries a SLURM experiment on: look, then submit the next stage or publish the result."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,42 +16,51 @@ from twinrun.cli._publish import publish
 from twinrun.errors import InputError, TwinrunError
 from twinrun.launch import stages
 from twinrun.launch.experiment import Experiment
-from twinrun.launch.slurm import budget, stage
+from twinrun.launch.slurm import budget, queue, stage
 from twinrun.launch.slurm.records import Setup, Stop, Submission
+from twinrun.secrets import scrub
 from twinrun.store import ExperimentFolder
 
 
 def analyse(experiment_dir: str) -> None:
     """The analysis job. It follows each stage's jobs, however they ended."""
     folder = ExperimentFolder(Path(experiment_dir))
-    try:
+
+    def carry_on() -> dict[str, Any] | None:
         with folder.submitting():
-            if Stop.load(folder):
-                return
-            experiment = Experiment.load(folder)
-            result = advance(experiment, folder)
+            return None if Stop.load(folder) else advance(Experiment.load(folder), folder)
+
+    try:
+        with noting_errors(folder):
+            result = queue.patiently(carry_on)
         if result is not None:
-            publish(experiment, folder, result, Console())
+            publish(Experiment.load(folder), folder, result, Console())
     except TwinrunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
 
 
+@contextlib.contextmanager
+def noting_errors(folder: ExperimentFolder) -> Iterator[None]:
+    """Store why the experiment cannot go on, for whoever comes back to it."""
+    try:
+        yield
+    except TwinrunError as error:
+        Stop(scrub(str(error)), error.exit_status).save(folder)
+        raise
+
+
 def advance(experiment: Experiment, folder: ExperimentFolder) -> dict[str, Any] | None:
     """Return the result, or submit what it still needs. The caller holds the submission lock."""
-    try:
-        look = look_within_budget(experiment, folder, Submission.load(folder).setup)
-        if look.result is None:
-            submitted, awaited = stage.submit(look.needed, experiment, folder, analyse)
-            already = f", {awaited} in the queue already" if awaited else ""
-            print(
-                f"{STAGES[look.needed[0].purpose]}: {plural(submitted, 'job')} submitted{already}.",
-                file=sys.stderr,
-            )
-        return look.result
-    except TwinrunError as error:
-        Stop(str(error), error.exit_status).save(folder)
-        raise
+    look = look_within_budget(experiment, folder, Submission.load(folder).setup)
+    if look.result is None:
+        submitted, awaited = stage.submit(look.needed, experiment, folder, analyse)
+        already = f", {awaited} in the queue already" if awaited else ""
+        print(
+            f"{STAGES[look.needed[0].purpose]}: {plural(submitted, 'job')} submitted{already}.",
+            file=sys.stderr,
+        )
+    return look.result
 
 
 def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> _verdict.Look:

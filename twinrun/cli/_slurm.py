@@ -12,10 +12,10 @@ from rich.console import Console
 from twinrun import store
 from twinrun.analysis.terminal import print_line
 from twinrun.analysis.wording import plural
-from twinrun.cli._analysis_job import advance, look_within_budget
+from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
 from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
-from twinrun.errors import InputError, RunFailedError, TwinrunError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.launch import jobs, runs
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.resolve import Settings
@@ -106,7 +106,8 @@ class SlurmLaunch:
             self._setup.snapshot.take(self._experiment.arms())
             experiment = declare()
             stage.begin(experiment, folder, self._setup, settings, queued)
-            result = None if self._config.cluster.job_id else advance(experiment, folder)
+            with noting_errors(folder):
+                result = None if self._config.cluster.job_id else advance(experiment, folder)
         if self._config.cluster.job_id:
             return self._train_in_allocation(experiment)
         if result is None:
@@ -117,7 +118,7 @@ class SlurmLaunch:
     def _wait(self) -> dict[str, Any]:
         folder, started = self._folder, time.monotonic()
         try:
-            while any(job.owner == queue.owner_key(folder) for job in _jobs_patiently()):
+            while any(job.owner == queue.owner_key(folder) for job in queue.patiently(queue.jobs)):
                 time.sleep(min(max((time.monotonic() - started) / 60, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
         except KeyboardInterrupt:
             print("\nStopped waiting. The jobs go on.", file=sys.stderr)
@@ -131,15 +132,12 @@ class SlurmLaunch:
         raise RunFailedError(f"The analysis job ended without a result. {where}\n{runs.HOW_TO_RESUME}")
 
     def _train_in_allocation(self, experiment: Experiment) -> dict[str, Any]:
-        try:
+        with noting_errors(self._folder):
             while (look := look_within_budget(experiment, self._folder, self._setup)).result is None:
                 print(
                     f"{STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.", file=sys.stderr
                 )
                 allocation.train(look.needed, experiment, self._folder)
-        except TwinrunError as error:
-            Stop(str(error), error.exit_status).save(self._folder)
-            raise
         return look.result
 
     def _refuse_queued(self, queued: list[queue.Job]) -> None:
@@ -181,14 +179,3 @@ class SlurmLaunch:
 def _print_script(console: Console, batch: Batch) -> None:
     for line in batch.script().splitlines():
         print_line(console, line)
-
-
-def _jobs_patiently() -> list[queue.Job]:
-    """A busy controller drops a query now and then, which is no reason to give up days of waiting."""
-    for pause in (10, 60, 300):
-        try:
-            return queue.jobs()
-        except InputError as error:
-            print(f"{error} Asking again in {pause} s.", file=sys.stderr)
-            time.sleep(pause)
-    return queue.jobs()

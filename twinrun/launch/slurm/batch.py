@@ -10,7 +10,6 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, JobPaths, environment_variables
 
-from twinrun.errors import InputError
 from twinrun.launch.slurm import queue, srun
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
@@ -86,7 +85,7 @@ class Batch(submitit.SlurmExecutor):
             with submitit.helpers.clean_env(local), environment_variables(**self._kept):
                 return self.submit(function, *arguments).job_id
         except (FailedJobError, FailedSubmissionError) as error:
-            raise InputError(f"SLURM's sbatch said: {error}") from None
+            raise queue.SlurmError(f"SLURM's sbatch said: {error}") from None
 
 
 def job_log(folder: ExperimentFolder, job_id: str) -> Path:

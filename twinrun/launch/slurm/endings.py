@@ -13,12 +13,14 @@ _NOT_THE_CONFIG = re.compile(
 )
 _JOB_ENDING = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]+))?", re.IGNORECASE)
 _JOB_START = "Starting with JobEnvironment"
+CANCELLED = "its job was cancelled"
+TIMED_OUT = "its job hit the time limit"
+REQUEUED = "The job has requeued itself."
 _BY_THE_CLUSTER = {
-    "TIME LIMIT": "its job hit the time limit",
+    "TIME LIMIT": TIMED_OUT,
     "PREEMPTION": "its job was preempted",
     "NODE FAILURE": "a node of its job failed",
 }
-CANCELLED = "its job was cancelled"
 
 
 def of_ranks(log: Path, status: int) -> str:
@@ -38,10 +40,12 @@ def is_bad_luck(log: Path, status: int) -> bool:
 
 
 def of_job(log: Path) -> str | None:
-    """What SLURM wrote into a job's log as it ended the job, if it did. That outlasts SLURM's own memory."""
+    """Why SLURM ended a job that has left the queue, if it did. The log outlasts SLURM's own memory.
+
+    A job whose last word is of a requeue was cancelled while it waited.
+    """
     latest_start = log_tail(log).rpartition(_JOB_START)[2] if log.exists() else ""
     if ending := _JOB_ENDING.search(latest_start):
         reason = (ending[1] or "").strip().upper()
-        # After a requeue the job would still be queued, unless it was cancelled there.
         return _BY_THE_CLUSTER.get(reason, CANCELLED)
-    return None
+    return CANCELLED if REQUEUED in latest_start else None

@@ -8,16 +8,25 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from twinrun.errors import InputError
 from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder
 
+_Answer = TypeVar("_Answer")
 _ANSWER_SECONDS = 300
+_PAUSE_SECONDS = (10, 60, 300)
 _LINE = re.compile(r"(\d+)\|(\w+)\|(.*)\|[\w-]*\.twinrun\.(\w+)\.(\w+)")
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+
+
+class SlurmError(InputError):
+    """SLURM refused, or did not answer."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,21 @@ def call(*words: str, stdin: str = "") -> str:
             timeout=_ANSWER_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise InputError(f"SLURM's {words[0]} did not answer within {_ANSWER_SECONDS} s.") from None
+        raise SlurmError(f"SLURM's {words[0]} did not answer within {_ANSWER_SECONDS} s.") from None
     if done.returncode:
-        raise InputError(f"SLURM's {words[0]} said: {done.stderr.strip() or done.returncode}")
+        raise SlurmError(f"SLURM's {words[0]} said: {done.stderr.strip() or done.returncode}")
     return done.stdout
+
+
+def patiently(ask: Callable[[], _Answer]) -> _Answer:
+    """For when nobody is watching: a busy controller drops a request now and then."""
+    for pause in _PAUSE_SECONDS:
+        try:
+            return ask()
+        except SlurmError as error:
+            print(f"{error}\nTrying again in {pause} s.", file=sys.stderr)
+            time.sleep(pause)
+    return ask()
 
 
 def jobs() -> list[Job]:

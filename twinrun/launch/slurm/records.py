@@ -83,8 +83,9 @@ class Usage:
     job_id: str
     gpus: int
     seconds: float
-    crashed_after: int | None = None
-    """If its ranks crashed, the step of the last checkpoint."""
+    saved_step: int
+    """Of the run's last checkpoint, or 0."""
+    has_crashed: bool = False
 
     @classmethod
     def of(cls, stored: RunFolder) -> list[Self]:

@@ -1,6 +1,7 @@
 """The one `srun` line that starts a run's ranks, on the nodes themselves or in a pyxis container."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -79,10 +80,9 @@ def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> di
     needed = {*_needed_folders(run), folder.out, Path(setup.workdir)} - {Path("/")}
     outermost = sorted(str(path) for path in needed if needed.isdisjoint(path.parents))
     for path in outermost:
-        if any(character in path for character in ",:"):
-            raise InputError(
-                f"pyxis cannot mount {path}, since it holds a comma or a colon. Use another folder."
-            )
+        # pyxis splits at the first two, and puts the rest into a shell script unquoted.
+        if found := re.search(r'[,:$`"]', path):
+            raise InputError(f"pyxis cannot mount {path}, since it holds {found[0]!r}. Use another folder.")
     return {
         "container-image": run.container.path,
         "container-mounts": ",".join([*(f"{path}:{path}" for path in outermost), *own]),

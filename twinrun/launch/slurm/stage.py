@@ -11,12 +11,12 @@ from twinrun.launch.experiment import Experiment
 from twinrun.launch.resolve import Settings
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.batch import Batch, job_log
-from twinrun.launch.slurm.records import Setup, Submission, Tries
+from twinrun.launch.slurm.records import Setup, Submission, Tries, Usage
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.supervisor import supervise
 from twinrun.secrets import scrub
 from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
+from twinrun.store import ExperimentFolder, RunFolder
 
 
 def begin(
@@ -90,7 +90,7 @@ def submit(
         submission.save(folder)
         queue.cancel(analyses)
         # A launch that was killed here left its jobs held.
-        left = [job.id for job in awaited.values() if job.reason in ("JobHeldUser", "JobHeldAdmin")]
+        left = [job.id for job in awaited.values() if job.reason == "JobHeldUser"]
         queue.release([*left, *held])
     except BaseException:
         queue.cancel(held)
@@ -114,7 +114,8 @@ def cause(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str
     if not log.exists():
         return f"{endings.CANCELLED} in the queue, or could not write to {log.parent}"
     if ending := endings.of_job(log):
-        return ending
+        advice = " before another checkpoint. Raise cluster.save_minutes" if _is_stuck(ending, stored) else ""
+        return f"{ending}{advice}"
     if len(stored.attempts()) == tries.earlier_attempts:
         last_line = log_tail(log).strip().rpartition("\n")[2]
         return f"its job ended before the ranks started: {scrub(last_line)}"
@@ -142,8 +143,16 @@ def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bo
     if tries is None or not tries.job_ids:
         return True
     ending = endings.of_job(job_log(folder, tries.job_ids[-1]))
+    if _is_stuck(ending, stored) and submission.restarts(run, stored):
+        return False
     was_cut_off = ending != endings.CANCELLED if ending else stored.manifest().state == "running"
     return was_cut_off and submission.restarts(run, stored) < submission.setup.cluster.max_restarts
+
+
+def _is_stuck(ending: str | None, stored: RunFolder) -> bool:
+    """Whether a resumed run spent a whole time limit without saving."""
+    saved = [usage.saved_step for usage in Usage.of(stored)[-2:]]
+    return ending == endings.TIMED_OUT and len(saved) == 2 and saved[0] == saved[1]
 
 
 def _failure(failed: Sequence[RunSpec], folder: ExperimentFolder, submission: Submission) -> Exception:

@@ -31,12 +31,16 @@ _KILL_SECONDS = 20
 _MOST_SAVE_MINUTES = 10
 
 
+class ClaimedError(InputError):
+    """Another process holds the run's claim."""
+
+
 def exit_flags(run: RunSpec, cluster: Cluster, seconds_left: int | None) -> Flags:
     """Has the ranks save and stop by themselves before the time limit. No signal could: srun kills them."""
     if seconds_left is None or not run.takes_steps:
         return {}
-    margin = cluster.save_minutes or min(max(cluster.time_minutes // 10, 1), _MOST_SAVE_MINUTES)
-    minutes = round(seconds_left / 60) - margin
+    minutes = round(seconds_left / 60)
+    minutes -= cluster.save_minutes or min(max(minutes // 10, 1), _MOST_SAVE_MINUTES)
     return {"exit-duration-in-mins": minutes} if minutes > 0 else {}
 
 
@@ -56,7 +60,7 @@ class Step:
             # Not for long, since the nodes stand idle meanwhile.
             claim = stored.claim().acquire(timeout=_CLAIM_SECONDS)
         except Timeout:
-            raise InputError(f"Another launch is training {stored.path}.") from None
+            raise ClaimedError(f"Another launch is training {stored.path}.") from None
         with claim:
             if has_ended(stored):
                 return False
@@ -74,13 +78,14 @@ class Step:
         stored, gpus = attempt.stored, shape_of(run, self.setup.cluster).gpus
         resumed_at = checkpoints.saved_step(stored.checkpoints)
 
-        def record_usage(crashed_after: int | None = None) -> None:
+        def record_usage(has_crashed: bool = False) -> None:
             usage = Usage(
                 experiment=self.folder.path.name,
                 job_id=allocation.job_id,
                 gpus=gpus,
                 seconds=round(time.monotonic() - started, 1),
-                crashed_after=crashed_after,
+                saved_step=checkpoints.saved_step(stored.checkpoints) or 0,
+                has_crashed=has_crashed,
             )
             usage.save(stored.usage(attempt.number))
 
@@ -93,7 +98,7 @@ class Step:
         state = attempt.conclude(endings.of_ranks(attempt.log, status) if status else None)
         saved = checkpoints.saved_step(stored.checkpoints)
         has_crashed = state == "failed" and status != 0 and not self.stop.is_set()
-        record_usage((saved or 0) if has_crashed else None)
+        record_usage(has_crashed)
         if state != "failed":
             return False
         if self.stop.is_set():
@@ -165,9 +170,9 @@ class Step:
 
     def _why_not_again(self) -> str | None:
         stored, submission = self.folder.run(self.run.id), Submission.load(self.folder)
-        crashes = [usage.crashed_after for usage in Usage.of(stored)][-2:]
+        crashes = [usage.saved_step for usage in Usage.of(stored)[-2:] if usage.has_crashed]
         restarts = submission.restarts(self.run, stored)
-        if restarts and crashes[-1] is not None and crashes == [crashes[-1]] * 2:
+        if restarts and len(crashes) == 2 and crashes[0] == crashes[1]:
             return "it crashed twice without reaching another checkpoint"
         if restarts >= submission.setup.cluster.max_restarts:
             return f"cluster.max_restarts is {submission.setup.cluster.max_restarts}"

@@ -12,9 +12,9 @@ import pydantic
 from twinrun.errors import RunFailedError, TwinrunError
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.runs import has_ended
-from twinrun.launch.slurm import queue
+from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.records import Setup, Stop
-from twinrun.launch.slurm.step import Step
+from twinrun.launch.slurm.step import ClaimedError, Step
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
 
@@ -24,22 +24,33 @@ def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) 
     stop = threading.Event()
     # SLURM's notice of a cancel, a requeue, preemption or the time limit. What follows is its decision.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    folder, run, job_id = (
-        ExperimentFolder(Path(experiment_dir)),
-        RunSpec.from_json(spec),
-        os.environ["SLURM_JOB_ID"],
-    )
+    run, folder = RunSpec.from_json(spec), ExperimentFolder(Path(experiment_dir))
     try:
-        if Stop.load(folder) or not (allocation := queue.allocation(job_id)):
-            return
-        step = Step(
-            Experiment.load(folder), folder, pydantic.TypeAdapter(Setup).validate_python(setup), run, stop
+        _train(
+            Step(
+                Experiment.load(folder), folder, pydantic.TypeAdapter(Setup).validate_python(setup), run, stop
+            )
         )
-        # The ranks may die of a cancel before its signal comes here, and a requeue would revive the job.
-        if step.attempt(allocation, is_own_job=True) and not stop.is_set() and queue.allocation(job_id):
-            queue.requeue(job_id)
-        elif not has_ended(folder.run(run.id)):
-            raise RunFailedError(f"{run.name}: {folder.run(run.id).manifest().error}")
     except TwinrunError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+def _train(step: Step) -> None:
+    job_id, stored = os.environ["SLURM_JOB_ID"], step.folder.run(step.run.id)
+    if Stop.load(step.folder):
+        raise RunFailedError("The experiment has stopped.")
+    if (allocation := queue.patiently(lambda: queue.allocation(job_id))) is None:
+        return
+    try:
+        goes_on = step.attempt(allocation, is_own_job=True)
+    except ClaimedError:
+        # A lost node's claim can outlive its job for a while.
+        if not (goes_on := int(os.environ.get("SLURM_RESTART_COUNT", 0)) < step.setup.cluster.max_restarts):
+            raise
+    # The ranks may die of a cancel before its signal comes here, and a requeue would revive the job.
+    if goes_on and not step.stop.is_set() and queue.patiently(lambda: queue.allocation(job_id)):
+        queue.patiently(lambda: queue.requeue(job_id))
+        print(endings.REQUEUED)
+    elif not has_ended(stored):
+        raise RunFailedError(f"{step.run.name}: {stored.manifest().error}")
