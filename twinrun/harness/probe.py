@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from twinrun.errors import InputError
 from twinrun.harness.data import Text
-from twinrun.harness.megatron import holdings
+from twinrun.harness.megatron import cpu_torch, holdings
 from twinrun.harness.megatron.forward_watch import ForwardWatch, Pieces
 from twinrun.harness.megatron.holdings import Holding, Place
 from twinrun.harness.megatron.trainer import Trainer
@@ -30,6 +30,7 @@ from twinrun.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, qkv_rows, 
 
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6
+_LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES = 1 / 32, 1024
 _SPARE_SEQUENCES = 8
 
 
@@ -57,6 +58,8 @@ def record(
     run, planned = RunSpec.from_json(spec), [Step(**step) for step in steps]
     storage: Flags = {"save": checkpoints, "load": checkpoints, "save-interval": 1} if checkpoints else {}
     trainer = build_trainer(run, rendezvous, storage)
+    if run.device == "cpu":
+        cpu_torch.sum_gradients_in_fp32()
     assert run.data
     probe = _Probe(
         trainer, Text.open(run.data), Trace(Path(trace)), Trace(Path(baseline)) if baseline else None, rerun
@@ -156,7 +159,7 @@ class _Probe:
         ]
         self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
-            self._nudge(name, place, gradient, _FP32_SUM_ROUNDING)
+            self._nudge(name, place, gradient, _gradient_nudge(optimizer, math.prod(place.shape)))
         before = [each.held.detach().float().clone() for each in own]
         result = step()
         for each, old in zip(own, before, strict=True):
@@ -220,6 +223,16 @@ class _Probe:
 
     def _write(self, section: Section, pieces: Pieces) -> None:
         self._trace.write(section, dist.get_rank(), pieces)
+
+
+def _gradient_nudge(optimizer: torch.optim.Optimizer, values: int) -> float:
+    """Newton-Schulz in bf16 ignores a change until some value rounds the other way, and then amplifies it.
+
+    A nudge must therefore be sure to tip several values, or a rerun would show no noise where there is much.
+    """
+    if getattr(optimizer, "fp32_matmul_prec", "highest") == "highest":
+        return _FP32_SUM_ROUNDING
+    return torch.finfo(torch.bfloat16).eps * min(1, max(_LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES / values))
 
 
 def _around(optimizer: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> Any:

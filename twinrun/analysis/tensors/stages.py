@@ -1,5 +1,6 @@
 """Find the first stage at which two recorded runs differ, and the tensors that do."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -86,11 +87,22 @@ def _causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared
     stage = differing[0].section.stage
     if stage == "forward":
         return differing[:1], differing[1:]
+    if stage == "update":
+        return [_with_first_step(each, compared) for each in differing], []
     following = set(_downstream(differing, compared)) if stage == "gradient" else set()
     return (
         [each for each in differing if each.name not in following],
         [each for each in differing if each.name in following],
     )
+
+
+def _with_first_step(found: Compared, compared: Sequence[Compared]) -> Compared:
+    """A random gradient proves a difference best, but only the real one says how large it is in training."""
+    first = next(each for each in compared if each.name == found.name)
+    if first is found or not first.distance:
+        return found
+    size = f"{100 * first.distance:.3g} % with the real gradient of step 1, rounding included"
+    return dataclasses.replace(found, signatures=(*found.signatures, size))
 
 
 def _downstream(differing: list[Compared], compared: Sequence[Compared]) -> Iterator[str]:

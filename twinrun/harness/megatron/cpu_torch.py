@@ -34,6 +34,20 @@ def adapt() -> None:
     wrap(torch.distributed, "all_to_all_single", _with_listed_sizes)
 
 
+def sum_gradients_in_fp32() -> None:
+    """As a GPU does. The CPU sums these over tokens in bf16, with an error that grows with the batch."""
+
+    def widened(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda first, *rest: function(first.float(), *map(_widened, rest)).to(first.dtype)
+
+    for name in ("layer_norm", "embedding"):
+        wrap(torch, name, widened)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+
+
 def _place_tensors_on_cpu() -> None:
     replace(torch.cuda, "current_device", returning(torch.device("cpu")))
     for factory in _FACTORIES:
