@@ -3,6 +3,8 @@
 torch.distributed's usual variables say which: RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
 """
 
+import gc
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -15,9 +17,15 @@ from twinrun.spec import RunSpec
 def main(job_file: str) -> None:
     job = store.read_json(Path(job_file))
     run = RunSpec.from_json(job["spec"])
+    # The imports make objects that nearly all stay, and collecting among them only costs time.
+    gc.disable()
     source.load(run.code.path, run.device)
+    gc.freeze()
+    gc.enable()
     pkgutil.resolve_name(job["target"])(spec=job["spec"], rendezvous="env://", **job["arguments"])
 
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # As for a local rank: tearing torch down takes seconds, and can abort a process that has done its work.
+    os._exit(0)
