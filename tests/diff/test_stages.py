@@ -122,3 +122,9 @@ def test_a_faint_error_before_a_wrong_gradient_only_follows_from_it(compare, ear
     factors = {("gradient", QKV): earlier, ("gradient", FC1): 2}
     result = compare(lambda stage, name, tensor, rank: tensor * factors.get((stage, name), 1))
     assert result["following"] == following
+
+
+def test_updates_of_zero_are_not_taken_for_equal_ones(tmp_path):
+    still = record(tmp_path, lambda stage, name, tensor, rank: tensor * (stage != "update"))
+    result = compare_stages(Arms(baseline=still, candidate=still, facts=FACTS, is_drawn_alike=True), 1, [])
+    assert ["no weight of the baseline moved" in gap for gap in result["not_checked"]] == [True]

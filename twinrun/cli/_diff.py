@@ -1,6 +1,5 @@
 """Run two arms for a few steps, and find where they first differ."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from twinrun.analysis.tensors.stages import compare_stages
 from twinrun.analysis.wording import plural
 from twinrun.cli._audit import observe, refuse_silence
 from twinrun.configs.schema import Config
+from twinrun.errors import InputError
 from twinrun.launch import diff_plan
 from twinrun.launch.diff_runs import Recorder
 from twinrun.launch.portable import Portable
@@ -27,11 +27,16 @@ _EMULATED_STAGES = STAGES[STAGES.index("update") :]
 def diff(workers: Workers, config: Config) -> dict[str, Any]:
     plan = diff_plan.plan_diff(config)
     baseline, candidate = plan.arms.runs
-    observed = observe(workers, [dataclasses.replace(run, device="cpu") for run in plan.arms.runs])
+    observed = observe(workers, plan.to_audit())
     for run, arm in zip(plan.arms.runs, observed, strict=True):
         diff_plan.check_size(run, arm)
     steps = diff_plan.steps(observed[0])
-    result = _compare(workers, plan.arms, steps)
+    try:
+        result = _compare(workers, plan.arms, steps)
+    except InputError as error:
+        if plan.fewer_shards:
+            raise InputError(f"{error} Real ranks fit here in a smaller layout, such as arm=gtp2.") from None
+        raise
     if plan.fewer_shards:
         result = _with_communication(
             result, _compare(workers, plan.fewer_shards, steps), candidate.world_size

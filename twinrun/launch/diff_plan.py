@@ -37,6 +37,14 @@ class DiffPlan:
     fewer_shards: Portable | None = None
     """For an emulated layout, the same arms on two real GTP ranks, which do communicate."""
 
+    def to_audit(self) -> list[RunSpec]:
+        """The audit runs on the CPU, whatever the arms do."""
+        if self.arms.runs[0].device == "cpu":
+            return self.arms.runs
+        return portable(
+            [dataclasses.replace(run, device="cpu", trainer="megatron") for run in self.arms.runs]
+        ).runs
+
 
 def plan_diff(config: Config) -> DiffPlan:
     """Real ranks, unless emulated ones are asked for or the layout has too many for this machine."""

@@ -44,8 +44,17 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str,
         "reruns": noise.reruns,
         "following": [each.name for each in following],
         "stages": [summary(stage, compared) for stage, compared in by_stage.items()],
-        "not_checked": [gap for stage, compared in by_stage.items() for gap in _blind_spots(stage, compared)],
+        "not_checked": [
+            *(gap for stage, tensors in by_stage.items() for gap in _blind_spots(stage, tensors)),
+            *_standstill(arms.baseline, trained),
+        ],
     }
+
+
+def _standstill(baseline: Trace, sections: Sequence[Section]) -> Iterator[str]:
+    updates = (baseline.read(section).values() for section in sections if section.stage == "update")
+    if not any(piece.values.any() for update in updates for pieces in update for piece in pieces):
+        yield "The update, since no weight of the baseline moved. Check its learning rate."
 
 
 def _blame_state(by_stage: dict[Stage, list[Compared]]) -> None:
