@@ -4,6 +4,7 @@ Megatron's check of the two arms is left out: it takes one import, however many 
 """
 
 import io
+import os
 import subprocess
 import sys
 import tempfile
@@ -40,20 +41,27 @@ def record_runs(experiment: Experiment, folder: ExperimentFolder) -> None:
                 record({"step": step, "loss": 2 + 1 / step, "grad_norm": 1.0, "step_seconds": 0.1})
 
 
+def clocks() -> tuple[float, float]:
+    """Wall seconds, and CPU seconds with those of child processes."""
+    return time.perf_counter(), sum(os.times()[:4])
+
+
+def report(label: str, started: tuple[float, float]) -> None:
+    wall, cpu = (now - before for now, before in zip(clocks(), started, strict=True))
+    print(f"{label}: {wall:.1f} s, {cpu:.1f} s of CPU")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as out:
-        started = time.perf_counter()
+        started = clocks()
         experiment, folder = plan_runs(Path(out))
-        planning = time.perf_counter() - started
+        report(f"plan {len(experiment.runs()):,} runs", started)
         record_runs(experiment, folder)
 
-        started = time.perf_counter()
+        started = clocks()
         command = [sys.executable, "-m", "twinrun", "status", str(folder.path)]
         listed = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stdout
-        listing = time.perf_counter() - started
-    print(f"plan {len(experiment.runs()):,} runs: {planning:.1f} s")
-    print(f"list {listed.count('100/100'):,} runs: {listing:.1f} s")
-    print(f"both: {planning + listing:.1f} s")
+        report(f"list {listed.count('100/100'):,} runs", started)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from private_slurm import NEVER_STARTS, ON_SLURM, PATIENCE_SECONDS, SMALL
+from private_slurm import NEVER_STARTS, ON_SLURM, PATIENCE_SECONDS, SMALL, until
 
 pytestmark = pytest.mark.slurm
 
@@ -72,6 +72,7 @@ def test_status_asks_slurm_once_without_accounting(slurm, launch, twinrun, put_b
     assert "accounting_storage/none" in slurm("scontrol", "show", "config")
     launched = launch(*QUEUED, "arm=gtp2", "replicates=15")
     slurm("scancel", min(slurm.queue(), key=int))
+    until(lambda: slurm("squeue", "-h", "--format=%r").count("BeginTime") == 29, "the scheduler's first pass")
     for client in (slurm.folder / "bin").iterdir():
         put_before(client.name, f"echo {client.name} >>{tmp_path}/calls")
     monkeypatch.setenv("SQUEUE_STATES", "RUNNING")
@@ -92,7 +93,7 @@ def test_status_asks_slurm_once_without_accounting(slurm, launch, twinrun, put_b
             "cluster.partition='no $(touch hacked) such'",
             "invalid partition specified: no $(touch hacked) such",
         ),
-        ("+cluster.sbatch.mem=9T", "Memory specification can not be satisfied"),
+        ("+cluster.sbatch.mem=9T", "Requested node configuration is not available"),
         ("+cluster.sbatch.no-such-flag=1", "unrecognized option"),
         ("+cluster.analysis_sbatch.partition=nowhere", "That was the analysis job"),
     ],

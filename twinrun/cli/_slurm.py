@@ -13,6 +13,7 @@ from twinrun import store
 from twinrun.analysis.terminal import print_line
 from twinrun.analysis.wording import plural
 from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
+from twinrun.cli._plain import print_plain
 from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
@@ -81,16 +82,12 @@ class SlurmLaunch:
         for job in self._experiment.jobs(cluster.smoke_steps):
             if runs.has_ended(folder.run(job.id)) and not (self._config.fresh and job.purpose == "train"):
                 continue
-            print_line(console, f"# {job.name} ({job.id})", "bold")
-            if not cluster.job_id:
-                _print_script(console, Batch(job, folder, self._setup))
-            print_line(console, f"# Its ranks: {shlex.join(self._srun_line(job))}")
-            console.print()
+            script = [] if cluster.job_id else Batch(job, folder, self._setup).script().splitlines()
+            ranks = f"# Its ranks: {shlex.join(self._srun_line(job))}"
+            print_plain(console, [f"# {job.name} ({job.id})", *script, ranks, ""])
         if not cluster.job_id:
-            print_line(
-                console, "# The analysis job, which follows each stage with --dependency=afterany", "bold"
-            )
-            _print_script(console, Batch(None, folder, self._setup))
+            title = "# The analysis job, which follows each stage with --dependency=afterany"
+            print_plain(console, [title, *Batch(None, folder, self._setup).script().splitlines()])
         if refusal := self._over_budget():
             raise InputError(refusal)
 
@@ -174,8 +171,3 @@ class SlurmLaunch:
         return srun.srun_line(
             run, command, self._folder, self._setup, master=("FIRST_NODE", "PORT"), place={}
         )
-
-
-def _print_script(console: Console, batch: Batch) -> None:
-    for line in batch.script().splitlines():
-        print_line(console, line)

@@ -9,6 +9,7 @@ from rich.console import Console
 from twinrun import store
 from twinrun.analysis.terminal import print_line, print_result, print_table
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
+from twinrun.cli._plain import print_plain
 from twinrun.cli._provisional import provisional
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.slurm.budget import hours
@@ -50,10 +51,8 @@ def _print_rows(console: Console, found: Survey) -> None:
     if len(rows) <= _LONGEST_TABLE:
         print_table(console, headers, rows)
         return
-    # Rich takes seconds to lay out a thousand rows.
     widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
-    for cells in (headers, *rows):
-        print_line(console, "  ".join(map(str.ljust, cells, widths)).rstrip())
+    print_plain(console, ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (headers, *rows)))
 
 
 def _cells(row: Row) -> Iterator[str]:

@@ -67,7 +67,7 @@ class Step:
             with mirroring(self.experiment, self.folder, [self.run]):
                 if not self._train(allocation, is_own_job=is_own_job):
                     return False
-                if reason := self._why_not_again():
+                if reason := self.why_not_again():
                     stored.update(error=f"{stored.manifest().error}. Not resumed: {reason}")
                 return reason is None
 
@@ -168,7 +168,8 @@ class Step:
             if any(run.id == self.run.id for run in each.runs(each.analysis.max_replicates)):
                 matching.check_fingerprints(each, self.folder, each.analysis.max_replicates)
 
-    def _why_not_again(self) -> str | None:
+    def why_not_again(self) -> str | None:
+        """What stands against resuming a run that could be resumed."""
         stored, submission = self.folder.run(self.run.id), Submission.load(self.folder)
         crashes = [usage.saved_step for usage in Usage.of(stored)[-2:] if usage.has_crashed]
         restarts = submission.restarts(self.run, stored)
