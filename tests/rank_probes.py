@@ -26,7 +26,7 @@ def _shard_of(parameter, whole):
 
 
 def weights_after_given_gradients(spec, rendezvous, steps=3, shards=1):
-    """Hand the optimizer the same whole gradients in any layout. Digests of each weight, cut into `shards`."""
+    """Give the optimizer the same whole gradients in any layout. Digests of each weight's `shards`."""
     trainer = build_trainer(RunSpec.from_json(spec), rendezvous, {})
     parameters = weights.named_parameters(trainer.model)
     for step in range(steps):

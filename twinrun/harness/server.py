@@ -81,7 +81,8 @@ def _run(request: dict[str, Any], code: str, device: Device) -> NoReturn:
                 source.load(code, device)
             outcome = {"value": pkgutil.resolve_name(request["target"])(**request["arguments"])}
             status = 0
-        except Exception as error:
+        # torch's errors in loading a checkpoint are no Exception.
+        except BaseException as error:
             with suppress(OSError):
                 traceback.print_exc()
             is_bad_input = isinstance(error, InputError)
