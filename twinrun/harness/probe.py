@@ -159,7 +159,10 @@ class _Probe:
         ]
         self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
-            self._nudge(name, place, gradient, _gradient_nudge(optimizer, math.prod(place.shape)))
+            is_coarse = any(each.parameter.dtype != torch.float32 for each in own)
+            # A gradient made in bf16 has so few distinct mantissas that a small nudge may tip none of them.
+            values = 1 if is_coarse else math.prod(place.shape)
+            self._nudge(name, place, gradient, _gradient_nudge(optimizer, values))
         before = [each.held.detach().float().clone() for each in own]
         result = step()
         for each, old in zip(own, before, strict=True):
