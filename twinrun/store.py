@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from filelock import FileLock
 
@@ -87,6 +87,15 @@ class Manifest:
     """When the launch that created it began. The runs of one launch are interleaved."""
     state: State = "planned"
     error: str | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {
+            str: (self.id, self.arm, self.launched_at, self.error or ""),
+            dict: (self.config, self.settings, self.versions, self.fingerprints),
+        }
+        has_kinds = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
+        if not has_kinds or self.state not in get_args(State):
+            raise TypeError("a value is not of its key's kind")
 
 
 @dataclass(frozen=True)

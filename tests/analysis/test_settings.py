@@ -1,8 +1,6 @@
-import dataclasses
-
 import pytest
 
-from twinrun.analysis.run import Run, kind_of
+from twinrun.analysis.run import kind_of
 from twinrun.analysis.settings import Difference, compare_settings
 
 BASE = {
@@ -15,12 +13,8 @@ BASE = {
 }
 
 
-def run_with(settings):
-    return dataclasses.replace(Run.from_arrays([1], [1]), settings=settings)
-
-
 def compared(baseline, candidate):
-    return compare_settings(*([run_with(BASE | each) for each in arm] for arm in (baseline, candidate)))
+    return compare_settings(*([BASE | each for each in arm] for arm in (baseline, candidate)))
 
 
 def test_change_under_test_is_listed_without_noise_or_alarm():
@@ -70,8 +64,8 @@ def test_settings_of_one_arm_only():
 
 
 def test_arm_without_arguments_cannot_be_checked():
-    assert "cannot check" in compare_settings([run_with(BASE)], [run_with({})]).warnings[0]
-    assert not compare_settings([run_with({})], [run_with({})]).warnings
+    assert "cannot check" in compare_settings([BASE], [{}]).warnings[0]
+    assert not compare_settings([{}], [{}]).warnings
 
 
 @pytest.mark.parametrize(

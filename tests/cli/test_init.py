@@ -1,11 +1,11 @@
 """`twinrun init`: job scripts as people write them, and Megatron's own argument dump."""
 
 import shlex
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from sample_logs import PUBLIC_DATA, needs_public_data
 
 from twinrun.cli import main
 from twinrun.errors import InputError
@@ -16,7 +16,7 @@ from twinrun.launch.recipe.job_script import read_job_script
 from twinrun.launch.resolve import resolve
 from twinrun.megatron_output import parse_arguments
 
-SHARED_LOG = Path(__file__).parents[3] / "shared/data/megatron-0.21/tp1_log1/rank0.log"
+SHARED_LOG = PUBLIC_DATA / "megatron-0.21/tp1_log1/rank0.log"
 
 JOB = r"""#!/bin/bash
 #SBATCH --nodes=2 --job-name="it's mine"
@@ -175,7 +175,7 @@ def test_a_damaged_script_gives_flags_or_an_input_error(at, cut, inserted):
     assert "\0" not in recipe.yaml() and "\\0" not in recipe.yaml()
 
 
-@pytest.mark.skipif(not SHARED_LOG.exists(), reason="needs Megatron's log in ../shared/data")
+@needs_public_data
 def test_a_config_from_a_log_resolves_to_the_settings_of_that_log(init, tmp_path, workers):
     status, printed = init(SHARED_LOG.read_text(), "--from-log")
     assert status == 0, printed

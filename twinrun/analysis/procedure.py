@@ -80,7 +80,7 @@ def compare(
         )
     noise_kind = floor.varied if floor and varied == "unknown" else varied
     warnings += check_matching(baseline, candidate, noise_kind, paired=paired)
-    settings = compare_settings(baseline, candidate)
+    settings = compare_settings([run.settings for run in baseline], [run.settings for run in candidate])
     diverged = divergences(runs)
     declared = Comparison(
         name=name,

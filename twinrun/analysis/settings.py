@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from twinrun.analysis.run import Run
 from twinrun.secrets import scrub, without_secrets
+
+Settings = Mapping[str, str]
 
 ABSENT = "(not set)"
 _MOST_NAMED = 6
@@ -58,7 +59,9 @@ class SettingsComparison:
     warnings: list[str]
 
 
-def compare_settings(baseline_runs: Sequence[Run], candidate_runs: Sequence[Run]) -> SettingsComparison:
+def compare_settings(
+    baseline_runs: Sequence[Settings], candidate_runs: Sequence[Settings]
+) -> SettingsComparison:
     """Compare the arguments that the runs' logs hold. Runs without any take no part."""
     baseline, candidate = _values(baseline_runs), _values(candidate_runs)
     differing = sorted(
@@ -107,11 +110,11 @@ def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> lis
     ]
 
 
-def _values(runs: Sequence[Run]) -> dict[str, set[str]]:
+def _values(runs: Sequence[Settings]) -> dict[str, set[str]]:
     """For each setting that matters, the values that it takes in these runs."""
     values: dict[str, set[str]] = {}
-    for run in runs:
-        for name, value in without_secrets(run.settings).items():
+    for settings in runs:
+        for name, value in without_secrets(settings).items():
             if not _is_noise(name):
                 values.setdefault(name, set()).add(_OBJECT_ADDRESS.sub("", value))
     return values

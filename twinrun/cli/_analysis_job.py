@@ -10,7 +10,6 @@ from rich.console import Console
 
 from twinrun.analysis.wording import plural
 from twinrun.cli import _verdict
-from twinrun.cli._last_look import last_look
 from twinrun.cli._plan_view import STAGES
 from twinrun.cli._publish import publish
 from twinrun.errors import InputError, TwinrunError
@@ -74,4 +73,4 @@ def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: 
         return _verdict.Look(needed)
     if stages.next_stage(experiment, folder, experiment.first_look()):
         raise InputError(f"{refusal} Raise the budget and launch again: what has been trained is kept.")
-    return _verdict.Look([], last_look(experiment, folder, f"No more runs were added: {refusal}"))
+    return _verdict.look(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")

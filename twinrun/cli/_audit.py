@@ -11,12 +11,19 @@ from twinrun.analysis.tensors.terminal import print_not_checked
 from twinrun.analysis.terminal import print_line, print_table
 from twinrun.analysis.wording import plural
 from twinrun.errors import InputError, RunFailedError
+from twinrun.launch.experiment import load_as
 from twinrun.launch.portable import Portable, portable
 from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
+from twinrun.store import ExperimentFolder
 
 _BUILD_SECONDS = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class _Audits:
+    comparisons: dict[str, dict[str, Any]]
 
 
 def audit_before_launch(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, Any]:
@@ -33,6 +40,13 @@ def audit_before_launch(workers: Workers, baseline: RunSpec, candidate: RunSpec)
             "records": [],
             "not_checked": [f"Everything. {error}"],
         }
+
+
+def stored_audits(folder: ExperimentFolder) -> dict[str, Any]:
+    """Each comparison's audit, from the launch. Empty if there was none."""
+    if not folder.audit.exists():
+        return {}
+    return load_as(_Audits, folder.audit).comparisons
 
 
 def audit(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Print what a launch is about to do, before it spends anything."""
 
-import dataclasses
 import shlex
 from collections.abc import Mapping
 
 from rich.console import Console
 
-from twinrun.analysis.run import Run
 from twinrun.analysis.settings import compare_settings
 from twinrun.analysis.terminal import print_line, print_table
 from twinrun.analysis.wording import plural
@@ -40,9 +38,7 @@ def print_comparison_plan(
     )
     for note in planned.notes:
         print_line(console, note)
-    stand_in = Run.from_arrays([0], [1])
-    arms = ([dataclasses.replace(stand_in, settings=settings[run.id])] for run in (baseline, candidate))
-    if differences := compare_settings(*arms).differences:
+    if differences := compare_settings([settings[baseline.id]], [settings[candidate.id]]).differences:
         rows = ([each.name, each.baseline, each.candidate] for each in differences)
         print_table(console, ["resolved setting", baseline.arm, candidate.arm], rows)
     else:

@@ -15,6 +15,7 @@ from twinrun.analysis.procedure import check_declaration, compare
 from twinrun.analysis.readers import read
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.run import Run
+from twinrun.cli._audit import stored_audits
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
@@ -45,29 +46,39 @@ def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings])
     )
 
 
-def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
+def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str | None = None) -> Look:
     """Take every declared look that the run folders allow, from the first, and store the last one's result.
 
     Nothing but the folders is consulted, so a launch that was interrupted stops at the same look.
+    `no_more_runs` is a reason to end at the last look that can be taken, even if it is not clear.
     """
-    replicates = {each.name: each.analysis.replicates for each in experiment.comparisons}
-    while True:
-        if needed := next_stage(experiment, folder, replicates):
-            return Look(needed)
+    replicates = experiment.first_look()
+    comparisons: list[Comparison] = []
+    while not (needed := next_stage(experiment, folder, replicates)):
         single = {each.name: _compare(each, folder, replicates[each.name]) for each in experiment.comparisons}
         contrasts = [
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
         family = holm([*single.values(), *contrasts])
         comparisons, contrasts = family[: len(single)], family[len(single) :]
-        if not (undecided := [each.name for each in comparisons if each.wants_more_runs]):
-            break
-        for name in undecided:
-            replicates[name] += 1
+        if not any(each.wants_more_runs for each in comparisons):
+            return Look([], _stored(comparisons, contrasts, experiment, folder))
+        replicates = {each.name: replicates[each.name] + each.wants_more_runs for each in comparisons}
+    if not (no_more_runs and comparisons):
+        return Look(needed)
+    warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
+    return Look([], _stored(warned, contrasts, experiment, folder))
 
+
+def _stored(
+    comparisons: list[Comparison],
+    contrasts: list[Comparison],
+    experiment: Experiment,
+    folder: ExperimentFolder,
+) -> dict[str, Any]:
     result = result_json(comparisons, contrasts, curves=True) | provenance(["launch", *experiment.command])
     result["experiment"] = {"name": experiment.name}
-    audits = store.read_json(folder.audit)["comparisons"] if folder.audit.exists() else {}
+    audits = stored_audits(folder)
     for planned, entry in zip(experiment.comparisons, result["comparisons"], strict=True):
         entry["audit"] = audits.get(planned.name)
         entry["arms"] = {arm: _arm(getattr(planned, arm)[0], folder) for arm in _ARMS}
@@ -76,7 +87,7 @@ def look(experiment: Experiment, folder: ExperimentFolder) -> Look:
                 described["id"] = run.id
     result = redacted(result)
     store.write_json(folder.result, result)
-    return Look([], result)
+    return result
 
 
 def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:

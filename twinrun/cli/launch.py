@@ -11,7 +11,7 @@ from rich.console import Console
 from twinrun import store
 from twinrun.analysis.wording import plural
 from twinrun.cli import _plan_view, _verdict
-from twinrun.cli._audit import audit_before_launch, print_audit
+from twinrun.cli._audit import audit_before_launch, print_audit, stored_audits
 from twinrun.cli._publish import publish
 from twinrun.cli._slurm import SlurmLaunch
 from twinrun.launch import machine, matching, ranks, runs
@@ -89,9 +89,11 @@ def _declare(
 
 def _audits(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Any]:
     """Each comparison's audit. The folder's name stands for the arms, so a stored one still holds."""
-    if folder.audit.exists():
-        return dict(store.read_json(folder.audit)["comparisons"])
-    return {each.name: audit_before_launch(workers, *each.runs(1)) for each in experiment.comparisons}
+    stored = stored_audits(folder)
+    return {
+        each.name: stored.get(each.name) or audit_before_launch(workers, *each.runs(1))
+        for each in experiment.comparisons
+    }
 
 
 def _train(

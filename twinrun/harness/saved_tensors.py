@@ -1,13 +1,9 @@
-"""Read whole tensors from a Megatron `torch_dist` checkpoint, with no Megatron and no ranks.
-
-`python -m twinrun.harness.saved_tensors DIR` prints the fingerprint of the model's weights.
-"""
+"""Read whole tensors from a Megatron `torch_dist` checkpoint, with no Megatron and no ranks."""
 
 import contextlib
 import hashlib
 import io
 import pickle
-import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,9 +131,9 @@ class SavedTensors(dcp.FileSystemReader):
             raise InputError(f"{self.folder} is not a readable torch_dist checkpoint: {reason}") from None
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: str) -> str:
     """A hash of the model's whole weights that does not depend on the layout that saved them."""
-    saved = SavedTensors(folder)
+    saved = SavedTensors(Path(folder))
     digests = {}
     for key in saved.weight_keys():
         numbers = _without_padding(saved.tensor(key).float()).contiguous().numpy()
@@ -152,7 +148,3 @@ def _without_padding(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     used = tensor.movedim(-2, 0).flatten(1).any(1).nonzero()
     return tensor[..., : int(used.max()) + 1 if used.numel() else 0, :]
-
-
-if __name__ == "__main__":
-    print(fingerprint(Path(sys.argv[1])))

@@ -1,17 +1,20 @@
 """One try at one run, seen from the process that supervises its ranks, here or on a cluster."""
 
+import contextlib
+import dataclasses
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 from twinrun import store
+from twinrun.errors import TwinrunError
 from twinrun.launch import checkpoints, jobs, preparation
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.launch.jobs import Call, Command
 from twinrun.launch.runs import has_ended
 from twinrun.launch.transcript import Transcript
+from twinrun.launch.workers import Workers
 from twinrun.secrets import scrub
 from twinrun.spec import Flags, RunSpec, digest_of
 from twinrun.store import ExperimentFolder, State
@@ -26,8 +29,16 @@ class Attempt:
     """The caller holds the run's claim, and its folder exists. Start `job` in every rank, call `follow` now
     and then, and call `conclude` once all ranks have ended."""
 
-    def __init__(self, run: RunSpec, folder: ExperimentFolder, more_flags: Flags | None = None) -> None:
+    def __init__(
+        self,
+        run: RunSpec,
+        folder: ExperimentFolder,
+        more_flags: Flags | None = None,
+        *,
+        workers: Workers | None = None,
+    ) -> None:
         self.run, self._folder, self.stored = run, folder, folder.run(run.id)
+        self._workers = workers
         is_transcribed = run.trainer == "megatron" and run.takes_steps
         if is_transcribed and (earlier := self.stored.attempts()):
             # A supervisor that was killed may not have copied all that its ranks printed.
@@ -111,19 +122,15 @@ class Attempt:
         resaved = jobs.resaved(self.stored.checkpoints)
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "twinrun.harness.saved_tensors",
-            checkpoints.of_step(resaved, step),
-        ]
-        hashed = subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, timeout=_FINGERPRINT_SECONDS, check=False
-        )
-        if hashed.returncode:
-            return hashed.stderr.strip().rpartition("\n")[2]
-        self.stored.update(state="finished", fingerprints={"init": hashed.stdout.strip()})
+        on_cpu = dataclasses.replace(self.run, device="cpu")
+        saved = {"folder": str(checkpoints.of_step(resaved, step))}
+        try:
+            with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
+                task = workers.start(on_cpu, "twinrun.harness.saved_tensors:fingerprint", saved)
+                fingerprint = task.future.result(_FINGERPRINT_SECONDS)
+        except (TwinrunError, TimeoutError) as error:
+            return f"what it saved could not be read: {error}"
+        self.stored.update(state="finished", fingerprints={"init": fingerprint})
         shutil.rmtree(self.stored.checkpoints)
         return None
 

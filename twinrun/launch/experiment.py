@@ -60,6 +60,11 @@ class PlannedComparison:
     notes: list[str]
     """What the user should know before it runs."""
 
+    def __post_init__(self) -> None:
+        counts = {len(self.baseline), len(self.candidate), self.analysis.max_replicates}
+        if len(counts) > 1 or not 1 <= self.analysis.replicates <= self.analysis.max_replicates:
+            raise ValueError("the arms do not hold the declared number of runs")
+
     def runs(self, replicates: int) -> Iterator[RunSpec]:
         """The first runs of both arms, in pairs."""
         for pair in zip(self.baseline[:replicates], self.candidate, strict=False):

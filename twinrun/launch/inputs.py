@@ -66,7 +66,7 @@ def located(flags: Flags) -> tuple[Flags, dict[str, str]]:
             return value
         if missing := [file for file in files if not file.exists()]:
             raise InputError(f"--{flag} needs {missing[0]}, which does not exist.")
-        digests[str(path)] = digest_of([_sampled_digest(file) for file in files])
+        digests[str(path)] = digest_of([sampled_digest(file) for file in files])
         return str(path)
 
     absolute = dict(flags)
@@ -93,7 +93,7 @@ def branch(path: str) -> tuple[Source, int]:
             f"branch_from: {path} is no Megatron checkpoint. Name the folder that holds "
             "latest_checkpointed_iteration.txt, or one iter_* folder in it."
         )
-    digest = _sampled_digest(checkpoints.of_step(folder, step))
+    digest = sampled_digest(checkpoints.of_step(folder, step))
     return Source(name=f"{folder} at step {step}", path=str(folder), digest=digest), step
 
 
@@ -105,7 +105,7 @@ def _is_weight(value: Scalar) -> bool:
     return True
 
 
-def _sampled_digest(path: Path) -> str:
+def sampled_digest(path: Path) -> str:
     """Of each file's size, first and last megabyte. Datasets and checkpoints are too large to read whole."""
     digest = hashlib.sha256()
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:

@@ -82,7 +82,8 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
         }
     if run.purpose == "check":
         resave: Flags = {"ckpt-convert-format": "torch_dist", "ckpt-convert-save": str(stored.checkpoints)}
-        return {**flags, **_start(run, folder), **resave, "no-save-optim": True, "no-save-rng": True}
+        # `no-save-optim` would spare a large write, but it also stops Megatron from loading that state.
+        return {**flags, **_start(run, folder), **resave}
     resumes = checkpoints.saved_step(stored.checkpoints) is not None
     return {
         **flags,

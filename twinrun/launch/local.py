@@ -88,7 +88,8 @@ class LocalCluster:
             return True
 
         runs.create(run, stored, self._settings.get(run.id, {}), self._launched_at)
-        attempt, slots = Attempt(run, self._folder), [free.pop(0) for _ in range(needed)]
+        attempt = Attempt(run, self._folder, workers=self._workers)
+        slots = [free.pop(0) for _ in range(needed)]
         job = attempt.job
         target, arguments = (job.target, job.arguments) if isinstance(job, Call) else (job, {})
         gpus = slots if run.device == "cuda" else ()

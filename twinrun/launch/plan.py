@@ -91,6 +91,9 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
         yield f"Forced on device={candidate.device}: {' '.join(command_line(added))}"
     if removed := [f"--{name}" for name in forced if name in chosen and name not in candidate.flags]:
         yield f"Removed on device={candidate.device}: {' '.join(removed)}"
+    for run in (baseline, candidate):
+        if run.pad_for_alignment is not None and "tensor-parallel-num-weight-shards" in run.flags:
+            yield f"code.pad_for_alignment={run.pad_for_alignment} overrides Megatron's padding in {run.arm}."
     if "mock-data" in candidate.flags:
         yield "The arms train on Megatron's mock data, not on text."
     if run_spec.reruns_are_equal(config, baseline.flags, candidate.flags):

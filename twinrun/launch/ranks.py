@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import os
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,6 +48,8 @@ class Ranks:
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if isinstance(target, Command):
+            # The default under which its flags were checked.
+            shared["CUDA_DEVICE_MAX_CONNECTIONS"] = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")
             shared |= {**target.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
             start = functools.partial(workers.start_command, run, target.words)
         else:

@@ -128,7 +128,7 @@ def _container(image: str) -> Source:
     file = Path(image).expanduser().resolve()
     if not file.is_file():
         raise InputError(f"cluster.container.image: {file} is not a file.")
-    return Source(name=str(file), path=str(file), digest=inputs._sampled_digest(file))
+    return Source(name=str(file), path=str(file), digest=inputs.sampled_digest(file))
 
 
 def _code(shared: Code, own: Code) -> Code:

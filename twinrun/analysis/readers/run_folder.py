@@ -10,10 +10,6 @@ from twinrun.store import RunFolder
 
 def read(folder: RunFolder) -> Log:
     manifest, rows = folder.manifest(), folder.metrics()
-    if not all(
-        isinstance(part, dict) for part in (manifest.settings, manifest.fingerprints, manifest.config)
-    ):
-        raise InputError(f"The manifest in {folder.path} is damaged.")
     if not rows and manifest.state != "diverged":
         raise InputError(
             f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
