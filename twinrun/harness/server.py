@@ -27,8 +27,8 @@ _POLL_SECONDS = 0.02
 
 
 def serve(code: str, device: Device) -> None:
+    # Until there are tasks to end, this signal's default will do.
     _die_with_parent(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
@@ -38,6 +38,7 @@ def serve(code: str, device: Device) -> None:
 
     tasks: dict[int, int] = {}
     unread = b""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         while True:
             if select.select([0], [], [], _POLL_SECONDS)[0]:
@@ -57,6 +58,8 @@ def serve(code: str, device: Device) -> None:
                     print(
                         json.dumps({"id": task, "status": os.waitstatus_to_exitcode(ended[1])}), file=replies
                     )
+    except SystemExit:
+        return
     finally:
         _kill(list(tasks))
         for pid in tasks:
@@ -107,3 +110,5 @@ def _die_with_parent(how: signal.Signals) -> None:
 
 if __name__ == "__main__":
     serve(sys.argv[1], "cuda" if sys.argv[2] == "cuda" else "cpu")
+    # Tearing torch down would keep the launch waiting for seconds.
+    os._exit(0)
