@@ -134,7 +134,7 @@ def test_a_config_dir_adds_arms(tmp_path):
     [
         ("replicate=3", "Unknown key `replicate`"),
         ("+replicate=3", "replicate"),
-        ("flags.lr=1", r"write \+flags.lr=VALUE"),
+        ("+arm.flag.lr=1", "Unknown key `flag`"),
         ("arm=gtp3", "arm/gtp3.*gtp64"),
         ("steps=many", "steps"),
         ("steps=0", "steps must be 1 or more"),
@@ -144,7 +144,7 @@ def test_a_config_dir_adds_arms(tmp_path):
         ("+flags.global-batch-size=96", "Arm gtp64: A global batch of 96 cannot be divided among 64"),
         ("+flags.global-batch-size=null", "global-batch-size is not set"),
         ("+arm.flags.tensor-parallel-num-weight-shards=0", "whole number"),
-        ("arm=gtp4 ranks=real world_size=6", "multiple of 4 ranks"),
+        ("arm=gtp4 ranks=real world_size=2", "multiple of 4 ranks"),
         ("code.path=/no/such/folder", "has no megatron/core"),
         ("data.path=/no/such/file", "is not a file"),
         ("+flags.save=/tmp/x", "twinrun sets --save itself"),
