@@ -104,7 +104,7 @@ def test_every_launch_passes_a_dry_run(page, desk, launch, tmp_path, monkeypatch
     Path("Megatron-LM").mkdir()
     Path("Megatron-LM/megatron").symlink_to(release / "megatron")
     shutil.copy(str(files("twinrun") / "harness/megatron/scripts/pretrain_gpt.py"), "Megatron-LM")
-    assert main(["init", "--from-args", "train.sbatch", "--name", "mine", "--out", "configs"]) == 0
+    assert main(["init", "--from-args", "train.sbatch", "--name", "mine", "--out", "recipes"]) == 0
     Path("image.sqsh").touch()
 
     for _, *words in commands(page, ["launch"]):

@@ -17,7 +17,9 @@ SECONDS = 300
 
 def start(out, *overrides):
     command = [sys.executable, "-m", "twinrun", "launch", *overrides, f"out={out}"]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    # Tests that run in a shell's background would hand down an ignored SIGINT.
+    in_foreground = ["env", "--default-signal=INT", *command]
+    return subprocess.Popen(in_foreground, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
 def wait_until(condition):
