@@ -1,6 +1,8 @@
 """Runs that the cluster interrupts end with the curves of unbroken ones."""
 
+import contextlib
 import shutil
+import subprocess
 import time
 from importlib.resources import files
 from pathlib import Path
@@ -127,7 +129,9 @@ def test_a_run_survives_a_lost_node_and_preemption(slurm, launch, gates, tmp_pat
 
     gates.await_ranks("gtp2-6")
     slurm("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    slurm("scontrol", "update", "NodeName=n2", "State=RESUME")
+    # SLURM refuses this if the node has registered again by itself, which does as well.
+    with contextlib.suppress(subprocess.CalledProcessError):
+        slurm("scontrol", "update", "NodeName=n2", "State=RESUME")
     until(lambda: len(candidate.attempts()) > 1, "the requeued job to start")
     gates.open("gtp2-6")
 
