@@ -78,8 +78,11 @@ def test_a_manifest_that_cannot_be_read_is_refused_by_name(folder, content, mess
 def test_a_save_that_was_killed_is_repaired(tmp_path, tracker, kept):
     for step in (4, 8):
         checkpoints.of_step(tmp_path, step).mkdir()
+        (checkpoints.of_step(tmp_path, step) / "train_state.pt").write_text(str(step))
+    (tmp_path / "latest_train_state.pt").touch()
     if tracker is not None:
         (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
     checkpoints.repair(tmp_path)
     assert list(tmp_path.glob("iter_*")) == [checkpoints.of_step(tmp_path, step) for step in kept]
     assert checkpoints.saved_step(tmp_path) == next(iter(kept), None)
+    assert [int(path.read_text()) for path in tmp_path.glob("latest_train_state.pt")] == kept

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 _TRACKER = "latest_checkpointed_iteration.txt"
+_TRAIN_STATE = "train_state.pt"
 
 
 def saved_step(folder: Path) -> int | None:
@@ -33,6 +34,10 @@ def repair(folder: Path) -> None:
     for step in _steps(folder):
         if step != saved_step(folder):
             shutil.rmtree(of_step(folder, step))
+    # From 0.21, Megatron resumes by a copy of this file, which a kill can leave empty or of another step.
+    (folder / f"latest_{_TRAIN_STATE}").unlink(missing_ok=True)
+    for state in folder.glob(f"iter_*/{_TRAIN_STATE}"):
+        shutil.copyfile(state, folder / f"latest_{_TRAIN_STATE}")
 
 
 def _steps(folder: Path) -> list[int]:
