@@ -69,12 +69,6 @@ class Trainer:
         return int(self._progress.consumed_train_samples)
 
     @property
-    def total_steps(self) -> int:
-        return int(
-            self.arguments.train_iters or self.arguments.train_samples // self.arguments.global_batch_size
-        )
-
-    @property
     def shards_its_optimizer(self) -> bool:
         """If so, a rank's gradients are reduced only where it updates the weights."""
         layer_wise = getattr(self.arguments, "use_layer_wise_distributed_optimizer", False)
