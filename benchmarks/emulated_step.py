@@ -41,9 +41,7 @@ def main() -> None:
             arms = first_runs(compose(["arm=gtp64", "optimizer=muon", f"code={release}"]).shared)
             rounds = [
                 [
-                    workers.start(run, "emulated_step:step_seconds", {"spec": run.to_json()}).future.result(
-                        SECONDS
-                    )
+                    workers.start(run, "emulated_step:step_seconds", {"spec": run.to_json()}).result(SECONDS)
                     for run in arms
                 ]
                 for _ in range(ROUNDS)

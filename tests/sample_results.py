@@ -8,9 +8,9 @@ from synthetic_runs import STEPS, arm, edited, pct
 
 from twinrun import compare
 from twinrun.analysis.result import provenance, result_json
+from twinrun.launch import runs
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.spec import RunSpec, Source
-from twinrun.store import Manifest
 
 TOKENS_A_STEP = 16.8e6
 VERDICTS = ("worse", "equivalent", "inconclusive", "diverged")
@@ -106,18 +106,8 @@ def loss_of(run, step, attempt=1):
 def record_attempt(experiment, folder, run, first=1, last=None):
     """Write what one attempt at the run would. It finishes if it reaches the last step."""
     last, run_folder = last or run.last_step, folder.run(run.id)
-    if not run_folder.exists():
-        run_folder.create(
-            Manifest(
-                id=run.id,
-                arm=run.arm,
-                replicate=run.replicate,
-                config=run.identity(),
-                versions={**run.versions, "megatron": run.code.name},
-                fingerprints={"init": "same", "data": "same"},
-                launched_at=experiment.launched_at,
-            )
-        )
+    runs.create(run, run_folder, {}, experiment.launched_at)
+    run_folder.update(fingerprints={"init": "same", "data": "same"})
     attempt = run_folder.begin_attempt()
     with run_folder.recorder(attempt) as record:
         for step in range(first, last + 1):

@@ -1,7 +1,6 @@
 """What is public stays, and what was stored still opens."""
 
 import argparse
-import contextlib
 import dataclasses
 import importlib
 import inspect
@@ -11,21 +10,18 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from synthetic_runs import arm, write_csv
+from tensor_commands import command as command
 
 import twinrun
 from twinrun.cli import COMMANDS, main
-from twinrun.cli._experiment_dir import find_experiment
-from twinrun.cli._publish import stored_result
 from twinrun.configs.schema import Config
 
 FROZEN = Path(__file__).parent / "frozen"
 INTERFACE = FROZEN / "interface.txt"
-STORED = sorted(str(path.relative_to(FROZEN / "v1/out")) for path in (FROZEN / "v1/out").rglob("*.json*"))
 # The keys of these mappings are the user's own.
 OPEN_MAPPINGS = {"flags", "env", "versions"}
+TENSOR_KEYS = ("json audit.", "json diff.", "json newton-schulz.")
 PROMISED_MEMBERS = {
     "Run": ["from_arrays", "name", "metric", "steps", "values", "warnings"],
     "Floor": ["load", "save", "sd_pct", "df"],
@@ -90,18 +86,31 @@ def printed_keys(folder, capsys):
         yield from json_keys(json.loads(capsys.readouterr().out), words[0])
 
 
+def assert_frozen(current, tmp_path, *, of_tensors):
+    (tmp_path / INTERFACE.name).write_text("".join(f"{line}\n" for line in sorted(current)))
+    lines = INTERFACE.read_text().splitlines()
+    promised = {line for line in lines if line.startswith(TENSOR_KEYS) == of_tensors}
+    assert sorted(promised - current) == [], "These were promised to users."
+    assert sorted(current - promised) == [], (
+        f"If these are meant to be public for good, add them to {INTERFACE}."
+    )
+
+
+@pytest.mark.slow
+def test_the_json_of_the_tensor_commands_is_the_frozen_one(tmp_path, command):
+    faulty = ("arm=gtp8", "ranks=emulated", "code=megatron-0.19.2", "+flags.num-layers=1")
+    commands = [("audit", *faulty), ("diff", *faulty), ("newton-schulz", "--rows", 8, 2, 2, "--columns", 4)]
+    current = {key for words in commands for key in json_keys(command(*words, "--json").json, words[0])}
+    assert_frozen(current, tmp_path, of_tensors=True)
+
+
 def test_the_public_interface_is_the_frozen_one(tmp_path, capsys, launch):
     faulty = launch("arm=gtp2", "code=megatron-0.19.2", "steps=4", "replicates=2", "+flags.num-layers=1")
     current = {
         *(*python_names(), *flags(), *config_keys(), *config_choices()),
         *(*printed_keys(tmp_path, capsys), *json_keys(faulty.result, "result")),
     }
-    (tmp_path / INTERFACE.name).write_text("".join(f"{line}\n" for line in sorted(current)))
-    promised = set(INTERFACE.read_text().splitlines())
-    assert sorted(promised - current) == [], "These were promised to users."
-    assert sorted(current - promised) == [], (
-        f"If these are meant to be public for good, add them to {INTERFACE}."
-    )
+    assert_frozen(current, tmp_path, of_tensors=False)
 
 
 @pytest.fixture
@@ -122,42 +131,3 @@ def test_an_experiment_of_format_1_opens_and_gives_its_verdict(out, capsys):
     (comparison,) = json.loads(next(out.rglob("result.json")).read_text())["comparisons"]
     assert (comparison["verdict"], comparison["delta_pct"]) == ("worse", pytest.approx(0.14474612))
     assert "linear_qkv" in comparison["audit"]["findings"][0]["parameter"]
-
-
-@pytest.mark.parametrize("name", STORED)
-def test_a_file_of_a_newer_format_is_refused_by_name(out, capsys, name):
-    (out / name).write_text((out / name).read_text().replace('"format_version": 1', '"format_version": 2', 1))
-    assert main(["report", str(out)]) == 2
-    assert f"{name} has format version 2" in capsys.readouterr().err
-
-
-def damaged(content, choices):
-    """JSON with one value replaced or removed."""
-    keys = list(content) if isinstance(content, dict) else range(len(content))
-    key = choices.draw(st.sampled_from(keys))
-    if isinstance(content[key], dict | list) and content[key] and choices.draw(st.integers(0, 4)):
-        damaged(content[key], choices)
-    elif choices.draw(st.booleans()):
-        del content[key]
-    else:
-        content[key] = choices.draw(st.sampled_from([None, "x", -1, 1e99, [], {}, [1], True]))
-    return content
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.sampled_from(STORED), st.data())
-def test_a_damaged_stored_file_gives_a_result_or_exit_status_2(tmp_path_factory, capsys, name, choices):
-    out = shutil.copytree(FROZEN / "v1/out", tmp_path_factory.mktemp("damaged") / "out")
-    text = (out / name).read_text()
-    if choices.draw(st.integers(0, 5)) == 0:
-        text = text[: choices.draw(st.integers(0, len(text)))]
-    elif name.endswith(".jsonl"):
-        text = "".join(
-            f"{json.dumps(row)}\n" for row in damaged(list(map(json.loads, text.splitlines())), choices)
-        )
-    else:
-        text = json.dumps(damaged(json.loads(text), choices))
-    (out / name).write_text(text)
-    assert main(["status", str(out)]) in (0, 2), capsys.readouterr().err
-    with contextlib.suppress(twinrun.InputError):
-        stored_result(find_experiment(str(out)))

@@ -5,13 +5,14 @@ import pytest
 
 from twinrun.errors import InputError
 from twinrun.launch import checkpoints
-from twinrun.store import Manifest, RunFolder, write_json
+from twinrun.store import Manifest, RunFolder
+from twinrun.stored_files import write_json
 
 
 @pytest.fixture
 def folder(tmp_path):
     run = RunFolder(tmp_path / "run")
-    run.create(Manifest(id="run", arm="tp1", replicate=0, config={}))
+    run.create(Manifest(id="run", arm="tp1", replicate=0, config={}, first_step=0, last_step=4))
     return run
 
 
@@ -50,11 +51,11 @@ def test_a_nan_is_stored_as_null_and_read_as_nan(folder):
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     def full(_):
-        raise OSError("No space left on device")
+        raise OSError(28, "No space left on device")
 
     write_json(tmp_path / "file.json", {"kept": True})
     monkeypatch.setattr("os.fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*/file\.json"):
         write_json(tmp_path / "file.json", {"kept": False})
     assert [json.loads(path.read_text())["kept"] for path in tmp_path.iterdir()] == [True]
 
@@ -74,15 +75,43 @@ def test_a_manifest_that_cannot_be_read_is_refused_by_name(folder, content, mess
         folder.manifest()
 
 
-@pytest.mark.parametrize(("tracker", "kept"), [("4", [4]), ("", [8]), (None, [])])
-def test_a_save_that_was_killed_is_repaired(tmp_path, tracker, kept):
+def test_cleaning_the_logs_away_loses_no_step(folder):
+    record(folder, {1: 5.0, 2: 4.0})
+    folder.log(1).rename(folder.path / "attempt-001 (copy).log")
+    record(folder, {2: 4.5})
+    assert losses(folder) == [(1, 5.0), (2, 4.5)]
+
+
+def test_a_record_is_unbroken_until_its_first_hole(folder):
+    record(folder, {1: 5.0, 2: 4.0})
+    assert folder.unbroken_until() == 2
+    record(folder, {4: 2.0})
+    assert folder.unbroken_until() == 2
+
+
+@pytest.mark.parametrize(("recorded", "kept"), [(12, [8, 12]), (7, [4, 8, 12])])
+def test_a_checkpoint_is_kept_until_the_record_reaches_a_later_one(tmp_path, recorded, kept):
+    for step in (4, 8, 12):
+        checkpoints.of_step(tmp_path, step).mkdir()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("8")
+    checkpoints.prune(tmp_path, recorded)
+    assert sorted(tmp_path.glob("iter_*")) == [checkpoints.of_step(tmp_path, step) for step in kept]
+
+
+@pytest.mark.parametrize(
+    ("tracker", "recorded", "kept"),
+    [("4", 8, [4]), ("", 8, [8]), (None, 8, []), ("8", 8, [8]), ("8", 7, [4]), ("8", 3, [])],
+)
+def test_a_run_resumes_from_the_last_whole_checkpoint_that_its_record_reaches(
+    tmp_path, tracker, recorded, kept
+):
     for step in (4, 8):
         checkpoints.of_step(tmp_path, step).mkdir()
         (checkpoints.of_step(tmp_path, step) / "train_state.pt").write_text(str(step))
     (tmp_path / "latest_train_state.pt").touch()
     if tracker is not None:
         (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
-    checkpoints.repair(tmp_path)
+    checkpoints.repair(tmp_path, recorded)
     assert list(tmp_path.glob("iter_*")) == [checkpoints.of_step(tmp_path, step) for step in kept]
     assert checkpoints.saved_step(tmp_path) == next(iter(kept), None)
     assert [int(path.read_text()) for path in tmp_path.glob("latest_train_state.pt")] == kept

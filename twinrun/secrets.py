@@ -1,10 +1,14 @@
 """Keeps keys, tokens and passwords out of all that twinrun prints or stores."""
 
+import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 HIDDEN = "***"
 
+# A shorter value could be an ordinary word or number, and hiding it would garble the rest.
+_SHORTEST_SECRET = 12
 _SECRET_NAME = re.compile(
     r"_(pass(word|wd|phrase)?|pwd|auth|authorization|cookie|webhook(_url)?|key|token)_$"
     r"|_(password|passwd|passphrase|secrets?|credentials?|signature|apikey)_"
@@ -47,3 +51,26 @@ def scrub(text: str) -> str:
 def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     """Leave out the settings that are secrets, and scrub the rest."""
     return {name: scrub(value) for name, value in settings.items() if not is_secret(name)}
+
+
+def redacted(content: Any) -> Any:
+    """JSON data that is about to be shared, scrubbed, and without the environment's own secrets."""
+    secrets = [
+        value
+        for name, value in os.environ.items()
+        # PWD is a folder, and a name like GOOGLE_APPLICATION_CREDENTIALS points to a file.
+        if is_secret(name) and len(value) >= _SHORTEST_SECRET and not os.path.exists(value)  # noqa: PTH110
+    ]
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: clean(value) for key, value in item.items()}
+        if isinstance(item, list):
+            return [clean(value) for value in item]
+        if isinstance(item, str):
+            for secret in secrets:
+                item = item.replace(secret, HIDDEN)
+            return scrub(item)
+        return item
+
+    return clean(content)

@@ -17,6 +17,8 @@ Flags = dict[str, Scalar | list[Scalar]]
 """Megatron's flags without their dashes. True is a flag that takes no value."""
 Device = Literal["cpu", "cuda"]
 
+SHARDS = "tensor-parallel-num-weight-shards"
+"""The flag that asks for GTP."""
 _NO_EFFECT = ("save-interval", "data-cache-path")
 
 

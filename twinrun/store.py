@@ -19,54 +19,21 @@ from typing import Any, Literal, Self, get_args
 
 from filelock import FileLock
 
-from twinrun.errors import InputError
+from twinrun.stored_files import (
+    FORMAT_VERSION,
+    DamagedError,
+    json_object,
+    read_json,
+    tail,
+    versioned,
+    write_json,
+)
 
-FORMAT_VERSION = 1
+FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
+"""What runs do whose fingerprints of that kind agree."""
 _TAIL_BYTES = 4096
 
 State = Literal["planned", "running", "finished", "diverged", "failed"]
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read what `write_json` stored, less its format version."""
-    return _versioned(path, path.read_bytes())
-
-
-def _versioned(path: Path, text: bytes) -> dict[str, Any]:
-    content = _json_object(path, text)
-    version = content.pop("format_version", None)
-    if not isinstance(version, int):
-        raise InputError(f"{path} has no format version, so twinrun did not write it.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this twinrun reads up to {FORMAT_VERSION}. "
-            "Upgrade twinrun."
-        )
-    return content
-
-
-def _json_object(path: Path, text: bytes) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is damaged: it should hold JSON objects.")
-    return content
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +45,9 @@ class Manifest:
     replicate: int
     config: dict[str, Any]
     """All that decides the run's result; `id` is its hash."""
+    first_step: int
+    """0, unless it continues a checkpoint. Its record begins with the step after this."""
+    last_step: int
     settings: dict[str, str] = field(default_factory=dict)
     """Megatron's resolved arguments."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -89,12 +59,16 @@ class Manifest:
     error: str | None = None
 
     def __post_init__(self) -> None:
+        # By hand, since ranks read it too: see `read_as`.
+        mappings = (self.settings, self.versions, self.fingerprints)
         kinds = {
-            str: (self.id, self.arm, self.launched_at, self.error or ""),
-            dict: (self.config, self.settings, self.versions, self.fingerprints),
+            int: (self.replicate, self.first_step, self.last_step),
+            dict: (self.config, *mappings),
+            str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
         }
         has_kinds = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
-        if not has_kinds or self.state not in get_args(State):
+        has_text = has_kinds and all(isinstance(text, str) for each in mappings for text in each.values())
+        if not has_text or self.state not in get_args(State):
             raise TypeError("a value is not of its key's kind")
 
 
@@ -124,7 +98,7 @@ class RunFolder:
         try:
             return Manifest(**read_json(self._manifest_path))
         except TypeError as error:
-            raise InputError(f"{self._manifest_path} is damaged: {error}") from None
+            raise DamagedError(self._manifest_path, error) from None
 
     def update(self, **changes: Any) -> None:
         self.create(dataclasses.replace(self.manifest(), **changes))
@@ -134,10 +108,11 @@ class RunFolder:
         self.path.rename(self.path.with_name(f"{self.path.name}.replaced-{time.time_ns()}"))
 
     def attempts(self) -> list[int]:
-        return sorted(int(log.stem.removeprefix("attempt-")) for log in self.path.glob("attempt-[0-9]*.log"))
+        return self._numbered("attempt-", ".log")
 
     def begin_attempt(self) -> int:
-        attempt = max(self.attempts(), default=0) + 1
+        # Logs may have been cleaned away, and an earlier attempt's metrics must not be added to.
+        attempt = max([0, *self.attempts(), *self._recorded_attempts()]) + 1
         self.log(attempt).touch()
         self.update(state="running", error=None)
         return attempt
@@ -160,7 +135,7 @@ class RunFolder:
         path = self._metrics_path(attempt)
         with path.open("a", encoding="utf-8", buffering=1) as file:
             # A row that a kill cut off would spoil the next one.
-            kept = file.truncate(path.stat().st_size - len(_tail(path).rpartition(b"\n")[2]))
+            kept = file.truncate(path.stat().st_size - len(tail(path, _TAIL_BYTES).rpartition(b"\n")[2]))
 
             def record(row: Mapping[str, float]) -> None:
                 finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
@@ -169,6 +144,12 @@ class RunFolder:
             if not kept:
                 record({"format_version": FORMAT_VERSION})
             yield record
+        self.flush(attempt)
+
+    def flush(self, attempt: int) -> None:
+        """Make the steps recorded so far outlast a crash of the machine."""
+        with self._metrics_path(attempt).open("ab") as file:
+            os.fsync(file.fileno())
 
     def metrics(self) -> list[dict[str, float]]:
         """One row a step, in order. A later attempt replaces all from the step at which it resumed.
@@ -177,20 +158,36 @@ class RunFolder:
         `learning_rate`, `step_seconds` and `batch_hash`. A value that was not finite is NaN.
         """
         rows: list[dict[str, float]] = []
-        for path in sorted(self.path.glob("metrics-[0-9]*.jsonl")):
-            attempt = _metric_rows(path)
+        for number in self._recorded_attempts():
+            attempt = _metric_rows(self._metrics_path(number))
             while attempt and rows and rows[-1]["step"] >= attempt[0]["step"]:
                 rows.pop()
             rows += attempt
         return rows
 
+    def unbroken_until(self) -> int:
+        """The step up to which every step is recorded."""
+        reached = self.manifest().first_step
+        for row in self.metrics():
+            if row["step"] != reached + 1:
+                break
+            reached += 1
+        return reached
+
     def last_step(self, attempt: int | None = None) -> int:
         """The step that an attempt, by default the latest with any, recorded last. 0 if there is none."""
-        for number in reversed(self.attempts()) if attempt is None else [attempt]:
+        for number in reversed(self._recorded_attempts()) if attempt is None else [attempt]:
             path = self._metrics_path(number)
-            if path.exists() and (lines := _tail(path).split(b"\n")[1:-1]):
-                return int(_json_object(path, lines[-1])["step"])
+            if path.exists() and (lines := tail(path, _TAIL_BYTES).split(b"\n")[1:-1]):
+                return int(_metric_row(path, lines[-1])["step"])
         return 0
+
+    def _recorded_attempts(self) -> list[int]:
+        return self._numbered("metrics-", ".jsonl")
+
+    def _numbered(self, prefix: str, suffix: str) -> list[int]:
+        numbers = (path.stem.removeprefix(prefix) for path in self.path.glob(f"{prefix}*{suffix}"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
     def _metrics_path(self, attempt: int) -> Path:
         return self.path / f"metrics-{attempt:03d}.jsonl"
@@ -260,24 +257,18 @@ class ExperimentFolder:
         return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
 
 
-def _tail(path: Path) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        return file.read()
-
-
 def _metric_rows(path: Path) -> list[dict[str, float]]:
     # What follows the last newline is a row that a kill cut off; its step is trained again on resume.
     lines = path.read_bytes().split(b"\n")[:-1]
-    if not lines:
-        return []
-    _versioned(path, lines[0])
-    rows = [
-        {key: math.nan if value is None else value for key, value in _json_object(path, line).items()}
-        for line in lines[1:]
-    ]
-    if not all(
-        "step" in row and all(isinstance(value, int | float) for value in row.values()) for row in rows
+    if lines:
+        versioned(path, lines[0])
+    return [_metric_row(path, line) for line in lines[1:]]
+
+
+def _metric_row(path: Path, line: bytes) -> dict[str, float]:
+    row = {key: math.nan if value is None else value for key, value in json_object(path, line).items()}
+    if not isinstance(row.get("step"), int) or not all(
+        isinstance(each, int | float) for each in row.values()
     ):
-        raise InputError(f"{path} is damaged: each row should hold a step and numbers only.")
-    return rows
+        raise DamagedError(path, "each row should hold a step and numbers only")
+    return row

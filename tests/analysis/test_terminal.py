@@ -27,7 +27,7 @@ def shown(comparisons, contrasts=()):
 def test_one_comparison_in_plain_words():
     baseline = with_guard(arm("a", tokens=STEPS * 16.8e6, settings={"tp": "1"}), [1, 1.01, 1.02])
     candidate = with_guard(arm("b", pct(0.1731), tokens=STEPS * 16.8e6, settings={"tp": "2"}), [8, 8.1, 8.2])
-    output = shown([compare(baseline, candidate, name="gtp64", varied="rounding").with_notes("On Tuesday.")])
+    output = shown([compare(baseline, candidate, name="gtp64", varied="rounding")])
     for words in (
         "gtp64: worse, and grad_norm moved",
         "+0.1731 % (95 % interval +0.1277 to +0.2185 %)",
@@ -36,7 +36,7 @@ def test_one_comparison_in_plain_words():
         "differ by rounding only",
         "tokens behind",
         "tp: 1 -> 2",
-        "On Tuesday.",
+        "holds for one seed",
         "warning: The guard grad_norm",
     ):
         assert words in output

@@ -1,8 +1,8 @@
 import pytest
 
-from twinrun.cli._audit import audit_before_launch
+from twinrun.cli._audit import audits_before_launch
 from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
+from twinrun.launch.plan import plan
 
 QKV = "decoder.layers.[0-1].self_attention.linear_qkv.weight"
 FC1 = "decoder.layers.[0-1].mlp.linear_fc1.weight"
@@ -140,8 +140,8 @@ def test_a_recipe_needs_neither_its_data_nor_its_tokenizer(command):
     assert any("vocabulary's size" in gap for gap in answer.json["not_checked"])
 
 
-def test_an_arm_that_cannot_be_built_does_not_block_a_launch(workers):
-    runs = first_runs(compose(["+arm.flags.transformer-impl=transformer_engine"]).shared)
-    result = audit_before_launch(workers, *runs)
+def test_an_arm_that_cannot_be_built_does_not_block_a_launch(workers, tmp_path):
+    experiment = plan(compose(["+arm.flags.transformer-impl=transformer_engine"]), [])
+    (result,) = audits_before_launch(workers, experiment, experiment.folder(tmp_path)).values()
     assert result["parameters_compared"] == 0
     assert "Transformer Engine" in result["not_checked"][0]

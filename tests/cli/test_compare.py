@@ -86,10 +86,19 @@ def test_run_folders(tmp_path, capsys):
         for i, each in enumerate(arm(name, offset, steps=STEPS[:50])):
             folder = store.RunFolder(tmp_path / each.name)
             config = {"ranks": "emulated", "varied": "rounding"}
-            folder.create(store.Manifest(id=each.name, arm=name, replicate=i, config=config))
+            folder.create(
+                store.Manifest(
+                    id=each.name,
+                    arm=name,
+                    replicate=i,
+                    config=config,
+                    first_step=0,
+                    last_step=each.steps.size,
+                )
+            )
             with folder.recorder(folder.begin_attempt()) as record:
                 for step, loss in zip(each.steps, each.values, strict=True):
-                    record({"step": step, "loss": loss, "step_seconds": 0.1})
+                    record({"step": int(step), "loss": loss, "step_seconds": 0.1})
             folder.update(state="finished")
             yield str(folder.path)
 

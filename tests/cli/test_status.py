@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from twinrun import store
 from twinrun.cli import main
 from twinrun.launch import runs
 from twinrun.launch.compose import compose
 from twinrun.launch.plan import plan
-from twinrun.launch.slurm.records import Stop, Submission, Usage
+from twinrun.launch.slurm.records import ArmSettings, Stop, Submission, Usage
 from twinrun.store import ExperimentFolder, RunFolder
 
 FROZEN = Path(__file__).parents[1] / "frozen/v1"
@@ -115,4 +114,4 @@ def test_the_frozen_records_of_a_slurm_launch_still_open(tmp_path):
     assert [tries.job_ids for tries in submission.runs.values()] == [["5"], ["6"]]
     assert Stop.load(folder).error().exit_status == 3
     assert [(usage.gpus, usage.saved_step, usage.has_crashed) for usage in Usage.of(run)] == [(2, 4, True)]
-    assert store.read_json(folder.arm_settings)["arms"].keys() == submission.runs.keys()
+    assert ArmSettings.load(folder).arms.keys() == submission.runs.keys()

@@ -68,6 +68,21 @@ def test_a_killed_launch_resumes_to_the_curve_of_an_unbroken_one(launch, tmp_pat
     assert any("successfully loaded checkpoint" in log for log in logs)
 
 
+def test_a_checkpoint_that_is_ahead_of_the_record_leaves_no_hole_in_the_curve(launch):
+    job = ("arm=gtp2", "steps=4", "replicates=1", "+flags.num-layers=1")
+    unbroken = launch(*job)
+    expected, run = curves(unbroken), unbroken.runs()[0]
+    # As after a crash of the machine, which had written the checkpoint and not the last rows.
+    run.update(state="running")
+    metrics = run.path / "metrics-001.jsonl"
+    metrics.write_bytes(metrics.read_bytes()[:-5])
+
+    resumed = launch(*job)
+    assert "had saved step 4" in resumed.stderr and "trains again from step 0" in resumed.stderr
+    assert curves(resumed) == expected
+    assert "had saved" not in unbroken.stderr
+
+
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_says_how_to_resume(tmp_path):
     status, errors = stop_midway(tmp_path / "out", JOB, signal.SIGINT)

@@ -11,7 +11,8 @@ from rich.console import Console
 from sample_results import declare_experiment, finished_experiment, loss_of, record_attempt
 from wandb_checks import have_ended, offline_history, wait_for
 
-from twinrun.cli._publish import publish, stored_result
+from twinrun.cli._publish import publish
+from twinrun.cli._verdict import look
 from twinrun.launch.dashboard.outbox import Outbox, group_name, run_name
 from twinrun.launch.mirror import mirroring
 
@@ -57,10 +58,10 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
 
 def test_the_verdict_sends_reused_runs_and_the_summary_once(tmp_path, capsys):
     experiment, folder = finished_experiment(tmp_path / "out", mode="offline")
-    publish(experiment, folder, stored_result(folder), Console(width=300))
+    publish(experiment, folder, look(experiment, folder).result, Console(width=300))
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")}
     assert sorted("summary" in path.name for path in written) == [False] * 4 + [True]
-    publish(experiment, folder, stored_result(folder), Console(width=300))
+    publish(experiment, folder, look(experiment, folder).result, Console(width=300))
     assert {
         path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")
     } == written

@@ -9,7 +9,8 @@ from sample_results import declare_experiment, finished_experiment, record_attem
 from wandb_checks import have_ended, wait_for
 
 from twinrun.cli import main
-from twinrun.cli._publish import publish, stored_result
+from twinrun.cli._publish import publish
+from twinrun.cli._verdict import look
 from twinrun.launch import mirror
 
 
@@ -21,7 +22,7 @@ def launch_and_expect_one_warning(out, capsys):
         with mirror.mirroring(experiment, folder, stage):
             for spec in stage:
                 record_attempt(experiment, folder, spec)
-    publish(experiment, folder, stored_result(folder), Console())
+    publish(experiment, folder, look(experiment, folder).result, Console())
     printed, warned = capsys.readouterr()
     assert "before: worse" in printed and "W&B:" not in printed
     [warning] = warned.splitlines()

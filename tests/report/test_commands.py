@@ -8,13 +8,13 @@ from rich.console import Console
 from sample_results import declare_experiment, finished_experiment
 from synthetic_runs import STEPS, arm, pct, write_csv
 
-from twinrun import store
 from twinrun.cli import main
 from twinrun.cli._experiment_dir import find_experiment
 from twinrun.cli._publish import publish
 from twinrun.cli._verdict import look
 from twinrun.errors import InputError
-from twinrun.redaction import redacted
+from twinrun.secrets import redacted
+from twinrun.stored_files import read_json, write_json
 
 SECRET = "correct-horse-battery-staple"
 
@@ -36,7 +36,7 @@ def test_compare_writes_a_report_whose_command_gives_it_again(tmp_path, capsys):
         "result.json",
     ]
     assert all("+0.3000 %" in text for text in read_reports(folder)[1:])
-    result = store.read_json(folder / "result.json")
+    result = read_json(folder / "result.json")
     assert result["comparisons"][0].pop("curves")
     assert result["comparisons"] == printed["comparisons"]
     main([*result["command"][1:], "--json"])
@@ -85,7 +85,9 @@ def test_an_experiments_report_is_drawn_again_only_when_its_result_changes(tmp_p
     assert publish_again() == publish_again()
     assert "Audit" not in read_reports(folder.path)[1]
     finding = {"parameter": "linear_qkv.weight", "rule": "split", "baseline": "3 parts", "candidate": "whole"}
-    store.write_json(folder.audit, {"comparisons": {"before": {"findings": [finding], "not_checked": []}}})
+    audit = {"baseline": "tp1", "candidate": "gtp64", "parameters_compared": 1}
+    audit |= {"findings": [finding | {"parameters": []}], "notes": [], "records": [], "not_checked": []}
+    write_json(folder.audit, {"comparisons": {"before": audit}})
     publish_again()
     for text in read_reports(folder.path)[1:]:
         assert "gtp64 is worse than tp1: +1.0000 %" in text

@@ -11,12 +11,13 @@ from report_reading import as_html, charts, labels, read_reports, visible
 from sample_results import comparison, stored
 from synthetic_runs import STEPS, arm, changed, edited, pct, run, shortened
 
-from twinrun import compare, store
+from twinrun import compare
 from twinrun.analysis.contrast import contrast
 from twinrun.analysis.family import holm
 from twinrun.analysis.report import content, figures, markdown, write_report
 from twinrun.analysis.report.charts import delta, run_curves
 from twinrun.analysis.wording import printable
+from twinrun.stored_files import read_json
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 HOSTILE = '_</title><script>x</script> $a^{$ | `b` **c** [d](e) @f &lt; "\x1b\n日本'
@@ -162,7 +163,7 @@ def test_an_audit_that_failed_does_not_read_as_a_clean_one(audit, words):
 
 @pytest.mark.parametrize("name", ["result.json", "comparison.json"])
 def test_results_of_the_first_format_are_drawn(name, tmp_path):
-    result = store.read_json(FROZEN / name)
+    result = read_json(FROZEN / name)
     for text in reports_of(result, tmp_path)[1:]:
         assert f"{result['comparisons'][0]['delta']:+.4f} %" in text
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from private_slurm import ON_SLURM, PATIENCE_SECONDS, SMALL, curves
 
-from twinrun import store
 from twinrun.launch.slurm.records import Submission, Usage
 from twinrun.store import ExperimentFolder
+from twinrun.stored_files import read_json
 
 pytestmark = pytest.mark.slurm
 
@@ -164,8 +164,8 @@ def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, tmp_path):
     assert done.returncode == 0, done.stderr
 
     (result,) = tmp_path.glob("outputs/experiments/*/result.json")
-    assert store.read_json(result)["comparisons"][0]["delta_pct"] is not None
-    usages = [store.read_json(path) for path in tmp_path.glob("outputs/*/*/attempt-*.usage.json")]
+    assert read_json(result)["comparisons"][0]["delta_pct"] is not None
+    usages = [read_json(path) for path in tmp_path.glob("outputs/*/*/attempt-*.usage.json")]
     assert [usage["job_id"] for usage in usages] == re.findall(
         r"Granted job allocation (\d+)", done.stderr
     ) * 4

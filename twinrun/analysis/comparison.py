@@ -131,6 +131,3 @@ class Comparison:
 
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=[*self.warnings, *warnings])
-
-    def with_notes(self, *notes: str) -> Self:
-        return replace(self, notes=[*self.notes, *notes])

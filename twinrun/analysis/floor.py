@@ -7,12 +7,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, get_args
 
 import numpy as np
 from scipy import special
 
-from twinrun import store
 from twinrun.analysis import replicates
 from twinrun.analysis.align import AXES, positions_on
 from twinrun.analysis.curves import Curves, curves_of
@@ -24,6 +22,7 @@ from twinrun.analysis.variation import Varied, check_matching, what_varied
 from twinrun.analysis.window import Window, parse_window
 from twinrun.analysis.wording import count
 from twinrun.errors import InputError
+from twinrun.stored_files import DamagedError, read_as, write_json
 
 # Related recipes differ in noise, so no number of them is worth more than 11 reruns of the recipe itself.
 MOST_BORROWED_DF = 10.0
@@ -67,42 +66,31 @@ class Floor:
         return self.noise["window"].df
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        store.write_json(Path(path), {"floor": dataclasses.asdict(self)})
+        write_json(Path(path), {"floor": dataclasses.asdict(self)})
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Floor":
         if not Path(path).is_file():
             raise InputError(f"There is no floor file at {path}. Make one with `twinrun floor`.")
-        content = store.read_json(Path(path))
         try:
-            stored = content["floor"]
-            floor = cls(
-                metric=str(stored["metric"]),
-                window=parse_window(stored["window"]).text,
-                varied=stored["varied"],
-                paired=stored["paired"],
-                absolute=stored["absolute"],
-                sets=int(stored["sets"]),
-                noise={key: Noise(float(n["sd"]), float(n["df"])) for key, n in stored["noise"].items()},
-                lengths={axis: float(length) for axis, length in stored["lengths"].items()},
-                window_points=int(stored["window_points"]),
-                runs=tuple(FloorRun(r["name"], int(r["points"]), r["digest"]) for r in stored["runs"]),
-                warnings=tuple(map(str, stored["warnings"])),
-            )
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-            floor = None
-        if floor is None or not floor._sound():
-            raise InputError(f"{path} is damaged, or is not a floor. Make one with `twinrun floor`.")
-        return floor
+            return read_as(_FloorFile, Path(path)).floor
+        except DamagedError:
+            raise InputError(
+                f"{path} is damaged, or is not a floor. Make one with `twinrun floor`."
+            ) from None
 
-    def _sound(self) -> bool:
-        sizes = [size for noise in self.noise.values() for size in (noise.sd, noise.df)]
-        return (
-            "window" in self.noise
-            and self.varied in get_args(Varied)
-            and all(isinstance(flag, bool) for flag in (self.paired, self.absolute))
-            and all(0 < size < math.inf for size in (*sizes, *self.lengths.values()))
-        )
+
+@dataclass(frozen=True)
+class _FloorFile:
+    floor: Floor
+
+    def __post_init__(self) -> None:
+        floor = self.floor
+        parse_window(floor.window)
+        sizes = [size for noise in floor.noise.values() for size in (noise.sd, noise.df)]
+        sizes += [*floor.lengths.values(), *(run.points for run in floor.runs)]
+        if "window" not in floor.noise or not all(0 < size < math.inf for size in sizes):
+            raise ValueError("its sizes are not all positive")
 
 
 def noise_floor(

@@ -16,7 +16,7 @@ from twinrun.analysis.onset import first_detectable
 from twinrun.analysis.scale import percent
 from twinrun.analysis.thinning import thinned_curves
 from twinrun.analysis.verdict import runs_to_settle
-from twinrun.store import FORMAT_VERSION
+from twinrun.stored_files import FORMAT_VERSION
 
 Json = dict[str, Any]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from twinrun.secrets import scrub, without_secrets
+from twinrun.store import FINGERPRINTS
 
 Settings = Mapping[str, str]
 
@@ -38,10 +39,7 @@ _NOISE = re.compile(
 )
 _SEED = re.compile(r"(.*_)?seed")
 _OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_FINGERPRINTS = {
-    "twinrun.init_fingerprint": "start from the same weights",
-    "twinrun.data_fingerprint": "see the same data in the same order",
-}
+_FINGERPRINTS = {f"twinrun.{kind}_fingerprint": meaning for kind, meaning in FINGERPRINTS.items()}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ def print_line(console: Console, content: str, style: str = "") -> None:
     console.print(text(content, style), soft_wrap=True)
 
 
+def print_plain(console: Console, lines: Iterable[str]) -> None:
+    """For thousands of lines, which rich would take seconds to lay out."""
+    console.file.writelines(f"{printable(line)}\n" for line in lines)
+
+
 def print_warnings(console: Console, warnings: Iterable[str]) -> None:
     for warning in warnings:
         print_line(console, f"warning: {warning}", "yellow")

@@ -1,6 +1,5 @@
 """The part of training that a verdict is about, as the user writes it."""
 
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +8,7 @@ from twinrun.analysis.wording import MULTIPLIERS
 from twinrun.errors import InputError
 
 _BOUND = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?)\s*([%KMBT]?)")
+_FARTHEST = 1e30
 _FORMS = "Write START:END in tokens (4B:16.8B), in steps (1000:5000) or in percent (50%:100%)."
 
 
@@ -46,7 +46,7 @@ def _bound(part: str, text: str) -> Bound:
     if not match:
         raise InputError(f"Cannot read the window {text!r}. {_FORMS}")
     value, suffix = float(match[1]), match[2]
-    if not math.isfinite(value * MULTIPLIERS.get(suffix, 1)) or (suffix == "%" and value > 100):
+    if value * MULTIPLIERS.get(suffix, 1) > (100 if suffix == "%" else _FARTHEST):
         raise InputError(f"The window {text!r} reaches past the end of any run. {_FORMS}")
     if suffix == "%" or value == 0:
         return Bound(value, "percent")

@@ -1,15 +1,15 @@
 """Numbers as they are written in messages and on the terminal."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 MULTIPLIERS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3}
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(content: object) -> str:
     """Spell out the characters that would steer a terminal, end a table's row or break an SVG."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(content))
+    if (text := str(content)).isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def count(value: float, axis: str) -> str:
@@ -42,7 +42,3 @@ def between(ends: Sequence[float | None], unit: str = "%") -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))

@@ -2,51 +2,78 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-from rich.console import Console
+from typing import Any, Literal
 
 from twinrun.analysis.tensors.rules import compare_rules
-from twinrun.analysis.tensors.terminal import print_not_checked
-from twinrun.analysis.terminal import print_line, print_table
-from twinrun.analysis.wording import plural
 from twinrun.errors import InputError, RunFailedError
-from twinrun.launch.experiment import load_as
+from twinrun.launch.experiment import Experiment
 from twinrun.launch.portable import Portable, portable
 from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
+from twinrun.stored_files import read_as, write_json
 
 _BUILD_SECONDS = 600
 
 
 @dataclasses.dataclass(frozen=True)
-class _Audits:
-    comparisons: dict[str, dict[str, Any]]
+class _Finding:
+    parameter: str
+    rule: str
+    baseline: str
+    candidate: str
+    parameters: list[str]
 
 
-def audit_before_launch(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, Any]:
-    """The audit's JSON. An arm that cannot be built is listed as not checked, so nothing blocks a launch."""
-    try:
-        return audit(workers, baseline, candidate)
-    except InputError as error:
-        return {
-            "baseline": baseline.arm,
-            "candidate": candidate.arm,
-            "findings": [],
-            "parameters_compared": 0,
-            "notes": [],
-            "records": [],
-            "not_checked": [f"Everything. {error}"],
-        }
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    arm: Literal["baseline", "candidate"]
+    level: str
+    message: str
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Audit:
+    baseline: str
+    candidate: str
+    findings: list[_Finding]
+    parameters_compared: int
+    notes: list[str]
+    records: list[_Record]
+    not_checked: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class _AuditFile:
+    comparisons: dict[str, _Audit]
+
+
+def audits_before_launch(
+    workers: Workers, experiment: Experiment, folder: ExperimentFolder
+) -> dict[str, Any]:
+    """Each comparison's audit. An arm that cannot be built is not checked, so nothing blocks a launch."""
+    # The folder's name stands for the arms, so an audit that was made still holds.
+    made = {name: each for name, each in stored_audits(folder).items() if each["parameters_compared"]}
+    for planned in (each for each in experiment.comparisons if each.name not in made):
+        baseline, candidate = planned.runs(1)
+        try:
+            made[planned.name] = audit(workers, baseline, candidate)
+        except InputError as error:
+            not_done = _Audit(baseline.arm, candidate.arm, [], 0, [], [], [f"Everything. {error}"])
+            made[planned.name] = dataclasses.asdict(not_done)
+    return made
+
+
+def store_audits(audits: Mapping[str, Any], folder: ExperimentFolder) -> None:
+    write_json(folder.audit, {"comparisons": audits})
 
 
 def stored_audits(folder: ExperimentFolder) -> dict[str, Any]:
     """Each comparison's audit, from the launch. Empty if there was none."""
-    if not folder.audit.exists():
-        return {}
-    return load_as(_Audits, folder.audit).comparisons
+    audits = read_as(_AuditFile, folder.audit).comparisons if folder.audit.exists() else {}
+    return {name: dataclasses.asdict(each) for name, each in audits.items()}
 
 
 def audit(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, Any]:
@@ -64,12 +91,9 @@ def observe(workers: Workers, runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
     for run, task in zip(runs, tasks, strict=True):
         with about(run.arm):
             try:
-                observed.append(task.future.result(_BUILD_SECONDS))
-            except (RunFailedError, TimeoutError) as error:
-                task.kill()
-                raise InputError(
-                    f"Its model cannot be built here: {str(error) or 'it took too long'}"
-                ) from None
+                observed.append(task.result(_BUILD_SECONDS))
+            except RunFailedError as error:
+                raise InputError(f"Its model cannot be built here: {error}") from None
     return observed
 
 
@@ -81,48 +105,3 @@ def refuse_silence(arms: Portable, findings: Sequence[object]) -> None:
             "This model needs Transformer Engine, which needs a GPU. With Megatron's own layers in its place "
             f"the arms show no difference, which is no answer for your model. To accept that, add {removals}"
         )
-
-
-def print_audit(console: Console, result: Mapping[str, Any], *, brief: bool = False) -> None:
-    """`brief` leaves out the notes and what was not checked, unless that is everything."""
-    title = f"Audit of {result['candidate']} against {result['baseline']}"
-    findings, compared = result["findings"], plural(result["parameters_compared"], "parameter")
-    if not result["parameters_compared"]:
-        print_line(console, f"{title}: not done", "yellow")
-    elif findings:
-        differing = len({name for finding in findings for name in finding["parameters"]})
-        print_line(console, f"{title}: another update rule for {differing} of {compared}", "bold red")
-        _print_findings(console, result)
-    else:
-        print_line(console, f"{title}: no findings in the update rules of {compared}", "bold")
-        print_line(console, "That does not show that the arms train alike.")
-    for record in result["records"]:
-        more = f" (and {record['count'] - 1} like it)" if record["count"] > 1 else ""
-        print_line(
-            console, f"Megatron's {record['level']} in {result[record['arm']]}: {record['message']}{more}"
-        )
-    if not brief:
-        for note in result["notes"]:
-            print_line(console, note)
-    if not brief or not result["parameters_compared"]:
-        print_not_checked(console, result["not_checked"])
-
-
-def _print_findings(console: Console, result: Mapping[str, Any]) -> None:
-    # A name has a line of its own, since a narrow column would break it in two.
-    by_parameter: dict[str, list[list[str]]] = {}
-    for each in result["findings"]:
-        by_parameter.setdefault(each["parameter"], []).append(
-            [each["rule"], each["baseline"], each["candidate"]]
-        )
-    alike: dict[str, list[str]] = {}
-    for name, rules in by_parameter.items():
-        alike.setdefault(repr(sorted(rules)), []).append(name)
-    for names in alike.values():
-        console.print()
-        for name in names:
-            print_line(console, name, "bold")
-        print_table(
-            console, ["rule", result["baseline"], result["candidate"]], sorted(by_parameter[names[0]])
-        )
-    console.print()

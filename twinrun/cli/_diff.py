@@ -12,7 +12,7 @@ from twinrun.cli._audit import observe, refuse_silence
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.launch import diff_plan
-from twinrun.launch.diff_runs import Recorder
+from twinrun.launch.diff_runs import Tracer
 from twinrun.launch.portable import Portable
 from twinrun.launch.workers import Workers
 from twinrun.trace import STAGES
@@ -57,13 +57,13 @@ def diff(workers: Workers, config: Config) -> dict[str, Any]:
 
 def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> dict[str, Any]:
     baseline, candidate = arms.runs
-    with Recorder(workers, steps) as recorder:
-        expected, baseline_facts = recorder.baseline(baseline)
-        recorded, facts = recorder.candidate(candidate)
+    with Tracer(workers, steps) as tracer:
+        expected, baseline_facts = tracer.baseline(baseline)
+        recorded, facts = tracer.candidate(candidate)
         moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
         traces = Arms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
-        result = compare_stages(traces, len(steps), recorder.reruns(baseline))
-    result["not_checked"] += recorder.not_checked
+        result = compare_stages(traces, len(steps), tracer.reruns(baseline))
+    result["not_checked"] += tracer.not_checked
     if moved:
         result["not_checked"].append(
             f"Initial weights, beyond their spread and their replicas: with another {moved[0]}, Megatron "

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.analysis.tensors.checkpoints import compare_checkpoints
-from twinrun.errors import InputError
+from twinrun.launch.sources import missing_extra
 
 
 def diff_checkpoints(baseline: Path, candidate: Path) -> dict[str, Any]:
     if importlib.util.find_spec("torch") is None:
-        raise InputError("Reading checkpoints needs torch. Install twinrun[train].")
+        raise missing_extra("torch")
     from twinrun.harness.saved_model import SavedModel
 
     result = compare_checkpoints(SavedModel(baseline), SavedModel(candidate))

@@ -4,7 +4,6 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun import store
 from twinrun.analysis.report import MARKDOWN, PAGE, is_current, write_report
 from twinrun.analysis.terminal import print_line, print_result
 from twinrun.analysis.wording import plural
@@ -27,11 +26,10 @@ def publish(
         print_line(console, f"W&B: {address}")
 
 
-def stored_result(folder: ExperimentFolder) -> dict[str, Any]:
+def require_result(folder: ExperimentFolder) -> None:
     # A launch may have ended between its last run and its verdict.
     if not folder.result.exists() and (needed := look(Experiment.load(folder), folder).needed):
         raise InputError(
             f"The experiment in {folder.path} has no result yet: {plural(len(needed), 'job')} must "
             "still end. Wait for them, or repeat its launch to resume."
         )
-    return store.read_json(folder.result)

@@ -9,11 +9,9 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun import store
-from twinrun.analysis.terminal import print_line
+from twinrun.analysis.terminal import print_line, print_plain
 from twinrun.analysis.wording import plural
 from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
-from twinrun.cli._plain import print_plain
 from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
@@ -28,6 +26,7 @@ from twinrun.launch.slurm.snapshot import Snapshot
 from twinrun.launch.slurm.step import exit_flags
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
+from twinrun.stored_files import read_json
 
 _POLL_SECONDS = (1, 30)
 
@@ -121,7 +120,7 @@ class SlurmLaunch:
             print("\nStopped waiting. The jobs go on.", file=sys.stderr)
             raise
         if folder.result.exists():
-            return store.read_json(folder.result)
+            return read_json(folder.result)
         if stop := Stop.load(folder):
             raise stop.error()
         log = job_log(folder, str(Submission.load(folder).analysis_job_id))
@@ -145,7 +144,7 @@ class SlurmLaunch:
                 "`twinrun cancel`."
             )
 
-    def _estimate(self, replicates: Mapping[str, int] | None) -> budget.Estimate:
+    def _estimate(self, replicates: Mapping[str, int] | None) -> budget.Cost:
         wanted = self._experiment.runs(replicates)
         return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=self._config.fresh)
 

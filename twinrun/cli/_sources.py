@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from twinrun.analysis.readers import segments
-from twinrun.analysis.readers.curve import build_run, printable
+from twinrun.analysis.readers.curve import build_run
 from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.run import Run
+from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
 
 

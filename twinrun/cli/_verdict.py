@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from twinrun import store
 from twinrun.analysis.comparison import Comparison
 from twinrun.analysis.contrast import contrast
 from twinrun.analysis.family import holm
@@ -20,9 +19,10 @@ from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
 from twinrun.megatron_output import LOSS
-from twinrun.redaction import redacted
+from twinrun.secrets import redacted
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
+from twinrun.stored_files import write_json
 
 _ARMS = ("baseline", "candidate")
 
@@ -86,7 +86,7 @@ def _stored(
             for run, described in zip(getattr(planned, arm), entry[arm], strict=False):
                 described["id"] = run.id
     result = redacted(result)
-    store.write_json(folder.result, result)
+    write_json(folder.result, result)
     return result
 
 

@@ -4,8 +4,9 @@ import argparse
 
 from rich.console import Console
 
-from twinrun.cli._analysis import add_json_argument, print_json
-from twinrun.cli._audit import audit, print_audit
+from twinrun.analysis.tensors.terminal import print_audit
+from twinrun.cli._audit import audit
+from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments, one_comparison
 from twinrun.launch.portable import arms_here
 from twinrun.launch.workers import Workers

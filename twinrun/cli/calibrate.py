@@ -9,7 +9,7 @@ from twinrun.analysis.calibration import calibrate
 from twinrun.analysis.floor import Floor
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.terminal import print_line, print_table, print_warnings
-from twinrun.cli._analysis import add_json_argument, add_window_argument, print_json
+from twinrun.cli._flags import add_json_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
 
 

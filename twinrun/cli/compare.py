@@ -12,10 +12,11 @@ from twinrun.analysis.report import PAGE, write_report
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.terminal import print_result
-from twinrun.cli._analysis import add_json_argument, add_varied_argument, add_window_argument, print_json
+from twinrun.cli._flags import add_json_argument, add_varied_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
-from twinrun.redaction import redacted
+from twinrun.secrets import redacted
+from twinrun.stored_files import write_json
 
 REQUIREMENT_FAILED = 1
 
@@ -103,7 +104,7 @@ def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
         print_result(result)
     if arguments.report:
         shared = redacted(result | provenance(_command(arguments)))
-        store.write_json(store.ExperimentFolder(arguments.report).result, shared)
+        write_json(store.ExperimentFolder(arguments.report).result, shared)
         write_report(shared, arguments.report)
         print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
 

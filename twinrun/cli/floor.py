@@ -9,7 +9,7 @@ from twinrun.analysis.floor import Floor, noise_floor
 from twinrun.analysis.planning import POWER, Design
 from twinrun.analysis.terminal import print_line, print_warnings
 from twinrun.analysis.wording import plural
-from twinrun.cli._analysis import add_varied_argument, add_window_argument
+from twinrun.cli._flags import add_varied_argument, add_window_argument
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
 

@@ -1,6 +1,7 @@
 """`twinrun init`: turn a job script or a Megatron log into a model config."""
 
 import argparse
+import itertools
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.terminal import print_line, print_warnings
 from twinrun.analysis.wording import plural
 from twinrun.errors import InputError
@@ -21,10 +23,12 @@ from twinrun.launch.recipe.shell_words import MOST_CHARACTERS, UNKNOWN
 from twinrun.launch.workers import Workers
 from twinrun.megatron_output import parse_arguments
 from twinrun.secrets import without_secrets
+from twinrun.spec import SHARDS
+from twinrun.stored_files import write_whole
 
-LOG_HEAD_CHARACTERS = 64 << 20
+_LOG_HEAD_BLOCKS = 64
 _RESOLVE_SECONDS = 600
-_LAYOUT_FLAGS = ("tensor-model-parallel-size", "tensor-parallel-num-weight-shards")
+_LAYOUT_FLAGS = ("tensor-model-parallel-size", SHARDS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     if config.exists() and config.read_text(encoding="utf-8") != recipe.yaml():
         raise InputError(f"{config} exists, with other contents. Remove it, or choose another --name.")
     config.parent.mkdir(parents=True, exist_ok=True)
-    config.write_text(recipe.yaml(), encoding="utf-8")
+    write_whole(config, recipe.yaml().encode())
 
     console = Console()
     print_line(console, f"Wrote {config}, with {plural(len(recipe.flags), 'flag')}.")
@@ -69,7 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_job_script(path: Path, recipe: Recipe) -> str | None:
-    text = _head(path, MOST_CHARACTERS + 1)
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(MOST_CHARACTERS + 1)
     if len(text) > MOST_CHARACTERS or "\0" in text:
         raise InputError(f"{path} is no job script: it is binary, or over {MOST_CHARACTERS:,} characters.")
     try:
@@ -82,7 +87,7 @@ def _read_job_script(path: Path, recipe: Recipe) -> str | None:
 
 
 def _read_log(path: Path, recipe: Recipe) -> list[str]:
-    printed = parse_arguments(_head(path, LOG_HEAD_CHARACTERS))
+    printed = parse_arguments("".join(itertools.islice(LogFile(path).blocks(), _LOG_HEAD_BLOCKS)))
     if "hidden_size" not in printed:
         raise InputError(f"{path} does not hold Megatron's arguments. Rank 0 prints them, at its start.")
     logged = without_secrets(printed)
@@ -92,9 +97,7 @@ def _read_log(path: Path, recipe: Recipe) -> list[str]:
     run, _ = first_runs(compose([]).shared)
     with Workers() as workers:
         request = {"logged": logged, "ignored_flags": list(OWNED)}
-        found = workers.start(run, "twinrun.harness.megatron.dump:flags_of", request).future.result(
-            _RESOLVE_SECONDS
-        )
+        found = workers.start(run, "twinrun.harness.megatron.dump:flags_of", request).result(_RESOLVE_SECONDS)
     recipe.add_flags(found["words"])
     for reason, key in (
         ("Megatron derives these", "derived"),
@@ -103,11 +106,6 @@ def _read_log(path: Path, recipe: Recipe) -> list[str]:
         for name in found[key]:
             recipe.drop(name, reason)
     return [f"with {run.code.name}, {mismatch}" for mismatch in found["unmatched"]]
-
-
-def _head(path: Path, characters: int) -> str:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(characters)
 
 
 def _overrides(recipe: Recipe, script: str | None) -> Iterator[str]:

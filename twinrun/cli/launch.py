@@ -8,10 +8,10 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun import store
+from twinrun.analysis.tensors.terminal import print_audit
 from twinrun.analysis.wording import plural
 from twinrun.cli import _plan_view, _verdict
-from twinrun.cli._audit import audit_before_launch, print_audit, stored_audits
+from twinrun.cli._audit import audits_before_launch, store_audits
 from twinrun.cli._publish import publish
 from twinrun.cli._slurm import SlurmLaunch
 from twinrun.launch import machine, matching, ranks, runs
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         for planned in experiment.comparisons:
             matching.check_settings(planned, settings)
             _verdict.check_declared(planned, settings)
-        audits = _audits(experiment, folder, workers)
+        audits = audits_before_launch(workers, experiment, folder)
         for planned in experiment.comparisons:
             _plan_view.print_comparison_plan(console, planned, settings)
             print_audit(console, audits[planned.name], brief=True)
@@ -83,27 +83,14 @@ def _declare(
     if fresh:
         runs.set_aside(experiment.runs(), folder)
     declared = experiment.declare(folder, anew=fresh)
-    store.write_json(folder.audit, {"comparisons": audits})
+    store_audits(audits, folder)
     return declared
-
-
-def _audits(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Any]:
-    """Each comparison's audit. The folder's name stands for the arms, so a stored one still holds."""
-    stored = stored_audits(folder)
-    return {
-        each.name: stored.get(each.name) or audit_before_launch(workers, *each.runs(1))
-        for each in experiment.comparisons
-    }
 
 
 def _train(
     experiment: Experiment, folder: ExperimentFolder, settings: dict[str, Settings], workers: Workers
 ) -> dict[str, object]:
-    def check_matching() -> None:
-        for planned in experiment.comparisons:
-            matching.check_fingerprints(planned, folder, planned.analysis.max_replicates)
-
-    cluster = LocalCluster(folder, settings, workers, experiment.launched_at)
+    cluster = LocalCluster(experiment, folder, settings, workers)
     if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
     while (look := _verdict.look(experiment, folder)).result is None:
@@ -112,7 +99,7 @@ def _train(
             file=sys.stderr,
         )
         with mirroring(experiment, folder, look.needed):
-            cluster.train(look.needed, check_matching)
+            cluster.train(look.needed)
     return look.result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from twinrun.analysis.terminal import print_line, print_table
-from twinrun.cli._analysis import add_json_argument, print_json
+from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.errors import InputError
 from twinrun.launch.compose import compose
 from twinrun.launch.plan import first_runs
@@ -19,6 +19,7 @@ MOST_STEPS = 100
 
 _CONDITIONS = (1e1, 1e3, 1e6)
 _CHANGE = 1e-7
+_MEASURE_SECONDS = 6 * 3600
 _PRECISIONS = {
     "tf32": "TF32 matmuls, emulated by rounding their inputs to 10 mantissa bits",
     "fp32": "fp32 matmuls",
@@ -67,7 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
     default, _ = first_runs(compose([]).shared)
     with Workers() as workers:
         target = "twinrun.harness.megatron.newton_schulz:measure"
-        measured = workers.start(default, target, {**asked, "conditions": _CONDITIONS}).future.result()
+        measured = workers.start(default, target, {**asked, "conditions": _CONDITIONS}).result(
+            _MEASURE_SECONDS
+        )
     test_matrix = "random singular vectors and log-spaced singular values"
     result = {"code": default.code.name, "test_matrix": test_matrix, **asked, **measured}
     if arguments.json:

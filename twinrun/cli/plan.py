@@ -12,7 +12,7 @@ from twinrun.analysis.planning import MOST_RUNS, POWER, Design
 from twinrun.analysis.scale import Margin
 from twinrun.analysis.terminal import print_line, print_table
 from twinrun.analysis.wording import plural
-from twinrun.cli._analysis import add_json_argument, print_json
+from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.errors import InputError
 
 _RUNS_SHOWN = (1, 2, 3, 5, 10)

@@ -1,19 +1,19 @@
 """`twinrun read`: show what twinrun understands of a log."""
 
 import argparse
-import json
 import math
 from typing import Any
 
 import numpy as np
 
 from twinrun.analysis.readers import segments
-from twinrun.analysis.readers.curve import RESTART, build_run, printable
+from twinrun.analysis.readers.curve import RESTART, build_run
 from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.readers.log import Log
 from twinrun.analysis.run import Floats, Run
+from twinrun.analysis.wording import printable
+from twinrun.cli._flags import print_json
 from twinrun.cli._sources import add_source_arguments
-from twinrun.store import FORMAT_VERSION
 
 _MOST_METRICS_SHOWN = 20
 _SAMPLING = {"single_step": ", single steps", "interval_mean": ", means over the log interval", None: ""}
@@ -35,8 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     by_source = {log.source: log for log in logs}
     understood = [(each, by_source[str(each.source)]) for each in runs]
     if arguments.json:
-        content = {"format_version": FORMAT_VERSION, "runs": [_as_json(*pair) for pair in understood]}
-        print(json.dumps(content, allow_nan=False))
+        print_json({"runs": [_as_json(*pair) for pair in understood]}, indent=None)
     else:
         print("\n\n".join(_as_text(*pair) for pair in understood))
     return 0

@@ -3,12 +3,10 @@
 import argparse
 from pathlib import Path
 
-import jinja2
-
 from twinrun.analysis.report import FIGURE, MARKDOWN, PAGE, write_report
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._publish import stored_result
-from twinrun.errors import InputError
+from twinrun.cli._publish import require_result
+from twinrun.cli._stored_result import showing_result
 from twinrun.store import ExperimentFolder
 
 
@@ -21,14 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     folder = ExperimentFolder(Path(arguments.experiment_dir or "."))
     if not (arguments.experiment_dir and folder.result.is_file()):
         folder = find_experiment(arguments.experiment_dir)
-    result = stored_result(folder)
-    try:
+    require_result(folder)
+    with showing_result(folder) as result:
         write_report(result, folder.path)
-    except (LookupError, TypeError, AttributeError, ValueError, jinja2.UndefinedError) as error:
-        raise InputError(
-            f"{folder.result} is not a whole result ({error!r:.200}). "
-            "Delete it and repeat the command that made it."
-        ) from None
     for name in (PAGE, MARKDOWN, FIGURE):
         print(folder.path / name)
     return 0

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from twinrun import store
-from twinrun.analysis.terminal import print_line, print_result, print_table
+from twinrun.analysis.terminal import print_line, print_plain, print_result, print_table
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._plain import print_plain
 from twinrun.cli._provisional import provisional
+from twinrun.cli._stored_result import showing_result
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.slurm.budget import hours
 from twinrun.launch.survey import Row, Survey, survey
@@ -37,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
             print_line(console, f"  Its log is {row.log}")
     console.print()
     if folder.result.exists():
-        print_result(store.read_json(folder.result), console)
+        with showing_result(folder) as result:
+            print_result(result, console)
         return 0
     for planned in experiment.comparisons:
         print_line(console, f"{planned.name}: {provisional(planned, folder)}")

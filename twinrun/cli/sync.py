@@ -5,7 +5,8 @@ import os
 
 from twinrun.analysis.report import PAGE, is_current, write_report
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._publish import stored_result
+from twinrun.cli._publish import require_result
+from twinrun.cli._stored_result import showing_result
 from twinrun.launch.experiment import Experiment, Mirror
 from twinrun.launch.mirror import sync
 
@@ -21,14 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder = find_experiment(arguments.experiment_dir)
-    experiment, result = Experiment.load(folder), stored_result(folder)
-    if not is_current(result, folder.path):
-        write_report(result, folder.path)
+    experiment = Experiment.load(folder)
+    require_result(folder)
     is_offline = arguments.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
     mirror = Mirror(
         mode="offline" if is_offline else "online",
         project=arguments.project or experiment.mirror.project,
         entity=arguments.entity or experiment.mirror.entity,
     )
+    with showing_result(folder) as result:
+        if not is_current(result, folder.path):
+            write_report(result, folder.path)
     print(f"W&B: {sync(experiment, folder, mirror, folder.path / PAGE)}")
     return 0

@@ -9,13 +9,13 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from twinrun import store
 from twinrun.harness.megatron import source
 from twinrun.spec import RunSpec
+from twinrun.stored_files import read_json
 
 
 def main(job_file: str) -> None:
-    job = store.read_json(Path(job_file))
+    job = read_json(Path(job_file))
     run = RunSpec.from_json(job["spec"])
     # The imports make objects that nearly all stay, and collecting among them only costs time.
     gc.disable()

@@ -43,6 +43,8 @@ def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, re
             is_last = trainer.steps_done == run.last_step
             must_stop = not is_last and _is_out_of_time(trainer.arguments.exit_duration_in_mins, started)
             if is_last or must_stop or trainer.steps_done % trainer.arguments.save_interval == 0:
+                if is_writer:
+                    store.flush(attempt)
                 trainer.save()
             if must_stop:
                 dist.barrier()

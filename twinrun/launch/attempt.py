@@ -7,7 +7,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from twinrun import store
 from twinrun.errors import TwinrunError
 from twinrun.launch import checkpoints, jobs, preparation
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
@@ -18,6 +17,7 @@ from twinrun.launch.workers import Workers
 from twinrun.secrets import scrub
 from twinrun.spec import Flags, RunSpec, digest_of
 from twinrun.store import ExperimentFolder, State
+from twinrun.stored_files import tail, write_json
 
 _FINGERPRINT_SECONDS = 3600
 _LOG_TAIL_BYTES = 1 << 20
@@ -44,7 +44,7 @@ class Attempt:
             # A supervisor that was killed may not have copied all that its ranks printed.
             Transcript(run, self.stored, earlier[-1]).catch_up(is_over=True)
         if run.takes_steps:
-            checkpoints.repair(self.stored.checkpoints)
+            self._repair_checkpoints()
         else:
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         self.number = self.stored.begin_attempt()
@@ -62,21 +62,20 @@ class Attempt:
         """The job as a program, for ranks that a scheduler starts."""
         if isinstance(self.job, Call):
             content = {"target": self.job.target, "arguments": self.job.arguments, "spec": self.run.to_json()}
-            store.write_json(self.stored.job(self.number), content)
+            write_json(self.stored.job(self.number), content)
         return jobs.as_command(self.job, self.run, self.stored.job(self.number))
 
     def follow(self) -> bool:
         """Keep the run folder current. Returns whether the run has diverged, so its ranks should end."""
-        checkpoints.prune(self.stored.checkpoints)
-        if self._transcript is None:
-            return False
-        self._transcript.catch_up(is_over=False)
-        return self._transcript.has_diverged
+        if self._transcript:
+            self._transcript.catch_up(is_over=False)
+        checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
+        return self._transcript is not None and self._transcript.has_diverged
 
     def conclude(self, error: str | None) -> State:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
-        checkpoints.prune(self.stored.checkpoints)
         shortfall = self._settle(succeeded=error is None) if self.run.trainer == "megatron" else None
+        checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
         if not has_ended(self.stored):
             cause = error and (_last_exception(self.log) or error)
             reason = (
@@ -86,6 +85,17 @@ class Attempt:
         elif self.run.purpose == "smoke":
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         return self.stored.manifest().state
+
+    def _repair_checkpoints(self) -> None:
+        folder, recorded = self.stored.checkpoints, self.stored.unbroken_until()
+        saved = checkpoints.saved_step(folder) or 0
+        checkpoints.repair(folder, recorded)
+        if saved > (resumed_at := checkpoints.saved_step(folder) or self.run.first_step):
+            print(
+                f"warning: {self.run.name} ({self.run.id}) had saved step {saved}, and has lost that "
+                f"checkpoint or some steps before it. It trains again from step {resumed_at}.",
+                file=sys.stderr,
+            )
 
     def _settle(self, *, succeeded: bool) -> str | None:
         """A script knows nothing of run folders, and its exit status of 0 does not mean that it finished."""
@@ -127,8 +137,8 @@ class Attempt:
         try:
             with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
                 task = workers.start(on_cpu, "twinrun.harness.saved_tensors:fingerprint", saved)
-                fingerprint = task.future.result(_FINGERPRINT_SECONDS)
-        except (TwinrunError, TimeoutError) as error:
+                fingerprint = task.result(_FINGERPRINT_SECONDS)
+        except TwinrunError as error:
             return f"what it saved could not be read: {error}"
         self.stored.update(state="finished", fingerprints={"init": fingerprint})
         shutil.rmtree(self.stored.checkpoints)
@@ -136,9 +146,7 @@ class Attempt:
 
 
 def log_tail(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        return file.read().decode(errors="replace")
+    return tail(log, _LOG_TAIL_BYTES).decode(errors="replace")
 
 
 def _last_exception(log: Path) -> str | None:

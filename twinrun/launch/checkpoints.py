@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from twinrun.stored_files import write_whole
+
 _TRACKER = "latest_checkpointed_iteration.txt"
 _TRAIN_STATE = "train_state.pt"
 
@@ -18,26 +20,38 @@ def of_step(folder: Path, step: int) -> Path:
     return folder / f"iter_{step:07d}"
 
 
-def prune(folder: Path) -> None:
-    """Delete the checkpoints before the last complete one. Safe while ranks are saving."""
-    latest = saved_step(folder) or 0
+def prune(folder: Path, recorded: int) -> None:
+    """Delete the checkpoints before the one that a run would resume from. Safe while ranks are saving."""
+    kept = _last_until(folder, min(saved_step(folder) or 0, recorded)) or 0
     for step in _steps(folder):
-        if step < latest:
+        if step < kept:
             shutil.rmtree(of_step(folder, step))
 
 
-def repair(folder: Path) -> None:
-    """Undo what a kill in the middle of a save leaves behind. No rank may be running."""
-    if (folder / _TRACKER).is_file() and saved_step(folder) is None:
-        # The kill came while Megatron rewrote the tracker, so the newest checkpoint is whole.
-        (folder / _TRACKER).write_text(str(max(_steps(folder))), encoding="utf-8")
+def repair(folder: Path, recorded: int) -> None:
+    """Keep only the last whole checkpoint that the recorded steps reach. No rank may be running.
+
+    From a later one, the run would end with a hole in its curve.
+    """
+    saved = saved_step(folder)
+    if saved is None and (folder / _TRACKER).is_file():
+        # A kill came while Megatron rewrote the tracker, so the newest checkpoint is whole.
+        saved = max(_steps(folder), default=None)
+    if (kept := _last_until(folder, min(saved or 0, recorded))) is None:
+        (folder / _TRACKER).unlink(missing_ok=True)
+    else:
+        write_whole(folder / _TRACKER, str(kept).encode())
     for step in _steps(folder):
-        if step != saved_step(folder):
+        if step != kept:
             shutil.rmtree(of_step(folder, step))
     # From 0.21, Megatron resumes by a copy of this file, which a kill can leave empty or of another step.
     (folder / f"latest_{_TRAIN_STATE}").unlink(missing_ok=True)
     for state in folder.glob(f"iter_*/{_TRAIN_STATE}"):
         shutil.copyfile(state, folder / f"latest_{_TRAIN_STATE}")
+
+
+def _last_until(folder: Path, limit: int) -> int | None:
+    return max((step for step in _steps(folder) if step <= limit), default=None)
 
 
 def _steps(folder: Path) -> list[int]:

@@ -109,6 +109,8 @@ def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
 
 def _for_hydra(override: str) -> str:
     key, equals, value = override.partition("=")
+    if not key.strip("+~"):
+        raise InputError(f"`{override}` names no key. Write KEY=VALUE, with no space around the `=`.")
     # Hydra's grammar would read much of a path as syntax. Commas still make a sweep.
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")

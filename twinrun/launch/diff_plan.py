@@ -10,14 +10,13 @@ from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.launch import flags, machine, ranks
 from twinrun.launch.portable import Portable, arms_here, portable
-from twinrun.spec import RunSpec
+from twinrun.spec import SHARDS, RunSpec
 
 MOST_PARAMETERS = {"cpu": 30_000_000, "cuda": 300_000_000}
 MOST_CPU_WORK = 10**11
 """Parameters times the tokens of a step."""
 
 _LEAST_SCHEDULE_STEPS = 100
-_SHARDS = "tensor-parallel-num-weight-shards"
 _DROPOUT = ("attention-dropout", "hidden-dropout")
 _NOT_IN_THE_LOOP = (
     "rampup-batch-size",
@@ -124,7 +123,7 @@ def _with_two_shards(config: Config) -> Config:
     def shrunk(arm: Any) -> Any:
         merged = flags.merged(config, arm)
         two = 2 * int(str(merged.get("tensor-model-parallel-size", 1)))
-        fewer = {_SHARDS: two} if int(str(merged.get(_SHARDS, 1))) > two else {}
+        fewer = {SHARDS: two} if int(str(merged.get(SHARDS, 1))) > two else {}
         return dataclasses.replace(arm, flags={**arm.flags, **fewer})
 
     return dataclasses.replace(config, arm=shrunk(config.arm), baseline=shrunk(config.baseline))

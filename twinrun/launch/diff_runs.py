@@ -20,14 +20,14 @@ _RUN_SECONDS = 1800
 
 
 @dataclass
-class Recorder:
+class Tracer:
     """Keeps its traces in a scratch folder, until the `with` block ends."""
 
     workers: Workers
     steps: list[dict[str, Any]]
     not_checked: list[str] = field(default_factory=list)
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self) -> "Tracer":
         self._folder = Path(tempfile.mkdtemp(dir=self.workers.scratch))
         return self
 

@@ -6,26 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
-import pydantic
-
-from twinrun import store
-from twinrun.errors import InputError
 from twinrun.launch import preparation
 from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder
-
-_Stored = TypeVar("_Stored")
-
-
-def load_as(kind: type[_Stored], path: Path) -> _Stored:
-    """Read a stored dataclass."""
-    try:
-        return pydantic.TypeAdapter(kind).validate_python(store.read_json(path))
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path} is damaged: {first['msg']} at {first['loc']}.") from None
+from twinrun.stored_files import read_as, write_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +120,7 @@ class Experiment:
 
     @classmethod
     def load(cls, folder: ExperimentFolder) -> Self:
-        return load_as(cls, folder.plan)
+        return read_as(cls, folder.plan)
 
     def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
         """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""
@@ -148,5 +134,5 @@ class Experiment:
         folder.path.mkdir(parents=True, exist_ok=True)
         # A result that is there answers the earlier plan.
         folder.result.unlink(missing_ok=True)
-        store.write_json(folder.plan, dataclasses.asdict(declared))
+        write_json(folder.plan, dataclasses.asdict(declared))
         return declared

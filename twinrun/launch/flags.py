@@ -8,7 +8,7 @@ from typing import Any
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError
 from twinrun.secrets import is_secret, scrub
-from twinrun.spec import Device, Flags
+from twinrun.spec import SHARDS, Device, Flags
 
 MEGATRON_DEFAULT_SEED = 1234
 
@@ -78,9 +78,7 @@ def environment(config: Config, arm: Arm) -> dict[str, str]:
 def fewest_ranks(flags: Flags) -> int:
     """The smallest world size that holds this layout."""
     tensor = _count(flags, "tensor-model-parallel-size")
-    dense = _count(flags, "tensor-parallel-num-weight-shards", tensor) * _count(
-        flags, "context-parallel-size"
-    )
+    dense = _count(flags, SHARDS, tensor) * _count(flags, "context-parallel-size")
     expert_tensor = _count(flags, "expert-tensor-parallel-size", tensor)
     expert_shards = _count(flags, "expert-tensor-parallel-num-weight-shards", expert_tensor)
     experts = expert_shards * _count(flags, "expert-model-parallel-size")

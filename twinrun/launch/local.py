@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from filelock import BaseFileLock, Timeout
 
-from twinrun.launch import machine, runs
+from twinrun.launch import machine, matching, runs
 from twinrun.launch.attempt import Attempt
+from twinrun.launch.experiment import Experiment
 from twinrun.launch.jobs import Call
 from twinrun.launch.progress import RunProgress
 from twinrun.launch.ranks import Ranks
@@ -22,36 +23,33 @@ _WATCH_SECONDS = 0.5
 _STOP_SECONDS = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Active:
     attempt: Attempt
     claim: BaseFileLock
     slots: list[str]
     ranks: Ranks
+    is_matched: bool = False
 
 
 class LocalCluster:
     """Brings runs to their end. One that another launch is training is waited for."""
 
     def __init__(
-        self, folder: ExperimentFolder, settings: Mapping[str, Settings], workers: Workers, launched_at: str
+        self,
+        experiment: Experiment,
+        folder: ExperimentFolder,
+        settings: Mapping[str, Settings],
+        workers: Workers,
     ) -> None:
-        self._folder, self._settings, self._workers, self._launched_at = (
-            folder,
-            settings,
-            workers,
-            launched_at,
-        )
+        self._experiment, self._folder, self._settings, self._workers = experiment, folder, settings, workers
         self._free = {"cpu": [str(core) for core in range(machine.cores())], "cuda": list(machine.gpus())}
         self._capacity = {device: len(slots) for device, slots in self._free.items()}
         self._active: list[_Active] = []
         self._awaited: set[str] = set()
 
-    def train(self, wanted: Sequence[RunSpec], watch: Callable[[], None]) -> None:
-        """`watch` is called twice a second, and stops everything by raising.
-
-        If a run fails, the others still end before that is raised.
-        """
+    def train(self, wanted: Sequence[RunSpec]) -> None:
+        """If a run fails, the others still end before that is raised. Arms that do not match stop at once."""
         pending, watched = list(wanted), time.monotonic()
         with RunProgress(wanted) as progress, contextlib.ExitStack() as cleanup:
             cleanup.callback(self._stop)
@@ -62,7 +60,6 @@ class LocalCluster:
                     self._end(active, progress)
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
-                    watch()
                     for active in self._active:
                         self._follow(active, progress)
         runs.raise_failures(wanted, self._folder)
@@ -87,7 +84,7 @@ class LocalCluster:
             progress.ended(run, "was trained by another launch")
             return True
 
-        runs.create(run, stored, self._settings.get(run.id, {}), self._launched_at)
+        runs.create(run, stored, self._settings.get(run.id, {}), self._experiment.launched_at)
         attempt = Attempt(run, self._folder, workers=self._workers)
         slots = [free.pop(0) for _ in range(needed)]
         job = attempt.job
@@ -100,7 +97,10 @@ class LocalCluster:
     def _follow(self, active: _Active, progress: RunProgress) -> None:
         if active.attempt.follow():
             active.ranks.kill()
-        progress.reached(active.attempt.run, active.attempt.stored.last_step())
+        progress.reached(active.attempt.run, step := active.attempt.stored.last_step())
+        if step and not active.is_matched:
+            active.is_matched = True
+            matching.check_run(active.attempt.run, self._experiment, self._folder)
 
     def _stop(self) -> None:
         for active in self._active:
@@ -117,3 +117,4 @@ class LocalCluster:
         self._active.remove(active)
         self._free[attempt.run.device] += active.slots
         active.claim.release()
+        matching.check_run(attempt.run, self._experiment, self._folder)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from twinrun.errors import InputError
 from twinrun.launch import preparation
-from twinrun.launch.experiment import PlannedComparison
+from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
-from twinrun.store import ExperimentFolder
+from twinrun.spec import RunSpec
+from twinrun.store import FINGERPRINTS, ExperimentFolder
 
-_FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
 _DECIDE_THE_DATA = (
     *("seed", "global_batch_size", "seq_length", "train_iters", "train_samples", "exit_interval"),
     *("rampup_batch_size", "step_batch_size_schedule", "dataloader_type", "split", "mock_data"),
@@ -39,21 +39,28 @@ def check_settings(comparison: PlannedComparison, settings: Mapping[str, Setting
         for name in (name for name in names if name in baseline and name in candidate):
             if baseline[name] != candidate[name]:
                 raise InputError(
-                    f"{comparison.name}: the arms would not {_FINGERPRINTS[kind]}, since {name} is "
+                    f"{comparison.name}: the arms would not {FINGERPRINTS[kind]}, since {name} is "
                     f"{baseline[name]} in the baseline and {candidate[name]} in the candidate. "
                     "Set it for both arms."
                 )
 
 
-def check_fingerprints(comparison: PlannedComparison, folder: ExperimentFolder, replicates: int) -> None:
-    """Compare what the runs have measured so far. Runs with one seed must all agree."""
+def check_run(run: RunSpec, experiment: Experiment, folder: ExperimentFolder) -> None:
+    """Hold one run to its partner and to the first pair, so that a mismatch costs no more steps."""
+    for each in experiment.comparisons:
+        for pair in zip(each.baseline, each.candidate, strict=True):
+            if run.id in (pair[0].id, pair[1].id):
+                check_fingerprints(each.name, [*each.runs(1), *pair], folder)
+
+
+def check_fingerprints(comparison: str, runs: list[RunSpec], folder: ExperimentFolder) -> None:
+    """Compare what these runs of a comparison have measured so far. Runs with one seed must all agree."""
     seen: dict[tuple[str, object], tuple[str, str]] = {}
-    runs = list(comparison.runs(replicates))
     for run in [preparation.check_job(run) for run in runs if run.trainer == "megatron"] + runs:
         if not (stored := folder.run(run.id)).exists():
             continue
         manifest = stored.manifest()
-        for kind, meaning in _FINGERPRINTS.items():
+        for kind, meaning in FINGERPRINTS.items():
             if (fingerprint := manifest.fingerprints.get(kind)) is None:
                 if manifest.state == "finished" and run.purpose == "train":
                     raise InputError(
@@ -63,7 +70,7 @@ def check_fingerprints(comparison: PlannedComparison, folder: ExperimentFolder, 
             other, expected = seen.setdefault((kind, run.flags["seed"]), (run.name, fingerprint))
             if fingerprint != expected:
                 raise InputError(
-                    f"{comparison.name}: no verdict, because {other} and {run.name} did not {meaning} "
+                    f"{comparison}: no verdict, because {other} and {run.name} did not {meaning} "
                     f"({kind} fingerprints {expected} and {fingerprint}). A difference in their loss would "
                     "not be the change's alone. Set what decides that for both arms, not for one."
                 )

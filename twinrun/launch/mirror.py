@@ -15,7 +15,7 @@ from twinrun.errors import InputError
 from twinrun.launch.dashboard.outbox import Outbox, run_name, summary_name, workspace_name
 from twinrun.launch.dashboard.request import Request
 from twinrun.launch.experiment import Experiment, Mirror
-from twinrun.redaction import redacted
+from twinrun.secrets import redacted
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
 

@@ -12,7 +12,7 @@ from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.slurm import checks
 from twinrun.secrets import scrub
-from twinrun.spec import RunSpec, command_line
+from twinrun.spec import SHARDS, RunSpec, command_line
 
 MOST_REPLICATES = 1000
 
@@ -92,7 +92,7 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
     if removed := [f"--{name}" for name in forced if name in chosen and name not in candidate.flags]:
         yield f"Removed on device={candidate.device}: {' '.join(removed)}"
     for run in (baseline, candidate):
-        if run.pad_for_alignment is not None and "tensor-parallel-num-weight-shards" in run.flags:
+        if run.pad_for_alignment is not None and SHARDS in run.flags:
             yield f"code.pad_for_alignment={run.pad_for_alignment} overrides Megatron's padding in {run.arm}."
     if "mock-data" in candidate.flags:
         yield "The arms train on Megatron's mock data, not on text."

@@ -7,7 +7,10 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import Any
+
+import yaml
 
 from twinrun.configs.schema import Config, Trainer
 from twinrun.launch.plan import first_runs
@@ -28,16 +31,7 @@ _NEEDS_TRANSFORMER_ENGINE = re.compile(
 )
 # Megatron's own layers refuse these, which move activations about and change no weight's shape.
 _MOVES_ACTIVATIONS = ("sequence-parallel", "context-parallel-size", "cp-comm-type")
-_OWN_LAYERS: Flags = {
-    "transformer-impl": "local",
-    "no-gradient-accumulation-fusion": True,
-    "no-persist-layer-norm": True,
-    "no-masked-softmax-fusion": True,
-    "no-rope-fusion": True,
-    "no-bias-gelu-fusion": True,
-    "no-bias-swiglu-fusion": True,
-    "no-bias-dropout-fusion": True,
-}
+_OWN_LAYERS: Flags = yaml.safe_load((files("twinrun.configs") / "own_layers.yaml").read_bytes())
 _OWN_LOOP: Flags = {
     "tokenizer-type": "NullTokenizer",
     "use-cpu-initialization": True,

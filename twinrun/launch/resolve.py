@@ -13,21 +13,18 @@ from twinrun.store import ExperimentFolder
 Settings = dict[str, str]
 
 _RESOLVE_SECONDS = 600
+_AT_ONCE = 4
 
 
 def resolve(experiment: Experiment, folder: ExperimentFolder, workers: Workers) -> dict[str, Settings]:
     """The resolved settings of every run, by its id. An arm that has run before is not asked again."""
     arms = [arm for each in experiment.comparisons for arm in (each.baseline, each.candidate)]
-    known: dict[str, Settings] = {}
-    asked: dict[str, Task] = {}
-    for first, *_ in arms:
-        if (stored := folder.run(first.id)).exists():
-            known[first.id] = stored.manifest().settings
-        elif first.id not in asked:
-            asked[first.id] = _ask(first, workers)
-    for first, *_ in arms:
-        if first.id not in known:
-            known[first.id] = _answer(first, asked[first.id])
+    firsts = {arm[0].id: arm[0] for arm in arms}
+    known = {id_: folder.run(id_).manifest().settings for id_ in firsts if folder.run(id_).exists()}
+    new = [run for run in firsts.values() if run.id not in known]
+    for start in range(0, len(new), _AT_ONCE):
+        asked = [(run, _ask(run, workers)) for run in new[start : start + _AT_ONCE]]
+        known |= {run.id: _answer(run, task) for run, task in asked}
     return {run.id: {**known[arm[0].id], **_own_settings(run)} for arm in arms for run in arm}
 
 
@@ -40,11 +37,9 @@ def _ask(run: RunSpec, workers: Workers) -> Task:
 def _answer(run: RunSpec, task: Task) -> Settings:
     with about(run.arm):
         try:
-            return without_secrets(task.future.result(_RESOLVE_SECONDS))
-        except (RunFailedError, TimeoutError) as error:
-            raise InputError(
-                f"Megatron could not resolve its flags: {error or 'it did not answer'}"
-            ) from None
+            return without_secrets(task.result(_RESOLVE_SECONDS))
+        except RunFailedError as error:
+            raise InputError(f"Megatron could not resolve its flags: {error}") from None
 
 
 def _own_settings(run: RunSpec) -> Settings:

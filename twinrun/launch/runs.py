@@ -41,6 +41,8 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
             arm=run.arm,
             replicate=run.replicate,
             config=run.identity(),
+            first_step=run.first_step,
+            last_step=run.last_step,
             settings=settings,
             versions=versions,
             launched_at=launched_at,

@@ -16,6 +16,7 @@ from filelock import FileLock
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
 from twinrun.spec import Source, digest_of, file_digest
+from twinrun.stored_files import write_whole
 
 _SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
 _NUMERICAL_PACKAGES = ("torch", "emerging-optimizers")
@@ -31,10 +32,14 @@ def package_versions() -> dict[str, str]:
     try:
         return {name: importlib.metadata.version(name) for name in _NUMERICAL_PACKAGES}
     except importlib.metadata.PackageNotFoundError as missing:
-        raise InputError(
-            f"Training needs {missing.name}, which is not installed. Install twinrun with its `train` extra "
-            "(`pip install '.[train]'` in a checkout), on Linux with Python 3.12 or later."
-        ) from None
+        raise missing_extra(str(missing.name)) from None
+
+
+def missing_extra(package: str) -> InputError:
+    return InputError(
+        f"This command needs {package}, which is not installed. Install twinrun with its `train` extra, "
+        "twinrun[train] (`pip install '.[train]'` in a checkout), on Linux with Python 3.12 or later."
+    )
 
 
 def megatron(code: Code) -> Source:
@@ -117,7 +122,5 @@ def _embedded_text() -> Path:
     file = cache() / f"text-{hashlib.sha256(content).hexdigest()[:16]}.txt"
     if not file.is_file():
         cache().mkdir(parents=True, exist_ok=True)
-        partial = file.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(content)
-        partial.replace(file)
+        write_whole(file, content)
     return file

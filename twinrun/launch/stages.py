@@ -23,7 +23,7 @@ def next_stage(
         return [job for job in jobs if not has_ended(folder.run(job.id))]
 
     for each in experiment.comparisons:
-        matching.check_fingerprints(each, folder, replicates[each.name])
+        matching.check_fingerprints(each.name, list(each.runs(replicates[each.name])), folder)
     runs = unfinished(experiment.runs(replicates))
     return next(filter(None, map(unfinished, experiment.preparations(replicates))), runs) if runs else []
 

@@ -18,6 +18,8 @@ from twinrun.errors import InputError, RunFailedError
 from twinrun.spec import RunSpec
 
 _EXIT_SECONDS = 30
+# Each holds about a gigabyte, and a sweep over code or environments asks for any number of them.
+_MOST_SERVERS = 8
 # Freed tensors otherwise go back to the system, and every step pays to fault their pages in again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
@@ -29,6 +31,13 @@ class Task:
     id: int
     server: "_Server"
     future: Future[Any] = field(default_factory=Future)
+
+    def result(self, seconds: float) -> Any:
+        try:
+            return self.future.result(seconds)
+        except TimeoutError:
+            self.kill()
+            raise RunFailedError(f"its process did not answer within {seconds:g} s") from None
 
     def kill(self) -> None:
         self.server.send({"kill": self.id})
@@ -46,6 +55,8 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for server in self._servers.values():
+            self._cleanup.callback(server.close)
         self._cleanup.close()
 
     def start(
@@ -76,8 +87,12 @@ class Workers:
     ) -> Task:
         key = json.dumps([run.code.path, run.code.digest, run.device, run.env])
         if key not in self._servers:
+            idle = [other for other, server in self._servers.items() if server.is_idle]
+            if idle and len(self._servers) >= _MOST_SERVERS:
+                self._servers.pop(idle[0]).close()
             self._servers[key] = _Server(run, Path(tempfile.mkdtemp(dir=self.scratch)))
-            self._cleanup.callback(self._servers[key].close)
+        # The most recently used comes last.
+        self._servers[key] = self._servers.pop(key)
         return self._servers[key].start({**what, "log": str(log or os.devnull), "env": env or {}})
 
 
@@ -101,6 +116,10 @@ class _Server:
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
 
     def start(self, request: dict[str, Any]) -> Task:
         task = Task(next(self._ids), self)

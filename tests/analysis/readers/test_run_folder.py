@@ -11,7 +11,15 @@ def record(path, state, steps=(1, 2)):
     folder = RunFolder(path)
     config = {"ranks": "emulated", "varied": "rounding"}
     folder.create(
-        Manifest(id="x", arm="tp1", replicate=2, config=config, fingerprints={"init": "i", "data": "d"})
+        Manifest(
+            id="x",
+            arm="tp1",
+            replicate=2,
+            config=config,
+            first_step=0,
+            last_step=2,
+            fingerprints={"init": "i", "data": "d"},
+        )
     )
     with folder.recorder(folder.begin_attempt()) as write:
         for step in steps:
@@ -34,6 +42,13 @@ def test_finished_run(tmp_path, metric):
         "twinrun.ranks": "emulated",
         "twinrun.varied": "rounding",
     }
+
+
+def test_a_finished_run_that_has_lost_steps_is_refused(tmp_path):
+    metrics = record(tmp_path, "finished") / "metrics-001.jsonl"
+    metrics.write_bytes(metrics.read_bytes()[:-5])
+    with pytest.raises(InputError, match="only 1 of its 2 steps"):
+        read(tmp_path)
 
 
 def test_unfinished_run_says_so(tmp_path):

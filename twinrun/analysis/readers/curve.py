@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from twinrun.analysis.readers import names, torchtitan
 from twinrun.analysis.readers.log import Log, Series, name_steps
 from twinrun.analysis.run import Floats, Run, Sampling, kind_of
+from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
 
@@ -64,13 +65,6 @@ def build_run(log: Log, metric: str | None) -> Run:
         settings={printable(key): printable(text) for key, text in without_secrets(log.settings).items()},
         warnings=tuple(map(printable, warnings)),
     )
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a log's text cannot steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def last_records(steps: Floats) -> slice | NDArray[np.intp]:

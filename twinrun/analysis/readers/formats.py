@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinrun.analysis.readers import events, json_files, megatron, run_folder, table, text, wandb_history
-from twinrun.analysis.readers.curve import printable
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log
+from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
 from twinrun.store import RunFolder
 

@@ -5,11 +5,16 @@ import math
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.errors import InputError
 from twinrun.megatron_output import LOSS
-from twinrun.store import RunFolder
+from twinrun.store import FINGERPRINTS, RunFolder
 
 
 def read(folder: RunFolder) -> Log:
     manifest, rows = folder.manifest(), folder.metrics()
+    if manifest.state == "finished" and len(rows) < (steps := manifest.last_step - manifest.first_step):
+        raise InputError(
+            f"The run in {folder.path} finished, and its metrics hold only {len(rows):,} of its "
+            f"{steps:,} steps. Restore the folder from a copy, or move it away and launch again."
+        )
     if not rows and manifest.state != "diverged":
         raise InputError(
             f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
@@ -22,7 +27,7 @@ def read(folder: RunFolder) -> Log:
 
     settings = {
         **manifest.settings,
-        **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in ("init", "data")},
+        **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in FINGERPRINTS},
         **{f"twinrun.{key}": manifest.config.get(key) for key in ("ranks", "varied")},
     }
     last_step = rows[-1]["step"] if rows else 0

@@ -1,12 +1,12 @@
 """The reports of a stored result: a page, and Markdown with its figure. They read nothing but the result."""
 
 import importlib.metadata
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from twinrun.spec import digest_of
+from twinrun.stored_files import write_whole
 
 PAGE, MARKDOWN, FIGURE = "report.html", "report.md", "report.png"
 _HEAD_BYTES = 1024
@@ -23,12 +23,7 @@ def write_report(result: Mapping[str, Any], folder: Path) -> None:
         PAGE: page.render(result, _stamp(result)).encode(),
     }
     for name, content in files.items():
-        partial = folder / f".{name}.{os.getpid()}"
-        try:
-            partial.write_bytes(content)
-            partial.replace(folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(folder / name, content)
 
 
 def is_current(result: Mapping[str, Any], folder: Path) -> bool:

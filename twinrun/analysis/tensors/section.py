@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrun.analysis.tensors import signatures
 from twinrun.analysis.tensors.distance import EPSILON, Pair, norm, replica_spread
-from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.errors import InputError
 from twinrun.trace import LOSS, MASTER, PART, TOKEN_LOSSES, Piece, Section, Trace, whole
 
@@ -44,8 +44,8 @@ class Arms:
 
 
 class SectionComparison:
-    def __init__(self, arms: Arms, section: Section, noise: Noise) -> None:
-        self._arms, self._section, self._noise = arms, section, noise
+    def __init__(self, arms: Arms, section: Section, tolerances: Tolerances) -> None:
+        self._arms, self._section, self._tolerances = arms, section, tolerances
         self._baseline = arms.baseline.read(section._replace(resumed=False))
         self._candidate = arms.candidate.read(section)
         # An update is measured against the weight that it moves and the gradient that makes it.
@@ -88,7 +88,7 @@ class SectionComparison:
             return self._by_spread(name, expected, new)
         least = self._least_tolerance(name, expected, old[0].dtype)
         pair = Pair.of(expected, new)
-        tolerance = max(least, self._noise.tolerance(self._section, name))
+        tolerance = max(least, self._tolerances.of(self._section, name))
         if pair.is_bitwise_equal and new[0].dtype == old[0].dtype:
             return Compared(
                 section=self._section,
@@ -101,7 +101,7 @@ class SectionComparison:
         blocks = {
             block: distance
             for block, distance in pair.by_block(name, self._arms.facts["qkv_rows"]).items()
-            if distance > max(least, self._noise.tolerance(self._section, name, block))
+            if distance > max(least, self._tolerances.of(self._section, name, block))
         }
         is_narrower = stage != "forward" and EPSILON.get(new[0].dtype, 0) > EPSILON.get(old[0].dtype, 1)
         result = Compared(
@@ -128,7 +128,7 @@ class SectionComparison:
         least = LEAST_TOLERANCE if stage == "init" else max(LEAST_TOLERANCE, EPSILON.get(dtype, 0) / 2)
         if name == LOSS:
             # Three reruns say little about one number, but a mean errs no more than its terms do.
-            return max(least, self._noise.tolerance(self._section, TOKEN_LOSSES))
+            return max(least, self._tolerances.of(self._section, TOKEN_LOSSES))
         if stage == "clip":
             # Each layout sums the norm in its own order, which no rerun of the baseline imitates.
             largest = max(math.prod(pieces[0].shape) for pieces in self._baseline.values())

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinrun.analysis.tensors.names import grouped, pattern
 from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
-from twinrun.analysis.tensors.tolerance import Noise
+from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.trace import MASTER, PART, STAGES, Section, Stage, Trace
 
 # Beyond this, reruns lie so far apart that a real fault could pass.
@@ -21,16 +21,16 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str,
     """`reruns` is read only if some tensor exceeds its least tolerance, since reruns can only widen it."""
     trained = [Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]]
     resumed = [Section(step, "state", resumed=True) for step in range(1, steps)]
-    noise = Noise(arms.baseline, arms.facts["qkv_rows"])
+    tolerances = Tolerances(arms.baseline, arms.facts["qkv_rows"])
     compared = {
-        section: list(SectionComparison(arms, section, noise))
+        section: list(SectionComparison(arms, section, tolerances))
         for section in [Section(0, "init"), *trained, *filter(arms.candidate.has, resumed)]
     }
     beyond = {section.stage for section in trained if any(each.differs for each in compared[section])}
     if doubtful := [section for section in trained if section.stage in beyond - {"batch"}]:
         for rerun in reruns:
-            noise.add(rerun, doubtful)
-        compared |= {section: list(SectionComparison(arms, section, noise)) for section in doubtful}
+            tolerances.add(rerun, doubtful)
+        compared |= {section: list(SectionComparison(arms, section, tolerances)) for section in doubtful}
 
     by_stage: dict[Stage, list[Compared]] = {stage: [] for stage in STAGES}
     for section, tensors in compared.items():
@@ -41,7 +41,7 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str,
     return {
         "stage": first,
         "findings": [finding for each in named for finding in findings(each)],
-        "reruns": noise.reruns,
+        "reruns": tolerances.reruns,
         "following": [each.name for each in following],
         "stages": [summary(stage, compared) for stage, compared in by_stage.items()],
         "not_checked": [

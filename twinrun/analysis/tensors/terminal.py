@@ -1,4 +1,4 @@
-"""Show a diff's JSON."""
+"""Show the JSON of an audit or of a diff."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,56 @@ from rich.console import Console
 
 from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.terminal import print_line, print_table
+from twinrun.analysis.wording import plural
 
 Json = Mapping[str, Any]
 
 _MOST_PARAMETERS = 24
+
+
+def print_audit(console: Console, result: Json, *, brief: bool = False) -> None:
+    """`brief` leaves out the notes and what was not checked, unless that is everything."""
+    title = f"Audit of {result['candidate']} against {result['baseline']}"
+    findings, compared = result["findings"], plural(result["parameters_compared"], "parameter")
+    if not result["parameters_compared"]:
+        print_line(console, f"{title}: not done", "yellow")
+    elif findings:
+        differing = len({name for finding in findings for name in finding["parameters"]})
+        print_line(console, f"{title}: another update rule for {differing} of {compared}", "bold red")
+        _print_rules(console, result)
+    else:
+        print_line(console, f"{title}: no findings in the update rules of {compared}", "bold")
+        print_line(console, "That does not show that the arms train alike.")
+    for record in result["records"]:
+        more = f" (and {record['count'] - 1} like it)" if record["count"] > 1 else ""
+        print_line(
+            console, f"Megatron's {record['level']} in {result[record['arm']]}: {record['message']}{more}"
+        )
+    if not brief:
+        for note in result["notes"]:
+            print_line(console, note)
+    if not brief or not result["parameters_compared"]:
+        _print_not_checked(console, result["not_checked"])
+
+
+def _print_rules(console: Console, result: Json) -> None:
+    # A name has a line of its own, since a narrow column would break it in two.
+    by_parameter: dict[str, list[list[str]]] = {}
+    for each in result["findings"]:
+        by_parameter.setdefault(each["parameter"], []).append(
+            [each["rule"], each["baseline"], each["candidate"]]
+        )
+    alike: dict[str, list[str]] = {}
+    for name, rules in by_parameter.items():
+        alike.setdefault(repr(sorted(rules)), []).append(name)
+    for names in alike.values():
+        console.print()
+        for name in names:
+            print_line(console, name, "bold")
+        print_table(
+            console, ["rule", result["baseline"], result["candidate"]], sorted(by_parameter[names[0]])
+        )
+    console.print()
 
 
 def print_diff(console: Console, result: Json) -> None:
@@ -28,10 +74,10 @@ def print_diff(console: Console, result: Json) -> None:
     if result["following"]:
         _print_following(console, result["following"])
     console.print()
-    print_not_checked(console, result["not_checked"])
+    _print_not_checked(console, result["not_checked"])
 
 
-def print_not_checked(console: Console, gaps: Sequence[str]) -> None:
+def _print_not_checked(console: Console, gaps: Sequence[str]) -> None:
     print_line(console, "Not checked:", "bold")
     for gap in gaps:
         print_line(console, f"- {gap}")

@@ -10,7 +10,7 @@ MARGIN = 5
 """A tolerance is this many times the farthest that any rerun lay from the baseline."""
 
 
-class Noise:
+class Tolerances:
     def __init__(self, baseline: Trace, qkv_rows: Mapping[str, int]) -> None:
         self._baseline, self._qkv_rows = baseline, qkv_rows
         self._farthest: dict[tuple[object, ...], float] = {}
@@ -32,7 +32,7 @@ class Noise:
                     key = _key(section, name, block)
                     self._farthest[key] = max(self._farthest.get(key, 0), distance)
 
-    def tolerance(self, section: Section, name: str, block: str | None = None) -> float:
+    def of(self, section: Section, name: str, block: str | None = None) -> float:
         """0 for a stage that rounding does not touch."""
         return MARGIN * self._farthest.get(_key(section, name, block), 0)
 

@@ -1,3 +1,7 @@
+defaults:
+  - /own_layers@flags
+  - _self_
+
 name: builtin
 flags:
   save-interval: 25
@@ -7,15 +11,6 @@ flags:
   make-vocab-size-divisible-by: 1
   # Each weight is drawn whole and then cut, so one seed gives one init under TP and GTP.
   use-cpu-initialization: true
-  # Layers that need neither Transformer Engine nor Apex.
-  transformer-impl: local
-  no-gradient-accumulation-fusion: true
-  no-persist-layer-norm: true
-  no-masked-softmax-fusion: true
-  no-rope-fusion: true
-  no-bias-gelu-fusion: true
-  no-bias-swiglu-fusion: true
-  no-bias-dropout-fusion: true
   # A NaN is a result: it is recorded, not retried or raised.
   rerun-mode: disabled
   no-check-for-nan-in-loss-and-grad: true

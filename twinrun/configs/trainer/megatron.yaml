@@ -1,3 +1,7 @@
+defaults:
+  - /own_layers@forced_cpu_flags
+  - _self_
+
 name: megatron
 flags:
   save-interval: 500
@@ -7,15 +11,6 @@ flags:
 forced_flags:
   log-interval: 1  # a longer interval would print means, not steps
 forced_cpu_flags:
-  # Layers that need neither Transformer Engine nor Apex.
-  transformer-impl: local
-  no-gradient-accumulation-fusion: true
-  no-persist-layer-norm: true
-  no-masked-softmax-fusion: true
-  no-rope-fusion: true
-  no-bias-gelu-fusion: true
-  no-bias-swiglu-fusion: true
-  no-bias-dropout-fusion: true
   use-cpu-initialization: true
   distributed-backend: gloo
   num-workers: 0

@@ -16,6 +16,8 @@ from megatron.training.arguments import parse_and_validate_args
 from twinrun.errors import InputError
 from twinrun.spec import Flags, command_line
 
+_ASK_FOR_A_HYBRID = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model")
+
 
 def parse(flags: Flags, world_size: int) -> Namespace:
     """Resolve flags as Megatron would at this world size, and make them its global arguments."""
@@ -25,11 +27,11 @@ def parse(flags: Flags, world_size: int) -> Namespace:
 
 
 def configure(arguments: Namespace) -> Any:
-    """Build Megatron's typed configuration of a GPT run, which holds more of its checks."""
+    """Build Megatron's typed configuration of a run, which holds more of its checks."""
+    is_hybrid = any(getattr(arguments, name, None) for name in _ASK_FOR_A_HYBRID)
+    model = argument_utils.hybrid_config_from_args if is_hybrid else argument_utils.gpt_config_from_args
     with refusals_as_errors():
-        config = argument_utils.pretrain_cfg_container_from_args(
-            arguments, argument_utils.gpt_config_from_args(arguments)
-        )
+        config = argument_utils.pretrain_cfg_container_from_args(arguments, model(arguments))
         # Releases from 0.21 read a global copy of it.
         if hasattr(global_vars, "set_run_config"):
             global_vars.set_run_config(config)

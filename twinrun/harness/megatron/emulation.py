@@ -16,9 +16,8 @@ from twinrun.errors import InputError
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.shard_update import ShardedUpdate
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.spec import Flags
+from twinrun.spec import SHARDS, Flags
 
-_SHARDS = "tensor-parallel-num-weight-shards"
 _STORAGE = ("save", "load", "pretrained-checkpoint")
 
 
@@ -75,7 +74,7 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
     micro_batch = layout.arguments.micro_batch_size * world_size
     layout.close()
 
-    unsharded = {name: value for name, value in flags.items() if name != _SHARDS}
+    unsharded = {name: value for name, value in flags.items() if name != SHARDS}
     trainer = _alone({**unsharded, "micro-batch-size": micro_batch})
     updates: dict[torch.optim.Optimizer, dict[torch.Tensor, Any]] = {}
     for name, own in assignments(trainer).items():

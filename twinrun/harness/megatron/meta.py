@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.training import argument_utils, training
+from megatron.training import training
 
 from twinrun.errors import InputError
 from twinrun.harness.megatron import emulation
@@ -20,7 +20,6 @@ from twinrun.harness.megatron.trainer import Trainer
 from twinrun.spec import Flags, RunSpec
 
 _FACTORIES = ("empty", "full", "ones", "rand", "randn", "zeros")
-_HYBRID_FLAGS = ("hybrid-layer-pattern", "hybrid-override-pattern", "is-hybrid-model")
 _FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not supported", re.IGNORECASE)
 
 
@@ -33,14 +32,9 @@ def rank_on_meta(run: RunSpec, rank: int) -> Iterator[Trainer]:
         with _on_meta(), _any_head_sizes():
             return setup(*arguments, **options)
 
-    is_hybrid = any(flag in run.flags for flag in _HYBRID_FLAGS)
-    config = argument_utils.hybrid_config_from_args if is_hybrid else argument_utils.gpt_config_from_args
     # Megatron would draw each whole weight in the CPU's memory first.
     flags = {name: value for name, value in run.flags.items() if name != "use-cpu-initialization"}
-    with (
-        mock.patch.object(training, "setup_model_and_optimizer", setup_on_meta),
-        mock.patch.object(argument_utils, "gpt_config_from_args", config),
-    ):
+    with mock.patch.object(training, "setup_model_and_optimizer", setup_on_meta):
         try:
             trainer = emulation.one_rank_of(
                 flags, run.world_size, pad_for_alignment=run.pad_for_alignment, rank=rank

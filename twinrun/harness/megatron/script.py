@@ -13,7 +13,7 @@ from megatron.training import arguments as megatron_arguments
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.harness.megatron.arguments import refusals_as_errors
-from twinrun.harness.megatron.patching import wrap
+from twinrun.harness.megatron.padding import gtp_padding
 from twinrun.spec import Flags, command_line
 
 
@@ -30,14 +30,9 @@ def run(script: str, flags: Flags) -> None:
 
 
 def train(script: str, flags: Flags, *, pad_for_alignment: int | None) -> None:
-    if pad_for_alignment is not None:
-        wrap(
-            "megatron.core.tensor_parallel.generalized_tensor_parallelism",
-            "update_gtp_config",
-            lambda update: lambda **options: update(**{**options, "pad_for_alignment": pad_for_alignment}),
-        )
     try:
-        run(script, flags)
+        with gtp_padding(pad_for_alignment):
+            run(script, flags)
     except SystemExit as ending:
         if ending.code:
             raise RunFailedError(f"the script exited with {ending.code}") from None

@@ -15,12 +15,12 @@ from megatron.core.enums import ModelType
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import argument_utils, checkpointing, global_vars, initialize, training
 from megatron.training.utils import calc_params_l2_norm
 
 from twinrun.harness.megatron import arguments
+from twinrun.harness.megatron.padding import gtp_padding
 from twinrun.harness.megatron.patching import returning
 from twinrun.spec import Flags
 
@@ -43,7 +43,7 @@ class Trainer:
         config = arguments.configure(self.arguments)
         with arguments.refusals_as_errors():
             _initialize()
-            with _padding(pad_for_alignment):
+            with gtp_padding(pad_for_alignment):
                 self.model, self.optimizer, self.scheduler = training.setup_model_and_optimizer(
                     ModelType.encoder_or_decoder,
                     cfg_container=config,
@@ -141,13 +141,6 @@ def _initialize() -> None:
     # That step compiles the index builder of Megatron's datasets, which are not used here.
     with mock.patch.object(initialize, "_compile_dependencies"):
         initialize.initialize_megatron(**options)
-
-
-def _padding(rows: int | None) -> Any:
-    """Hold GTP's shard alignment at `rows` while the model is built. No flag sets it."""
-    update = gtp.update_gtp_config
-    pinned = {} if rows is None else {"pad_for_alignment": rows}
-    return mock.patch.object(gtp, "update_gtp_config", lambda **options: update(**{**options, **pinned}))
 
 
 def _forward(micro_batches: Iterator[torch.Tensor], model: torch.nn.Module) -> tuple[torch.Tensor, Any]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import wandb
 
 from twinrun.launch.dashboard.outbox import Outbox
-from twinrun.redaction import redacted
+from twinrun.secrets import redacted
 
 ANSWER_SECONDS = 30
 _UPLOAD_SECONDS = 600

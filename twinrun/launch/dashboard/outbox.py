@@ -1,16 +1,22 @@
 """OUT/wandb/: W&B's own files, and a receipt for all that it has taken in full."""
 
 import contextlib
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-from twinrun import store
 from twinrun.launch.experiment import Experiment, Mirror
 from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder, RunFolder
+from twinrun.stored_files import read_as, read_json, write_json
+
+
+@dataclass(frozen=True)
+class _Receipt:
+    url: str | None
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,12 @@ class Outbox:
 
     def address(self, name: str) -> str | None:
         with contextlib.suppress(FileNotFoundError):
-            return store.read_json(self._receipt(name))["url"]
+            return read_as(_Receipt, self._receipt(name)).url
         return None
 
     def note_sent(self, name: str, url: str | None) -> None:
         self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
-        store.write_json(self._receipt(name), {"url": url})
+        write_json(self._receipt(name), dataclasses.asdict(_Receipt(url)))
 
     def _receipt(self, name: str) -> Path:
         # What one project or server has, another has not.
@@ -65,7 +71,7 @@ def group_name(run: RunSpec) -> str:
 
 def summary_name(folder: ExperimentFolder) -> str:
     """W&B cannot take a curve back, so another result is another run. Another command is no other result."""
-    result = store.read_json(folder.result)
+    result = read_json(folder.result)
     return f"summary-{digest_of([folder.path.name, result['comparisons'], result['contrasts']])}"
 
 

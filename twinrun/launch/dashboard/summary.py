@@ -7,17 +7,17 @@ from typing import Any
 
 import wandb
 
-from twinrun import store
 from twinrun.launch.dashboard import client
 from twinrun.launch.dashboard.outbox import Outbox, summary_name
 from twinrun.launch.experiment import Experiment
 from twinrun.store import ExperimentFolder
+from twinrun.stored_files import read_json
 
 _COLUMNS = ["comparison", "verdict", "delta_pct", "ci_low_pct", "ci_high_pct", "reason", "warnings"]
 
 
 def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbox, page: Path) -> None:
-    result = store.read_json(folder.result)
+    result = read_json(folder.result)
     comparisons = [*result["comparisons"], *result["contrasts"]]
     run = client.open_run(
         outbox,

@@ -17,7 +17,7 @@ _BASES = ("the arms' own step times", "budget.step_seconds", "one full time limi
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Cost:
     gpu_hours: float
     basis: str
     is_timed: bool
@@ -40,7 +40,7 @@ def estimate(
     setup: Setup,
     *,
     fresh: bool = False,
-) -> Estimate:
+) -> Cost:
     """For the steps that these runs have yet to take. Start-up and saving are not foreseen."""
     arm_of = {
         run.id: arm
@@ -67,10 +67,10 @@ def estimate(
         basis, seconds = next(each for each in zip(_BASES, guesses, strict=True) if each[1] is not None)
         gpu_seconds += gpus * steps * (seconds or 0)
         bases.add(basis)
-    return Estimate(gpu_seconds / 3600, " and ".join(sorted(bases)), is_timed=_BASES[-1] not in bases)
+    return Cost(gpu_seconds / 3600, " and ".join(sorted(bases)), is_timed=_BASES[-1] not in bases)
 
 
-def refusal(needed: Estimate, used_hours: float, setup: Setup) -> str | None:
+def refusal(needed: Cost, used_hours: float, setup: Setup) -> str | None:
     """Why the budget does not allow this much more, if it does not."""
     limit = setup.budget.gpu_hours
     if limit is None or used_hours + needed.gpu_hours <= limit:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from twinrun import store
 from twinrun.configs.cluster_schema import Budget, Cluster
 from twinrun.errors import InputError, RunFailedError, TwinrunError
-from twinrun.launch.experiment import load_as
 from twinrun.launch.slurm.snapshot import Snapshot
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder, RunFolder
+from twinrun.stored_files import read_as, write_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +43,30 @@ class Submission:
 
     @classmethod
     def load(cls, folder: ExperimentFolder) -> Self:
-        return load_as(cls, folder.submission)
+        return read_as(cls, folder.submission)
 
     def save(self, folder: ExperimentFolder) -> None:
-        store.write_json(folder.submission, dataclasses.asdict(self))
+        write_json(folder.submission, dataclasses.asdict(self))
 
     def restarts(self, run: RunSpec, stored: RunFolder) -> int:
         """A job that ended before its ranks started counts too."""
         tries = self.runs.get(run.id, Tries(earlier_attempts=0))
         return max(len(stored.attempts()) - tries.earlier_attempts, len(tries.job_ids), 1) - 1
+
+
+@dataclass(frozen=True)
+class ArmSettings:
+    """What Megatron resolved at the launch, for the manifests of runs that are added later."""
+
+    arms: dict[str, dict[str, str]]
+    """By the id of each arm's first run."""
+
+    @classmethod
+    def load(cls, folder: ExperimentFolder) -> Self:
+        return read_as(cls, folder.arm_settings)
+
+    def save(self, folder: ExperimentFolder) -> None:
+        write_json(folder.arm_settings, dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
@@ -64,10 +78,10 @@ class Stop:
 
     @classmethod
     def load(cls, folder: ExperimentFolder) -> Self | None:
-        return load_as(cls, folder.stop) if folder.stop.exists() else None
+        return read_as(cls, folder.stop) if folder.stop.exists() else None
 
     def save(self, folder: ExperimentFolder) -> None:
-        store.write_json(folder.stop, dataclasses.asdict(self))
+        write_json(folder.stop, dataclasses.asdict(self))
 
     def error(self) -> TwinrunError:
         kinds = {kind.exit_status: kind for kind in (InputError, RunFailedError)}
@@ -90,7 +104,7 @@ class Usage:
     @classmethod
     def of(cls, stored: RunFolder) -> list[Self]:
         paths = map(stored.usage, stored.attempts())
-        return [load_as(cls, path) for path in paths if path.exists()]
+        return [read_as(cls, path) for path in paths if path.exists()]
 
     def save(self, path: Path) -> None:
-        store.write_json(path, dataclasses.asdict(self))
+        write_json(path, dataclasses.asdict(self))

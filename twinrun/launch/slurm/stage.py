@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from twinrun import store
 from twinrun.errors import InputError, RunFailedError
 from twinrun.launch import runs
 from twinrun.launch.attempt import log_tail
@@ -11,7 +10,7 @@ from twinrun.launch.experiment import Experiment
 from twinrun.launch.resolve import Settings
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.batch import Batch, job_log
-from twinrun.launch.slurm.records import Setup, Submission, Tries, Usage
+from twinrun.launch.slurm.records import ArmSettings, Setup, Submission, Tries, Usage
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.supervisor import supervise
 from twinrun.secrets import scrub
@@ -31,7 +30,7 @@ def begin(
     alive = {job.id for job in queued if job.state != "COMPLETING"}
     kept = {run_id: tries for run_id, tries in earlier.items() if alive.intersection(tries.job_ids[-1:])}
     folder.job_logs.mkdir(parents=True, exist_ok=True)
-    store.write_json(folder.arm_settings, {"arms": {arm.id: settings[arm.id] for arm in experiment.arms()}})
+    ArmSettings({arm.id: settings[arm.id] for arm in experiment.arms()}).save(folder)
     Submission(setup=setup, launched_at=experiment.launched_at, runs=kept).save(folder)
     folder.stop.unlink(missing_ok=True)
 
@@ -40,7 +39,7 @@ def prepare(
     jobs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, submission: Submission
 ) -> None:
     """Give each job its folder, and note how many attempts it had before this launch."""
-    arms = store.read_json(folder.arm_settings)["arms"]
+    arms = ArmSettings.load(folder).arms
     settings = {
         run.id: {**arms[arm[0].id], "seed": str(run.flags["seed"])}
         for each in experiment.comparisons

@@ -152,7 +152,7 @@ class Step:
                     record_usage()
                 if not is_matched and attempt.stored.last_step(attempt.number):
                     is_matched = True
-                    self._check_matching()
+                    matching.check_run(self.run, self.experiment, self.folder)
         finally:
             # srun passes this on to the ranks as SIGKILL.
             ranks.terminate()
@@ -161,12 +161,6 @@ class Step:
             except subprocess.TimeoutExpired:
                 ranks.kill()
         return ranks.wait()
-
-    def _check_matching(self) -> None:
-        """A run that starts from other weights than its partners is worth no more steps."""
-        for each in self.experiment.comparisons:
-            if any(run.id == self.run.id for run in each.runs(each.analysis.max_replicates)):
-                matching.check_fingerprints(each, self.folder, each.analysis.max_replicates)
 
     def why_not_again(self) -> str | None:
         """What stands against resuming a run that could be resumed."""

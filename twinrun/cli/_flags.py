@@ -1,11 +1,11 @@
-"""The flags that the statistical commands share."""
+"""The flags that several commands share, and what `--json` prints."""
 
 import argparse
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from twinrun.store import FORMAT_VERSION
+from twinrun.stored_files import FORMAT_VERSION
 
 
 def add_window_argument(parser: argparse.ArgumentParser) -> None:
@@ -28,5 +28,5 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
 
-def print_json(content: Mapping[str, Any]) -> None:
-    print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False))
+def print_json(content: Mapping[str, Any], indent: int | None = 2) -> None:
+    print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, allow_nan=False))
