@@ -4,11 +4,13 @@ Prints the tables of docs/find-the-tensor.md. A row's time leaves out Megatron's
 """
 
 import argparse
+import math
 import re
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,6 +20,10 @@ from twinrun.launch.workers import Workers
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import planted_faults
 
+FIXED_TOLERANCES = (1e-5, 1e-3, 1e-2, 5e-2)
+
+Results = list[dict[str, Any]]
+
 
 def cpu_seconds() -> float:
     """Of this process and of all that it has started."""
@@ -25,11 +31,12 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
-def print_faults(cases: list[planted_faults.Case], workers: Workers, copy: Path) -> None:
+def print_faults(cases: list[planted_faults.Case], workers: Workers, copy: Path) -> Results:
+    results = []
     print("| Fault | Expected | Found | Named | Innocent | Largest | Signature | Wall s | CPU s |")
     for case in cases:
         started, cpu = time.perf_counter(), cpu_seconds()
-        result = case.run(workers, copy)
+        results.append(result := case.run(workers, copy))
         sizes = [each["relative_difference"] or 0 for each in result["findings"] if "step" in each]
         row = [
             case.kind,
@@ -43,9 +50,11 @@ def print_faults(cases: list[planted_faults.Case], workers: Workers, copy: Path)
             f"{cpu_seconds() - cpu:.0f}",
         ]
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+    return results
 
 
-def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Path, seeds: int) -> None:
+def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Path, seeds: int) -> Results:
+    every = []
     print("| Change | Seeds with a finding | Nearest to a tolerance | CPU s a seed |")
     for case in cases:
         cpu = cpu_seconds()
@@ -56,6 +65,24 @@ def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Pat
             f"| {case.kind} | {alarms} of {seeds} | {nearest:.0%} | {(cpu_seconds() - cpu) / seeds:.0f} |",
             flush=True,
         )
+        every += results
+    return every
+
+
+def largest_difference(result: dict[str, Any]) -> float:
+    sizes = [each["relative_difference"] for each in result["findings"]]
+    sizes += [stage["largest_within_tolerance"] for stage in result["stages"]]
+    return max(math.inf if size is None else size for size in sizes)
+
+
+def print_beside_peer(faulty: Results, harmless: Results) -> None:
+    """The peer holds the same tensors to one relative tolerance."""
+    print("| Tolerance | Faults found | Harmless runs flagged |")
+    counts = [f"{sum(bool(each['findings']) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)]
+    print(f"| twinrun's, from reruns | {' | '.join(counts)} |")
+    for tolerance in FIXED_TOLERANCES:
+        flagged = [sum(largest_difference(each) > tolerance for each in kind) for kind in (faulty, harmless)]
+        print(f"| Peer: {tolerance:g} for every tensor | {flagged[0]} | {flagged[1]} |")
 
 
 def main() -> None:
@@ -69,8 +96,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, Workers() as workers:
         copy = planted_faults.plant(Path(folder))
-        print_faults(chosen(planted_faults.RELEASED + planted_faults.PLANTED), workers, copy)
-        print_harmless(chosen(planted_faults.HARMLESS), workers, copy, arguments.seeds)
+        faulty = print_faults(chosen(planted_faults.RELEASED + planted_faults.PLANTED), workers, copy)
+        harmless = print_harmless(chosen(planted_faults.HARMLESS), workers, copy, arguments.seeds)
+    print_beside_peer(faulty, harmless)
 
 
 if __name__ == "__main__":

@@ -11,16 +11,24 @@ import tempfile
 import time
 from pathlib import Path
 
+import submitit
+from _run_folders import record_runs, seconds_to_parse
 from rich.console import Console
 
 from twinrun.cli._slurm import SlurmLaunch
-from twinrun.launch import runs
 from twinrun.launch.compose import compose
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.plan import plan
 from twinrun.store import ExperimentFolder
 
 OVERRIDES = ["arm=gtp64", "optimizer=muon", "cluster=slurm", "replicates=500", "dry_run=true"]
+
+
+class BareExecutor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        """Needs no SLURM."""
+        return 1
 
 
 def plan_runs(out: Path) -> tuple[Experiment, ExperimentFolder]:
@@ -32,13 +40,12 @@ def plan_runs(out: Path) -> tuple[Experiment, ExperimentFolder]:
     return experiment.declare(folder, anew=True), folder
 
 
-def record_runs(experiment: Experiment, folder: ExperimentFolder) -> None:
-    settings = {f"setting_{number}": "False" for number in range(1000)}
-    for run in experiment.runs():
-        runs.create(run, stored := folder.run(run.id), settings, experiment.launched_at)
-        with stored.recorder(stored.begin_attempt()) as record:
-            for step in range(1, run.last_step + 1):
-                record({"step": step, "loss": 2 + 1 / step, "grad_norm": 1.0, "step_seconds": 0.1})
+def write_bare_scripts(out: str, count: int) -> None:
+    """The peer: submitit alone, which makes a job script and checks nothing."""
+    for number in range(count):
+        executor = BareExecutor(out)
+        executor.update_parameters(job_name=f"run-{number}", time=60)
+        executor._make_submission_file_text("python train.py", "")
 
 
 def clocks() -> tuple[float, float]:
@@ -56,12 +63,16 @@ def main() -> None:
         started = clocks()
         experiment, folder = plan_runs(Path(out))
         report(f"plan {len(experiment.runs()):,} runs", started)
-        record_runs(experiment, folder)
+        started = clocks()
+        write_bare_scripts(out, len(experiment.runs()))
+        report("  peer: submitit's job scripts alone", started)
+        record_runs(experiment, folder, finished=False)
 
         started = clocks()
         command = [sys.executable, "-m", "twinrun", "status", str(folder.path)]
         listed = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stdout
         report(f"list {listed.count('100/100'):,} runs", started)
+        print(f"  peer: parsing their JSON alone: {seconds_to_parse(Path(out)):.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """Time and size of a report for 20 runs of a million points, one of which has a spike of one step."""
 
 import argparse
+import io
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
-from twinrun import Run, compare, store
+from twinrun import Run, compare
 from twinrun.analysis.report import write_report
 from twinrun.analysis.result import result_json
+from twinrun.stored_files import write_json
 
 RUNS_AN_ARM, POINTS = 10, 1_000_000
 SPIKE_STEP, SPIKE_LOSS = 777_777, 6.0
@@ -36,7 +38,7 @@ def measure(folder: Path) -> None:
 
     wall, cpu = time.perf_counter(), time.process_time()
     result = result_json([compare(baseline, candidate)], curves=True)
-    store.write_json(folder / "result.json", result)
+    write_json(folder / "result.json", result)
     write_report(result, folder)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
 
@@ -45,6 +47,19 @@ def measure(folder: Path) -> None:
         print(f"{path.name}: {path.stat().st_size / 1e6:.2f} MB")
     drawn = result["comparisons"][0]["curves"]["candidate"][3]["max"]
     print(f"the spike of {SPIKE_LOSS:g} is drawn at {max(drawn[len(drawn) // 2 :]):g}")
+    seconds, megabytes = plot_every_point([*baseline, *candidate])
+    print(f"  peer: matplotlib on every point, one SVG and no verdict: {seconds:.1f} s, {megabytes:.2f} MB")
+
+
+def plot_every_point(runs: list[Run]) -> tuple[float, float]:
+    from matplotlib.figure import Figure  # Not at the top, so that the report pays for it.
+
+    started, figure, drawn = time.perf_counter(), Figure(), io.BytesIO()
+    axes = figure.subplots()
+    for run in runs:
+        axes.plot(run.steps, run.values)
+    figure.savefig(drawn, format="svg")
+    return time.perf_counter() - started, drawn.tell() / 1e6
 
 
 def main() -> None:

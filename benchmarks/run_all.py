@@ -9,7 +9,7 @@ SECONDS = 3600
 
 def main() -> int:
     here = Path(__file__)
-    scripts = {script.stem: script for script in sorted(here.parent.glob("*.py")) if script != here}
+    scripts = {script.stem: script for script in sorted(here.parent.glob("[!_]*.py")) if script != here}
     if unknown := set(sys.argv[1:]) - scripts.keys():
         sys.exit(f"No such benchmark: {', '.join(sorted(unknown))}. There are: {', '.join(scripts)}")
     failed = []
