@@ -18,6 +18,11 @@ from twinrun.store import RunFolder
 RANK_SECONDS = 300
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Two, since each holds its own Megatrons and up to four ranks. The SLURM tests share one controller."""
+    return 2 if "not slurm" in config.option.markexpr else 0
+
+
 @dataclass
 class Launched:
     status: int
