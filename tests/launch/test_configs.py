@@ -162,6 +162,12 @@ def test_bad_input_says_what_is_wrong(overrides, message):
         planned(*overrides.split(" "))
 
 
+@pytest.mark.parametrize(("more", "is_said"), [((), True), (("+flags.tokenizer-type=NullTokenizer",), False)])
+def test_the_plan_says_when_our_script_lacks_a_tokenizer(more, is_said):
+    (comparison,) = planned("trainer=megatron", "arm=gtp2", *more).comparisons
+    assert any("without a tokenizer" in note for note in comparison.notes) == is_said
+
+
 def test_a_sweep_past_the_limit_is_refused():
     with pytest.raises(InputError, match="between 1 and 1000"):
         planned("seed=range(1,1000000000)", sweep=True)

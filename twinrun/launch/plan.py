@@ -7,7 +7,7 @@ from pathlib import Path
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, preparation, run_spec, sources
+from twinrun.launch import flags, inputs, preparation, run_spec, sources
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.slurm import checks
@@ -80,6 +80,11 @@ def _pair(baseline: RunSpec, candidate: RunSpec, index: int) -> tuple[RunSpec, R
 def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[str]:
     if candidate.script:
         yield f"Script: {candidate.script.name}"
+        if candidate.script.name == inputs.BUNDLED_SCRIPT and "tokenizer-type" not in candidate.flags:
+            yield (
+                "That script cannot train without a tokenizer and data. Give yours, or try it with "
+                "+flags.tokenizer-type=NullTokenizer +flags.vocab-size=256 +flags.mock-data=true."
+            )
     if candidate.container:
         yield f"Container: {candidate.container.name}"
     if candidate.branch:

@@ -59,13 +59,12 @@ def raise_failures(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
     failed = [
         run for run in runs if folder.run(run.id).exists() and folder.run(run.id).manifest().state == "failed"
     ]
-    lines = []
+    # An arm's preparations, one for each seed, tend to fail alike.
+    logs = {}
     for run in failed:
         stored = folder.run(run.id)
-        lines += [
-            f"{failure_of(run)}: {stored.manifest().error}",
-            f"Its log is {stored.log(stored.attempts()[-1])}",
-        ]
+        logs[f"{failure_of(run)}: {stored.manifest().error}"] = stored.log(stored.attempts()[-1])
+    lines = [f"{failure}\nIts log is {log}" for failure, log in logs.items()]
     if any(run.purpose == "train" for run in failed):
         raise RunFailedError("\n".join([*lines, HOW_TO_RESUME]))
     if failed:
