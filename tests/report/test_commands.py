@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -66,6 +67,16 @@ def test_compare_without_a_report_loads_no_drawing_and_no_wandb(tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
     assert "delta over training" in printed
     assert not any(f"'{name}'" in printed for name in ("matplotlib", "jinja2", "wandb"))
+
+
+def test_a_closed_pipe_does_not_cost_the_report(tmp_path):
+    command = [sys.executable, "-m", "twinrun", *compare_words(tmp_path), "--report", tmp_path / "report"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True, timeout=120)
+    assert "Traceback" not in ended.stderr
+    assert (tmp_path / "report/report.html").is_file()
 
 
 def test_a_report_needs_a_folder_of_its_own(tmp_path, capsys):

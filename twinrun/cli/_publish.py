@@ -17,10 +17,13 @@ from twinrun.store import ExperimentFolder
 def publish(
     experiment: Experiment, folder: ExperimentFolder, result: dict[str, Any], console: Console
 ) -> None:
-    print_result(result, console)
-    print_line(console, f"Stored in {folder.result}", "dim")
-    if not is_current(result, folder.path):
-        write_report(result, folder.path)
+    try:
+        print_result(result, console)
+        print_line(console, f"Stored in {folder.result}", "dim")
+    finally:
+        # A reader that stops early, such as `head`, must not cost the report.
+        if not is_current(result, folder.path):
+            write_report(result, folder.path)
     print_line(console, f"Report: {folder.path / PAGE}, and {MARKDOWN} beside it for a pull request")
     if address := mirror_result(experiment, folder, folder.path / PAGE):
         print_line(console, f"W&B: {address}")
