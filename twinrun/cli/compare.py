@@ -72,15 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         interleaved=arguments.interleaved,
     )
     met = arguments.require is None or comparison.meets(arguments.require)
-    try:
-        if arguments.json:
-            print_json(result_json([comparison]))
-        else:
-            print_result(result_json([comparison], curves=True))
-    finally:
-        # A reader that stops early, such as `head`, must not cost the report.
-        if arguments.report:
-            _report(comparison, arguments)
+    _show(comparison, arguments)
     if met:
         return 0
     guards = "".join(f", and the guard {name} moved" for name in comparison.failed_guards)
@@ -102,11 +94,20 @@ def _prepare(folder: Path) -> None:
         raise InputError(f"--report needs a folder, and {folder} cannot be one: {error.strerror}.") from None
 
 
-def _report(comparison: Comparison, arguments: argparse.Namespace) -> None:
-    result = redacted(result_json([comparison], curves=True) | provenance(_command(arguments)))
-    write_json(store.ExperimentFolder(arguments.report).result, result)
-    write_report(result, arguments.report)
-    print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
+def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
+    result = result_json([comparison], curves=bool(arguments.report) or not arguments.json)
+    try:
+        if arguments.json:
+            print_json(result_json([comparison]) if arguments.report else result)
+        else:
+            print_result(result)
+    finally:
+        # A reader that stops early, such as `head`, must not cost the report.
+        if arguments.report:
+            shared = redacted(result | provenance(_command(arguments)))
+            write_json(store.ExperimentFolder(arguments.report).result, shared)
+            write_report(shared, arguments.report)
+            print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
 
 
 def _command(arguments: argparse.Namespace) -> list[str]:
