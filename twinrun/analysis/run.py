@@ -8,6 +8,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from twinrun.analysis.rounding import resolution_of
 from twinrun.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -41,6 +42,19 @@ class Run:
     settings: Mapping[str, str] = field(default_factory=dict)
     """The run's arguments, where its log holds them."""
     warnings: tuple[str, ...] = ()
+    planned_steps: float | None = None
+    """Where on `steps` the run was to end, as in `iteration 30/1000`; None where the log does not say."""
+    ended_on_purpose: bool = False
+    """Whether the log says that the run ended where it was told to, as at Megatron's `--exit-interval`.
+
+    A signal or a time limit is no such end. A log that merely reaches `planned_steps` need not say so.
+    """
+    resolution: float | None = None
+    """One unit of the last digit that the log wrote, late in the run: 0.01 for `3.28`. None if unrounded."""
+    replayed_non_finite: tuple[float, ...] = ()
+    """The first step of each stretch that was non-finite and that a restart has replaced in `values`."""
+    non_finite_gradient: float | None = None
+    """The step from which a non-finite grad norm broke the run, whatever its loss was there."""
 
     @classmethod
     def from_arrays(
@@ -59,12 +73,14 @@ class Run:
             raise InputError(f"Run {name!r} has no points.")
         if not np.isfinite(axis).all() or (np.diff(axis) <= 0).any():
             raise InputError(f"Run {name!r}: steps must be finite and strictly increasing.")
+        curve = _column(name, "values", values, axis.size)
         return cls(
             name=name,
             metric=metric,
             kind=kind_of(metric),
             steps=axis,
-            values=_column(name, "values", values, axis.size),
+            values=curve,
+            resolution=resolution_of(curve),
             tokens=None if tokens is None else _column(name, "tokens", tokens, axis.size),
             guards={}
             if grad_norm is None

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrun.analysis.readers import names, torchtitan
+from twinrun.analysis.readers import mlperf, names, torchtitan
 from twinrun.analysis.readers.log import Log, Series, name_steps
+from twinrun.analysis.rounding import resolution_of
 from twinrun.analysis.run import Floats, Run, Sampling, kind_of
 from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
@@ -16,6 +17,7 @@ RESTART = "Restart:"
 """Opens each warning that reports one."""
 
 _SEQUENCE_LENGTHS = ("seq_length", "max_sequence_length")
+_PLANNED_STEPS = ("train_iters", "max_steps", "training.steps", "trainer.max_steps", "max_iters")
 _MOST_RESTARTS_NAMED = 5
 
 
@@ -46,7 +48,7 @@ def build_run(log: Log, metric: str | None) -> Run:
     axes = {log.axis: steps} | {
         role: beside[role] for role in ("tokens", "samples") if _is_axis(role, beside.get(role), warnings)
     }
-    if "tokens" not in beside and "samples" in axes and (length := _sequence_length(log.settings)):
+    if "tokens" not in beside and "samples" in axes and (length := _count(log.settings, *_SEQUENCE_LENGTHS)):
         axes["tokens"] = axes["samples"] * length
     if not (finite := np.isfinite(values)).all():
         warnings.append(f"{chosen} is not finite at {name_steps(steps[~finite])}.")
@@ -64,7 +66,21 @@ def build_run(log: Log, metric: str | None) -> Run:
         source=log.source,
         settings={printable(key): printable(text) for key, text in without_secrets(log.settings).items()},
         warnings=tuple(map(printable, warnings)),
+        planned_steps=log.planned_steps or _planned_steps(log),
+        ended_on_purpose=log.ended_on_purpose or _ends_at_exit_interval(log.settings, steps),
+        resolution=resolution_of(values, None if kind == "other" else log.digits),
+        replayed_non_finite=replayed_non_finite(records),
     )
+
+
+def replayed_non_finite(records: Series) -> tuple[float, ...]:
+    """The first step of each non-finite stretch that later records replace with finite values."""
+    broken = ~np.isfinite(records.values)
+    if not broken.any():
+        return ()
+    latest = last_records(records.steps)
+    broken &= ~np.isin(records.steps, records.steps[latest][broken[latest]])
+    return tuple(np.unique(records.steps[broken & ~np.append(False, broken[:-1])]).tolist())
 
 
 def last_records(steps: Floats) -> slice | NDArray[np.intp]:
@@ -182,9 +198,22 @@ def _is_axis(role: str, counts: Floats | None, warnings: list[str]) -> bool:
     return False
 
 
-def _sequence_length(settings: Mapping[str, str]) -> int | None:
-    lengths = (settings.get(name, "") for name in _SEQUENCE_LENGTHS)
-    return next((int(length) for length in lengths if length.isdecimal() and len(length) < 10), None)
+def _count(settings: Mapping[str, str], *spellings: str) -> int | None:
+    """The first of these settings that is a whole number above 0."""
+    texts = (settings.get(name, "") for name in spellings)
+    return next((int(text) for text in texts if text.isdecimal() and len(text) < 16 and int(text)), None)
+
+
+def _planned_steps(log: Log) -> float | None:
+    # MLPerf's runs end at a target loss, so their `max_steps` is only a limit.
+    return (
+        _count(log.settings, *_PLANNED_STEPS) if log.axis == "step" and log.format != mlperf.FORMAT else None
+    )
+
+
+def _ends_at_exit_interval(settings: Mapping[str, str], steps: Floats) -> bool:
+    interval = _count(settings, "exit_interval")
+    return bool(interval and steps[-1] and steps[-1] % interval == 0)
 
 
 def _sampling(log: Log, metric: str, steps: Floats) -> Sampling | None:

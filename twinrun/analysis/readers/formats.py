@@ -39,6 +39,7 @@ def _with_dumps_shared(logs: list[Log]) -> list[Log]:
                 "losses: give its log too, from the same folder. If the run never started, leave it out."
             )
         takers[0].settings |= dump.settings
+        takers[0].ended_on_purpose |= dump.ended_on_purpose
         takers[0].warnings.append(f"Its arguments are taken from {dump.name}.")
     return [log for log in logs if not any(log is dump for dump in dumps)]
 

@@ -22,4 +22,11 @@ def read(document: dict[str, Any], metric: str | None, label: str) -> Log:
     [log] = records.read(rows, metric, label=label, format="Hugging Face trainer state", split_runs=False)
     log.sampling = "interval_mean"
     log.settings = {name: str(document[name]) for name in _SETTINGS if name in document}
+    # Trainer adds its closing summary only when training ends without an error, as on early stopping.
+    last: dict[str, Any] = next((row for row in reversed(document["log_history"]) if _is_training(row)), {})
+    log.ended_on_purpose = "train_runtime" in last
     return log
+
+
+def _is_training(row: Any) -> bool:
+    return isinstance(row, dict) and ("loss" in row or "train_runtime" in row)

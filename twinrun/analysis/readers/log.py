@@ -57,6 +57,10 @@ class Log:
     axis: Axis = "step"
     sampling: Sampling | None = None
     """Of the training loss, where the format decides it."""
+    digits: int | None = None
+    """The significant digits of a loss, where the format fixes them."""
+    planned_steps: float | None = None
+    ended_on_purpose: bool = False
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 

@@ -29,12 +29,16 @@ WHOLE_LINE = re.compile(r"number of nan iterations: +\d+ \|")
 # The closing evaluations say `on validation set` after the step, and use other batches than the curve.
 _VALIDATION = re.compile(r"valid(?:ation)?(-\S{1,80})? (?:loss|results) at iteration (\d{1,15}) \|")
 _VALIDATION_VALUE = re.compile(r"\| ([^|]{1,120}) value: (nan|inf|\d+\.\d+E[-+]\d+) (?=\|)", re.IGNORECASE)
+# Megatron also exits on a signal and at a time limit, which say nothing of how long the run was to be.
+_ENDED = re.compile(r"\[(?:exiting program at iteration \d+|after training is done)\] datetime")
+_PLANNED = re.compile(r"/ *(\d{1,15}) \|")
 # Each pattern follows a substring of it, which is much quicker to look for.
 _OF_INTEREST = (
     ("|", re.compile(r"iteration +\d++(?:/ *\d++)? \|")),
     (" ..", re.compile(r" \.\.++ \S")),
     ("arguments --", re.compile("arguments --")),
     ("found ", NAN_ABORT),
+    ("] datetime", _ENDED),
 )
 _BESIDE = {
     "consumed samples": "samples",
@@ -67,7 +71,8 @@ class _OrdinaryLines:
         start = ITERATION.search(example)
         assert start is not None
         self.fields: list[str] = []
-        pattern = ITERATION.pattern
+        # A line that plans another length is not ordinary.
+        pattern = ITERATION.pattern.replace(r"/ *\d+ \|", re.escape(start[0][start[0].index("/") :]))
         for text in example[start.end() :].split("|")[:-1]:
             printed, colon, _ = text.rpartition(":")
             name = field_name(printed.strip())
@@ -106,6 +111,8 @@ class _Reader:
         self._ordinary: _OrdinaryLines | None = None
         self._example = ""
         self._parsed_singly = 0
+        self._planned: float | None = None
+        self._ended = False
 
     def read(self, block: str) -> None:
         if self._ordinary is None:
@@ -184,6 +191,7 @@ class _Reader:
             if self._previous:
                 self._changed |= dict.fromkeys(changed_settings(self._settings, arguments))
             self._settings |= arguments
+        self._ended = self._ended or bool(_ENDED.search(text))
         if NAN_ABORT.search(text):
             # On the grid, so that a later attempt which gets past this point replaces it.
             interval = self._interval()
@@ -202,6 +210,8 @@ class _Reader:
 
     def _record(self, line: Iteration, text: str) -> None:
         self._parsed_singly += 1
+        if planned := _PLANNED.search(text):
+            self._planned = float(planned[1]) or None
         if len(self._field_names) < _MOST_FIELDS:
             self._field_names |= dict.fromkeys(line.fields)
         self._first_batch_size = self._first_batch_size or line.fields.get("global batch size")
@@ -244,6 +254,7 @@ class _Reader:
         if self._previous and line.step > self._previous.step:
             self._gap = line.step - self._previous.step
         self._previous = line
+        self._ended = False
 
     def _interval(self) -> int:
         declared = self._settings.get("log_interval", "")
@@ -275,6 +286,9 @@ class _Reader:
             beside=series,
             metrics=list(self._field_names),
             sampling="single_step" if self._settings.get("log_interval") == "1" else "interval_mean",
+            digits=7,
+            planned_steps=self._planned,
+            ended_on_purpose=self._ended,
             settings=settings,
             warnings=warnings,
         )

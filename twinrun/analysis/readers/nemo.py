@@ -10,7 +10,7 @@ from twinrun.analysis.readers.log import Log, Recorder, Series
 from twinrun.megatron_output import strip_colours
 
 FORMAT = "NeMo output"
-MARK = re.compile(r"Training epoch \d+, iteration -?\d+/-?\d+ \||, global_step=\d")
+MARK = re.compile(r"Training epoch \d+, iteration -?\d+/(?:(\d{1,15})|-\d+) \||, global_step=\d")
 WHOLE_LINE = re.compile(r"global_step=[^\]]{1,2000}\]")
 
 _VALUE = r"(-?(?:\d++(?:\.\d*+)?(?:e[-+]\d++)?|nan|inf))"
@@ -23,6 +23,7 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
     settings: dict[str, str] = {}
     latest_validation = None
     from_bar = rounded_steps = False
+    planned = None
     for block in blocks:
         for line in strip_colours(block).split("\n"):
             if "global_step" not in line or not (mark := MARK.search(line)):
@@ -34,6 +35,8 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
             if step is None or "e" in step:
                 rounded_steps = rounded_steps or step is not None
                 continue
+            # The total is `max_steps` where that is set, else one epoch: the run is at least that long.
+            planned = float(mark[1]) if mark[1] else planned
             seen |= dict.fromkeys(fields)
             settings.setdefault("global_batch_size", fields.get("global_batch_size", ""))
             if from_bar:
@@ -60,6 +63,8 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
         format=FORMAT,
         series=series,
         metrics=list(seen),
+        digits=3 if from_bar else 4,
+        planned_steps=planned,
         sampling="single_step" if every_step else "interval_mean",
         settings={name: value for name, value in settings.items() if value},
         warnings=warnings,

@@ -44,6 +44,8 @@ def read(folder: RunFolder) -> Log:
         source=str(folder.path.resolve()),
         series=recorder.series(),
         sampling="single_step",
+        planned_steps=manifest.last_step,
+        ended_on_purpose=manifest.state == "finished",
         settings={name: str(value) for name, value in settings.items() if value is not None},
         warnings=warnings,
     )

@@ -8,7 +8,13 @@ from pathlib import PurePath
 
 import numpy as np
 
-from twinrun.analysis.readers.curve import RESTART, last_records, replay_warnings, usual_gap
+from twinrun.analysis.readers.curve import (
+    RESTART,
+    last_records,
+    replay_warnings,
+    replayed_non_finite,
+    usual_gap,
+)
 from twinrun.analysis.readers.log import Series
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.settings import changed_settings
@@ -135,6 +141,14 @@ def _join(segments: list[Run]) -> Run:
         samples=axes["samples"],
         guards={name: values for name, values in guards.items() if values is not None},
         step_seconds=joined([run.step_seconds for run in segments]),
+        planned_steps=last.planned_steps or first.planned_steps,
+        ended_on_purpose=reached.ended_on_purpose,
+        resolution=max((run.resolution for run in segments if run.resolution), default=None),
+        replayed_non_finite=tuple(
+            sorted(
+                {*replayed_non_finite(records), *(at for run in segments for at in run.replayed_non_finite)}
+            )
+        ),
         sampling=first.sampling or last.sampling,
         settings={name: value for run in segments for name, value in run.settings.items()},
         warnings=(*warnings, *(f"{run.name}: {text}" for run in segments for text in run.warnings)),

@@ -35,10 +35,12 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
     steps, losses, norms = array("d"), array("d"), array("d")
     validation = Recorder()
     settings: dict[str, str] = {}
+    completed = False
     for block in blocks:
         if not steps:
             settings |= _settings(block)
         parts = _TRAINING.split(block)
+        completed = "Training completed" in parts[-1] or (completed and len(parts) == 1)
         steps.frombytes(np.array(parts[1::4], dtype=np.float64).tobytes())
         losses.frombytes(np.array(parts[2::4], dtype=np.float64).tobytes())
         norms.frombytes(np.array([norm or "0" for norm in parts[3::4]], dtype=np.float64).tobytes())
@@ -55,7 +57,15 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
         "tokens": float(settings.get("tokens_per_step", 0)) or batch * float(settings.get("seq_len", 0)),
     }
     beside = {role: Series(axis, axis * count) for role, count in per_step.items() if count}
-    return Log(format=FORMAT, series=series, beside=beside, sampling="single_step", settings=settings)
+    return Log(
+        format=FORMAT,
+        series=series,
+        beside=beside,
+        sampling="single_step",
+        settings=settings,
+        planned_steps=float(settings.get("steps", 0)) or None,
+        ended_on_purpose=completed,
+    )
 
 
 def _settings(block: str) -> dict[str, str]:
