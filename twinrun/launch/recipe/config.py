@@ -19,7 +19,7 @@ _DROPPED = {
 }
 # Variables that choose kernels or communication. Any other would tie the config to one machine.
 _TRAINING_VARIABLE = re.compile(
-    r"(CUDA_(?!VISIBLE|HOME|PATH)|CUBLAS_|CUDNN_(?!PATH)|NCCL_|NVTE_|PYTORCH_|TORCH_|UB_)\w+"
+    r"(CUDA_(?!VISIBLE|HOME|PATH)|CUBLAS_|CUDNN_(?!PATH)|MAMBA_DET|NCCL_|NVTE_|PYTORCH_|TORCH_|UB_)\w+"
 )
 _MORE_FLAGS = re.compile(r"\$[@*]|\$\w*(args?|opts|options|flags)\w*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
@@ -40,6 +40,9 @@ class Recipe:
     """For each reason, what was dropped for it."""
     unresolved: dict[str, list[str]] = field(default_factory=dict)
     """For each shell variable without a known value, where it stood."""
+    script: str | None = None
+    """The Python file that it trains with, if the source names one."""
+    notes: list[str] = field(default_factory=list)
 
     def add_flags(self, words: Iterable[str]) -> None:
         """Read a command line. As in Megatron, the last of a repeated flag wins."""
@@ -60,7 +63,7 @@ class Recipe:
             else:
                 self.drop(scrub(word), "these are no flags")
         for name, values in given.items():
-            self._add_flag(name, values)
+            self.add_flag(name, values)
 
     def add_variables(self, exported: Mapping[str, str]) -> None:
         for name, value in exported.items():
@@ -79,11 +82,18 @@ class Recipe:
         """The flags whose value the user has to give."""
         return [name for name, value in self.flags.items() if value == MISSING]
 
+    @property
+    def warnings(self) -> list[str]:
+        found = [f"cannot resolve {name}, in: {'; '.join(at)}" for name, at in self.unresolved.items()]
+        if "global-batch-size" not in self.flags:
+            found.append("No global batch size is given, so launch will ask for +flags.global-batch-size=N.")
+        return [*found, *self.notes]
+
     def yaml(self) -> str:
         model = {"flags": self.flags, **({"env": self.env} if self.env else {})}
         return _HEADER + OmegaConf.to_yaml({"model": model})
 
-    def _add_flag(self, name: str, values: list[str]) -> None:
+    def add_flag(self, name: str, values: list[str]) -> None:
         # Other names would have their underscores read as hyphens.
         key = f"--{name}" if "_" in name else name
         is_known = not self._note_unknown(" ".join(values), f"--{name}")
