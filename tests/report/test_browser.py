@@ -49,6 +49,14 @@ def test_each_verdict_opens_cleanly_and_is_said_in_words(verdict, browser, tmp_p
         found, words = faults(browser, tmp_path / "report.html", width)
         assert found == []
         assert verdict in words[:60] and made.reason in words
+        assert "\\" not in words and "&nbsp;" not in words
+
+
+def test_a_percent_sign_stays_with_its_number(browser, tmp_path):
+    made = comparison("worse")
+    write_report(stored([made]), tmp_path)
+    headline = faults(browser, tmp_path / "report.html", WIDTHS[0])[1].splitlines()
+    assert f"The candidate is worse than the baseline: {made.delta_pct:+.4f}\xa0% in loss." in headline
 
 
 def test_long_and_hostile_names_keep_the_layout(browser, tmp_path):

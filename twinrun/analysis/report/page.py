@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from twinrun.analysis import statements
 from twinrun.analysis.report import charts, content, figures
@@ -30,6 +30,7 @@ def render(result: Json, stamp: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["unbroken"] = _unbroken
     forest, height = partial(charts.forest, result=result), figures.forest_height(result)
     return environment.get_template("report.html").render(
         result=result,
@@ -43,6 +44,11 @@ def render(result: Json, stamp: str) -> str:
             "narrow": _address(figures.svg(partial(forest, narrow=True), figures.NARROW, height + 0.2)),
         },
     )
+
+
+def _unbroken(words: str) -> Markup:
+    """Keep a percent sign on the line of its number."""
+    return escape(printable(words)).replace(" %", Markup("&nbsp;%"))
 
 
 def _pictures(c: Json) -> Iterator[_Picture]:
