@@ -46,6 +46,17 @@ class Reruns:
     def shifted(self, rows: Sequence[int], shift: float) -> list[Run]:
         return [dataclasses.replace(self.runs[i], values=self.runs[i].values * math.exp(shift)) for i in rows]
 
+    def arms(self, first: Sequence[int], second: Sequence[int], shift: float) -> list[list[Run]]:
+        """Cut to one length, since runs that end apart are never `better`, which would hide false alarms."""
+        arms = self.shifted(first, 0), self.shifted(second, shift)
+        end = min(run.steps[-1] for arm in arms for run in arm)
+        return [[up_to(run, end) for run in arm] for arm in arms]
+
+
+def up_to(run: Run, end: float) -> Run:
+    kept = run.steps <= end
+    return dataclasses.replace(run, steps=run.steps[kept], values=run.values[kept])
+
 
 Method = Callable[[Reruns, list[int], list[int], float], int]
 """The sign of the difference found, or 0."""
@@ -74,7 +85,7 @@ def load(data: Path = DATA) -> list[Reruns]:
 def ours(with_floor: bool) -> Method:
     def method(reruns: Reruns, first: list[int], second: list[int], shift: float) -> int:
         floor = reruns.floor if with_floor else None
-        arms = reruns.shifted(first, 0), reruns.shifted(second, shift)
+        arms = reruns.arms(first, second, shift)
         return {"worse": 1, "better": -1}.get(
             twinrun.compare(*arms, floor=floor, margin_pct=NO_MARGIN).verdict, 0
         )
@@ -156,8 +167,7 @@ def equivalence_rates(sets: Sequence[Reruns], size: int, with_floor: bool, split
             for truth, shift in (("equal", 0.0), ("at the margin", math.log1p(margin / 100))):
                 verdicts = [
                     twinrun.compare(
-                        reruns.shifted(first, 0),
-                        reruns.shifted(second, shift),
+                        *reruns.arms(first, second, shift),
                         floor=floor,
                         margin_pct=margin,
                     ).verdict

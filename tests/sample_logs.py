@@ -13,6 +13,9 @@ needs_public_data = pytest.mark.skipif(
 )
 
 
+MEGATRON_DONE = "[after training is done] datetime: 2026-01-05 11:00:00\n"
+
+
 def megatron_line(step, loss, *, grad_norm=1.5, scale=1.0, skipped=0, nans=0, batch=8, prefix="", extra=""):
     """`loss=None` leaves the field out, as Megatron does for a NaN."""
     field = "" if loss is None else f" lm loss: {loss:.6E} |"

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from sample_logs import megatron_log
+from sample_logs import MEGATRON_DONE, megatron_log
 
 from twinrun.cli import COMMANDS, main
 from twinrun.launch import sources
@@ -46,7 +46,9 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [f"{arm}{index}.log" for arm in ("old", "new", "rerun") for index in range(4)]
     for number, name in enumerate([*names, "old.log", "new.log"]):
-        Path(name).write_text(megatron_log(range(1, 101), offset=1.13e-4 * (1 + number * 7 % 15)))
+        Path(name).write_text(
+            megatron_log(range(1, 101), offset=1.13e-4 * (1 + number * 7 % 15)) + MEGATRON_DONE
+        )
     for number, arm in enumerate(("old", "new")):
         Path(arm).mkdir()
         for part, steps in enumerate((range(1, 51), range(51, 101))):

@@ -71,7 +71,8 @@ def test_validation_loss_is_interpolated_with_a_warning():
 
 def test_the_error_of_interpolation_is_not_a_difference():
     quiet = {"metric": "val_loss", "sd": 1e-6}
-    result = compare(every(arm("a", **quiet), 125), every(arm("b", **quiet), 125, first=60), margin_pct=1e-4)
+    arms = every(arm("a", **quiet), 125), every(arm("b", **quiet), 125, first=60)
+    result = compare(*arms, margin_pct=1e-4, window="450:875")
     assert result.ci_pct[0] * result.ci_pct[1] > 0
     assert (result.verdict, "interpolation" in result.reason) == ("inconclusive", True)
 

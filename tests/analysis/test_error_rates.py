@@ -48,3 +48,9 @@ def test_real_reruns():
     assert 3 <= false_alarms <= 7 and power >= 70
     assert 2.5 <= rates(1, True)[0] <= 7.5
     assert rates(2, True)[1] >= 67
+
+
+def test_noise_that_is_not_what_it_seems():
+    cases = script("false_noise")
+    for label in cases.CASES | cases.MISSED_CASES:
+        assert cases.rates(label, np.random.default_rng(0), 200)[0] <= 10, label

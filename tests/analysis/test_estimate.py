@@ -28,7 +28,6 @@ def window_means(runs):
         ((2, 2), "pooled"),
         ((3, 3), "pooled"),
         ((4, 4), "pooled"),
-        ((4, 2), "pooled"),
         ((4, 1), "pooled"),
         ((5, 5), "unequal"),
         ((3, 4), "unequal"),

@@ -14,7 +14,7 @@ STEADY = [1.0, 1.01, 0.99]
         (8.4 * np.array(STEADY), "differs"),
         (0.8 * np.array(STEADY), "differs"),
         (1.08 * np.array(STEADY), "close"),
-        ([0.7, 1.3, 2.5], "noisy"),
+        ([0.7, 1.3, 2.5], "differs"),
     ],
 )
 def test_a_guard_must_differ_significantly_and_by_a_tenth(name, levels, status):

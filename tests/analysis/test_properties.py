@@ -39,7 +39,9 @@ def arms(draw):
 def test_swapping_the_arms_negates_the_delta(both):
     forward, backward = compare(*both), compare(*both[::-1])
     assert pct(backward.delta_pct) == pytest.approx(-pct(forward.delta_pct), abs=1e-14)
-    assert backward.verdict == MIRROR.get(forward.verdict, forward.verdict)
+    # Runs that are cut short can be `worse`, and never `better`.
+    if not forward.measurement.evidence.shortfall:
+        assert backward.verdict == MIRROR.get(forward.verdict, forward.verdict)
     if forward.ci_pct:
         assert pct(backward.ci_pct[0]) == pytest.approx(-pct(forward.ci_pct[1]), abs=1e-13)
 

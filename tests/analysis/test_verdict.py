@@ -101,7 +101,7 @@ def test_an_arm_of_one_run_is_never_equivalent(runs, verdict):
     assert compare(arm("a", runs=4), arm("b", runs=runs)).verdict == verdict
 
 
-@pytest.mark.parametrize(("points", "verdict"), [(799, "inconclusive"), (800, "equivalent")])
+@pytest.mark.parametrize(("points", "verdict"), [(979, "inconclusive"), (980, "equivalent")])
 def test_a_run_cut_short_bars_equivalence(points, verdict):
     candidate = arm("b")
     result = compare(arm("a"), [*candidate[:2], shortened(candidate[2], points)])
@@ -159,7 +159,7 @@ def test_a_spike_in_one_of_three_runs_is_named():
     assert "'b2' has a spike of +10.5 % at step 60" in warning
 
 
-@pytest.mark.parametrize(("sizes", "warns"), [((4, 2), True), ((4, 3), False), ((2, 2), False)])
+@pytest.mark.parametrize(("sizes", "warns"), [((4, 1), True), ((4, 2), False), ((2, 2), False)])
 def test_unbalanced_arms(sizes, warns):
     assert warned(compare(arm("a", runs=sizes[0]), arm("b", runs=sizes[1])), "unbalanced") == warns
 
@@ -228,12 +228,6 @@ def test_requirements(delta, sd, verdict, equivalent, not_worse):
         equivalent,
         not_worse,
     )
-
-
-def test_a_candidate_that_is_better_until_it_crashes_fails_the_gate():
-    result = compare(arm("a"), arm("b", pct(-0.3), steps=STEPS[:300]))
-    assert (result.verdict, result.meets("not-worse")) == ("better", False)
-    assert "only part of training" in result.reason
 
 
 def test_not_worse_needs_a_direction():

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from sample_logs import (
+    MEGATRON_DONE,
     PUBLIC_DATA,
     falling,
     megatron_line,
@@ -35,7 +36,11 @@ def compare(capsys):
 
 def arm(folder, shift=0.0, steps=STEPS, **arguments):
     return [
-        write(folder, megatron_log(steps, shift + noise, seq_length=16, **arguments), f"{index}/train.log")
+        write(
+            folder,
+            megatron_log(steps, shift + noise, seq_length=16, **arguments) + MEGATRON_DONE,
+            f"{index}/train.log",
+        )
         for index, noise in enumerate((0.0, 0.0002, -0.0003))
     ]
 
@@ -56,7 +61,8 @@ def test_segments_are_never_replicates(tmp_path, compare):
     parts = [
         write(tmp_path, megatron_log(steps), f"{steps[0]}.log") for steps in (range(1, 25), range(21, 41))
     ]
-    whole = [write(tmp_path, megatron_log(STEPS))]
+    parts[1].write_text(parts[1].read_text() + MEGATRON_DONE)
+    whole = [write(tmp_path, megatron_log(STEPS) + MEGATRON_DONE)]
     assert "Add --stitch" in compare(parts, whole)
     assert compare(parts, whole, "--stitch")["verdict"] == "identical"
 

@@ -29,8 +29,8 @@ class Aligned:
     """(runs, points)."""
     ends: list[float]
     """Where each run ends, on `axis`."""
-    interpolation_error: Floats | None
-    """(runs, points): how far another way of interpolating would move each value."""
+    doubt: Floats | None
+    """(runs, points): how far another way of interpolating, or of reading the logs, would move each value."""
     warnings: list[str]
 
 
@@ -76,6 +76,7 @@ def align(runs: Sequence[Run]) -> Aligned:
             raise _different_grids(runs, keys, axis)
         positions, values = shared, _take(runs, keys, shared)
         warnings.append(_check_subsample(runs, keys, values, axis))
+        error = _if_interval_means(runs, keys, shared, values)
 
     if steps is not None:
         steps = positions
@@ -90,7 +91,7 @@ def align(runs: Sequence[Run]) -> Aligned:
         steps=steps,
         values=values,
         ends=[float(x[-1]) for x in own],
-        interpolation_error=error,
+        doubt=error,
         warnings=warnings,
     )
 
@@ -263,6 +264,26 @@ def _check_subsample(runs: Sequence[Run], keys: Sequence[Floats], values: Floats
                 "seems to log means over an interval. Log every run at one interval."
             )
     return f"{note} If these logs hold means over an interval and not single steps, the delta is wrong."
+
+
+def _if_interval_means(
+    runs: Sequence[Run], keys: Sequence[Floats], shared: Floats, values: Floats
+) -> Floats | None:
+    """How far the values would move if logs that do not say what they hold were means over intervals."""
+    unknown = any(run.sampling is None and not _every_step(run) for run in runs)
+    if not unknown or runs[0].kind == "validation_loss" or shared.size < 2 or not _gaps_differ(keys):
+        return None
+    binned = _bin(runs, keys, shared)
+    gaps = np.array([_gap(key) for key in keys])
+
+    def roughness(rows: Floats) -> float:
+        delta = rows[gaps == gaps.max()].mean(axis=0) - rows[gaps == gaps.min()].mean(axis=0)
+        return float(np.median(np.abs(np.diff(delta))))
+
+    # Runs that share their batches follow each other closely only under the right reading.
+    if shared.size >= 10 and 2 * roughness(values[:, 1:]) < roughness(binned):
+        return None
+    return np.pad(binned - values[:, 1:], ((0, 0), (1, 0)))
 
 
 def _different_grids(runs: Sequence[Run], keys: Sequence[Floats], axis: str) -> InputError:

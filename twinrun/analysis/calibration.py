@@ -12,6 +12,7 @@ from twinrun.analysis.curves import Curves, curves_of
 from twinrun.analysis.divergence import divergences
 from twinrun.analysis.estimate import Noise, spread
 from twinrun.analysis.floor import Floor, check_fit, check_runs
+from twinrun.analysis.independence import refuse_one_run
 from twinrun.analysis.run import Run
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT, Margin, percent
 from twinrun.analysis.variation import what_varied
@@ -72,11 +73,14 @@ def calibrate(
     replicates.refuse_repeats(runs)
     warnings = [f"{run.name}: {warning}" for run in runs for warning in run.warnings]
     warnings += replicates.check_metrics(runs)
+    refuse_one_run(runs)
     for divergence in divergences(runs):
         raise InputError(f"{divergence} Calibration needs reruns that all finished.")
     curves = curves_of(runs, parsed)
-    if curves.cut_short:
-        raise InputError(f"Calibration needs reruns that all cover the window, and {curves.cut_short}.")
+    if curves.shortfall and curves.shortfall.far:
+        raise InputError(f"Calibration needs reruns that all cover the window, and {curves.shortfall.cause}.")
+    # The rates are those of the stretch that the reruns share, which a warning names.
+    curves = replace(curves, shortfall=None)
     if floor:
         varied = what_varied([runs], None)
         warnings += check_fit(

@@ -1,10 +1,11 @@
 """The result of comparing a candidate arm with a baseline arm."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Self
 
 from twinrun.analysis.divergence import Divergence
 from twinrun.analysis.floor import Floor
+from twinrun.analysis.gates import Requirement, objections
 from twinrun.analysis.guards import Guard
 from twinrun.analysis.lag import Lag
 from twinrun.analysis.onset import Bin
@@ -15,9 +16,6 @@ from twinrun.analysis.step_time import StepTime
 from twinrun.analysis.variation import Varied
 from twinrun.analysis.verdict import Decision, Evidence, Tests, Verdict
 from twinrun.analysis.window import Window
-from twinrun.errors import InputError
-
-Requirement = Literal["equivalent", "not-worse"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class Measurement:
     last_tenth: Stretch
     evidence: Evidence
     guards: tuple[Guard, ...] = ()
+    guards_in_some_runs: tuple[str, ...] = ()
+    guards_not_found: tuple[str, ...] = ()
     bins: tuple[Bin, ...] = ()
     lag: Lag | None = None
     step_time: StepTime | None = None
@@ -114,14 +114,7 @@ class Comparison:
 
     def meets(self, requirement: Requirement) -> bool:
         """Whether the requirement is shown to hold, with no guard against it."""
-        if requirement not in ("equivalent", "not-worse"):
-            raise InputError(f"The requirement must be equivalent or not-worse, not {requirement!r}.")
-        if requirement == "not-worse" and not self.lower_is_better:
-            raise InputError(f"{self.metric!r} has no known good direction. Require `equivalent` instead.")
-        if self.failed_guards:
-            return False
-        same = self.verdict in ("identical", "equivalent")
-        return same or (requirement == "not-worse" and self.decision.not_worse)
+        return not objections(self, requirement)
 
     @property
     def wants_more_runs(self) -> bool:

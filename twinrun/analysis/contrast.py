@@ -13,6 +13,7 @@ from twinrun.analysis.looks import level_of
 from twinrun.analysis.replicates import same_metric
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.verdict import Decision, Evidence, decide, tests_of
+from twinrun.analysis.wording import plural
 from twinrun.errors import InputError
 
 Part = Literal["window", "last_tenth"]
@@ -54,9 +55,11 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
         runs=min(ours.evidence.runs, theirs.evidence.runs),
         # A spike that cannot carry its own comparison cannot carry a contrast.
         lasting=all(m.evidence.lasting or m.evidence.p_different >= ALPHA for m in (ours, theirs)),
-        interpolation_error=ours.evidence.interpolation_error + theirs.evidence.interpolation_error,
+        agree_closely=all(_agree(c) for c in (first, second)),
+        doubt=ours.evidence.doubt + theirs.evidence.doubt,
         bars_equivalence=ours.evidence.bars_equivalence or theirs.evidence.bars_equivalence,
-        cut_short=ours.evidence.cut_short or theirs.evidence.cut_short,
+        shortfall=ours.evidence.shortfall or theirs.evidence.shortfall,
+        restarted=ours.evidence.restarted or theirs.evidence.restarted,
         bars_verdict=None
         if window.tested
         else "The noise of an arm is unknown. Train 2 or more runs an arm.",
@@ -66,6 +69,7 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
     return replace(
         declared,
         decision=decide(evidence, tests),
+        notes=[*declared.notes, *_unshared_pairs(first, second)],
         measurement=Measurement(
             axis=ours.axis, window=ours.window, last_tenth=ours.last_tenth, evidence=evidence
         ),
@@ -94,7 +98,10 @@ def _difference(first: Comparison, second: Comparison, part: Part) -> Estimate:
     # Arms that are bitwise identical add a delta of exactly 0, and no noise.
     noisy = [(c, e) for c, e in ((first, ours), (second, theirs)) if c.verdict != "identical"]
     if len(noisy) == 2 and first.paired:
-        errors = [_paired_error(first, second, part)]
+        # The comparisons may share seeds, so their pairs are paired in turn.
+        rows = _shared_pairs(first, second)
+        differences = _deltas(first, rows, part) - _deltas(second, rows, part)
+        delta, errors = float(differences.mean()), [standard_error(differences)]
     elif len(noisy) == 2 and _identities(first) & _identities(second):
         errors = _errors_with_shared_runs(first, second, part)
     else:
@@ -107,12 +114,29 @@ def _difference(first: Comparison, second: Comparison, part: Part) -> Estimate:
     return Estimate(delta, "paired" if first.paired else "welch", total.sd, total.df, sd)
 
 
-def _paired_error(first: Comparison, second: Comparison, part: Part) -> Noise:
-    """The comparisons may share seeds, so their pairs are paired in turn."""
-    ours, theirs = (_means(c.candidate, part) - _means(c.baseline, part) for c in (first, second))
-    if ours.size != theirs.size:
-        raise InputError(f"A contrast of {first.name!r} and {second.name!r} needs as many pairs in each.")
-    return standard_error(ours - theirs)
+def _agree(comparison: Comparison) -> bool:
+    measured = comparison.measurement
+    return comparison.verdict == "identical" or bool(measured and measured.evidence.agree_closely)
+
+
+def _shared_pairs(first: Comparison, second: Comparison) -> list[int]:
+    """Where runs are added until the answer is clear, one comparison can stop before the other."""
+    pairs = zip(first.baseline, second.baseline, strict=False)
+    return [row for row, (ours, theirs) in enumerate(pairs) if ours.counted and theirs.counted]
+
+
+def _unshared_pairs(first: Comparison, second: Comparison) -> list[str]:
+    if not first.paired or len(first.baseline) == len(second.baseline):
+        return []
+    return [f"It uses the {plural(len(_shared_pairs(first, second)), 'seed')} that both comparisons have."]
+
+
+def _deltas(comparison: Comparison, rows: list[int], part: Part) -> Floats:
+    ours, theirs = (
+        np.array([getattr(arm[row], f"{part}_mean") for row in rows])
+        for arm in (comparison.baseline, comparison.candidate)
+    )
+    return theirs - ours
 
 
 def _errors_with_shared_runs(first: Comparison, second: Comparison, part: Part) -> list[Noise]:
@@ -143,10 +167,6 @@ def _errors_with_shared_runs(first: Comparison, second: Comparison, part: Part) 
 
 def _counted(arm: tuple[Replicate, ...]) -> list[Replicate]:
     return [run for run in arm if run.counted]
-
-
-def _means(arm: tuple[Replicate, ...], part: Part) -> Floats:
-    return np.array([getattr(run, f"{part}_mean") for run in _counted(arm)])
 
 
 def _identities(comparison: Comparison) -> set[str | Run]:

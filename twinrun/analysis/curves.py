@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrun.analysis.align import Aligned, Axis, align
+from twinrun.analysis.coverage import END_SHARE, Shortfall, missing_end
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.window import Bound, Window
 from twinrun.analysis.wording import place
 from twinrun.errors import InputError
 
-SHORTEST_SHARE = 0.8
 _ROUNDING = 1e-12
 
 
@@ -40,10 +40,18 @@ class Curves:
     """(runs, points): the logarithm of the metric, or the metric itself for an absolute margin."""
     window: Span
     last_tenth: Span
-    interpolation_error: Floats | None
-    cut_short: str | None
-    """Why the runs do not cover what was asked about."""
+    doubt: Floats | None
+    """(runs, points): how far another way of bringing the runs onto one grid would move each value."""
+    resolution: float
+    """One unit of the coarsest log's last digit, on the scale of `values`; 0 if no log is rounded."""
+    shortfall: Shortfall | None
     warnings: list[str]
+
+    def endings(self) -> list[Span]:
+        """The last point, the last 2 % and the last 10 %."""
+        last, length = self.last_tenth.end, 10 * (self.last_tenth.end - self.last_tenth.start)
+        spans = (_span(self.positions, self.weights, last - share * length, last) for share in (0, END_SHARE))
+        return [*filter(None, spans), self.last_tenth]
 
     def bins(self, most: int) -> list[Span]:
         """Equal stretches of the whole axis, less those with no points."""
@@ -60,7 +68,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     if not absolute:
         _refuse_non_positive(runs)
     aligned = align(runs)
-    positions, values, error = aligned.positions, aligned.values, aligned.interpolation_error
+    positions, values, error = aligned.positions, aligned.values, aligned.doubt
     if not absolute:
         error = None if error is None else error / values
         np.log(values, out=values)
@@ -87,20 +95,21 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
             f"The runs were cut at {place(last, aligned.axis)}, the last point that all have. The shortest "
             f"is {shortest!r}, and the longest reaches {place(max(aligned.ends), aligned.axis)}."
         )
-    cut_short = None
+    shortfall = None
     # A window's ends are round numbers, and a run's are not.
     slack = min(weights[-1], 0.01 * end) * (1 - 1e-6)
     if origin > start + slack:
         late = f"run {latest!r} has no points before {place(positions[0], aligned.axis)}"
         warnings.append(f"The window {window.text} is not covered: {late}.")
-        cut_short = None if window.start.unit == "percent" else f"{late}, inside the window"
+        shortfall = None if window.start.unit == "percent" else Shortfall(f"{late}, inside the window")
     if min(aligned.ends) + slack < end:
-        cut_short = (
-            f"run {shortest!r} ends at {place(min(aligned.ends), aligned.axis)}, before the window does"
-        )
-        warnings.append(f"The window {window.text} is not covered: {cut_short}.")
-    if (share := last / max(aligned.ends)) < SHORTEST_SHARE:
-        cut_short = f"run {shortest!r} shares only the first {int(100 * share)} % of the longest run"
+        early = f"run {shortest!r} ends at {place(min(aligned.ends), aligned.axis)}, before the window does"
+        warnings.append(f"The window {window.text} is not covered: {early}.")
+        shortfall = Shortfall(early)
+    # A percent is a share of whatever the runs have in common, so it asks for no stretch in particular.
+    elif window.end.unit == "percent" or end - last > END_SHARE * end:
+        shortfall = shortfall or missing_end(runs, aligned, start)
+    resolution = max(run.resolution or 0.0 for run in runs)
     return Curves(
         axis=aligned.axis,
         positions=positions,
@@ -108,8 +117,9 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
         values=values,
         window=span,
         last_tenth=last_tenth,
-        interpolation_error=error,
-        cut_short=cut_short,
+        doubt=error,
+        resolution=resolution if absolute else resolution / float(np.exp(span.mean(values[0]))),
+        shortfall=shortfall,
         warnings=warnings,
     )
 

@@ -31,7 +31,10 @@ def divergences(runs: Sequence[Run]) -> list[Divergence]:
     found, rises = [], []
     for run in runs:
         finite = np.isfinite(run.values)
-        if not finite.all():
+        broken = run.non_finite_gradient
+        if broken is not None and finite[run.steps < broken].all():
+            found.append(Divergence(run.name, broken, "had a non-finite grad norm"))
+        elif not finite.all():
             found.append(Divergence(run.name, float(run.steps[finite.argmin()]), "went non-finite"))
         elif run.kind != "other" and run.values.size > 2 and run.values.min() > 0:
             rises.append((run, _lasting_rise(run)))
@@ -40,6 +43,15 @@ def divergences(runs: Sequence[Run]) -> list[Divergence]:
         Divergence(run.name, rise[1], f"blew up and stayed at {rise[0]:.2g}x its best loss or more, starting")
         for run, rise in rises
         if rise and rise[0] >= limit
+    ]
+
+
+def restarts(runs: Sequence[Run]) -> list[Divergence]:
+    """The runs whose curve is finite only because a restart replaced a part of it."""
+    return [
+        Divergence(run.name, run.replayed_non_finite[0], "had to be restarted after it went non-finite")
+        for run in runs
+        if run.replayed_non_finite
     ]
 
 

@@ -68,9 +68,17 @@ class Estimate:
 
 
 def estimate(
-    baseline: Floats, candidate: Floats, *, paired: bool = False, floor: Noise | None = None
+    baseline: Floats,
+    candidate: Floats,
+    *,
+    paired: bool = False,
+    floor: Noise | None = None,
+    rounding_error: float = 0.0,
 ) -> Estimate:
-    """Compare two arms of shape (runs,). The floor is dropped where the arms are noisier than it."""
+    """Compare two arms of shape (runs,). The floor is dropped where the arms are noisier than it.
+
+    `rounding_error` is a standard error of the delta that the arms' spread does not show.
+    """
     delta = float(candidate.mean() - baseline.mean())
     sizes = baseline.size, candidate.size
     own = spread(candidate, less=baseline) if paired else pool([spread(baseline), spread(candidate)])
@@ -86,7 +94,19 @@ def estimate(
         method = "welch"
         errors = satterthwaite([standard_error(baseline), standard_error(candidate)])
         se, df = errors.sd, errors.df
+    elif not paired and floor is None and min(sizes) == 2 < max(sizes):
+        method = "welch"
+        errors = _two_against_more(*sorted((baseline, candidate), key=len))
+        se, df = errors.sd, errors.df
+    se = math.hypot(se, rounding_error)
     return Estimate(delta, method, se, df, noise.sd, floor.df if floor else 0.0, dropped)
+
+
+def _two_against_more(two: Floats, more: Floats) -> Noise:
+    """Two noisy runs often land close together, and Welch's test then takes them for a quiet arm."""
+    errors = [standard_error(two), standard_error(more)]
+    sd = max(spread(two).sd, spread(more).sd)
+    return Noise(math.hypot(sd / math.sqrt(2), errors[1].sd), min(2.0, satterthwaite(errors).df))
 
 
 def spread(values: Floats, less: Floats | None = None) -> Noise:

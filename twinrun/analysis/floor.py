@@ -13,10 +13,12 @@ from scipy import special
 
 from twinrun.analysis import replicates
 from twinrun.analysis.align import AXES, positions_on
+from twinrun.analysis.coverage import unfinished
 from twinrun.analysis.curves import Curves, curves_of
 from twinrun.analysis.divergence import divergences
 from twinrun.analysis.estimate import Noise, pool, spread
 from twinrun.analysis.guards import guard_levels
+from twinrun.analysis.independence import refuse_one_run
 from twinrun.analysis.run import Run
 from twinrun.analysis.variation import Varied, check_matching, what_varied
 from twinrun.analysis.window import Window, parse_window
@@ -113,6 +115,8 @@ def noise_floor(
     parsed = parse_window(window)
     replicates.refuse_repeats(runs)
     warnings = replicates.check_metrics(runs)
+    for group in groups:
+        refuse_one_run(group)
     kind = what_varied(groups, varied)
     if paired and len(groups) % 2:
         raise InputError(
@@ -172,11 +176,13 @@ def _measure(
     for divergence in divergences(runs):
         raise InputError(f"{divergence} A floor needs reruns that all finished.")
     curves = curves_of(runs, window, absolute=absolute)
-    if curves.cut_short:
-        raise InputError(f"A floor needs reruns that all cover the window, and {curves.cut_short}.")
+    if curves.shortfall and curves.shortfall.far:
+        raise InputError(f"A floor needs reruns that all cover the window, and {curves.shortfall.cause}.")
     groups = [range(start, start + len(arms[0])) for start in range(0, len(runs), len(arms[0]))]
     labels = replicates.first_equal(curves.values)
     rows, warnings = replicates.distinct(runs, labels, groups, paired=len(arms) == 2)
+    if stopped := unfinished(runs):
+        warnings.append(f"This is the noise of unfinished runs: {stopped.cause}.")
     levels = {
         "window": curves.window.mean(curves.values),
         "last_tenth": curves.last_tenth.mean(curves.values),
@@ -252,9 +258,9 @@ def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
                     f"Run {run.name!r} is one of the floor's own reruns, so its noise would count twice. "
                     "Use a new run, or a floor made without it."
                 )
-    if curves.cut_short:
+    if curves.shortfall and curves.shortfall.far:
         raise InputError(
-            f"The floor does not fit: it is for runs that cover the window, and {curves.cut_short}. "
+            f"The floor does not fit: it is for runs that cover the window, and {curves.shortfall.cause}. "
             "Finish the run, or compare without the floor."
         )
     lengths = _lengths(runs)

@@ -74,6 +74,17 @@ def first_equal(curves: Floats) -> list[int]:
     ]
 
 
+def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None:
+    """A pair that is left out for one repeated run, though its other run is new and may speak against it."""
+    split = len(runs) // 2
+    pairs = list(zip(labels[:split], labels[split:], strict=True))
+    for row, (ours, theirs) in enumerate(pairs):
+        earlier = pairs[:row]
+        if (ours, theirs) not in earlier and any(ours == a or theirs == b for a, b in earlier):
+            return f"the pair of {runs[row].name!r} and {runs[split + row].name!r} was left out"
+    return None
+
+
 def distinct(
     runs: Sequence[Run], labels: Sequence[int], groups: Sequence[range], *, paired: bool
 ) -> tuple[list[list[int]], list[str]]:

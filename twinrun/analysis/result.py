@@ -12,6 +12,7 @@ from typing import Any
 
 from twinrun.analysis.comparison import Comparison, Measurement, Replicate
 from twinrun.analysis.estimate import ALPHA, Estimate
+from twinrun.analysis.gates import REQUIREMENTS
 from twinrun.analysis.onset import first_detectable
 from twinrun.analysis.scale import percent
 from twinrun.analysis.thinning import thinned_curves
@@ -61,6 +62,11 @@ def _comparison(comparison: Comparison) -> Json:
         "metric": comparison.metric,
         "verdict": comparison.verdict,
         "reason": comparison.reason,
+        "meets": {
+            requirement: comparison.meets(requirement)
+            for requirement in REQUIREMENTS
+            if requirement == "equivalent" or comparison.lower_is_better
+        },
         "delta_pct": comparison.delta_pct,
         "ci_pct": comparison.ci_pct,
         "warnings": comparison.warnings,
@@ -109,6 +115,8 @@ def _measurement(measured: Measurement, comparison: Comparison) -> Json:
             }
             for guard in measured.guards
         ],
+        "guards_in_some_runs": measured.guards_in_some_runs,
+        "guards_not_found": measured.guards_not_found,
         "lag": lag and {"value": lag.value, "ci": lag.interval, "reason": lag.reason},
         "step_time": time
         and {
@@ -127,6 +135,8 @@ def _nothing_measured(comparison: Comparison) -> Json:
         "window": {"text": comparison.window.text, "start": None, "end": None, "points": 0},
         "bins": [],
         "guards": [],
+        "guards_in_some_runs": [],
+        "guards_not_found": [],
     }
 
 

@@ -13,12 +13,13 @@ from twinrun.analysis.wording import amount, place
 _HEIGHT_SDS = 8
 _MAD_TO_SD = 1.4826
 _BRIEF_SHARE = 0.35
+_MARGIN_SHARE = 0.05
 
 
 def spike_warnings(
     curves: Curves, rows: Sequence[int], names: Sequence[str], window: Estimate, margin: Margin
 ) -> list[str]:
-    """A spike is far above the other runs, brief, and large enough in sum to matter beside the noise."""
+    """A spike is far above the other runs, brief, and in sum matters beside the noise and the margin."""
     span = curves.window
     values = curves.values[:, span.points]
     total = sum((values[row] for row in rows), start=np.zeros(values.shape[1]))
@@ -38,7 +39,11 @@ def spike_warnings(
         moved = float(height[high] @ span.weights[high])
         # A rise that is still there at the window's end, after several points, is a change and no spike.
         lasts = high.size > 1 and high[-2:].all()
-        if moved > max(matters, 1e-9) and span.weights[high].sum() < _BRIEF_SHARE and not lasts:
+        if (
+            moved > max(matters, _MARGIN_SHARE * margin.limits[1], 1e-9)
+            and span.weights[high].sum() < _BRIEF_SHARE
+            and not lasts
+        ):
             peak = int(height.argmax())
             warnings.append(
                 f"Run {names[row]!r} has a spike of {amount(margin.shown(height[peak]), margin.unit)} at "

@@ -17,8 +17,18 @@ _VARIED = {
 def objection(c: Json) -> str:
     """What follows the verdict's word where a guard speaks against it."""
     failed = [guard["name"] for guard in c["guards"] if guard["fails"]]
+    signs = [f"{' and '.join(failed)} moved"] if failed else []
+    if lacking := c.get("guards_in_some_runs"):
+        signs.append(f"some runs lack {' and '.join(lacking)}")
     joint = "but" if c["verdict"] in ("identical", "equivalent", "better") else "and"
-    return f", {joint} {' and '.join(failed)} moved" if failed else ""
+    return f", {joint} {' and '.join(signs)}" if signs else ""
+
+
+def short_objection(c: Json) -> str:
+    """For a table's cell. A warning names the guard."""
+    if any(guard["fails"] for guard in c["guards"]):
+        return "guard moved"
+    return "guard missing" if c.get("guards_in_some_runs") else ""
 
 
 def facts(c: Json) -> Iterator[tuple[str, str]]:
@@ -49,6 +59,8 @@ def facts(c: Json) -> Iterator[tuple[str, str]]:
         yield "detectable by", place(c["first_detectable"], axis)
     for guard in c["guards"]:
         yield guard["name"], f"{with_interval(guard, '%')}: {guard['status']}"
+    if absent := c.get("guards_not_found"):
+        yield "guards", f"{' and '.join(absent)} not found in the logs, so not checked"
     if time := c["step_time"]:
         seconds = f"{time['baseline_seconds'] * 1e3:,.1f} to {time['candidate_seconds'] * 1e3:,.1f} ms"
         verdict = time["verdict"] or f"no verdict, as {time['reason']}"

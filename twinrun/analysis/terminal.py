@@ -82,8 +82,7 @@ def _print_family(comparisons: Sequence[Json], console: Console) -> None:
         (
             [
                 c["name"],
-                # A warning below names the guard, for which 80 columns have no room.
-                _verdict(c) + Text("\nguard moved" * bool(statements.objection(c)), "bold red"),
+                _verdict(c) + Text(f"\n{statements.short_objection(c)}".rstrip(), "bold red"),
                 "" if c["delta"] is None else amount(c["delta"], c["unit"]),
                 between(c["ci"], c["unit"]) if c["ci"] else "",
                 "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}",

@@ -5,9 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from twinrun.analysis.curves import Curves
+from twinrun.analysis.coverage import Shortfall
+from twinrun.analysis.curves import Curves, Span
+from twinrun.analysis.ending import final_gap
 from twinrun.analysis.estimate import ALPHA, Estimate, Noise, estimate
 from twinrun.analysis.planning import Design
+from twinrun.analysis.precision import rounding_error
 from twinrun.analysis.run import Floats
 from twinrun.analysis.scale import Margin
 from twinrun.analysis.wording import amount
@@ -26,25 +29,40 @@ class Evidence:
     """In the smaller arm."""
     lasting: bool = True
     """Whether most of the window shows the difference, and not a spike alone."""
-    interpolation_error: float = 0.0
-    cut_short: str | None = None
+    final_gap: float = 0.0
+    """The delta at the very end, where it is shown to be beyond the margin."""
+    agree_closely: bool = False
+    """Whether all runs agree point by point, far inside the margin."""
+    doubt: float = 0.0
+    """How far another way of bringing the runs onto one grid would move the delta."""
+    shortfall: Shortfall | None = None
+    restarted: str | None = None
+    """Which candidate run went non-finite and was restarted."""
     bars_equivalence: str | None = None
     bars_verdict: str | None = None
 
     @property
+    def bars_passing(self) -> str | None:
+        """Why nothing good can be said of the candidate, whatever the numbers."""
+        return self.shortfall.cause if self.shortfall else self.restarted
+
+    @property
     def p_different(self) -> float:
-        error = self.interpolation_error
-        return min(1.0, 2 * min(self.window.p_below(-error), self.window.p_above(error)))
+        return min(1.0, 2 * min(self.window.p_below(-self.doubt), self.window.p_above(self.doubt)))
 
     @property
     def p_not_worse(self) -> float:
-        high = self.margin.limits[1] - self.interpolation_error
-        return 1.0 if self.bars_equivalence else max(self.window.p_below(high), self.last_tenth.p_below(high))
+        if self.bars_passing or self.bars_equivalence or self.final_gap > 0:
+            return 1.0
+        high = self.margin.limits[1] - self.doubt
+        return max(self.window.p_below(high), self.last_tenth.p_below(high))
 
     @property
     def p_equivalent(self) -> float:
         """Two one-sided tests, in the window and in the last tenth."""
-        low = self.margin.limits[0] + self.interpolation_error
+        if self.final_gap:
+            return 1.0
+        low = self.margin.limits[0] + self.doubt
         return max(self.p_not_worse, self.window.p_above(low), self.last_tenth.p_above(low))
 
     @property
@@ -85,21 +103,27 @@ def weigh(
 ) -> Evidence:
     """Weigh two arms of shape (runs, points), with the floors of the window and of the last tenth."""
     span, tail = curves.window, curves.last_tenth
-    window = estimate(span.mean(baseline), span.mean(candidate), paired=paired, floor=floors[0])
-    tail_floor = None if window.floor_dropped else floors[1]
+
+    def over(part: Span, floor: Noise | None) -> Estimate:
+        error = rounding_error(curves, part, baseline, candidate)
+        means = part.mean(baseline), part.mean(candidate)
+        return estimate(*means, paired=paired, floor=floor, rounding_error=error)
+
+    window = over(span, floors[0])
     delta = candidate[:, span.points].mean(axis=0) - baseline[:, span.points].mean(axis=0)
     # The weighted median is past a value when more than half of the weight is.
     past = np.sign(window.delta) * delta > window.half_width() / 2
     runs = min(len(baseline), len(candidate))
     return Evidence(
         window=window,
-        last_tenth=estimate(tail.mean(baseline), tail.mean(candidate), paired=paired, floor=tail_floor),
+        last_tenth=over(tail, None if window.floor_dropped else floors[1]),
         margin=margin,
         lower_is_better=lower_is_better,
         runs=runs,
         lasting=bool(span.weights[past].sum() > 0.5 + 1e-9),
-        cut_short=curves.cut_short,
-        bars_equivalence=curves.cut_short or ("an arm has only one run" if runs < 2 else None),
+        final_gap=final_gap(curves, baseline, candidate, margin, paired=paired),
+        shortfall=curves.shortfall,
+        bars_equivalence="an arm has only one run" if runs < 2 else None,
     )
 
 
@@ -109,6 +133,21 @@ def tests_of(evidence: Evidence, level: float = ALPHA) -> Tests:
 
 def decide(evidence: Evidence, tests: Tests) -> Decision:
     """The verdict on arms that neither diverged nor are identical."""
+    decision = _by_the_numbers(evidence, tests)
+    if not evidence.bars_passing:
+        return decision
+    advice = f" {evidence.shortfall.advice}".rstrip() if evidence.shortfall else ""
+    if decision.verdict == "worse":
+        part = "That covers only part of training:" if evidence.shortfall else "Also,"
+        return Decision("worse", f"{decision.reason} {part} {evidence.bars_passing}.{advice}")
+    start = "The end of training was not compared" if evidence.shortfall else "The candidate cannot pass"
+    return Decision("inconclusive", f"{start}: {evidence.bars_passing}.{advice}")
+
+
+def _by_the_numbers(evidence: Evidence, tests: Tests) -> Decision:
+    if evidence.agree_closely and tests.equivalent >= tests.level:
+        reason = f"The runs agree point by point, to a tenth of the margin of {evidence.margin} or better."
+        return Decision("equivalent", reason, True)
     if evidence.bars_verdict:
         return Decision("inconclusive", evidence.bars_verdict, more_runs_help=evidence.window.tested)
     different = tests.different < tests.level
@@ -128,6 +167,9 @@ def _difference(evidence: Evidence, level: float) -> Decision:
     window, tail = evidence.window, evidence.last_tenth
     if evidence.crossing == 2:
         return Decision("inconclusive", f"{crossing_note(evidence)} Train for longer, or judge by the end.")
+    if evidence.final_gap * window.delta < 0:
+        start = f"The curves cross: the delta is {_shown(evidence, window.delta)} in the window"
+        return Decision("inconclusive", f"{start}, and {_ending(evidence)}. Judge by the end.")
     if not (evidence.lasting or (tail.p_value < level and tail.delta * window.delta > 0)):
         return Decision(
             "inconclusive",
@@ -136,11 +178,19 @@ def _difference(evidence: Evidence, level: float) -> Decision:
         )
     higher = window.delta > 0
     reason = f"The candidate is {'higher' if higher else 'lower'} by more than run-to-run noise."
-    if evidence.cut_short:
-        reason += f" That covers only part of training: {evidence.cut_short}."
-    if evidence.lower_is_better:
-        return Decision("worse" if higher else "better", reason, not_worse=not (higher or evidence.cut_short))
-    return Decision("higher" if higher else "lower", reason)
+    if not evidence.lower_is_better:
+        return Decision("higher" if higher else "lower", reason)
+    high = evidence.margin.limits[1]
+    ends_well = tail.p_below(high) < level if tail.tested else tail.delta < high
+    return Decision("worse" if higher else "better", reason, not_worse=ends_well and not higher)
+
+
+def _shown(evidence: Evidence, delta: float) -> str:
+    return amount(evidence.margin.shown(delta), evidence.margin.unit)
+
+
+def _ending(evidence: Evidence) -> str:
+    return f"the candidate ends {_shown(evidence, evidence.final_gap)} from the baseline"
 
 
 def _unsettled(evidence: Evidence, level: float) -> Decision:
@@ -148,11 +198,13 @@ def _unsettled(evidence: Evidence, level: float) -> Decision:
     if evidence.p_different < ALPHA:
         found = "The difference does not pass the stricter test that several comparisons or looks need"
     elif window.p_value < ALPHA:
-        found = "The difference could come from interpolation"
+        found = "The difference could come from interpolation between the logs' different grids"
     else:
         found = "The difference is within run-to-run noise"
     if evidence.bars_equivalence:
         missing = f"equivalence cannot be shown because {evidence.bars_equivalence}"
+    elif evidence.final_gap:
+        missing = _ending(evidence)
     elif evidence.p_equivalent < ALPHA:
         missing = "equivalence does not pass the stricter test that several comparisons or looks need"
     elif max(window.p_above(margin.limits[0]), window.p_below(margin.limits[1])) < level:
@@ -161,15 +213,12 @@ def _unsettled(evidence: Evidence, level: float) -> Decision:
         missing = f"a difference larger than the margin of {margin} is not ruled out"
     reason, tail = f"{found}, and {missing}.", evidence.last_tenth
     if tail.p_value < ALPHA <= window.p_value:
-        reason += f" The last 10 % alone does differ, by {amount(margin.shown(tail.delta), margin.unit)}."
+        reason += f" The last 10 % alone does differ, by {_shown(evidence, tail.delta)}."
     return Decision("inconclusive", reason, more_runs_help=True)
 
 
 def crossing_note(evidence: Evidence) -> str:
-    window, tail = (
-        amount(evidence.margin.shown(part.delta), evidence.margin.unit)
-        for part in (evidence.window, evidence.last_tenth)
-    )
+    window, tail = (_shown(evidence, part.delta) for part in (evidence.window, evidence.last_tenth))
     return f"The curves cross: the delta is {window} in the window and {tail} in the last 10 %."
 
 
@@ -180,12 +229,12 @@ def runs_to_settle(evidence: Evidence, level: float) -> int | None:
     def design(part: Estimate) -> Design:
         return Design(part.sd, part.floor_df, part.method == "paired", level)
 
-    error = evidence.interpolation_error
+    error = evidence.doubt
     spike = not evidence.lasting and window.p_value < level
     ways = [design(window).runs_to_find(max(0.0, abs(window.delta) - error))]
     if spike:
         ways = [design(tail).runs_to_find(tail.delta)] if tail.tested else []
-    if tail.tested and (evidence.runs < 2 or not evidence.bars_equivalence):
+    if tail.tested and not evidence.final_gap and (evidence.runs < 2 or not evidence.bars_equivalence):
         limits = evidence.margin.limits[0] + error, evidence.margin.limits[1] - error
         both = [design(part).runs_to_show(limits, part.delta) for part in (window, tail)]
         ways.append(None if None in both else max(filter(None, both)))

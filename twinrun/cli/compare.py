@@ -7,11 +7,14 @@ from pathlib import Path
 from twinrun import store
 from twinrun.analysis.comparison import Comparison
 from twinrun.analysis.floor import Floor
+from twinrun.analysis.gates import REQUIREMENTS, objections
+from twinrun.analysis.guards import GUARDS
 from twinrun.analysis.procedure import compare
 from twinrun.analysis.report import PAGE, write_report
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.terminal import print_result
+from twinrun.analysis.wording import printable
 from twinrun.cli._flags import add_json_argument, add_varied_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
@@ -46,8 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interleaved", action="store_true", help="the arms' jobs ran in turn, so step time gets a verdict"
     )
+    parser.add_argument("--require", choices=REQUIREMENTS, help="exit with status 1 unless this is shown")
     parser.add_argument(
-        "--require", choices=["equivalent", "not-worse"], help="exit with status 1 unless this is shown"
+        "--skip-guard", action="append", choices=GUARDS, help="go without a guard that some of the logs lack"
     )
     parser.add_argument(
         "--report", type=Path, metavar="DIR", help="write report.html, report.md and result.json there"
@@ -70,15 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
         varied=arguments.varied,
         max_runs=arguments.max_runs,
         interleaved=arguments.interleaved,
+        skip_guards=arguments.skip_guard or (),
     )
-    met = arguments.require is None or comparison.meets(arguments.require)
+    against = objections(comparison, arguments.require) if arguments.require else []
     _show(comparison, arguments)
-    if met:
+    if not against:
         return 0
-    guards = "".join(f", and the guard {name} moved" for name in comparison.failed_guards)
-    print(
-        f"--require {arguments.require} failed: the verdict is {comparison.verdict}{guards}.", file=sys.stderr
-    )
+    print(printable(f"--require {arguments.require} failed: {', and '.join(against)}."), file=sys.stderr)
     return REQUIREMENT_FAILED
 
 
@@ -116,5 +118,6 @@ def _command(arguments: argparse.Namespace) -> list[str]:
     unused = {"baseline", "candidate", "json", "report", "margin" if arguments.margin_abs else ""}
     for name, value in vars(arguments).items():
         if name not in unused and value is not None and value is not False:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+            for each in value if isinstance(value, list) else [value]:
+                words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
     return words

@@ -51,7 +51,7 @@ def forest(axes: Axes, result: Json, *, narrow: bool = False) -> Legend:
     for row, (label, estimate, c) in enumerate(rows):
         own = estimate is c
         colour = _TONES[content.tone(c)] if own else MUTED
-        said = [c["verdict"] + ", guard moved" * bool(statements.objection(c))] if own else []
+        said = [", ".join(filter(None, [c["verdict"], statements.short_objection(c)]))] if own else []
         if estimate["delta"] is not None:
             interval = f" ({between(estimate['ci'], c['unit'])})" if estimate["ci"] and not narrow else ""
             said.append(amount(estimate["delta"], c["unit"]) + interval)

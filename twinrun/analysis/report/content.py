@@ -80,7 +80,7 @@ def headline(result: Json) -> str:
     if len(comparisons) == 1:
         return claim(comparisons[0])
     tally = [f"{number} {word}" for word, number in Counter(c["verdict"] for c in comparisons).items()]
-    moved = sum(bool(statements.objection(c)) for c in comparisons)
+    moved = sum(statements.short_objection(c) == "guard moved" for c in comparisons)
     guards = f"; a guard moved in {moved}" if moved else ""
     return f"{plural(len(comparisons), 'comparison')}: {', '.join(tally)}{guards}."
 
