@@ -5,7 +5,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from twinrun.analysis.readers import segments
+from twinrun.analysis.readers import attempts, segments
 from twinrun.analysis.readers.curve import build_run
 from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.run import Run
@@ -15,12 +15,17 @@ from twinrun.errors import InputError
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", metavar="NAME", help="the metric to read (default: the training loss)")
+    parser.add_argument(
+        "--pattern", metavar="REGEX", help="the lines to read, with the named groups `step` and `loss`"
+    )
     parser.add_argument("--stitch", action="store_true", help="join the files of one requeued run")
 
 
 def read_arm(sources: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
     """Read one arm's or one set's runs, with distinct names."""
-    runs = _named_apart([build_run(log, arguments.metric) for log in read_logs(sources, arguments.metric)])
+    logs = read_logs(sources, arguments.metric, arguments.pattern)
+    attempts.refuse_shared_files(logs)
+    runs = _named_apart([build_run(log, arguments.metric) for log in logs])
     if not runs:
         raise InputError("Give at least one run.")
     segments.refuse_copies(runs)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logs = read_logs(arguments.paths, arguments.metric)
+    logs = read_logs(arguments.paths, arguments.metric, arguments.pattern)
     runs = [build_run(log, arguments.metric) for log in logs]
     if arguments.stitch:
         runs = segments.stitch(runs)
@@ -45,6 +45,7 @@ def _as_json(run: Run, log: Log) -> dict[str, Any]:
     return {
         "name": run.name,
         "format": log.format,
+        "matched": log.matched or None,
         "metric": run.metric,
         "metrics": log.choices(),
         "axis": log.axis,
@@ -67,6 +68,8 @@ def _as_text(run: Run, log: Log) -> str:
     restarts = any(RESTART in warning for warning in run.warnings)
     rows = {
         "format": log.format,
+        "matched": printable(log.matched),
+        "planned": f"{run.planned_steps:,.15g} steps" if run.planned_steps else "",
         "metric": f"{run.metric} ({run.kind.replace('_', ' ')}{_SAMPLING[run.sampling]})",
         "points": f"{run.steps.size:,}, from {run.values[0]:.7g} to {run.values[-1]:.7g}",
         **{name: f"{each[0]:,.15g} to {each[-1]:,.15g}" for name, each in axes.items() if each is not None},

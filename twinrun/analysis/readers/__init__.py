@@ -7,9 +7,10 @@ from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.run import Run
 
 
-def read(path: str | os.PathLike[str], metric: str | None = None) -> list[Run]:
+def read(path: str | os.PathLike[str], metric: str | None = None, *, pattern: str | None = None) -> list[Run]:
     """Read every run in a file, a folder or at a `wandb://` address.
 
-    The format is told by content. The default metric is the training loss.
+    The format is told by content. The default metric is the training loss. `pattern` describes the
+    lines of a text file: a regular expression with the named groups `step` and `loss`.
     """
-    return [build_run(log, metric) for log in read_logs([os.fspath(path)], metric)]
+    return [build_run(log, metric) for log in read_logs([os.fspath(path)], metric, pattern)]

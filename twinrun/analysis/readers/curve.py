@@ -23,7 +23,7 @@ _MOST_RESTARTS_NAMED = 5
 
 def build_run(log: Log, metric: str | None) -> Run:
     name = printable(log.name)
-    chosen = names.choose_metric(log.choices(), metric, name)
+    chosen = names.choose_metric(log.choices(), metric or log.default_metric, name)
     records = log.series.get(chosen)
     if records is None or records.steps.size == 0:
         raise InputError(" ".join([f"{name} has no value of {chosen!r}.", *map(printable, log.warnings)]))
@@ -34,13 +34,23 @@ def build_run(log: Log, metric: str | None) -> Run:
         records = _from_last_stage(records, name)
 
     warnings = [*log.warnings, *replay_warnings(records)]
+    if log.one_of > 1:
+        warnings.append(f"It is one of {log.one_of} runs in its file, in which the step starts again.")
     latest = last_records(records.steps)
     steps, values = records.steps[latest], records.values[latest]
-    found = {
-        role: log.series[found_name]
-        for role, spellings in names.COMPANIONS.items()
-        if (found_name := names.find(log.series, spellings)) and found_name != chosen
-    }
+    furthest = None
+    if log.last_step is not None and steps[-1] > log.last_step:
+        furthest, reached = float(steps[-1]), steps <= log.last_step
+        warnings.append(abandoned_warning(steps[~reached], log.last_step))
+        if not reached.any():
+            raise InputError(f"{name} has no value of {chosen!r}. {warnings[-1]}")
+        steps, values = steps[reached], values[reached]
+    elif not log.any_order and records.steps[-1] < steps[-1]:
+        warnings.append(
+            f"The last attempt ends at step {records.steps[-1]:.15g}, "
+            f"so an earlier attempt supplies {name_steps(steps[steps > records.steps[-1]])}."
+        )
+    found = _companions(log, chosen)
     beside = {role: _at(steps, series) for role, series in (found | log.beside).items()}
     if kind == "training_loss" and "grad_norm" in found:
         values = _with_nan_gradients(steps, values, found["grad_norm"], warnings)
@@ -66,20 +76,41 @@ def build_run(log: Log, metric: str | None) -> Run:
         source=log.source,
         settings={printable(key): printable(text) for key, text in without_secrets(log.settings).items()},
         warnings=tuple(map(printable, warnings)),
-        planned_steps=log.planned_steps or _planned_steps(log),
+        planned_steps=log.planned_steps or _planned_steps(log) or furthest,
         ended_on_purpose=log.ended_on_purpose or _ends_at_exit_interval(log.settings, steps),
         resolution=resolution_of(values, None if kind == "other" else log.digits),
-        replayed_non_finite=replayed_non_finite(records),
+        replayed_non_finite=replayed_non_finite(records, steps[-1]),
     )
 
 
-def replayed_non_finite(records: Series) -> tuple[float, ...]:
-    """The first step of each non-finite stretch that later records replace with finite values."""
+def _companions(log: Log, chosen: str) -> dict[str, Series]:
+    """The axes, guards and step time among the log's series."""
+    # A `total_tokens` that never changes is the plan.
+    moving = [name for name, each in log.series.items() if (each.values != each.values[:1]).any()]
+    found = {
+        role: names.find(moving if role == "tokens" else (), spellings) or names.find(log.series, spellings)
+        for role, spellings in names.COMPANIONS.items()
+    }
+    if "tokens" in log.series and found["tokens"] != "tokens" and found["samples"] == "samples":
+        del found["samples"]  # Like that `tokens`, it is one device's.
+    found |= names.find_guards(log.series)
+    return {role: log.series[name] for role, name in found.items() if name and name != chosen}
+
+
+def abandoned_warning(steps: Floats, last_step: float) -> str:
+    return (
+        f"The last attempt ends at step {last_step:.15g}, so what an earlier attempt logged at "
+        f"{name_steps(steps)} is left out."
+    )
+
+
+def replayed_non_finite(records: Series, last_step: float) -> tuple[float, ...]:
+    """The first step of each non-finite stretch that a later attempt replaced, or has yet to reach."""
     broken = ~np.isfinite(records.values)
     if not broken.any():
         return ()
     latest = last_records(records.steps)
-    broken &= ~np.isin(records.steps, records.steps[latest][broken[latest]])
+    broken &= ~np.isin(records.steps, records.steps[latest][broken[latest]]) | (records.steps > last_step)
     return tuple(np.unique(records.steps[broken & ~np.append(False, broken[:-1])]).tolist())
 
 
@@ -109,11 +140,6 @@ def replay_warnings(records: Series) -> list[str]:
         warnings.append(
             f"{RESTART} the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
         )
-        if (abandoned := steps > steps[-1]).any():
-            warnings.append(
-                f"The last attempt ends at step {steps[-1]:.15g}, "
-                f"so an earlier attempt supplies {name_steps(steps[abandoned])}."
-            )
         order = np.argsort(steps, kind="stable")
         steps, values = steps[order], values[order]
     again = np.flatnonzero(steps[1:] == steps[:-1])
@@ -164,12 +190,13 @@ def _at(steps: Floats, series: Series) -> Floats:
 
 def _guards(beside: Mapping[str, Floats]) -> dict[str, Floats]:
     guards = {}
-    for role in ("grad_norm", "param_norm"):
-        norms = beside.get(role, np.empty(0))
+    for role, norms in beside.items():
+        if role in names.COMPANIONS:
+            continue
         # Megatron prints 0 for a norm that it did not compute, and an overflow is no measurement either.
         measured = np.isfinite(norms) & (norms > 0)
         if measured.any():
-            guards[role] = norms if measured.all() else np.where(measured, norms, np.nan)
+            guards[printable(role)] = norms if measured.all() else np.where(measured, norms, np.nan)
     return guards
 
 

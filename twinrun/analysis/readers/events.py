@@ -82,7 +82,7 @@ class _Summaries:
         if tag.endswith(_SAMPLES_TWIN) and tag != self._metric:
             twin = tag.removesuffix(_SAMPLES_TWIN)
             if twin in self._last_steps:
-                self._samples.add(twin, self._last_steps[twin], step)
+                self._samples.add(twin, self._last_steps[twin], step, self._recorder.count - 1)
             return names.is_wanted(twin, self._metric) and not names.is_companion(twin)
         number = value.simple_value if value.HasField("simple_value") else _scalar(value.tensor)
         if number is None:

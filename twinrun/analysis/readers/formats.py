@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinrun.analysis.readers import events, json_files, megatron, run_folder, table, text, wandb_history
+from twinrun.analysis.readers import (
+    attempts,
+    events,
+    json_files,
+    megatron,
+    printed,
+    run_folder,
+    table,
+    text,
+    wandb_history,
+)
+from twinrun.analysis.readers import pattern as by_pattern
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log
 from twinrun.analysis.wording import printable
@@ -14,14 +25,17 @@ FORMATS = (
     "twinrun reads: the standard output of Megatron, torchtitan and NeMo; Megatron's golden-value JSON; "
     "TensorBoard event files and folders; Hugging Face trainer_state.json; MLPerf logs; "
     "CSV (also W&B, TensorBoard and Lightning exports) and JSONL with `step` and `loss` columns; "
+    "printed lines with a step and a loss (describe others with --pattern); "
     "any of these gzipped; its own run folders; and wandb://ENTITY/PROJECT/RUN."
 )
 
 
-def read_logs(sources: Sequence[str], metric: str | None) -> list[Log]:
+def read_logs(sources: Sequence[str], metric: str | None, pattern: str | None = None) -> list[Log]:
     """One log for each run in these sources."""
     try:
-        return _with_dumps_shared([log for source in sources for log in _read_source(source, metric)])
+        return _with_dumps_shared(
+            [log for source in sources for log in _read_chosen(source, metric, pattern)]
+        )
     except InputError as error:
         raise InputError(printable(str(error))) from None
 
@@ -48,7 +62,48 @@ def _has_lines(log: Log) -> bool:
     return bool(log.metrics) or any(series.steps.size for series in log.series.values())
 
 
-def _read_source(source: str, metric: str | None) -> list[Log]:
+def _read_chosen(source: str, metric: str | None, pattern: str | None) -> list[Log]:
+    """`FILE#NAME` is one of the runs in a file."""
+    marks = [] if _exists(source) else [at for at, letter in enumerate(source) if letter == "#"]
+    at = next((at for at in marks if _exists(source[:at])), None)
+    if at is None:
+        return _read_source(source, metric, pattern)
+    place, wanted = source[:at], source[at + 1 :]
+    logs = _read_source(place, metric, pattern, column=wanted)
+    runs = {log.source.removeprefix(f"{Path(place).resolve()}#"): log for log in logs}
+    if wanted not in runs:
+        held = (
+            f"Its runs are {', '.join(map(repr, list(runs)[:40]))}"
+            if len(logs) > 1
+            else "Give it without the #"
+        )
+        raise InputError(f"{place} has no run {wanted!r}. {held}.")
+    runs[wanted].one_of = 1
+    return [runs[wanted]]
+
+
+def _exists(path: str) -> bool:
+    try:
+        return bool(path) and Path(path).exists()
+    except OSError:
+        return False
+
+
+def _separated(log: Log, metric: str | None) -> list[Log]:
+    """The runs of a log that already has its name and its source."""
+    logs = attempts.separate(log, metric, log.name)
+    for number, each in enumerate(logs, 1) if len(logs) > 1 else ():
+        each.name, each.source = f"{log.name}#{number}", f"{log.source}#{number}"
+    return logs
+
+
+def _read_source(
+    source: str, metric: str | None, pattern: str | None, column: str | None = None
+) -> list[Log]:
+    return [each for log in _read_whole(source, metric, pattern, column) for each in _separated(log, metric)]
+
+
+def _read_whole(source: str, metric: str | None, pattern: str | None, column: str | None) -> list[Log]:
     if source.startswith(wandb_history.SCHEME):
         return wandb_history.read(source, metric)
     path = Path(source)
@@ -61,7 +116,7 @@ def _read_source(source: str, metric: str | None) -> list[Log]:
             problem = "is a pipe or a device; save it to a file first" if path.exists() else "does not exist"
             raise InputError(f"{source!r} {problem}.")
         file = LogFile(path)
-        logs = _read_file(file, metric)
+        logs = _read_file(file, metric, pattern, column)
     except OSError as error:
         raise InputError(f"Cannot read {source!r}: {error.strerror or error}.") from None
     for log in logs:
@@ -95,20 +150,28 @@ def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
     return logs
 
 
-def _read_file(file: LogFile, metric: str | None) -> list[Log]:
+def _read_file(file: LogFile, metric: str | None, pattern: str | None, column: str | None) -> list[Log]:
     file.refuse_oversized_archive()
     head = file.head(events.HEADER.size)
     if events.recognises(head):
         return [events.read([LogFile(file.path)], metric)]
     start = file.start()
+    if pattern is not None and not _is_binary(start):
+        return [by_pattern.read(file, pattern, metric)]
     if reader := text.find_reader(start):
         return [text.read(file, reader, metric)]
-    if json_files.recognises(start):
-        logs = json_files.read(file, start, metric)
-    elif layout := table.find_layout(start):
-        logs = table.read(file, layout, metric)
-    else:
-        logs = [] if _is_binary(start) else _search_text(file, metric)
+    try:
+        logs = _read_structured(file, start, metric, column)
+    except InputError as error:
+        # Printed output can begin with its settings as JSON, or with a line that looks like a header.
+        try:
+            logs = printed.read(LogFile(file.path), metric, plainly_only=True)
+        except InputError:
+            raise error from None
+        if not logs:
+            raise
+    if logs is None and not _is_binary(start):
+        logs = _read_text(file, metric)
     if logs:
         return logs
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -124,14 +187,24 @@ def _read_file(file: LogFile, metric: str | None) -> list[Log]:
     raise InputError(f"{file.path} {problem}. {FORMATS}")
 
 
-def _search_text(file: LogFile, metric: str | None) -> list[Log]:
-    """Start-up output can fill many megabytes before the first loss."""
+def _read_structured(file: LogFile, start: str, metric: str | None, column: str | None) -> list[Log] | None:
+    """None for a file that is neither JSON nor a table."""
+    if json_files.recognises(start):
+        return json_files.read(file, start, metric)
+    if layout := table.find_layout(start):
+        return table.read(file, layout, metric)
+    return None
+
+
+def _read_text(file: LogFile, metric: str | None) -> list[Log]:
+    """Start-up output can fill many megabytes before a framework's first loss."""
     started_megatron = False
     for block in file.blocks():
         if reader := text.find_reader(block):
             return [text.read(file, reader, metric)]
         started_megatron = started_megatron or "- arguments -" in block
-    return [text.read(file, megatron, metric)] if started_megatron else []
+    logs = printed.read(file, metric, plainly_only=started_megatron)
+    return logs or ([text.read(file, megatron, metric)] if started_megatron else [])
 
 
 def _is_binary(start: str) -> bool:

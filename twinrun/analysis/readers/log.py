@@ -10,6 +10,7 @@ import numpy as np
 from twinrun.analysis.run import Floats, Kind, Sampling
 
 Axis = Literal["step", "samples", "tokens", "epoch"]
+RUN_LIMIT = 1000
 
 
 @dataclass(frozen=True)
@@ -18,25 +19,55 @@ class Series:
 
     steps: Floats
     values: Floats
+    places: Floats | None = None
+    """Rising numbers that order the records of a log's several series. None stands for 0, 1, 2 and so on."""
+
+    def place(self, index: int) -> float:
+        return float(index % self.steps.size if self.places is None else self.places[index])
+
+    def part(self, start: int, end: int) -> "Series":
+        places = np.arange(start, end, dtype=np.float64) if self.places is None else self.places[start:end]
+        return Series(self.steps[start:end], self.values[start:end], places)
+
+    def latest_step(self, places: Floats) -> Floats:
+        """The step of the last record at or before each place; before all records, of the first."""
+        assert self.places is not None
+        if np.array_equal(places, self.places):
+            return self.steps
+        return self.steps[(self.places.searchsorted(places, "right") - 1).clip(min=0)]
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What a log says at one place, and so only of the run that is being written there."""
+
+    place: float
+    planned_steps: float | None = None
+    ended: bool = False
+    """That the run ended where it was told to."""
+    settings: Mapping[str, str] = field(default_factory=dict)
 
 
 class Recorder:
-    """Collects series one record at a time, at 16 bytes a record."""
+    """Collects series one record at a time, at 24 bytes a record."""
 
     def __init__(self) -> None:
-        self._columns: dict[str, tuple[array[float], array[float]]] = {}
+        self._columns: dict[str, tuple[array[float], array[float], array[float]]] = {}
+        self.count = 0
 
-    def add(self, name: str, step: float, value: float) -> None:
+    def add(self, name: str, step: float, value: float, place: float | None = None) -> None:
         if name not in self._columns:
-            self._columns[name] = array("d"), array("d")
-        steps, values = self._columns[name]
+            self._columns[name] = array("d"), array("d"), array("d")
+        steps, values, places = self._columns[name]
+        places.append(self.count if place is None else place)
+        self.count += 1
         steps.append(step)
         values.append(value)
 
     def series(self) -> dict[str, Series]:
         return {
-            name: Series(np.frombuffer(steps), np.frombuffer(values))
-            for name, (steps, values) in self._columns.items()
+            name: Series(np.frombuffer(steps), np.frombuffer(values), np.frombuffer(places))
+            for name, (steps, values, places) in self._columns.items()
         }
 
 
@@ -61,6 +92,18 @@ class Log:
     """The significant digits of a loss, where the format fixes them."""
     planned_steps: float | None = None
     ended_on_purpose: bool = False
+    statements: list[Statement] = field(default_factory=list)
+    """`attempts.separate` turns them into each run's plan, end and settings."""
+    any_order: bool = False
+    """Whether the records may have been sorted, as a table's rows can be."""
+    last_step: float | None = None
+    """Where the last attempt ends, if an earlier one came further."""
+    one_of: int = 1
+    """How many runs were written to its file one after another."""
+    default_metric: str | None = None
+    """What to read in place of the training loss, in a log that prints none."""
+    matched: str = ""
+    """One of the lines that were read, where the format is not a framework's own."""
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 

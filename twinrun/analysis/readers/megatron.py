@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, Recorder, Series, name_steps
+from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, name_steps
 from twinrun.analysis.run import kind_of
 from twinrun.analysis.settings import changed_settings
 from twinrun.megatron_output import (
@@ -24,6 +24,7 @@ from twinrun.megatron_output import (
 
 FORMAT = "Megatron output"
 MARK = ITERATION
+HINTS = ("iteration ",)
 WHOLE_LINE = re.compile(r"number of nan iterations: +\d+ \|")
 
 # The closing evaluations say `on validation set` after the step, and use other batches than the curve.
@@ -112,7 +113,11 @@ class _Reader:
         self._example = ""
         self._parsed_singly = 0
         self._planned: float | None = None
-        self._ended = False
+        self._statements: list[Statement] = []
+
+    def _place(self) -> float:
+        """Between the last iteration line and the next."""
+        return len(self._columns["step"]) - 0.5
 
     def read(self, block: str) -> None:
         if self._ordinary is None:
@@ -170,7 +175,7 @@ class _Reader:
         if found := _VALIDATION.search(line):
             for name, value in _VALIDATION_VALUE.findall(line):
                 key = f"{field_name(name.strip())} validation{found[1] or ''}"
-                self._validation.add(key, float(found[2]), float(value))
+                self._validation.add(key, float(found[2]), float(value), self._place())
             return True
         starts = [each.start() for each in ITERATION.finditer(line)]
         if starts and before:
@@ -191,7 +196,10 @@ class _Reader:
             if self._previous:
                 self._changed |= dict.fromkeys(changed_settings(self._settings, arguments))
             self._settings |= arguments
-        self._ended = self._ended or bool(_ENDED.search(text))
+            if arguments:
+                self._statements.append(Statement(self._place(), settings=arguments))
+        if _ENDED.search(text):
+            self._statements.append(Statement(self._place(), ended=True))
         if NAN_ABORT.search(text):
             # On the grid, so that a later attempt which gets past this point replaces it.
             interval = self._interval()
@@ -210,8 +218,9 @@ class _Reader:
 
     def _record(self, line: Iteration, text: str) -> None:
         self._parsed_singly += 1
-        if planned := _PLANNED.search(text):
-            self._planned = float(planned[1]) or None
+        if (planned := _PLANNED.search(text)) and float(planned[1]) != self._planned:
+            self._planned, self._ordinary = float(planned[1]), None
+            self._statements.append(Statement(self._place(), planned_steps=self._planned))
         if len(self._field_names) < _MOST_FIELDS:
             self._field_names |= dict.fromkeys(line.fields)
         self._first_batch_size = self._first_batch_size or line.fields.get("global batch size")
@@ -254,7 +263,6 @@ class _Reader:
         if self._previous and line.step > self._previous.step:
             self._gap = line.step - self._previous.step
         self._previous = line
-        self._ended = False
 
     def _interval(self) -> int:
         declared = self._settings.get("log_interval", "")
@@ -287,8 +295,7 @@ class _Reader:
             metrics=list(self._field_names),
             sampling="single_step" if self._settings.get("log_interval") == "1" else "interval_mean",
             digits=7,
-            planned_steps=self._planned,
-            ended_on_purpose=self._ended,
+            statements=self._statements,
             settings=settings,
             warnings=warnings,
         )

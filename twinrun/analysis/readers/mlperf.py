@@ -11,6 +11,7 @@ from twinrun.analysis.run import Kind
 
 FORMAT = "MLPerf log"
 MARK = re.compile(r':::MLLOG [^\n]{0,200}"key": "(?:train_loss|eval_accuracy|tracked_stats)"')
+HINTS = (":::MLLOG",)
 WHOLE_LINE = re.compile(r"\}\}\s*$")
 
 _RECORD = re.compile(r":::MLLOG (\{.*)")

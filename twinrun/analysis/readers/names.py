@@ -1,7 +1,7 @@
 """What the frameworks' names mean: which is the training loss, the axis, or a guard."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 from twinrun.analysis.run import Sampling, kind_of
@@ -32,9 +32,12 @@ STEP_NAMES = (
     "training step",
     "it",
 )
+PLANNED_STEPS = ("max steps", "total steps", "max iters", "train iters")
+PHASES = ("phase", "split", "mode", "stage", "type", "event", "kind", "subset", "set", "prefix", "tag")
+"""The names of a column that tells training from evaluation."""
+HELD_OUT = r"val(?:id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|test(?:ing)?"
 COMPANIONS = {
     "tokens": (
-        "tokens",
         "consumed tokens",
         "tokens seen",
         "n tokens seen",
@@ -43,10 +46,9 @@ COMPANIONS = {
         "total tokens",
         "throughput total tokens",
         "train tokens",
+        "tokens",  # Last, since litgpt counts one device's under this name, beside `total_tokens`.
     ),
     "samples": ("samples", "consumed samples", "samples vs steps", "samples seen", "samples count"),
-    "grad_norm": ("grad norm", "train grad norm", "gradient norm", "grad norm grad norm", "gradnorm"),
-    "param_norm": ("param norm", "params norm", "parameter norm", "train param norm"),
     "step_seconds": (
         "step seconds",
         "iteration time",
@@ -55,7 +57,47 @@ COMPANIONS = {
     ),
 }
 _COMPANION_NAMES = {name for names in COMPANIONS.values() for name in names}
-_SIDE_LOSS = re.compile(r"\b(balanc\w+|aux\w*|z|mtp|indexer|router|max|min|vs|ppl|time|weight|coeff?)\b")
+_SIDE_LOSS = re.compile(r"\b(balanc\w+|aux\w*|z|mtp|indexer|router|max|min|vs|ppl|time|weight|coeff?|best)\b")
+_GUARDS = {
+    "grad_norm": re.compile(r"\bg(rad)?norm\b|(?=.*\bgrad(ient)?s?\b).*\bnorm\b"),
+    "param_norm": re.compile(
+        r"\b(p|param)norm\b|\b(param(eter)?|weight)s? (l2 )?norm\b|\bnorm param(eter)?s?\b"
+    ),
+}
+# A threshold, a statistic of the norm, or the norm of one part of the model.
+_NO_GUARD = re.compile(
+    rf"\b(max|min|std|var|ratio|vs|threshold|limit|time|layers?|blocks?|bias|\d+|{HELD_OUT})\b|^clip"
+)
+_BEFORE_CLIPPING = re.compile(r"\b(raw|unclipped|pre ?clip\w*|before clip\w*)\b")
+_PER_SECOND = r" (per )?(s|sec|second)\b"
+# The names that mean the same in every log. Within each, the first pattern that a log matches wins.
+_STEADY_NAMES = {
+    "validation loss": (
+        r"^(lm loss validation( lm loss validation)?"
+        r"|(val|valid|validation|eval) (lm )?loss|loss (val|valid|validation|eval))$",
+        r"^(?!.*\b(train|test)\b)",
+        r"^(?!.*\btrain\b)",
+    ),
+    "throughput": (
+        rf"^(?!.*\b(gpu|device)\b).*\btok(en)?s?{_PER_SECOND}",
+        rf"\btok(en)?s?{_PER_SECOND}|\b(tps|wps|tgs)\b",
+        r"^throughput( per gpu\b.*)?$",
+        rf"\bsamples{_PER_SECOND}",
+        r"\btflops?\b",
+    ),
+    "memory": (
+        r"(?=.*\b(peak|max)\b)(?=.*\balloc).*\bmem(ory)?\b",
+        r"(?=.*\b(peak|max)\b)(?=.*\bgib\b)(?=.*\bactive\b).*\bmem(ory)?\b",
+        r"(?=.*\b(peak|max)\b).*\bmem(ory)?\b",
+        r"^(?!.*\b(hd|cpu|free|count|total)\b).*\b(mem|memory|vram)\b",
+    ),
+}
+_ALSO_CALLED = {
+    "val loss": "validation loss",
+    "valid loss": "validation loss",
+    "eval loss": "validation loss",
+    "peak memory": "memory",
+}
 
 
 @lru_cache(maxsize=4096)
@@ -71,12 +113,50 @@ def find(names: Iterable[str], spellings: Sequence[str]) -> str | None:
 
 
 def is_companion(name: str) -> bool:
-    return plain(name) in _COMPANION_NAMES
+    return plain(name) in _COMPANION_NAMES or guard_of(name) is not None
+
+
+def is_count(name: str) -> bool:
+    return plain(name) in COMPANIONS["tokens"] + COMPANIONS["samples"]
+
+
+def is_side_loss(name: str) -> bool:
+    return bool(_SIDE_LOSS.search(plain(name)))
+
+
+@lru_cache(maxsize=4096)
+def guard_of(name: str) -> str | None:
+    """The guard that a name means under any prefix, as `learning/grad_norm` does."""
+    words = plain(name).replace("grad 2 0 norm total", "grad norm")  # Lightning's name.
+    if _NO_GUARD.search(words):
+        return None
+    return next((role for role, pattern in _GUARDS.items() if pattern.search(words)), None)
+
+
+def find_guards(names: Collection[str]) -> dict[str, str]:
+    """Each guard's name in a log. Several of equal standing, as of two networks, keep their own names."""
+
+    def standing(name: str) -> tuple[bool, bool, int]:
+        # Clipping hides how far a norm has moved.
+        words = plain(name)
+        return (
+            not _BEFORE_CLIPPING.search(words),
+            not re.search(r"\b(total|global)\b", words),
+            len(words.split()),
+        )
+
+    guards: dict[str, str] = {}
+    for role in _GUARDS:
+        found = sorted((name for name in names if guard_of(name) == role), key=standing)
+        best = [name for name in found if standing(name) == standing(found[0])]
+        guards |= {role: best[0]} if len(best) == 1 else {name: name for name in best}
+    return guards
 
 
 def is_wanted(name: str, metric: str | None) -> bool:
     """Whether a reader has to keep this series, when the user asked for `metric`."""
-    return is_companion(name) or bool(candidates([name], metric))
+    # The training loss shows where a run was restarted, whatever the metric.
+    return is_companion(name) or bool(candidates([name], metric) or candidates([name], None))
 
 
 def candidates(names: Sequence[str], metric: str | None) -> list[str]:
@@ -86,11 +166,25 @@ def candidates(names: Sequence[str], metric: str | None) -> list[str]:
             [name for name in names if name == metric]
             or [name for name in names if plain(name) == plain(metric)]
             or [name for name in names if {plain(name), plain(metric)} == {"loss", "lm loss"}]
+            or _under_steady_name(names, _ALSO_CALLED.get(plain(metric), plain(metric)))
         )
     for spellings in _TRAINING_LOSSES:
         if found := [name for name in names if plain(name) in spellings]:
             return found
-    return [name for name in names if kind_of(name) == "training_loss" and not _SIDE_LOSS.search(plain(name))]
+    return [name for name in names if kind_of(name) == "training_loss" and not is_side_loss(name)]
+
+
+def _under_steady_name(names: Sequence[str], steady: str) -> list[str]:
+    if steady in ("train loss", "training loss"):
+        return candidates(names, None)
+    if steady == "validation loss":
+        names = [name for name in names if kind_of(name) == "validation_loss" and not is_side_loss(name)]
+    else:
+        names = [name for name in names if not re.search(rf"\b({HELD_OUT}|vs)\b", plain(name))]
+    for pattern in _STEADY_NAMES.get(steady, ()):
+        if found := [name for name in names if re.search(pattern, plain(name))]:
+            return found
+    return []
 
 
 def choose_metric(names: Sequence[str], metric: str | None, label: str) -> str:

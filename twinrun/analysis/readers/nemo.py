@@ -11,6 +11,7 @@ from twinrun.megatron_output import strip_colours
 
 FORMAT = "NeMo output"
 MARK = re.compile(r"Training epoch \d+, iteration -?\d+/(?:(\d{1,15})|-\d+) \||, global_step=\d")
+HINTS = ("Training epoch", "global_step=")
 WHOLE_LINE = re.compile(r"global_step=[^\]]{1,2000}\]")
 
 _VALUE = r"(-?(?:\d++(?:\.\d*+)?(?:e[-+]\d++)?|nan|inf))"

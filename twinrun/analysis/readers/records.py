@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from twinrun.analysis.readers import cells, names
-from twinrun.analysis.readers.log import Axis, Log, Series, name_steps
+from twinrun.analysis.readers.log import RUN_LIMIT, Axis, Log, Series, name_steps
 from twinrun.analysis.run import Floats, kind_of
 from twinrun.errors import InputError
 
 Row = tuple[int, Sequence[str], Sequence[Any]]
 """A line number, for messages, with that line's names and cells. An empty cell is None or ''."""
 
-RUN_LIMIT = 1000
 _CELLS_A_BATCH = 10_000
 
 _AXES: dict[Axis, tuple[str, ...]] = {
@@ -137,7 +136,7 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     numbers = functools.partial(cells.numbers, label=label, decimal_comma=decimal_comma)
     steps = numbers(step_cells, step_lines, axis_column, counts=axis != "epoch")
     stepped = np.array(step_lines)
-    log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric))
+    log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric), any_order=True)
     for column in wanted:
         if column == axis_column:
             continue
@@ -153,7 +152,9 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
                 f"{axis_column!r} has none. Fill it in, or delete the row."
             )
         parsed = numbers(values, lines, column, counts=names.plain(column) in _COUNTS)
-        log.series[column] = Series(steps[place[has_step]], parsed[has_step])
+        log.series[column] = Series(
+            steps[place[has_step]], parsed[has_step], stepped[place[has_step]].astype(np.float64)
+        )
     if chosen in log.series:
         if _ends_in_a_total(log.series[chosen]):
             raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
@@ -181,8 +182,11 @@ def _judge_empty(log: Log, metric: str, empty_steps: Floats) -> None:
         log.warnings.append(f"{metric} is empty at {name_steps(empty_steps[~is_nan])}, left out.")
     if is_nan.any():
         at = np.searchsorted(np.maximum.accumulate(known.steps), empty_steps[is_nan])
+        assert known.places is not None
         log.series[metric] = Series(
-            np.insert(known.steps, at, empty_steps[is_nan]), np.insert(known.values, at, np.nan)
+            np.insert(known.steps, at, empty_steps[is_nan]),
+            np.insert(known.values, at, np.nan),
+            np.insert(known.places, at, known.places[at - 1]),
         )
         log.warnings.append(
             f"{metric} is empty at {name_steps(empty_steps[is_nan])}, which is how many tools write NaN. "

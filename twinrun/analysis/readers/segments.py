@@ -10,6 +10,7 @@ import numpy as np
 
 from twinrun.analysis.readers.curve import (
     RESTART,
+    abandoned_warning,
     last_records,
     replay_warnings,
     replayed_non_finite,
@@ -102,7 +103,9 @@ def _join(segments: list[Run]) -> Run:
     records = Series(
         *(np.concatenate([getattr(run, part) for run in segments]) for part in ("steps", "values"))
     )
-    latest = last_records(records.steps)
+    latest = np.arange(records.steps.size)[last_records(records.steps)]
+    abandoned = records.steps[records.steps > last.steps[-1]]
+    latest = latest[records.steps[latest] <= last.steps[-1]]
 
     def joined(parts: list[Floats | None]) -> Floats | None:
         if all(part is None for part in parts):
@@ -114,6 +117,8 @@ def _join(segments: list[Run]) -> Run:
         return np.concatenate(filled)[latest]
 
     warnings = [f"{RESTART} stitched from {', '.join(map(_span, segments))}.", *replay_warnings(records)]
+    if abandoned.size:
+        warnings.append(abandoned_warning(abandoned, last.steps[-1]))
     reached = first
     for run in segments[1:]:
         if run.steps[0] - reached.steps[-1] > max(usual_gap(run.steps), usual_gap(reached.steps)):
@@ -141,12 +146,15 @@ def _join(segments: list[Run]) -> Run:
         samples=axes["samples"],
         guards={name: values for name, values in guards.items() if values is not None},
         step_seconds=joined([run.step_seconds for run in segments]),
-        planned_steps=last.planned_steps or first.planned_steps,
-        ended_on_purpose=reached.ended_on_purpose,
+        planned_steps=last.planned_steps or first.planned_steps or float(abandoned.max(initial=0)) or None,
+        ended_on_purpose=last.ended_on_purpose,
         resolution=max((run.resolution for run in segments if run.resolution), default=None),
         replayed_non_finite=tuple(
             sorted(
-                {*replayed_non_finite(records), *(at for run in segments for at in run.replayed_non_finite)}
+                {
+                    *replayed_non_finite(records, last.steps[-1]),
+                    *(at for run in segments for at in run.replayed_non_finite),
+                }
             )
         ),
         sampling=first.sampling or last.sampling,

@@ -6,17 +6,21 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from twinrun.analysis.readers.log import Log, Recorder, Series
+from twinrun.analysis.readers import line_layout, names
+from twinrun.analysis.readers.log import Log, Recorder, Series, Statement
 from twinrun.megatron_output import strip_colours
 
 FORMAT = "torchtitan output"
 _GAP = r"(?: |\x1b\[[0-9;]*+m)++"
 _NUMBER = r" *+(-?(?:\d++\.\d++|nan|inf))(?![\w.])"
 MARK = re.compile(rf"step: *+(\d{{1,15}}){_GAP}loss:{_NUMBER}(?:{_GAP}grad_norm:{_NUMBER})?{_GAP}memory:")
+HINTS = ("memory:",)
 WHOLE_LINE = MARK
 
 _TRAINING = re.compile(MARK.pattern.replace("step:", "step:(?<!validate step:)", 1))
 _VALIDATION = re.compile(f"validate {MARK.pattern}")
+_COMPLETED = "Training completed"
+_LONGEST_LINE = 5000
 _START_UP = {
     "Trainer is initialized": {
         "local_batch_size": r"local batch size (\d+)",
@@ -33,22 +37,35 @@ _START_UP = {
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
     steps, losses, norms = array("d"), array("d"), array("d")
-    validation = Recorder()
+    others = Recorder()
     settings: dict[str, str] = {}
-    completed = False
+    statements = []
+    printed: list[str] = []
     for block in blocks:
-        if not steps:
-            settings |= _settings(block)
         parts = _TRAINING.split(block)
-        completed = "Training completed" in parts[-1] or (completed and len(parts) == 1)
+        around, first = parts[::4], len(steps)
+        if len(around) > 1 and not printed:
+            printed = list(_rest_of_line(around[1]))
+        for name in names.candidates(printed, metric) if metric else ():
+            for index, text in enumerate(around[1:]):
+                if (value := _rest_of_line(text).get(name)) is not None:
+                    others.add(name, float(parts[1 + 4 * index]), value, first + index)
+        for index, text in enumerate(around) if _is_of_interest("".join(around)) else ():
+            if _is_of_interest(text):
+                place = first + index - 0.5
+                stated = _settings(text)
+                settings |= stated
+                planned, ended = float(stated.get("steps", 0)), _COMPLETED in text
+                if stated or ended:
+                    statements.append(Statement(place, planned, ended, stated))
+                for step, loss, _ in _VALIDATION.findall(text):
+                    others.add("validation loss", float(step), float(loss), place)
         steps.frombytes(np.array(parts[1::4], dtype=np.float64).tobytes())
         losses.frombytes(np.array(parts[2::4], dtype=np.float64).tobytes())
         norms.frombytes(np.array([norm or "0" for norm in parts[3::4]], dtype=np.float64).tobytes())
-        for step, loss, _ in _VALIDATION.findall("".join(parts[::4])):
-            validation.add("validation loss", float(step), float(loss))
 
     axis = np.frombuffer(steps)
-    series = {"loss": Series(axis, np.frombuffer(losses)), **validation.series()}
+    series = {"loss": Series(axis, np.frombuffer(losses)), **others.series()}
     if np.frombuffer(norms).any():
         series["grad_norm"] = Series(axis, np.frombuffer(norms))
     batch = float(settings.get("global_batch_size", 0))
@@ -63,9 +80,18 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
         beside=beside,
         sampling="single_step",
         settings=settings,
-        planned_steps=float(settings.get("steps", 0)) or None,
-        ended_on_purpose=completed,
+        metrics=printed,
+        statements=statements,
     )
+
+
+def _rest_of_line(text: str) -> dict[str, float]:
+    """The numbers from `memory:` on, where MARK ends."""
+    return line_layout.fields_of("memory:" + strip_colours(text[:_LONGEST_LINE].partition("\n")[0]))
+
+
+def _is_of_interest(text: str) -> bool:
+    return any(marker in text for marker in ("validate ", _COMPLETED, *_START_UP))
 
 
 def _settings(block: str) -> dict[str, str]:
