@@ -58,7 +58,6 @@ def test_longer_interval_gives_means(tmp_path):
     [
         megatron_line(3, None),
         megatron_line(3, None, grad_norm=math.nan),
-        megatron_line(3, 4.0, grad_norm=math.nan),
         megatron_line(3, math.inf),
         megatron_line(3, None, scale=512, skipped=1, nans=1),
         ABORT,

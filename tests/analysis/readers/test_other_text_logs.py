@@ -43,7 +43,6 @@ def test_torchtitan_wrong_pipeline_stage(tmp_path, placeholder):
 def test_torchtitan_nan_and_cut_off_line(tmp_path):
     start = titan_line(1, 8.0)
     assert np.isnan(read(write(tmp_path, start + titan_line(2, math.nan)))[0].values[-1])
-    assert np.isnan(read(write(tmp_path, start + titan_line(2, 7.0, grad_norm=math.nan)))[0].values[-1])
     [cut] = read(write(tmp_path, start + titan_line(2, 7.12345).partition("345")[0]))
     assert cut.steps.tolist() == [1] and warned(cut, "cut off")
 

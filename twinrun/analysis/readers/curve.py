@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrun.analysis.readers import mlperf, names, torchtitan
+from twinrun.analysis.readers import mlperf, names, non_finite, torchtitan
 from twinrun.analysis.readers.log import Log, Series, name_steps
 from twinrun.analysis.rounding import resolution_of
 from twinrun.analysis.run import Floats, Run, Sampling, kind_of
@@ -33,7 +33,11 @@ def build_run(log: Log, metric: str | None) -> Run:
     if names.is_torchtitan_loss(chosen) or (log.format == torchtitan.FORMAT and kind != "other"):
         records = _from_last_stage(records, name)
 
-    warnings = [*log.warnings, *replay_warnings(records)]
+    found = _companions(log, chosen)
+    warnings = list(log.warnings)
+    if kind == "training_loss":
+        records = non_finite.with_zeros_as_nan(log, records, found.get("grad_norm"), warnings)
+    warnings += replay_warnings(records)
     if log.one_of > 1:
         warnings.append(f"It is one of {log.one_of} runs in its file, in which the step starts again.")
     latest = last_records(records.steps)
@@ -50,10 +54,16 @@ def build_run(log: Log, metric: str | None) -> Run:
             f"The last attempt ends at step {records.steps[-1]:.15g}, "
             f"so an earlier attempt supplies {name_steps(steps[steps > records.steps[-1]])}."
         )
-    found = _companions(log, chosen)
     beside = {role: _at(steps, series) for role, series in (found | log.beside).items()}
-    if kind == "training_loss" and "grad_norm" in found:
-        values = _with_nan_gradients(steps, values, found["grad_norm"], warnings)
+    broken_from, replayed = None, list(replayed_non_finite(records, steps[-1]))
+    if log.finite_losses and (hidden := np.isnan(values) & np.isin(steps, list(log.finite_losses))).any():
+        values = values.copy()
+        values[hidden] = [log.finite_losses[step] for step in steps[hidden].tolist()]
+        broken_from = float(steps[hidden][0])
+        warnings.append(f"The grad norm is not finite at {name_steps(steps[hidden])}, without loss scaling.")
+    elif kind == "training_loss" and "grad_norm" in found and np.isfinite(values).all():
+        broken_from, earlier = non_finite.broken_gradients(steps, found["grad_norm"], warnings)
+        replayed = replayed or earlier
 
     axes = {log.axis: steps} | {
         role: beside[role] for role in ("tokens", "samples") if _is_axis(role, beside.get(role), warnings)
@@ -79,7 +89,8 @@ def build_run(log: Log, metric: str | None) -> Run:
         planned_steps=log.planned_steps or _planned_steps(log) or furthest,
         ended_on_purpose=log.ended_on_purpose or _ends_at_exit_interval(log.settings, steps),
         resolution=resolution_of(values, None if kind == "other" else log.digits),
-        replayed_non_finite=replayed_non_finite(records, steps[-1]),
+        replayed_non_finite=tuple(replayed),
+        non_finite_gradient=broken_from,
     )
 
 
@@ -198,19 +209,6 @@ def _guards(beside: Mapping[str, Floats]) -> dict[str, Floats]:
         if measured.any():
             guards[printable(role)] = norms if measured.all() else np.where(measured, norms, np.nan)
     return guards
-
-
-def _with_nan_gradients(steps: Floats, values: Floats, grad_norm: Series, warnings: list[str]) -> Floats:
-    """A run that ends on a NaN gradient diverged, though no loss was logged after it."""
-    broken = ~np.isfinite(grad_norm.values)
-    if not broken.any() or not np.isfinite(values).all():
-        return values
-    ends_broken = broken[-1] and not broken.all() and grad_norm.steps[-1] >= steps[-1]
-    warnings.append(
-        f"The grad norm is not finite at {name_steps(grad_norm.steps[broken])}"
-        + (", where the run ends, so its last value counts as NaN." if ends_broken else "; the loss is.")
-    )
-    return np.append(values[:-1], np.nan) if ends_broken else values
 
 
 def _is_axis(role: str, counts: Floats | None, warnings: list[str]) -> bool:

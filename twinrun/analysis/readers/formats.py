@@ -8,6 +8,7 @@ from twinrun.analysis.readers import (
     events,
     json_files,
     megatron,
+    mlflow,
     printed,
     run_folder,
     table,
@@ -23,7 +24,7 @@ from twinrun.store import RunFolder
 
 FORMATS = (
     "twinrun reads: the standard output of Megatron, torchtitan and NeMo; Megatron's golden-value JSON; "
-    "TensorBoard event files and folders; Hugging Face trainer_state.json; MLPerf logs; "
+    "TensorBoard event files and folders; Hugging Face trainer_state.json; MLPerf and MLflow logs; "
     "CSV (also W&B, TensorBoard and Lightning exports) and JSONL with `step` and `loss` columns; "
     "printed lines with a step and a loss (describe others with --pattern); "
     "any of these gzipped; its own run folders; and wandb://ENTITY/PROJECT/RUN."
@@ -59,7 +60,9 @@ def _with_dumps_shared(logs: list[Log]) -> list[Log]:
 
 
 def _has_lines(log: Log) -> bool:
-    return bool(log.metrics) or any(series.steps.size for series in log.series.values())
+    return bool(log.metrics) or any(
+        series.steps.size for name, series in log.series.items() if name != megatron.PEAK_MEMORY
+    )
 
 
 def _read_chosen(source: str, metric: str | None, pattern: str | None) -> list[Log]:
@@ -130,6 +133,10 @@ def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
     if RunFolder(folder).exists():
         return [run_folder.read(RunFolder(folder))]
     found = events.find(folder)
+    if not found and (paths := mlflow.find(folder)):
+        log = mlflow.read([LogFile(path) for path in paths], metric)
+        log.name, log.source = name, str(folder.resolve()).removesuffix("/metrics")
+        return [log]
     logs, without_scalars = [], []
     for place, paths in found.items():
         log = events.read([LogFile(path) for path in paths], metric)
@@ -191,8 +198,10 @@ def _read_structured(file: LogFile, start: str, metric: str | None, column: str 
     """None for a file that is neither JSON nor a table."""
     if json_files.recognises(start):
         return json_files.read(file, start, metric)
+    if mlflow.recognises(start):
+        return [mlflow.read([file], metric)]
     if layout := table.find_layout(start):
-        return table.read(file, layout, metric)
+        return table.read(file, layout, metric, column)
     return None
 
 

@@ -5,7 +5,24 @@ from typing import Any
 from twinrun.analysis.readers import records
 from twinrun.analysis.readers.log import Log
 
+_PROGRESS = ("global_step/max_steps", "iteration")
+"""Where ms-swift writes `30/1000`."""
 _SETTINGS = ("train_batch_size", "max_steps", "num_train_epochs", "logging_steps")
+
+
+def as_row(line: int, record: dict[str, Any]) -> records.Row:
+    """A record of Trainer's, or of a framework on top of it, such as ms-swift."""
+    if "train_runtime" in record:
+        # In the closing summary this is the mean of the whole run, and no point of its curve.
+        record = {name: value for name, value in record.items() if name != "train_loss"}
+    for key in _PROGRESS:
+        if isinstance(record.get(key), str) and "/" in record[key]:
+            step, _, planned = record[key].partition("/")
+            record = {name: value for name, value in record.items() if name != key} | {
+                "global_step": step,
+                "max_steps": planned,
+            }
+    return records.as_row(line, record)
 
 
 def recognises(document: Any) -> bool:

@@ -13,11 +13,13 @@ from twinrun.errors import InputError
 
 # A log's first line may begin with a bracket too: `[rank0]: ...`.
 _OPENING = re.compile(r'\s*+(\[\s*+)?(\{\s*+"|\[\s*+\d)')
-_SECOND_RECORD = re.compile(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{")
+# People put a label above the records that they paste, and between two runs.
+_LABEL = r"[^\n{}\[\]\"]{0,200}+"
+_SECOND_RECORD = re.compile(rf'(?:\s*+{_LABEL}\n){{0,5}}\s*+\{{ *"[^\n]*\}}[ \t]*+\n\s*+\{{')
 
 
 def recognises(start: str) -> bool:
-    return bool(_OPENING.match(start))
+    return bool(_OPENING.match(start) or _SECOND_RECORD.match(start))
 
 
 def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
@@ -35,9 +37,9 @@ def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
         return [golden.read(document, label)]
     rows = _as_rows(document)
     if not any(records.find_axis(row) for row in rows):
-        return []
+        return golden.read_plain(document, metric, label)
     return records.read(
-        itertools.starmap(records.as_row, enumerate(rows, 1)), metric, label=label, format="JSON records"
+        itertools.starmap(hugging_face.as_row, enumerate(rows, 1)), metric, label=label, format="JSON records"
     )
 
 
@@ -52,13 +54,17 @@ def _as_rows(document: Any) -> list[dict[str, Any]]:
     return _as_rows(*columns.values()) if len(columns) == 1 else [flatten(document)]
 
 
+def _is_label(line: str) -> bool:
+    return bool(re.fullmatch(_LABEL, line)) and not re.search(r"\d\.\d|\0", line)
+
+
 def _lines(file: LogFile) -> Iterator[records.Row]:
     number = 0
     damaged: InputError | None = None
     for block in file.blocks():
         for line in block.removesuffix("\n").split("\n"):
             number += 1
-            if not line.strip():
+            if not line.strip() or (line[0] != "{" and _is_label(line)):
                 continue
             if damaged:
                 raise damaged
@@ -67,7 +73,7 @@ def _lines(file: LogFile) -> Iterator[records.Row]:
             except (ValueError, RecursionError):
                 row = None
             if isinstance(row, dict):
-                yield records.as_row(number, flatten(row))
+                yield hugging_face.as_row(number, flatten(row))
             else:
                 damaged = InputError(f"{file.path}, line {number} is no JSON object. Repair or delete it.")
                 if line.rstrip().endswith("}") and block.endswith("\n"):

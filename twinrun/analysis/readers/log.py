@@ -11,6 +11,7 @@ from twinrun.analysis.run import Floats, Kind, Sampling
 
 Axis = Literal["step", "samples", "tokens", "epoch"]
 RUN_LIMIT = 1000
+UNNAMED = "The file does not name its metric, so it is taken for the training loss."
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Log:
     """How many runs were written to its file one after another."""
     default_metric: str | None = None
     """What to read in place of the training loss, in a log that prints none."""
+    finite_losses: dict[float, float] = field(default_factory=dict)
+    """By step, the printed losses that `series` holds as NaN because their grad norm broke the run."""
     matched: str = ""
     """One of the lines that were read, where the format is not a framework's own."""
     settings: dict[str, str] = field(default_factory=dict)

@@ -32,6 +32,8 @@ _VALIDATION = re.compile(r"valid(?:ation)?(-\S{1,80})? (?:loss|results) at itera
 _VALIDATION_VALUE = re.compile(r"\| ([^|]{1,120}) value: (nan|inf|\d+\.\d+E[-+]\d+) (?=\|)", re.IGNORECASE)
 # Megatron also exits on a signal and at a time limit, which say nothing of how long the run was to be.
 _ENDED = re.compile(r"\[(?:exiting program at iteration \d+|after training is done)\] datetime")
+_MEMORY = re.compile(r"\(after (\d{1,15}) iterations\) memory \(MB\) \|[^|]*\| max allocated: (\d+\.?\d*) ")
+PEAK_MEMORY = "max allocated memory (MB)"
 _PLANNED = re.compile(r"/ *(\d{1,15}) \|")
 # Each pattern follows a substring of it, which is much quicker to look for.
 _OF_INTEREST = (
@@ -40,6 +42,7 @@ _OF_INTEREST = (
     ("arguments --", re.compile("arguments --")),
     ("found ", NAN_ABORT),
     ("] datetime", _ENDED),
+    ("memory (MB)", _MEMORY),
 )
 _BESIDE = {
     "consumed samples": "samples",
@@ -100,7 +103,7 @@ class _Reader:
         self._metric = metric
         self._target = LOSS if metric and kind_of(metric) == "validation_loss" else None
         self._columns = {"step": array("d"), "value": array("d")}
-        self._validation = Recorder()
+        self._on_other_lines = Recorder()
         self._field_names: dict[str, None] = {}
         self._settings: dict[str, str] = {}
         self._in_dump = False
@@ -113,7 +116,9 @@ class _Reader:
         self._example = ""
         self._parsed_singly = 0
         self._planned: float | None = None
+        self._peaks: dict[float, float] = {}
         self._statements: list[Statement] = []
+        self._finite_losses: dict[float, float] = {}
 
     def _place(self) -> float:
         """Between the last iteration line and the next."""
@@ -175,8 +180,12 @@ class _Reader:
         if found := _VALIDATION.search(line):
             for name, value in _VALIDATION_VALUE.findall(line):
                 key = f"{field_name(name.strip())} validation{found[1] or ''}"
-                self._validation.add(key, float(found[2]), float(value), self._place())
+                self._on_other_lines.add(key, float(found[2]), float(value), self._place())
             return True
+        if found := _MEMORY.search(line):
+            step = float(found[1])
+            self._peaks[step] = max(float(found[2]), self._peaks.get(step, 0))  # Of the ranks that report.
+            self._on_other_lines.add(PEAK_MEMORY, step, self._peaks[step], self._place())
         starts = [each.start() for each in ITERATION.finditer(line)]
         if starts and before:
             self._read_others(before)
@@ -243,6 +252,11 @@ class _Reader:
                 "The loss is missing at {}, which the loss scaler skipped. Check for a NaN.", line.step
             )
             value = None
+        printed = line.fields.get(self._target or LOSS, math.nan)
+        if value is not None and math.isnan(value):
+            self._finite_losses.pop(line.step, None)
+            if math.isfinite(printed) and not line.fields.get("number of nan iterations"):
+                self._finite_losses[line.step] = printed
         if value is None or (self._target is None and not math.isnan(value)):
             return
         beside = {role: number for role, number in line.metrics().items() if role in _BESIDE.values()}
@@ -290,12 +304,13 @@ class _Reader:
         target = self._target or LOSS
         return Log(
             format=FORMAT,
-            series={target: Series(steps, values), **self._validation.series()},
+            series={target: Series(steps, values), **self._on_other_lines.series()},
             beside=series,
             metrics=list(self._field_names),
             sampling="single_step" if self._settings.get("log_interval") == "1" else "interval_mean",
             digits=7,
             statements=self._statements,
+            finite_losses=self._finite_losses,
             settings=settings,
             warnings=warnings,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from twinrun.analysis.readers import cells, names
 from twinrun.analysis.readers.log import Axis, Log, Recorder
-from twinrun.analysis.run import Kind
+from twinrun.analysis.run import Kind, kind_of
 
 FORMAT = "MLPerf log"
 MARK = re.compile(r':::MLLOG [^\n]{0,200}"key": "(?:train_loss|eval_accuracy|tracked_stats)"')
@@ -21,7 +21,8 @@ _AXES: dict[str, Axis] = {
     "step_num": "step",
     "epoch_num": "epoch",
 }
-# These benchmarks report their validation loss under the key `eval_accuracy`.
+# These benchmarks report their validation loss under this key.
+_SCORE = "eval_accuracy"
 _SCORED_BY_LOSS = re.compile(r"llama|gpt|deepseek|llm|moe|flux", re.IGNORECASE)
 
 
@@ -47,11 +48,12 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
                     recorder.add(name, float(metadata[place]), float(number))
 
     series = recorder.series()
+    scored_by_loss = bool(_SCORED_BY_LOSS.search(settings.get("submission_benchmark", "")))
+    if scored_by_loss and metric and kind_of(metric) == "validation_loss" and _SCORE in series:
+        series[metric], axis_keys[metric] = series.pop(_SCORE), axis_keys[_SCORE]
     chosen = next(iter(names.candidates(list(series), metric)), None)
     place = axis_keys[chosen] if chosen else "samples_count"
-    kinds: dict[str, Kind] = {}
-    if _SCORED_BY_LOSS.search(settings.get("submission_benchmark", "")):
-        kinds["eval_accuracy"] = "validation_loss"
+    kinds: dict[str, Kind] = {_SCORE: "validation_loss"} if scored_by_loss else {}
     return Log(
         format=FORMAT,
         series={name: each for name, each in series.items() if axis_keys[name] == place},

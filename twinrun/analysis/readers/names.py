@@ -58,6 +58,10 @@ COMPANIONS = {
 }
 _COMPANION_NAMES = {name for names in COMPANIONS.values() for name in names}
 _SIDE_LOSS = re.compile(r"\b(balanc\w+|aux\w*|z|mtp|indexer|router|max|min|vs|ppl|time|weight|coeff?|best)\b")
+_OTHER_METRIC = re.compile(
+    rf"^(lr|learning rate|train|training|{HELD_OUT})$|"
+    r"\b(acc|accuracy|ppl|perplexity|bpb|f1|auc|score|reward|time|ms|seconds|mfu|tflops|throughput|mem|memory)\b"
+)
 _GUARDS = {
     "grad_norm": re.compile(r"\bg(rad)?norm\b|(?=.*\bgrad(ient)?s?\b).*\bnorm\b"),
     "param_norm": re.compile(
@@ -118,6 +122,11 @@ def is_companion(name: str) -> bool:
 
 def is_count(name: str) -> bool:
     return plain(name) in COMPANIONS["tokens"] + COMPANIONS["samples"]
+
+
+def is_other_metric(name: str) -> bool:
+    """Whether the name is of something that is logged beside a loss, and so is not the name of a run."""
+    return bool(_OTHER_METRIC.search(plain(name)))
 
 
 def is_side_loss(name: str) -> bool:

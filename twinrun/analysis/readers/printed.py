@@ -1,5 +1,6 @@
 """Lines that any training loop prints, with a step and a loss: which of them are which curve."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -26,6 +27,7 @@ FORMAT = "printed lines"
 _ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0}
 _SHOWN = 200
+_JSON = re.compile(r'[\[{ ]*"')
 
 
 def read(file: LogFile, metric: str | None, *, plainly_only: bool = False) -> list[Log]:
@@ -36,7 +38,7 @@ def read(file: LogFile, metric: str | None, *, plainly_only: bool = False) -> li
             collector.read(block)
         log = _log([lines for lines in collector.kinds.values() if len(lines)], metric, plainly_only)
     except InputError as error:
-        if str(error).startswith(str(file.path)):
+        if str(error).startswith(str(file.path)):  # The file's own limits, which no pattern lifts.
             raise
         raise InputError(f"{file.path}: {scrub(str(error))}. {_ADVICE}") from None
     if log is None:
@@ -55,9 +57,7 @@ def _log(kinds: list[Lines], metric: str | None, plainly_only: bool) -> Log | No
     if not leading:
         return None
     main = max(leading, key=len)
-    if plainly_only and (
-        main.example.startswith(('{"', '"', "[{")) or not (_has_step(main) or _is_dict(main))
-    ):
+    if plainly_only and (_JSON.match(main.example) or not (_has_step(main) or _is_dict(main))):
         return None
     clock = _clock(log, leading, kinds)
     for lines in kinds:
@@ -277,7 +277,7 @@ def _add_companion(log: Log, name: str, holders: Sequence[Lines], series: Series
     """Short names that mean a guard or the step time only on a step's line."""
     plain = names.plain(name)
     if plain in GRAD_NORMS and not any(map(names.guard_of, log.metrics)):
-        log.beside["grad_norm"] = series
+        log.series["grad_norm"] = series
     elif plain in STEP_TIMES:
         units = {
             "ms" if plain.endswith(" ms") else each.unit

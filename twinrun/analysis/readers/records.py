@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from twinrun.analysis.readers import cells, names
-from twinrun.analysis.readers.log import RUN_LIMIT, Axis, Log, Series, name_steps
+from twinrun.analysis.readers import cells, epochs, names
+from twinrun.analysis.readers.log import RUN_LIMIT, Axis, Log, Series, Statement, name_steps
 from twinrun.analysis.run import Floats, kind_of
 from twinrun.errors import InputError
 
@@ -23,7 +25,9 @@ _AXES: dict[Axis, tuple[str, ...]] = {
     "samples": names.COMPANIONS["samples"],
     "epoch": ("epoch",),
 }
-_RUN_NAMES = ("arm", "run", "run id", "run name", "name", "replicate", "seed")
+RUN_NAMES = ("arm", "run", "run id", "run name", "name", "replicate", "seed")
+_SUMMARY = re.compile(r"(.* )?((grand|sub) ?)?totals?|sum|mean|average|avg|median|std|stdev")
+_HELD_OUT = re.compile(rf"({names.HELD_OUT}|dev)( \w+)?")
 _COUNTS = (*_AXES["tokens"], *_AXES["samples"])
 
 
@@ -39,6 +43,29 @@ def find_axis(columns: Iterable[str]) -> tuple[Axis, str] | None:
 
 def as_row(line: int, record: Mapping[str, Any]) -> Row:
     return line, tuple(record), tuple(record.values())
+
+
+def _with_phases_in_names(rows: Iterable[Row]) -> Iterator[Row]:
+    """The `loss` of a row with `phase: val` becomes `val loss`, and so is no point of the training curve."""
+    for columns, alike in itertools.groupby(rows, key=lambda row: row[1]):
+        marks = [
+            at for at, name in enumerate(columns) if names.plain(name).rpartition(" ")[2] in names.PHASES
+        ]
+        if not marks:
+            yield from alike
+            continue
+        for line, _, values in alike:
+            said = (names.plain(str(values[at])) for at in marks)
+            phase = next((each for each in said if _HELD_OUT.fullmatch(each)), None)
+            yield line, columns if phase is None else _under_phase(tuple(columns), phase), values
+
+
+@functools.lru_cache(maxsize=256)
+def _under_phase(columns: tuple[str, ...], phase: str) -> tuple[str, ...]:
+    def keeps_its_name(name: str) -> bool:
+        return bool(find_axis([name])) or names.plain(name) in RUN_NAMES or kind_of(name) == "validation_loss"
+
+    return tuple(name if keeps_its_name(name) else f"{phase} {name}" for name in columns)
 
 
 class _Rows:
@@ -76,7 +103,11 @@ class _Rows:
 
 @functools.lru_cache(maxsize=4096)
 def _is_kept(name: str, metric: str | None) -> bool:
-    return names.is_wanted(name, metric) or find_axis([name]) is not None
+    return (
+        names.is_wanted(name, metric)
+        or find_axis([name]) is not None
+        or names.plain(name) in names.PLANNED_STEPS
+    )
 
 
 def read(
@@ -85,8 +116,8 @@ def read(
     """One log for each run that the rows name."""
     run_columns: dict[str, None] = {}
     runs: dict[str, _Rows] = {}
-    for columns, alike in itertools.groupby(rows, key=lambda row: row[1]):
-        naming = [at for at, name in enumerate(columns) if split_runs and names.plain(name) in _RUN_NAMES]
+    for columns, alike in itertools.groupby(_with_phases_in_names(rows), key=lambda row: row[1]):
+        naming = [at for at, name in enumerate(columns) if split_runs and names.plain(name) in RUN_NAMES]
         run_columns |= dict.fromkeys(columns[at] for at in naming)
         while batch := list(itertools.islice(alike, _CELLS_A_BATCH // (len(columns) + 1) + 1)):
             by_run = {} if naming else {"": batch}
@@ -101,6 +132,7 @@ def read(
                 )
     if not runs:
         raise InputError(f"{label} has no rows of data.")
+    summaries = _without_summaries(runs, label)
     logs = [_log(run, key, metric, label, format) for key, run in runs.items() if key or len(runs) == 1]
     if "" in runs and len(runs) > 1 and (unnamed := _first_metric_line(runs[""])):
         raise InputError(
@@ -108,7 +140,25 @@ def read(
         )
     for log in logs:
         log.metrics = [name for name in log.metrics if name not in run_columns]
+    logs[0].warnings += summaries
     return logs
+
+
+def _without_summaries(runs: dict[str, _Rows], label: str) -> list[str]:
+    """Remove the rows that a spreadsheet adds below the runs, and give a warning for each."""
+    warnings = []
+    for key in [key for key in runs if _SUMMARY.fullmatch(names.plain(key))]:
+        lines = sorted({line for lines, _ in runs[key].columns.values() for line in lines})
+        if len(runs) == 1 or (len(lines) > 1 and not _SUMMARY.fullmatch(names.plain(key).partition(" ")[0])):
+            continue
+        if len(lines) > 1:
+            raise InputError(
+                f"{label}, line {lines[0]}: the rows of {key!r} look like a summary of the runs. "
+                "Delete them or, if they are a run, rename it."
+            )
+        del runs[key]
+        warnings += [f"Line {line} is left out: {key!r} is a summary, and no run." for line in lines]
+    return warnings
 
 
 def _first_metric_line(run: _Rows) -> int | None:
@@ -137,10 +187,28 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     steps = numbers(step_cells, step_lines, axis_column, counts=axis != "epoch")
     stepped = np.array(step_lines)
     log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric), any_order=True)
+    if axis == "step" and (length := _epoch_length(run, stepped, steps)):
+        steps = epochs.count_on(steps, *length)
+        log.warnings.append(epochs.COUNTED_ON)
+    log.metrics += [
+        column for column in run.columns if names.plain(column) == "epoch" and column != axis_column
+    ]
+    if plans := run.columns.get(names.find(run.columns, names.PLANNED_STEPS) or ""):
+        log.statements = _plans(*plans)
+    # The training loss shows where a run was restarted, whatever the metric.
+    training = (
+        [
+            column
+            for column in names.candidates(wanted, None)
+            if all(map(cells.is_plain_number, run.columns[column][1]))
+        ]
+        if metric
+        else []
+    )
     for column in wanted:
         if column == axis_column:
             continue
-        if column != chosen and kind_of(column) != "other":
+        if column not in (chosen, *training) and kind_of(column) != "other":
             log.metrics.append(column)
             continue
         lines, values = run.columns[column]
@@ -162,10 +230,31 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     return log
 
 
+def _epoch_length(run: _Rows, stepped: NDArray[np.intp], steps: Floats) -> tuple[Floats, float] | None:
+    """Each step's epoch and the steps in one, if the step starts again with each."""
+    lines, values = run.columns.get(names.find(run.columns, ("epoch",)) or "", ([], []))
+    if (steps[1:] >= steps[:-1]).all() or not values or not all(map(cells.is_plain_number, values)):
+        return None
+    numbers = np.array(list(map(float, values)))[(np.searchsorted(lines, stepped, "right") - 1).clip(min=0)]
+    length = epochs.length(steps, numbers) if np.isfinite(numbers).all() else None
+    return (numbers, length) if length else None
+
+
+def _plans(lines: Sequence[int], plans: Sequence[Any]) -> list[Statement]:
+    changes = (
+        next(alike) for _, alike in itertools.groupby(zip(lines, plans, strict=True), lambda each: each[1])
+    )
+    return [
+        Statement(line, float(plan))
+        for line, plan in changes
+        if str(plan).isdecimal() and len(str(plan)) < 16
+    ]
+
+
 def _ends_in_a_total(series: Series) -> bool:
     with np.errstate(all="ignore"):
         sums = [np.isclose(each[:-1].sum(), each[-1], rtol=1e-4) for each in (series.steps, series.values)]
-    return series.steps.size > 2 and all(sums)
+    return series.steps.size > 2 and all(sums) and series.values[-1] != 0
 
 
 def _judge_empty(log: Log, metric: str, empty_steps: Floats) -> None:

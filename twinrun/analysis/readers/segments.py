@@ -147,6 +147,7 @@ def _join(segments: list[Run]) -> Run:
         guards={name: values for name, values in guards.items() if values is not None},
         step_seconds=joined([run.step_seconds for run in segments]),
         planned_steps=last.planned_steps or first.planned_steps or float(abandoned.max(initial=0)) or None,
+        non_finite_gradient=last.non_finite_gradient,
         ended_on_purpose=last.ended_on_purpose,
         resolution=max((run.resolution for run in segments if run.resolution), default=None),
         replayed_non_finite=tuple(
@@ -154,6 +155,11 @@ def _join(segments: list[Run]) -> Run:
                 {
                     *replayed_non_finite(records, last.steps[-1]),
                     *(at for run in segments for at in run.replayed_non_finite),
+                    *(
+                        run.non_finite_gradient
+                        for run in segments[:-1]
+                        if run.non_finite_gradient is not None
+                    ),
                 }
             )
         ),

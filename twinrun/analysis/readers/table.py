@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from twinrun.analysis.readers import cells, names, records
+from twinrun.analysis.readers import cells, columns, names, records
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
-from twinrun.analysis.readers.log import Log
+from twinrun.analysis.readers.log import UNNAMED, Log
 from twinrun.errors import InputError
 
 _DELIMITERS = (",", "\t", ";", "|", " ")
@@ -72,7 +72,8 @@ def _has_header(lines: list[str], delimiter: str) -> bool:
     return False
 
 
-def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
+def read(file: LogFile, layout: Layout, metric: str | None, column: str | None = None) -> list[Log]:
+    """`column` is one that the user has named as a run."""
     label = str(file.path)
     header, warnings = layout.header, []
     spelled = {names.plain(name) for name in header or []}
@@ -82,7 +83,7 @@ def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
         tag = _TENSORBOARD_FILE.search(file.path.name) if from_tensorboard else None
         unnamed = tag[1] if tag else metric or "loss"
         if tag is None and metric is None:
-            warnings.append("The file does not name its metric, so it is taken for the training loss.")
+            warnings.append(UNNAMED)
         header = [unnamed if names.plain(name) == "value" else name for name in header or ["step", "value"]]
     if repeated := [
         a
@@ -98,9 +99,13 @@ def read(file: LogFile, layout: Layout, metric: str | None) -> list[Log]:
     ):
         logs = _read_wandb_export(header, list(rows), metric, label)
     else:
-        columns = [name.lower() for name in header]
-        named = ((line, columns, row) for line, row in rows)
-        logs = records.read(named, metric, label=label, format="table")
+        logs = []
+        if column in header or columns.could_be_runs(header, metric):
+            listed = list(rows)
+            logs, rows = columns.read(header, listed, metric, label, column), iter(listed)
+        lowered = [name.lower() for name in header]
+        named = ((line, lowered, row) for line, row in rows)
+        logs = logs or records.read(named, metric, label=label, format="table")
     for log in logs:
         log.warnings += warnings
         if from_tensorboard and any(each.steps.size == _TENSORBOARD_KEEPS for each in log.series.values()):
@@ -122,15 +127,19 @@ def _read_wandb_export(
             runs.setdefault(run, {})[column.lower()] = place
     axis = {name: place for name, place in places.items() if " - " not in name}
     logs = []
-    for run, columns in runs.items():
+    for run, own_columns in runs.items():
         own = [
-            records.as_row(line, {name: row[at] for name, at in (columns | axis).items() if row[at].strip()})
+            records.as_row(
+                line, {name: row[at] for name, at in (own_columns | axis).items() if row[at].strip()}
+            )
             for line, row in rows
         ]
         [log] = records.read(own, metric, label=f"{label} ({run!r})", format="W&B", split_runs=False)
         log.name = run
         twins = [
-            (place, places[twin]) for place in columns.values() if (twin := f"{header[place]}__MIN") in places
+            (place, places[twin])
+            for place in own_columns.values()
+            if (twin := f"{header[place]}__MIN") in places
         ]
         advice = "Read wandb://ENTITY/PROJECT/RUN for every point of every run."
         if any(row[place] != row[twin] for _, row in rows for place, twin in twins):

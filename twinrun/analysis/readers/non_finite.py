@@ -1,0 +1,66 @@
+"""The signs of a NaN that a log's losses do not show."""
+
+import numpy as np
+
+from twinrun.analysis.readers import names
+from twinrun.analysis.readers.log import Log, Series, name_steps
+from twinrun.analysis.run import Floats
+
+# A loss that is printed with four decimals reaches 0 honestly only from close by.
+_CLOSE_TO_ZERO = 0.01
+
+
+def with_zeros_as_nan(log: Log, records: Series, grad_norm: Series | None, warnings: list[str]) -> Series:
+    """Hugging Face's Trainer leaves NaN losses out of its sum, and so logs 0.0 for an interval of them."""
+    values = records.values
+    zero = values == 0
+    if not zero.any() or (values < 0).any():  # A policy's loss has either sign, and 0 is among its values.
+        return records
+    last_other = np.maximum.accumulate(np.where(zero, -1, np.arange(values.size)))
+    sudden = zero & (last_other >= 0) & ~(values[last_other] <= _CLOSE_TO_ZERO)
+    if _is_from_trainer(log):
+        hidden = sudden | (zero.all() and grad_norm is None)
+    else:
+        stays = last_other == last_other[-1]
+        hidden = sudden & stays & (np.count_nonzero(zero & stays) > 1)
+    if grad_norm is not None:
+        hidden |= zero & np.isin(records.steps, grad_norm.steps[~np.isfinite(grad_norm.values)])
+    if not hidden.any():
+        return records
+    warnings.append(
+        f"The loss is exactly 0 at {name_steps(records.steps[hidden])}, which is how Hugging Face's Trainer "
+        "logs a NaN, so it counts as one."
+    )
+    return Series(records.steps, np.where(hidden, np.nan, values), records.places)
+
+
+def _is_from_trainer(log: Log) -> bool:
+    """Told by its names, which it also sends to TensorBoard and W&B, and which ms-swift and others keep."""
+    logged = {names.plain(name).removeprefix("train ") for name in log.choices()}
+    return log.format.startswith("Hugging Face") or bool(
+        logged & {"learning rate", "percentage"}
+        and (logged & {"epoch", "percentage"} or log.matched.count("'epoch'"))
+    )
+
+
+def broken_gradients(
+    steps: Floats, grad_norm: Series, warnings: list[str]
+) -> tuple[float | None, list[float]]:
+    """The step from which the run ends on non-finite norms, and the same for each earlier attempt.
+
+    Such a run diverged, though no loss was logged after it. An overflow that it survives is a warning.
+    """
+    broken = ~np.isfinite(grad_norm.values)
+    if not broken.any():
+        return None, []
+    ends = np.flatnonzero(np.append(grad_norm.steps[1:] < grad_norm.steps[:-1], True) & broken)
+    since = np.maximum.accumulate(np.where(broken, 0, np.arange(1, broken.size + 1)))
+    # A norm that is never finite is a placeholder, or the loss scaler's first steps.
+    began = {int(end): float(grad_norm.steps[since[end]]) for end in ends if not broken.all()}
+    final = began.pop(broken.size - 1, None) if grad_norm.steps[-1] >= steps[-1] else None
+    began.pop(broken.size - 1, None)
+    warnings.append(
+        f"The grad norm is not finite at {name_steps(grad_norm.steps[broken])}"
+        + ("; the loss is." if final is None else ", where the run ends.")
+    )
+    return final, list(began.values())
