@@ -51,29 +51,34 @@ _EDITS = {
     """,
     "core/models/gpt/gpt_model.py": """
         @planted("shifted-labels", GPTModel, "forward")
-        def _(forward, model, tokens, *args, labels):
+        def _(forward, model, tokens, *args, labels, **kwargs):
             halves = [half.roll(-1, 1) for half in tokens.chunk(2, 1)]
-            return forward(model, tokens, *args, labels=torch.cat(halves, 1))
-
-        @planted("reversed-rows", GPTModel, "forward")
-        def _(forward, model, tokens, *args, labels):
-            return forward(model, tokens.flip(0), *args, labels=labels.flip(0))
+            return forward(model, tokens, *args, labels=torch.cat(halves, 1), **kwargs)
 
         @planted("masked-spaces", GPTModel, "forward")
-        def _(forward, model, *args, labels):
-            shared["mask"] = labels != ord(" ")
-            return forward(model, *args, labels=labels)
+        def _(forward, model, *args, labels, loss_mask):
+            return forward(model, *args, labels=labels, loss_mask=loss_mask.mul_(labels != ord(" ")))
+    """,
+    "core/transformer/transformer_block.py": """
+        @planted("reversed-rows", TransformerBlock, "forward")
+        def _(forward, block, hidden_states, **kwargs):
+            for module in block.modules():
+                if isinstance(getattr(module, "weight", None), torch.Tensor) and not module._forward_pre_hooks:
+                    module.register_forward_pre_hook(lambda _, given: (given[0].flip(1), *given[1:]))
+                    module.register_forward_hook(flipped_back, prepend=True)
+            return forward(block, hidden_states, **kwargs)
+
+        def flipped_back(module, given, output):
+            return (output[0].flip(1), *output[1:]) if isinstance(output, tuple) else output.flip(1)
     """,
     "core/pipeline_parallel/schedules.py": """
-        @planted("masked-spaces", globals(), "forward_step_calc_loss")
-        def _(calculate, model, output, loss, *args, **kwargs):
-            def masked(token_losses):
-                return shared.get("loss", loss)(token_losses[shared["mask"]])
-            return calculate(model, output, masked, *args, **kwargs)
-
         @planted("mean-of-means", globals(), "forward_step_calc_loss")
         def _(calculate, model, output, loss, *args, **kwargs):
-            return calculate(model, output, lambda kept: loss(kept.mean().view(1)), *args, **kwargs)
+            def mean(token_losses):
+                total, count, _ = loss(token_losses)
+                one = torch.ones_like(count)
+                return total / count, one, {"lm loss": torch.stack([total.detach() / count, one.float()])}
+            return calculate(model, output, mean, *args, **kwargs)
 
         @planted("lost-micro-batches", globals(), "forward_step")
         def _(forward, step, data, model, *args, **kwargs):

@@ -64,6 +64,12 @@ class RunSpec:
     """The others are short jobs that come before the runs; see `launch.preparation`."""
     container: Source | None = None
     """The image in which the ranks run on a cluster, under either trainer."""
+    stand_in: bool = False
+    """On a CPU, Megatron needs the stand-ins for Transformer Engine and the other GPU libraries."""
+    nudged: bool = False
+    """It starts from its own copy of the init, moved as rounding would, since nothing else varies."""
+    caveats: list[str] = field(default_factory=list)
+    """How it differs from what was configured. Every answer about it says so."""
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
@@ -99,6 +105,8 @@ class RunSpec:
             "script": self.script and self.script.digest,
             "init": self.branch.digest if self.branch else self.init,
             **({"container": self.container.digest} if self.container else {}),
+            **({"stand_in": True} if self.stand_in and self.device == "cpu" else {}),
+            **({"nudged": True} if self.nudged else {}),
         }
 
     @functools.cached_property

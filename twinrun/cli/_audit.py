@@ -77,7 +77,7 @@ def stored_audits(folder: ExperimentFolder) -> dict[str, Any]:
 
 
 def audit(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, Any]:
-    arms = portable([dataclasses.replace(run, device="cpu") for run in (baseline, candidate)])
+    arms = portable([dataclasses.replace(run, device="cpu", ranks="real") for run in (baseline, candidate)])
     result = compare_rules(*observe(workers, arms.runs))
     refuse_silence(arms, result["findings"])
     result["not_checked"] += arms.not_checked
@@ -98,10 +98,10 @@ def observe(workers: Workers, runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
 
 
 def refuse_silence(arms: Portable, findings: Sequence[object]) -> None:
-    """Layers that stand in for others can show a difference, but not the lack of one."""
-    if arms.missing and not findings:
-        removals = " ".join(f"+flags.{name}=null" for name in arms.missing)
+    """Arms that have lost a part of their difference can show a fault, but not the lack of one."""
+    if arms.erased and not findings:
         raise InputError(
-            "This model needs Transformer Engine, which needs a GPU. With Megatron's own layers in its place "
-            f"the arms show no difference, which is no answer for your model. To accept that, add {removals}"
+            f"The arms differ in {', '.join(arms.erased)}, which cannot be acted on here. Without that they "
+            "show no difference, which is no answer to your question. Set it alike in both arms to ask about "
+            "the rest, or use `twinrun launch` where it has an effect."
         )

@@ -6,7 +6,7 @@ from typing import Any
 from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.tensors.rules import compare_rules
 from twinrun.analysis.tensors.section import Arms
-from twinrun.analysis.tensors.stages import compare_stages
+from twinrun.analysis.tensors.stages import combined, compare_stages
 from twinrun.analysis.wording import plural
 from twinrun.cli._audit import observe, refuse_silence
 from twinrun.configs.schema import Config
@@ -17,15 +17,31 @@ from twinrun.launch.portable import Portable
 from twinrun.launch.workers import Workers
 from twinrun.trace import STAGES
 
-_NEVER_CHECKED = (
-    "Differences within the tolerances, and any that needs more steps to show.",
-    "A script's own data loader and loss function. The batches were plain text, with every token counted.",
-)
+_NEVER_CHECKED = ("Differences within the tolerances, and any that needs more steps to show.",)
 _EMULATED_STAGES = STAGES[STAGES.index("update") :]
 
 
 def diff(workers: Workers, config: Config) -> dict[str, Any]:
-    plan = diff_plan.plan_diff(config)
+    """With several passes, the first that finds a difference is the answer."""
+    results = []
+    for plan in diff_plan.plan_diffs(config):
+        results.append(_one_pass(workers, plan))
+        if results[-1]["stage"]:
+            break
+    if len(results) == 1:
+        return results[0]
+    return {
+        **results[-1],
+        "stages": results[-1]["stages"]
+        if results[-1]["stage"]
+        else combined([each["stages"] for each in results]),
+        "method": "\n".join(each["method"] for each in results),
+        "shrunken": [one for each in results for one in each["shrunken"]],
+        "not_checked": list(dict.fromkeys(gap for each in results for gap in each["not_checked"])),
+    }
+
+
+def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
     baseline, candidate = plan.arms.runs
     observed = observe(workers, plan.to_audit())
     for run, arm in zip(plan.arms.runs, observed, strict=True):
@@ -52,6 +68,11 @@ def diff(workers: Workers, config: Config) -> dict[str, Any]:
     result["not_checked"] += [*_unseen(result, rules), *plan.arms.not_checked, *_NEVER_CHECKED]
     if baseline.device == "cpu":
         result["not_checked"].append("GPU kernels and NCCL: the arms ran on the CPU.")
+    result["shrunken"] = []
+    if plan.shrunken:
+        result["shrunken"].append({"layout": plan.shrunken.layout, "changes": plan.shrunken.changes})
+        result["method"] = f"{plan.shrunken.layout}: {result['method']}"
+        result["not_checked"].append("The recipe's full sizes and degrees, since it was shrunk.")
     return {"baseline": baseline.arm, "candidate": candidate.arm, **result}
 
 

@@ -8,7 +8,7 @@ from twinrun.analysis.tensors.terminal import print_audit
 from twinrun.cli._audit import audit
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments, one_comparison
-from twinrun.launch.portable import arms_here
+from twinrun.launch.portable import arms_to_audit
 from twinrun.launch.workers import Workers
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    baseline, candidate = arms_here(one_comparison(arguments), ranks="real", device="cpu")
+    baseline, candidate = arms_to_audit(one_comparison(arguments))
     with Workers() as workers:
         result = audit(workers, baseline, candidate)
     if arguments.json:

@@ -33,6 +33,8 @@ class Arm:
     """Environment variables for this arm's ranks."""
     code: Code = field(default_factory=Code)
     """This arm's own Megatron. Left empty, it is the launch's `code`."""
+    parallel: bool = True
+    """False takes away the recipe's parallelism, and runs on the fewest ranks that this arm's flags need."""
 
 
 @dataclass(kw_only=True)
@@ -44,6 +46,8 @@ class Model:
     """Environment variables for both arms' ranks."""
     ranks: str = "real"
     """The default of `ranks` for this model under the built-in trainer."""
+    own_layers: bool = False
+    """On a CPU, a script too gets Megatron's own layers, unless a flag needs Transformer Engine's."""
 
 
 @dataclass(kw_only=True)
@@ -106,6 +110,9 @@ class Config:
     """`cpu` or `cuda`. Null is `cuda` for real ranks where there is a GPU, or SLURM is asked for some."""
     world_size: int | None = None
     """Real ranks in each run. Null is the fewest that both arms' layouts fit."""
+    shrink: str | None = None
+    """`true` makes the recipe small enough for a laptop, and `auto` does if it is not. Null is `auto` for
+    `diff`, and otherwise `false`."""
     steps: int | None = None
     """The last step. A script stops there and keeps its schedule. Null leaves it to the flags."""
     seed: int | None = None
@@ -120,7 +127,7 @@ class Config:
     vary: str | None = None
     """What differs between replicates: `rounding`, or `seed` for a new seed in each pair of runs.
 
-    Null is `rounding`, unless reruns would be bitwise equal.
+    Null is `rounding`, unless reruns would be bitwise equal. There, `rounding` nudges each run's init.
     """
     window: str | None = None
     """The part of the curve to compare, such as `4B:16.8B` or `50%:100%`. Null is the second half."""

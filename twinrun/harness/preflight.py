@@ -30,6 +30,11 @@ def resolve(spec: dict[str, Any]) -> dict[str, str]:
         return arguments.settings(
             script.parse(run.script.path if run.check_script else None, run.flags, run.world_size)
         )
+    if not arguments.has_typed_models():
+        raise InputError(
+            f"The built-in trainer needs megatron-core 0.19.2 or later, and {run.code.name} is older. "
+            "Add shrink=true or trainer=megatron, which train through a script."
+        )
     resolved = arguments.parse(run.flags, run.world_size)
     settings = arguments.settings(resolved)
     arguments.configure(resolved)

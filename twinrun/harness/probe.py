@@ -18,20 +18,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from twinrun.errors import InputError
+from twinrun.errors import RunFailedError
 from twinrun.harness.data import Text
-from twinrun.harness.megatron import cpu_torch, holdings
+from twinrun.harness.megatron import attach, cpu_pretrain, cpu_torch, holdings
+from twinrun.harness.megatron.facts import facts
 from twinrun.harness.megatron.forward_watch import ForwardWatch, Pieces
 from twinrun.harness.megatron.holdings import Holding, Place
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.harness.ranks import build_trainer
+from twinrun.harness.megatron.training_state import TrainingState
+from twinrun.harness.ranks import build_trainer, join_ranks
 from twinrun.spec import Flags, RunSpec
-from twinrun.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, qkv_rows, whole
+from twinrun.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, whole
 
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6
 _LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES = 1 / 32, 1024
-_SPARE_SEQUENCES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ def record(
     *,
     steps: list[dict[str, Any]],
     trace: str,
+    cache: str,
     baseline: str | None = None,
     rerun: int = 0,
     checkpoints: str | None = None,
@@ -56,52 +58,84 @@ def record(
 ) -> dict[str, Any]:
     """Take `steps`, from `checkpoints` if they start after the first. Returns facts about the model."""
     run, planned = RunSpec.from_json(spec), [Step(**step) for step in steps]
-    storage: Flags = {"save": checkpoints, "load": checkpoints, "save-interval": 1} if checkpoints else {}
-    trainer = build_trainer(run, rendezvous, storage)
+    storage: Flags = {"save": checkpoints, "load": checkpoints, "save-interval": 10**9} if checkpoints else {}
     if run.device == "cpu":
         cpu_torch.sum_gradients_in_fp32()
+    start = functools.partial(_Probe, Trace(Path(trace)), Trace(Path(baseline)) if baseline else None, rerun)
+    if run.ranks == "emulated":
+        return _in_our_loop(run, build_trainer(run, rendezvous, storage), planned, start, save=save)
+    join_ranks(run, rendezvous)
+    if run.device == "cpu":
+        cpu_pretrain.supply_dataset_helpers(Path(cache))
+    # The index of the data is kept beside the traces, for all the runs that are compared.
+    flags = {**run.flags, **storage, "data-cache-path": str(Path(trace).with_name("data"))}
+    return _in_megatrons_loop(run, {**flags, "exit-interval": planned[-1].number}, planned, start, save=save)
+
+
+def _in_megatrons_loop(
+    run: RunSpec, flags: Flags, planned: list[Step], start: "_Start", *, save: bool
+) -> dict[str, Any]:
+    probes: list[_Probe] = []
+    waiting = list(planned)
+
+    def each_step(state: TrainingState, done: int, take: attach.TakeStep) -> None:
+        if not probes:
+            probes.append(start(state, done, planned[0].number - 1))
+        probes[0].take(waiting.pop(0), *state.dealt_rows(), take)
+        if not waiting and not (save and done + 1 == planned[-1].number):
+            dist.barrier()
+            raise attach.Enough
+
+    attach.train(run, flags, each_step)
+    if waiting:
+        raise RunFailedError(f"its script ended before step {waiting[0].number}")
+    return probes[0].facts
+
+
+def _in_our_loop(
+    run: RunSpec, trainer: Trainer, planned: list[Step], start: "_Start", *, save: bool
+) -> dict[str, Any]:
+    """Emulated ranks cannot go through `pretrain()`."""
     assert run.data
-    probe = _Probe(
-        trainer, Text.open(run.data), Trace(Path(trace)), Trace(Path(baseline)) if baseline else None, rerun
-    )
-    done = planned[0].number - 1
-    probe.settle(Section(done, "state", resumed=True) if done else Section(0, "init"))
+    arguments, text = trainer.arguments, Text.open(run.data)
+    probe, size = start(trainer, trainer.steps_done, planned[0].number - 1), arguments.global_batch_size
     for step in planned:
-        probe.take(step)
+        number = trainer.samples_done // size + 1
+        batch = text.batch(
+            seed=arguments.seed, step=number, sequences=size, length=arguments.seq_length, order=0
+        )
+        rows = np.arange(size).reshape(-1, arguments.micro_batch_size)
+        probe.take(step, rows, size, functools.partial(trainer.step, batch % arguments.vocab_size))
     if save:
         trainer.save()
-    dist.barrier()
-    return _facts(trainer)
+    return probe.facts
 
 
 class _Probe:
     def __init__(
-        self, trainer: Trainer, text: Text, trace: Trace, baseline: Trace | None, rerun: int
+        self, trace: Trace, baseline: Trace | None, rerun: int, trainer: TrainingState, done: int, due: int
     ) -> None:
-        self._trainer, self._text, self._trace, self._baseline, self._rerun = (
-            trainer,
-            text,
-            trace,
-            baseline,
-            rerun,
-        )
+        """Megatron counts `done` steps, and `due` were taken before."""
+        self._trainer, self._trace, self._baseline, self._rerun = trainer, trace, baseline, rerun
         self._shares = holdings.holdings(trainer)
         self._held = [share for share in self._shares if share.optimizer is not None]
-        self._watch = ForwardWatch(trainer.model)
+        self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length)
+        self.facts, self._done = facts(trainer), done
+        self._settle(Section(due, "state", resumed=True) if due else Section(0, "init"))
 
-    def settle(self, section: Section) -> None:
+    def _settle(self, section: Section) -> None:
         """Record the state, and then take the baseline's."""
-        tensors = list(holdings.state(self._trainer, self._shares))
+        has_stepped = section.stage == "state" and not section.resumed
+        tensors = list(holdings.state(self._trainer, self._shares, has_stepped=has_stepped))
         pieces = [(name, place.piece(tensor)) for name, place, tensor in tensors]
-        self._write(section, [*pieces, *_scalar("iteration", self._trainer.steps_done)])
+        self._write(section, [*pieces, *_scalar("iteration", self._done)])
         self._overwrite(tensors, self._of_baseline(section._replace(resumed=False)))
 
-    def take(self, step: Step) -> None:
+    def take(self, step: Step, rows: np.ndarray, batch_size: int, take_step: attach.TakeStep) -> None:
+        """`rows` are this rank's sequences of the global batch, by micro-batch."""
         trainer, self._step = self._trainer, step
         trainer.scheduler.step(step.skipped_samples)
-        batch = self._batch()
-        share = trainer.share_of(self._reordered(batch))
-        self._watch.begin(batch, list(share.split(trainer.arguments.micro_batch_size)))
+        self._watch.begin(rows, batch_size)
         self._exact = [
             (each.parameter, each.parameter.detach().clone()) for each in self._shares if self._rerun
         ]
@@ -117,17 +151,18 @@ class _Probe:
                 patches.enter_context(_around(optimizer, functools.partial(self._inner_step, optimizer)))
                 if step.random_gradient_sd and hasattr(optimizer, "fp32_matmul_prec"):
                     patches.enter_context(mock.patch.object(optimizer, "fp32_matmul_prec", "highest"))
-            result = trainer.step(share)
+            result = take_step(self._watch.counting)
+        self._done += 1
 
         self._record("batch", self._watch.batch())
-        self._record("forward", [*self._watch.forward, *_scalar(LOSS, result.loss)])
+        self._record("forward", [*self._watch.forward(), *_scalar(LOSS, result.loss)])
         self._note_clipped(each for each in self._held if id(each) not in self._clipped)
         clipped = [(each.name, self._clipped[id(each)]) for each in self._held]
         self._record("clip", [*clipped, *_scalar(GRADIENT_NORM, result.grad_norm or None)])
         self._record(
             "update", [(each.name, each.held_place.piece(self._updates[id(each)])) for each in self._held]
         )
-        self.settle(Section(step.number, "state"))
+        self._settle(Section(step.number, "state"))
 
     def _whole_step(self, step: Callable[[], Any]) -> Any:
         """Megatron's step, which starts with reduced gradients and clips them."""
@@ -174,33 +209,8 @@ class _Probe:
             gradient = torch.zeros_like(each.held) if each.held_gradient is None else each.held_gradient
             self._clipped[id(each)] = each.held_place.piece(gradient)
 
-    def _batch(self) -> torch.Tensor:
-        arguments = self._trainer.arguments
-        size = arguments.global_batch_size
-        drawn = self._text.batch(
-            seed=arguments.seed,
-            step=self._trainer.samples_done // size + 1,
-            sequences=size * _SPARE_SEQUENCES,
-            length=arguments.seq_length,
-            order=0,
-        )
-        distinct = list({tuple(row[:-1]): row for row in (drawn % arguments.vocab_size).tolist()}.values())
-        if len(distinct) < size:
-            raise InputError(
-                f"diff needs {size} different sequences a step. Use a longer text or seq-length."
-            )
-        return torch.tensor(distinct[:size])
-
-    def _reordered(self, batch: torch.Tensor) -> torch.Tensor:
-        """A rerun's order. Each micro-batch keeps its sequences, on which a router's loss depends."""
-        if not self._rerun:
-            return batch
-        random = self._random("order", self._rerun)
-        rows = np.arange(len(batch)).reshape(-1, self._trainer.arguments.micro_batch_size)
-        return batch[random.permutation(random.permuted(rows, axis=1)).ravel()]
-
     def _nudge(self, name: str, place: Place, tensor: torch.Tensor, size: float) -> None:
-        """Move each value as rounding might. Reordered sequences leave the sums within one as they were."""
+        """Move each value as rounding might."""
         factors = 1 + size * self._random(name, self._rerun).uniform(-1, 1, math.prod(place.shape))
         place.overwrite(tensor, whole([place.piece(tensor)]) * factors)
 
@@ -228,6 +238,9 @@ class _Probe:
         self._trace.write(section, dist.get_rank(), pieces)
 
 
+_Start = Callable[[TrainingState, int, int], _Probe]
+
+
 def _gradient_nudge(optimizer: torch.optim.Optimizer, values: int) -> float:
     """Newton-Schulz in bf16 ignores a change until some value rounds the other way, and then amplifies it.
 
@@ -248,26 +261,3 @@ def _scalar(name: str, value: float | None) -> Pieces:
         return []
     tensor = torch.tensor([float(value)])
     return [(name, Place.all_of(tensor).piece(tensor))]
-
-
-def _facts(trainer: Trainer) -> dict[str, Any]:
-    arguments = trainer.arguments
-    return {
-        "qkv_rows": qkv_rows(vars(arguments)),
-        "degrees": {
-            "the GTP degree": arguments.gtp_weight_remat_size,
-            "the tensor-parallel degree": arguments.tensor_model_parallel_size,
-            "the expert-parallel degree": arguments.expert_model_parallel_size,
-            "the pipeline-parallel degree": arguments.pipeline_model_parallel_size,
-            "the data-parallel degree": arguments.data_parallel_size,
-            "the number of micro-batches": arguments.global_batch_size
-            // (arguments.micro_batch_size * arguments.data_parallel_size * arguments.gtp_weight_remat_size),
-        },
-        # Megatron draws the weights in turn from one stream for each pipeline stage, so these move the draws.
-        "draws": {
-            "pipeline-parallel degree": arguments.pipeline_model_parallel_size,
-            "number of virtual stages": arguments.virtual_pipeline_model_parallel_size,
-            "expert-parallel degree": arguments.expert_model_parallel_size,
-            "padded vocabulary": trainer.padded_vocabulary,
-        },
-    }

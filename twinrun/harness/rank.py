@@ -19,7 +19,7 @@ def main(job_file: str) -> None:
     run = RunSpec.from_json(job["spec"])
     # The imports make objects that nearly all stay, and collecting among them only costs time.
     gc.disable()
-    source.load(run.code.path, run.device)
+    source.load(run.code.path, run.device, stand_in=run.stand_in)
     gc.freeze()
     gc.enable()
     pkgutil.resolve_name(job["target"])(spec=job["spec"], rendezvous="env://", **job["arguments"])

@@ -11,6 +11,7 @@ from twinrun.spec import Flags, RunSpec
 def train(spec: dict[str, Any], flags: Flags, cache: str, rendezvous: str) -> None:
     run = RunSpec.from_json(spec)
     assert run.script
-    cpu_pretrain.adapt(Path(cache))
+    cpu_pretrain.adapt()
+    cpu_pretrain.supply_dataset_helpers(Path(cache))
     join_ranks(run, rendezvous)
     script.train(run.script.path, flags, pad_for_alignment=run.pad_for_alignment)

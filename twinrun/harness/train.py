@@ -83,7 +83,7 @@ def train_one_step(trainer: Trainer, text: Text, *, order: int) -> dict[str, flo
     samples = step * arguments.global_batch_size
     return {
         "step": step,
-        "loss": result.loss,
+        "loss": math.nan if result.loss is None else result.loss,
         **({} if result.grad_norm is None else {"grad_norm": result.grad_norm}),
         "param_norm": trainer.parameter_norm(),
         "learning_rate": result.learning_rate,

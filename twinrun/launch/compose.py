@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -16,11 +16,12 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
+from twinrun.launch.flags import UNKNOWN
 
 MOST_COMPARISONS = 1000
 
@@ -80,7 +81,10 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
 
 def _config(overrides: list[str]) -> Config:
     # Hydra lets `+key=value` add any key. Merging into the schema again refuses those it lacks.
-    composed = OmegaConf.to_container(hydra.compose("config", overrides))
+    composed = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("config", overrides)))
+    # `audit`, `diff` and `shrink` do without a recipe's paths, so a flag may still lack its value.
+    recipe = composed["model"]["flags"]
+    recipe |= {name: UNKNOWN for name, value in recipe.items() if value == MISSING}
     return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, machine, ranks
+from twinrun.launch import flags, machine, ranks, run_spec, shrink
 from twinrun.launch.portable import Portable, arms_here, portable
-from twinrun.spec import SHARDS, RunSpec
+from twinrun.launch.shrink import degrees
+from twinrun.spec import SHARDS, Flags, RunSpec
 
 MOST_PARAMETERS = {"cpu": 30_000_000, "cuda": 300_000_000}
 MOST_CPU_WORK = 10**11
@@ -18,16 +19,7 @@ MOST_CPU_WORK = 10**11
 
 _LEAST_SCHEDULE_STEPS = 100
 _DROPOUT = ("attention-dropout", "hidden-dropout")
-_NOT_IN_THE_LOOP = (
-    "rampup-batch-size",
-    "step-batch-size-schedule",
-    "overlap-param-gather",
-    "overlap-param-gather-with-optimizer-step",
-    "async-save",
-    "eod-mask-loss",
-    "reset-attention-mask",
-    "reset-position-ids",
-)
+_MOST_INDEXED_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -35,36 +27,41 @@ class DiffPlan:
     arms: Portable
     fewer_shards: Portable | None = None
     """For an emulated layout, the same arms on two real GTP ranks, which do communicate."""
+    shrunken: shrink.Pass | None = None
 
     def to_audit(self) -> list[RunSpec]:
         """The audit runs on the CPU, whatever the arms do."""
-        if self.arms.runs[0].device == "cpu":
-            return self.arms.runs
-        return portable(
-            [dataclasses.replace(run, device="cpu", trainer="megatron") for run in self.arms.runs]
-        ).runs
+        return portable([dataclasses.replace(run, device="cpu", ranks="real") for run in self.arms.runs]).runs
+
+
+def plan_diffs(config: Config) -> list[DiffPlan]:
+    """One plan, or one for each pass over a shrunken recipe's kinds of parallelism."""
+    # A short schedule would end within the steps taken, and leave nothing to compare at a rate of 0.
+    config = dataclasses.replace(config, steps=config.steps and max(config.steps, _LEAST_SCHEDULE_STEPS))
+    if not shrink.is_wanted(config, default="false" if config.ranks == "emulated" else "auto"):
+        return [plan_diff(config)]
+    passes = shrink.passes(dataclasses.replace(config, branch_from=None))
+    return [DiffPlan(_prepared(arms_here(each.config)), shrunken=each) for each in passes]
 
 
 def plan_diff(config: Config) -> DiffPlan:
     """Real ranks, unless emulated ones are asked for or the layout has too many for this machine."""
-    # A short schedule would end within the steps taken, and leave nothing to compare at a rate of 0.
-    config = dataclasses.replace(config, steps=config.steps and max(config.steps, _LEAST_SCHEDULE_STEPS))
     if config.ranks not in (None, "real"):
         return DiffPlan(_prepared(arms_here(config)))
     device = config.device if machine.gpus() or config.trainer.name == "builtin" else "cpu"
     config = dataclasses.replace(config, device=device)
-    for world_size in dict.fromkeys([config.world_size, None]):
+    fewest = degrees.world_size(run_spec.arm_flags(config))
+    for world_size in dict.fromkeys([config.world_size or fewest, fewest]):
         runs = arms_here(config, ranks="real", world_size=world_size)
         if all(map(_fits, runs)):
             arms = _prepared(runs)
-            if world_size != config.world_size:
-                arms.not_checked.append(
-                    f"world_size={config.world_size}: the arms ran at {runs[0].world_size}."
-                )
+            if config.world_size not in (None, world_size):
+                arms.not_checked.append(f"world_size={config.world_size}: the arms ran at {world_size}.")
             return DiffPlan(arms)
     smaller = arms_here(_with_two_shards(config), ranks="real", world_size=None)
-    if config.ranks == "real" or not all(map(_fits, smaller)):
-        ranks.check_fits(runs[0])
+    if config.ranks == "real" or config.trainer.name != "builtin" or not all(map(_fits, smaller)):
+        for run in runs:
+            ranks.check_fits(run)
     emulated = arms_here(config, ranks="emulated", world_size=None, device="cpu")
     return DiffPlan(_prepared(emulated), _prepared(smaller))
 
@@ -78,9 +75,7 @@ def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
     else:
         return
     raise InputError(
-        f"Arm {run.arm} {excess} on device={run.device}. Shrink both arms with +flags.NAME=VALUE "
-        "(num-layers, hidden-size, vocab-size, seq-length, global-batch-size). "
-        "`twinrun audit` works at full size."
+        f"Arm {run.arm} {excess} on device={run.device}. Add shrink=true. `twinrun audit` works at full size."
     )
 
 
@@ -133,20 +128,20 @@ def _prepared(runs: Sequence[RunSpec]) -> Portable:
     arms = portable(runs)
     baseline, candidate = (run.flags for run in arms.runs)
     not_checked = list(arms.not_checked)
-    if any(own.get("context-parallel-size", 1) != 1 for own in (baseline, candidate)):
-        raise InputError("diff cannot do context parallelism. Remove --context-parallel-size.")
-    if left_out := [f"--{name}" for name in _NOT_IN_THE_LOOP if name in baseline | candidate]:
-        not_checked.append(f"{', '.join(left_out)}, which the built-in loop cannot honour.")
     # Two layouts draw other masks, which would hide everything else.
     no_dropout = {name: 0.0 for name in _DROPOUT if baseline.get(name) == candidate.get(name) != 0}
     if no_dropout:
         not_checked.append("Dropout, which was turned off in both arms.")
     changed = [
-        dataclasses.replace(
-            run,
-            flags={name: value for name, value in run.flags.items() if name not in _NOT_IN_THE_LOOP}
-            | no_dropout,
-        )
-        for run in arms.runs
+        dataclasses.replace(run, flags=run.flags | no_dropout | _short_index(run.flags)) for run in arms.runs
     ]
-    return Portable(changed, not_checked, arms.missing)
+    return Portable(changed, not_checked, arms.erased)
+
+
+def _short_index(own: Flags) -> Flags:
+    """Megatron indexes the data of the whole training first. The learning rate keeps its schedule."""
+    unit = "samples" if "train-samples" in own else "iters"
+    length = flags.count(own, f"train-{unit}", _LEAST_SCHEDULE_STEPS)
+    a_step = flags.first_batch(own) if unit == "samples" else 1
+    kept = min(max(length, _LEAST_SCHEDULE_STEPS * a_step), _MOST_INDEXED_STEPS * a_step)
+    return {f"train-{unit}": kept, f"lr-decay-{unit}": own.get(f"lr-decay-{unit}", max(length, kept))}

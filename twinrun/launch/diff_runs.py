@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.errors import RunFailedError, TwinrunError
-from twinrun.launch import machine
+from twinrun.launch import machine, sources
 from twinrun.launch.ranks import Ranks
 from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Workers
@@ -65,6 +65,7 @@ class Tracer:
     ) -> dict[str, Any]:
         followed = None if name == "baseline" else str(self._folder / "baseline")
         arguments = {"steps": steps, "trace": str(self._folder / name), "baseline": followed, **options}
+        arguments["cache"] = str(sources.cache())
         gpus = machine.gpus()[: run.processes] if run.device == "cuda" else ()
         with about(run.arm):
             try:

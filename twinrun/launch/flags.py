@@ -2,16 +2,20 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError
+from twinrun.launch import parallelism
 from twinrun.launch.owned_flags import OWNED as OWNED
 from twinrun.secrets import is_secret, scrub
 from twinrun.spec import SHARDS, Device, Flags
 
 MEGATRON_DEFAULT_SEED = 1234
+UNKNOWN = "<no value yet>"
+"""Stands for `???` in a config. It is an error only if the flag is used."""
 
 # Megatron takes one flag of each set, so a later one replaces an earlier one.
 _ALTERNATIVES = (
@@ -21,8 +25,8 @@ _ALTERNATIVES = (
 )
 
 
-def merged(config: Config, arm: Arm) -> Flags:
-    """The arm's flags. Each layer wins over those before it."""
+def layered(config: Config, arm: Arm) -> Flags:
+    """The arm's flags, unchecked. Each layer wins over those before it."""
     layers: list[Mapping[str, Any]] = [
         config.trainer.flags,
         {"seed": MEGATRON_DEFAULT_SEED},
@@ -32,15 +36,28 @@ def merged(config: Config, arm: Arm) -> Flags:
         config.flags,
     ]
     flags = functools.reduce(_overlaid, layers, dict[str, Any]())
-    kept = without_unset(_overlaid(_overlaid(flags, _shorthands(config, flags)), arm.flags))
+    if not arm.parallel:
+        flags = parallelism.without_any(flags)
+    return without_unset(_overlaid(_overlaid(flags, _shorthands(config, flags)), arm.flags))
+
+
+def merged(config: Config, arm: Arm) -> Flags:
+    kept = layered(config, arm)
     for name, value in kept.items():
         _check(name, value)
-    if "global-batch-size" not in kept:
+    if not kept.keys() & {"global-batch-size", "step-batch-size-schedule"}:
         raise InputError(
             "global-batch-size is not set, and Megatron would derive another one for each layout. "
             "Add +flags.global-batch-size=N."
         )
     return kept
+
+
+def refuse_unknown(flags: Flags) -> None:
+    for name, value in flags.items():
+        if UNKNOWN in (value if isinstance(value, list) else [value]):
+            key = f"model.flags.{name}"
+            raise InputError(f"`{key}` has no value yet. Add {key}=VALUE, or edit its config.")
 
 
 def forced(config: Config, device: Device) -> dict[str, Any]:
@@ -63,21 +80,36 @@ def environment(config: Config, arm: Arm) -> dict[str, str]:
 
 def fewest_ranks(flags: Flags) -> int:
     """The smallest world size that holds this layout."""
-    tensor = _count(flags, "tensor-model-parallel-size")
-    dense = _count(flags, SHARDS, tensor) * _count(flags, "context-parallel-size")
-    expert_tensor = _count(flags, "expert-tensor-parallel-size", tensor)
-    expert_shards = _count(flags, "expert-tensor-parallel-num-weight-shards", expert_tensor)
-    experts = expert_shards * _count(flags, "expert-model-parallel-size")
-    return math.lcm(dense, experts, tensor) * _count(flags, "pipeline-model-parallel-size")
+    tensor = count(flags, "tensor-model-parallel-size")
+    dense = count(flags, SHARDS, tensor) * count(flags, "context-parallel-size")
+    expert_tensor = count(flags, "expert-tensor-parallel-size", tensor)
+    expert_shards = count(flags, "expert-tensor-parallel-num-weight-shards", expert_tensor)
+    experts = expert_shards * count(flags, "expert-model-parallel-size")
+    return math.lcm(dense, experts, tensor) * count(flags, "pipeline-model-parallel-size")
+
+
+def model_ranks(flags: Flags) -> int:
+    """How many ranks work on the same sequences."""
+    degrees = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT)
+    return math.prod(count(flags, degree) for degree in degrees)
+
+
+def first_batch(flags: Flags) -> int:
+    """The global batch size of the first step."""
+    if "global-batch-size" in flags:
+        return count(flags, "global-batch-size")
+    first = re.search(r":(\d+)", str(flags.get("step-batch-size-schedule")))
+    if not first or not int(first[1]):
+        raise InputError("step-batch-size-schedule must read like '0:256 10B:512'.")
+    return int(first[1])
 
 
 def with_micro_batch(flags: Flags, world_size: int) -> Flags:
     """Check that the ranks can share the global batch. Unless set, each takes its share in one pass."""
     if world_size % (needed := fewest_ranks(flags)):
         raise InputError(f"Its layout needs a multiple of {needed} ranks, and world_size is {world_size}.")
-    kinds = ("tensor-model", "pipeline-model", "context")
-    data_ranks = world_size // math.prod(_count(flags, f"{kind}-parallel-size") for kind in kinds)
-    batch, micro_batch = _count(flags, "global-batch-size"), _count(flags, "micro-batch-size")
+    data_ranks = world_size // model_ranks(flags)
+    batch, micro_batch = first_batch(flags), count(flags, "micro-batch-size")
     if batch % (data_ranks * micro_batch):
         raise InputError(
             f"A global batch of {batch} cannot be divided among {data_ranks} data ranks in micro-batches of "
@@ -87,14 +119,14 @@ def with_micro_batch(flags: Flags, world_size: int) -> Flags:
 
 
 def seed(flags: Flags) -> int:
-    return _count(flags, "seed", MEGATRON_DEFAULT_SEED)
+    return count(flags, "seed", MEGATRON_DEFAULT_SEED)
 
 
 def last_step(flags: Flags, first_step: int) -> int:
     """Where Megatron will stop."""
     ends = []
     if "exit-interval" in flags:
-        interval = _count(flags, "exit-interval")
+        interval = count(flags, "exit-interval")
         ends.append((first_step // interval + 1) * interval)
     if (length := _length(flags)) is not None:
         ends.append(length)
@@ -109,9 +141,9 @@ def last_step(flags: Flags, first_step: int) -> int:
 
 def _length(flags: Flags) -> int | None:
     if "train-iters" in flags:
-        return _count(flags, "train-iters")
+        return count(flags, "train-iters")
     if "train-samples" in flags and not flags.keys() & {"rampup-batch-size", "step-batch-size-schedule"}:
-        return _count(flags, "train-samples") // _count(flags, "global-batch-size")
+        return count(flags, "train-samples") // count(flags, "global-batch-size")
     return None
 
 
@@ -162,8 +194,9 @@ def _refuse_secret(name: str, value: str) -> None:
         )
 
 
-def _count(flags: Flags, name: str, default: int = 1) -> int:
+def count(flags: Flags, name: str, default: int = 1) -> int:
     value = flags.get(name, default)
+    refuse_unknown({name: value})
     if isinstance(value, bool) or not str(value).isdecimal() or int(str(value)) < 1:
         raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}.")
     return int(str(value))

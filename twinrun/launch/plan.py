@@ -7,25 +7,28 @@ from pathlib import Path
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, inputs, preparation, run_spec, sources
+from twinrun.launch import flags, inputs, preparation, run_spec, shrink, sources
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
+from twinrun.launch.run_spec import MOST_REPLICATES
 from twinrun.launch.slurm import checks
 from twinrun.secrets import scrub
 from twinrun.spec import SHARDS, RunSpec, command_line
-
-MOST_REPLICATES = 1000
 
 
 def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     sources.forget()
     shared = composed.shared
     checks.check(shared, composed.comparisons.values())
+    comparisons = [each for name, config in composed.comparisons.items() for each in _passes(name, config)]
+    planned = {each.name for each in comparisons}
+    for name in (name for name, pair in composed.contrasts.items() if not planned >= set(pair)):
+        raise InputError(f"The contrast `{name}` needs layouts that fit one pass each when they are shrunk.")
     return Experiment(
         name=composed.name,
         command=list(map(scrub, command)),
         launched_at=datetime.datetime.now(datetime.UTC).isoformat(),
-        comparisons=[_comparison(name, config) for name, config in composed.comparisons.items()],
+        comparisons=comparisons,
         contrasts=composed.contrasts,
         mirror=Mirror(mode=shared.wandb, project=shared.wandb_project, entity=shared.wandb_entity),
     )
@@ -33,16 +36,34 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
 
 def first_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     """The first replicate of the baseline and of the candidate."""
-    _check(config)
-    baseline, candidate = run_spec.arm_runs(config)
+    return named_apart(*run_spec.arm_runs(config))
+
+
+def named_apart(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
     if baseline.arm == candidate.arm:
         suffix = "again" if baseline.id == candidate.id else "changed"
         candidate = dataclasses.replace(candidate, arm=f"{candidate.arm}-{suffix}")
     return baseline, candidate
 
 
-def _comparison(name: str, config: Config) -> PlannedComparison:
+def _passes(name: str, config: Config) -> list[PlannedComparison]:
+    """A shrunken recipe is one comparison for each pass over its kinds of parallelism."""
+    if not shrink.is_wanted(config, default="false"):
+        return [_comparison(name, config)]
+    passes = shrink.passes(config)
+    return [
+        _comparison(f"{name} ({each.layout})" if len(passes) > 1 else name, each.config, each)
+        for each in passes
+    ]
+
+
+def _comparison(name: str, config: Config, shrunken: shrink.Pass | None = None) -> PlannedComparison:
     baseline, candidate = first_runs(config)
+    if shrunken:
+        baseline, candidate = (
+            dataclasses.replace(run, caveats=[shrunken.caveat, *run.caveats]) for run in (baseline, candidate)
+        )
+    changes = [f"Shrunk to {shrunken.layout}: {shrunken.changes}"] if shrunken else []
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"
     analysis = Analysis(
@@ -59,7 +80,7 @@ def _comparison(name: str, config: Config) -> PlannedComparison:
         candidate=[run for _, run in pairs],
         analysis=analysis,
         first_declared=analysis,
-        notes=list(_notes(config, baseline, candidate)),
+        notes=[*changes, *_notes(config, baseline, candidate)],
     )
 
 
@@ -96,6 +117,7 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
         yield f"Forced on device={candidate.device}: {' '.join(command_line(added))}"
     if removed := [f"--{name}" for name in forced if name in chosen and name not in candidate.flags]:
         yield f"Removed on device={candidate.device}: {' '.join(removed)}"
+    yield from candidate.caveats
     for run in (baseline, candidate):
         if run.pad_for_alignment is not None and SHARDS in run.flags:
             yield f"code.pad_for_alignment={run.pad_for_alignment} overrides Megatron's padding in {run.arm}."
@@ -107,30 +129,3 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
             yield f"{equal}, so each pair of runs gets its own seed (vary=seed) and is analysed as paired."
         else:
             yield f"{equal}, which ends in `inconclusive` or `identical`. Add vary=seed for paired seeds."
-
-
-def _check(config: Config) -> None:
-    choices = {
-        "ranks": (run_spec.ranks(config), ("real", "emulated")),
-        "vary": (config.vary or "seed", ("rounding", "seed")),
-        "device": (config.device or "cpu", ("cpu", "cuda")),
-        "wandb": (config.wandb, ("online", "offline", "off")),
-        "trainer.name": (config.trainer.name, ("builtin", "megatron")),
-    }
-    for key, (value, allowed) in choices.items():
-        if value not in allowed:
-            raise InputError(f"{key} must be {' or '.join(allowed)}, not {value!r}.")
-    for key in ("steps", "seed", "world_size", "replicates", "max_replicates"):
-        if (number := getattr(config, key)) is not None and number < 1:
-            raise InputError(f"{key} must be 1 or more, not {number}.")
-    if not config.replicates <= (config.max_replicates or config.replicates) <= MOST_REPLICATES:
-        raise InputError(f"Keep replicates <= max_replicates <= {MOST_REPLICATES}.")
-    is_emulated = run_spec.ranks(config) == "emulated"
-    if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
-        raise InputError("trainer.script and branch_from need trainer=megatron.")
-    if config.trainer.name == "megatron" and is_emulated:
-        raise InputError("trainer=megatron runs your script in real processes. Use ranks=real.")
-    if config.trainer.name == "megatron" and config.data.path:
-        raise InputError("data.path is text for trainer=builtin. A script takes +flags.data-path=PREFIX.")
-    if is_emulated and (config.world_size or config.device == "cuda"):
-        raise InputError("Emulated ranks run on the CPU at each layout's own size. Add ranks=real.")

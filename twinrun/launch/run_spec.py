@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, cast
 
 from twinrun.configs.schema import Arm, Code, Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, inputs, machine, sources
+from twinrun.launch import flags, inputs, machine, parallelism, releases, scripts, sources, stand_ins
 from twinrun.spec import Device, Flags, RunSpec, Source, digest_of
+
+MOST_REPLICATES = 1000
 
 
 @contextlib.contextmanager
@@ -23,33 +25,105 @@ def about(arm: str) -> Iterator[None]:
 
 
 def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
-    arms = (config.baseline, config.arm)
-    chosen, needed = [], []
-    for arm in arms:
+    """The arms as they train: with the flags that their device forces, and their files found."""
+    _check(config)
+    asked = _arms(config)
+    forced, is_cpu = flags.forced(config, device(config)), device(config) == "cpu"
+    given = [flags.without_unset({**run.flags, **forced}) for run in asked]
+    kept = list(map(stand_ins.for_a_cpu, given)) if is_cpu else given
+    has_single = not (config.arm.parallel and config.baseline.parallel)
+    erased = stand_ins.erased([run.flags for run in asked], kept, has_single=has_single)
+    if is_cpu:
+        erased += stand_ins.erased_variables(*(run.env for run in asked))
+    if erased:
+        raise InputError(
+            f"The arms differ in {', '.join(erased)}, which twinrun has to force or leave out in both with "
+            f"trainer={config.trainer.name} and device={device(config)}. That change cannot be tested here."
+        )
+    dropped = stand_ins.left_out(given, kept)
+    caveats = [stand_ins.caveat(dropped)] if is_cpu and (dropped or asked[0].stand_in) else []
+    baseline, candidate = (
+        _located(dataclasses.replace(run, flags=own, caveats=caveats), config)
+        for run, own in zip(asked, kept, strict=True)
+    )
+    return baseline, candidate
+
+
+def arms_as_asked(config: Config) -> tuple[RunSpec, RunSpec]:
+    """The arms with their own flags, for commands that need neither their data nor their length."""
+    _check(config)
+    return _arms(config)
+
+
+def with_flags(config: Config, baseline: Flags, candidate: Flags) -> Config:
+    """The config whose arms have these flags, and no others."""
+
+    def having(arm: Arm, own: Flags) -> Arm:
+        return dataclasses.replace(arm, flags={**dict.fromkeys(config.trainer.flags), **own})
+
+    return dataclasses.replace(
+        config,
+        model=dataclasses.replace(config.model, flags={}, flags_by_optimizer={}),
+        optimizer=dataclasses.replace(config.optimizer, flags={}),
+        flags={},
+        steps=None,
+        seed=None,
+        baseline=having(config.baseline, baseline),
+        arm=having(config.arm, candidate),
+    )
+
+
+def arm_flags(config: Config) -> list[Flags]:
+    config = stand_ins.with_fitting_layers(config, device(config))
+    chosen = []
+    for arm in (config.baseline, config.arm):
         with about(arm.name):
             chosen.append(flags.merged(config, arm))
-            needed.append(flags.fewest_ranks(chosen[-1]))
-    forced = flags.forced(config, device(config))
-    for name in forced:
-        if chosen[0].get(name) != chosen[1].get(name):
-            raise InputError(
-                f"The arms differ in --{name}, which twinrun has to force in both with trainer="
-                f"{config.trainer.name} and device={device(config)}. That change cannot be tested here."
-            )
+    return chosen
+
+
+def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
+    arms, chosen, needed = (config.baseline, config.arm), arm_flags(config), []
+    for arm, own in zip(arms, chosen, strict=True):
+        with about(arm.name):
+            needed.append(flags.fewest_ranks(own))
     # GTP ranks each take their own data, so real arms share a world size. An emulated arm has no use for
     # ranks beyond its own layout, which lets comparisons of several layouts share one baseline.
-    world_sizes = needed if ranks(config) == "emulated" else [config.world_size or math.lcm(*needed)] * 2
-    varied = _varied(config, chosen)
+    shared = config.world_size or math.lcm(*needed)
+    world_sizes = [
+        shared if arm.parallel and ranks(config) != "emulated" else own
+        for arm, own in zip(arms, needed, strict=True)
+    ]
+    chosen = _with_micro_batches(arms, chosen, world_sizes)
+    stand_in, varied = stand_ins.are_needed(chosen), _varied(config, chosen)
     baseline, candidate = (
-        _run(config, arm, flags.without_unset({**own, **forced}), size, varied)
+        dataclasses.replace(_run(config, arm, own, size, varied), stand_in=stand_in)
         for arm, own, size in zip(arms, chosen, world_sizes, strict=True)
     )
     return baseline, candidate
 
 
+def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: list[int]) -> list[Flags]:
+    sized = []
+    for arm, own, size in zip(arms, chosen, world_sizes, strict=True):
+        with about(arm.name):
+            sized.append(flags.with_micro_batch(own, size))
+    if not any("num-experts" in own for own in chosen):
+        return sized
+    # A router's loss depends on the micro-batch, so sizes of our choosing would be a difference of ours.
+    common = math.gcd(*(flags.count(own, "micro-batch-size") for own in sized))
+    return [{"micro-batch-size": common, **own} for own in chosen]
+
+
 def ranks(config: Config) -> str:
-    """A script has no emulated ranks, whatever the model's default is."""
-    return config.ranks or ("real" if config.trainer.name == "megatron" else config.model.ranks)
+    """A script has no emulated ranks, whatever the model's default is. Nor has context parallelism."""
+    if config.ranks:
+        return config.ranks
+    arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
+    cuts = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT, parallelism.EXPERT)
+    is_cut = any(own.get(degree, 1) != 1 for own in arms for degree in cuts)
+    is_real = config.trainer.name == "megatron" or (is_cut and stand_ins.exceeds_own_layers(config))
+    return "real" if is_real else config.model.ranks
 
 
 def device(config: Config) -> Device:
@@ -78,11 +152,12 @@ def _run(
     versions = sources.package_versions()
     code, image = _code(config.code, arm.code), config.cluster.container.image
     with about(arm.name):
+        releases.check(code)
         branch, first_step = inputs.branch(config.branch_from) if config.branch_from else (None, 0)
         run = RunSpec(
             arm=arm.name,
             replicate=0,
-            flags=flags.with_micro_batch(own, world_size),
+            flags=own,
             env=flags.environment(config, arm),
             trainer="builtin",
             ranks=cast(Literal["real", "emulated"], ranks(config)),
@@ -96,29 +171,34 @@ def _run(
             container=_container(image) if image else None,
             branch=branch,
             first_step=first_step,
-            last_step=flags.last_step(own, first_step),
+            last_step=first_step,
         )
         if config.trainer.name == "builtin":
             return dataclasses.replace(run, data=sources.text(config.data.path))
-        return _with_script(run, config, code)
-
-
-def _with_script(run: RunSpec, config: Config, code: Code) -> RunSpec:
-    script = inputs.script(config.trainer.script, code)
-    if run.device == "cuda" and run.pad_for_alignment is not None and script.name != inputs.BUNDLED_SCRIPT:
-        raise InputError(
-            "On GPUs your script runs as it is, so nothing can set GTP's padding for it. "
-            "Add code.pad_for_alignment=null."
+        named = config.trainer.script or (code.path and str(scripts.of_checkout(Path(code.path), own)))
+        return dataclasses.replace(
+            run,
+            trainer="megatron",
+            script=inputs.script(named, code),
+            check_script=config.trainer.check_script,
         )
-    absolute, digests = inputs.located(run.flags)
-    return dataclasses.replace(
-        run,
-        trainer="megatron",
-        script=script,
-        check_script=config.trainer.check_script,
-        flags=absolute,
-        inputs=digests,
-    )
+
+
+def _located(run: RunSpec, config: Config) -> RunSpec:
+    with about(run.arm):
+        flags.refuse_unknown(run.flags)
+        env = stand_ins.environment_on_a_cpu(run.env) if run.device == "cpu" and run.stand_in else run.env
+        run = dataclasses.replace(run, env=env, last_step=flags.last_step(run.flags, run.first_step))
+        if run.script is None:
+            return run
+        is_ours = run.script.name == inputs.BUNDLED_SCRIPT
+        if run.device == "cuda" and run.pad_for_alignment is not None and not is_ours:
+            raise InputError(
+                "On GPUs your script runs as it is, so nothing can set GTP's padding for it. "
+                "Add code.pad_for_alignment=null."
+            )
+        absolute, digests = inputs.located(run.flags)
+        return dataclasses.replace(run, flags=absolute, inputs=digests)
 
 
 def _container(image: str) -> Source:
@@ -137,3 +217,30 @@ def _code(shared: Code, own: Code) -> Code:
     if own.pad_for_alignment is None:
         return shared
     return dataclasses.replace(shared, pad_for_alignment=own.pad_for_alignment)
+
+
+def _check(config: Config) -> None:
+    choices = {
+        "ranks": (ranks(config), ("real", "emulated")),
+        "vary": (config.vary or "seed", ("rounding", "seed")),
+        "device": (config.device or "cpu", ("cpu", "cuda")),
+        "wandb": (config.wandb, ("online", "offline", "off")),
+        "trainer.name": (config.trainer.name, ("builtin", "megatron")),
+    }
+    for key, (value, allowed) in choices.items():
+        if value not in allowed:
+            raise InputError(f"{key} must be {' or '.join(allowed)}, not {value!r}.")
+    for key in ("steps", "seed", "world_size", "replicates", "max_replicates"):
+        if (number := getattr(config, key)) is not None and number < 1:
+            raise InputError(f"{key} must be 1 or more, not {number}.")
+    if not config.replicates <= (config.max_replicates or config.replicates) <= MOST_REPLICATES:
+        raise InputError(f"Keep replicates <= max_replicates <= {MOST_REPLICATES}.")
+    is_emulated = ranks(config) == "emulated"
+    if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
+        raise InputError("trainer.script and branch_from need trainer=megatron.")
+    if config.trainer.name == "megatron" and is_emulated:
+        raise InputError("trainer=megatron runs your script in real processes. Use ranks=real.")
+    if config.trainer.name == "megatron" and config.data.path:
+        raise InputError("data.path is text for trainer=builtin. A script takes +flags.data-path=PREFIX.")
+    if is_emulated and (config.world_size or config.device == "cuda"):
+        raise InputError("Emulated ranks run on the CPU at each layout's own size. Add ranks=real.")

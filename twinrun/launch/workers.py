@@ -1,6 +1,7 @@
 """Run harness functions in other processes, so that the launcher itself never imports torch."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from twinrun.errors import InputError, RunFailedError
+from twinrun.launch.stand_ins import GPU_VARIABLE
 from twinrun.spec import RunSpec
 
 _EXIT_SECONDS = 30
@@ -85,7 +87,11 @@ class Workers:
     def _start(
         self, run: RunSpec, what: dict[str, Any], log: Path | None, env: Mapping[str, str] | None
     ) -> Task:
-        key = json.dumps([run.code.path, run.code.digest, run.device, run.env])
+        # No import on a CPU reads a GPU library's variables, so recipes that differ in them share a server.
+        late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
+        if run.device == "cpu":
+            run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
+        key = json.dumps([run.code.path, run.code.digest, run.device, run.stand_in, run.env])
         if key not in self._servers:
             idle = [other for other, server in self._servers.items() if server.is_idle]
             if idle and len(self._servers) >= _MOST_SERVERS:
@@ -93,7 +99,9 @@ class Workers:
             self._servers[key] = _Server(run, Path(tempfile.mkdtemp(dir=self.scratch)))
         # The most recently used comes last.
         self._servers[key] = self._servers.pop(key)
-        return self._servers[key].start({**what, "log": str(log or os.devnull), "env": env or {}})
+        return self._servers[key].start(
+            {**what, "log": str(log or os.devnull), "env": {**late, **(env or {})}}
+        )
 
 
 class _Server:
@@ -106,7 +114,16 @@ class _Server:
         with (scratch / "server.log").open("w") as log:
             self._process = subprocess.Popen(
                 # -P keeps the user's own modules in the working folder from shadowing anything.
-                [sys.executable, "-P", "-u", "-m", "twinrun.harness.server", run.code.path, run.device],
+                [
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-m",
+                    "twinrun.harness.server",
+                    run.code.path,
+                    run.device,
+                    *["stand-in"] * run.stand_in,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

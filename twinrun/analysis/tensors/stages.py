@@ -168,6 +168,20 @@ def summary(stage: Stage, compared: Sequence[Compared]) -> dict[str, Any]:
     }
 
 
+def combined(passes: Sequence[Sequence[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """The summaries of several passes as one: the counts add up, and of each size the largest stands."""
+
+    def one(alike: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        counts = {key: sum(each[key] for each in alike) for key in ("tensors", "bitwise_equal", "differing")}
+        sizes = {
+            key: _finite(max(math.inf if each[key] is None else each[key] for each in alike))
+            for key in alike[0].keys() - counts.keys() - {"stage"}
+        }
+        return {**alike[0], **counts, **sizes}
+
+    return [one(alike) for alike in zip(*passes, strict=True)]
+
+
 def _sharpest(compared: Sequence[Compared]) -> dict[str, float]:
     """Each tensor's smallest tolerance in any step: the least lasting difference that would be found."""
     tolerances: dict[str, float] = {}

@@ -68,6 +68,7 @@ def print_diff(console: Console, result: Json) -> None:
         print_line(console, f"{title}: no findings", "bold")
         print_line(console, "That does not show that the arms train alike.")
     print_line(console, result["method"], "dim")
+    _print_shrunken(console, result)
     console.print()
     print_table(console, ["stage", "tensors", "outcome"], map(_stage_row, result["stages"]))
     _print_findings(console, result["findings"])
@@ -75,6 +76,11 @@ def print_diff(console: Console, result: Json) -> None:
         _print_following(console, result["following"])
     console.print()
     _print_not_checked(console, result["not_checked"])
+
+
+def _print_shrunken(console: Console, result: Json) -> None:
+    for each in result.get("shrunken", ()):
+        print_line(console, f"Shrunk to {each['layout']}: {each['changes']}", "dim")
 
 
 def _print_not_checked(console: Console, gaps: Sequence[str]) -> None:

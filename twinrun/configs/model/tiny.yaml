@@ -1,5 +1,6 @@
 # Small enough for a laptop. Its QKV weight has 1088 rows in the study's 32:1:1 ratio, 17 a shard at GTP64.
 ranks: emulated
+own_layers: true
 flags:
   num-layers: 2
   hidden-size: 64

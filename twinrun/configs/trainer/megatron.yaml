@@ -1,7 +1,3 @@
-defaults:
-  - /own_layers@forced_cpu_flags
-  - _self_
-
 name: megatron
 flags:
   save-interval: 500
@@ -14,12 +10,4 @@ forced_cpu_flags:
   use-cpu-initialization: true
   distributed-backend: gloo
   num-workers: 0
-  attention-backend: null
-  use-flash-attn: null
-  cross-entropy-loss-fusion: null
-  cross-entropy-fusion-impl: null
-  moe-grouped-gemm: null
-  moe-permute-fusion: null
-  tp-comm-overlap: null
   async-save: null
-  cuda-graph-impl: null

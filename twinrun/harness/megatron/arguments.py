@@ -1,37 +1,41 @@
 """Hand flags to Megatron's own parser and checks."""
 
 import contextlib
+import inspect
 import io
 import os
 import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from megatron.training import argument_utils, global_vars
-from megatron.training.arguments import parse_and_validate_args
+from megatron.training import argument_utils, global_vars, training
+from megatron.training import arguments as megatron_arguments
 
 from twinrun.errors import InputError
+from twinrun.harness.megatron.scripts.pretrain_gpt import model_config
 from twinrun.spec import Flags, command_line
 
-_ASK_FOR_A_HYBRID = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model")
+
+def has_typed_models() -> bool:
+    """Whether Megatron builds a model from its flags alone, as the built-in trainer needs. 0.19 does."""
+    return "cfg_container" in inspect.signature(training.setup_model_and_optimizer).parameters
 
 
 def parse(flags: Flags, world_size: int) -> Namespace:
     """Resolve flags as Megatron would at this world size, and make them its global arguments."""
     os.environ["WORLD_SIZE"] = str(world_size)
     with mock.patch.object(sys, "argv", ["megatron", *command_line(flags)]), refusals_as_errors():
-        return parse_and_validate_args()
+        return megatron_arguments.parse_and_validate_args()
 
 
 def configure(arguments: Namespace) -> Any:
     """Build Megatron's typed configuration of a run, which holds more of its checks."""
-    is_hybrid = any(getattr(arguments, name, None) for name in _ASK_FOR_A_HYBRID)
-    model = argument_utils.hybrid_config_from_args if is_hybrid else argument_utils.gpt_config_from_args
     with refusals_as_errors():
-        config = argument_utils.pretrain_cfg_container_from_args(arguments, model(arguments))
+        config = argument_utils.pretrain_cfg_container_from_args(arguments, model_config(arguments))
         # Releases from 0.21 read a global copy of it.
         if hasattr(global_vars, "set_run_config"):
             global_vars.set_run_config(config)
@@ -52,12 +56,19 @@ def refusals_as_errors() -> Iterator[None]:
     try:
         with contextlib.redirect_stderr(usage):
             yield
-    except SystemExit:
-        raise InputError(f"Megatron: {usage.getvalue().rpartition('error: ')[2].strip()}") from None
+    except SystemExit as ending:
+        _, is_usage, reason = usage.getvalue().rpartition("error: ")
+        raise InputError(f"Megatron: {reason.strip() if is_usage else f'exit {ending.code}'}") from None
     except InputError:
         raise
     except (AssertionError, ValueError, RuntimeError, ImportError) as error:
         raise InputError(f"Megatron: {str(error) or _failed_line(error)}") from error
+
+
+def described(error: BaseException) -> str:
+    """An error that is not Megatron's objection to a setting, with its place."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {Path(place.filename).name}, at `{place.line}`: {error}"
 
 
 def _failed_line(error: BaseException) -> str:

@@ -25,7 +25,8 @@ _HELPERS = "megatron.core.datasets.helpers_cpp"
 _COMPILE_SECONDS = 600
 
 
-def adapt(cache: Path) -> None:
+@functools.cache
+def adapt() -> None:
     wrap(
         "megatron.training.training",
         "initialize_megatron",
@@ -33,9 +34,13 @@ def adapt(cache: Path) -> None:
     )
     # It compiles fused kernels, by running them on random tensors.
     replace("megatron.training.training", "set_jit_fusion_options", returning())
-    # Megatron's own runs make in the user's tree.
-    replace("megatron.core.datasets.utils", "compile_helpers", returning())
+    # Megatron's own runs make in the user's tree, and before 0.18 it asks for nvcc.
+    replace("megatron.training.initialize", "_compile_dependencies", returning())
     wrap("megatron.core.dist_checkpointing.validation", "_validate_common_state_dict", _comparing_lists)
+
+
+def supply_dataset_helpers(cache: Path) -> None:
+    """A release holds the index builder compiled. A checkout holds only its source."""
     if importlib.util.find_spec(_HELPERS) is None:
         _import_helpers(_compiled_helpers(cache))
 

@@ -1,104 +1,149 @@
-"""Record what a model is given and what its modules return, sequence by sequence."""
+"""Record what a model is given and what its modules return, token by token."""
 
+import collections
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
-from megatron.core.utils import unwrap_model
+from megatron.core.utils import get_attr_wrapped_model, unwrap_model
 
+from twinrun.harness.cpu.attention import thd_get_partitioned_indices
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.holdings import Place
 from twinrun.trace import TOKEN_LOSSES, Piece
 
 Pieces = list[tuple[str, Piece]]
 
-_WATCHED = re.compile(r"embedding|decoder\.layers\.\d+\.\w+|decoder\.final_layernorm")
+_WATCHED = re.compile(r"embedding|(decoder|mtp)\.layers\.\d+\.\w+|decoder\.final_(layer)?norm")
 
 
 class ForwardWatch:
-    """A sequence is known by its tokens, so neither its rank nor its place in a micro-batch matters."""
+    """A token is known by its place in the global batch, whichever rank and micro-batch it falls to."""
 
-    def __init__(self, model: weights.Model) -> None:
-        self._rows: np.ndarray | None = None
+    def __init__(self, model: weights.Model, length: int) -> None:
+        self._length = length
+        self._micro_batches: list[_MicroBatch] = []
         for chunk in unwrap_model(list(model)):
-            chunk.register_forward_pre_hook(self._entering)
-            chunk.register_forward_hook(self._leaving)
-            chunk.compute_language_model_loss = self._with_labels(chunk.compute_language_model_loss)
-            for name, module in weights.with_global_names(chunk, chunk.named_modules()):
-                if _WATCHED.fullmatch(name) and any(True for _ in module.parameters()):
-                    module.register_forward_hook(functools.partial(self._returned, name))
+            chunk.register_forward_pre_hook(self._entering, with_kwargs=True)
+            if chunk.post_process:
+                chunk.compute_language_model_loss = self._with_labels(chunk.compute_language_model_loss)
             if chunk.pre_process:
                 chunk.embedding.register_forward_pre_hook(self._embedding, with_kwargs=True)
+            for name, module in weights.with_global_names(chunk, chunk.named_modules()):
+                # A later stage with MTP has a copy of the embedding, for other tokens.
+                is_copy = name == "embedding" and not chunk.pre_process
+                if _WATCHED.fullmatch(name) and any(True for _ in module.parameters()) and not is_copy:
+                    module.register_forward_hook(functools.partial(self._returned, name))
 
-    def begin(self, batch: torch.Tensor, micro_batches: list[torch.Tensor]) -> None:
-        """`batch` is the step's global batch, with no two sequences alike, in every arm's order."""
-        self._row_of = {tuple(row): index for index, row in enumerate(batch[:, :-1].tolist())}
-        self._handed_out, self._calls = micro_batches, dict[torch.nn.Module, int]()
-        self._read = np.zeros(len(batch), np.float32)
-        self._batch: Pieces = []
-        self.forward: Pieces = []
+    def begin(self, rows: np.ndarray, batch_size: int) -> None:
+        """`rows` says, for each of this rank's micro-batches, which sequences of the global batch it has."""
+        self._rows, self._batch_size = rows, batch_size
+        self._calls: collections.Counter[int] = collections.Counter()
+        self._micro_batches = []
+
+    def counting(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the function that takes one micro-batch through one chunk of the model."""
+
+        def counted(data: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+            rows = self._rows[self._calls[id(model)] % len(self._rows)]
+            self._calls[id(model)] += 1
+            is_last = get_attr_wrapped_model(model, "post_process")
+            self._micro_batches.append(_MicroBatch(rows, self._batch_size, self._length, is_last))
+            return forward(data, model, *arguments, **options)
+
+        return counted
 
     def batch(self) -> Pieces:
         """Call on every rank. `times read` adds up across ranks."""
-        read = torch.from_numpy(self._read).to(torch.cuda.current_device())
+        read = torch.zeros(self._batch_size)
+        counts = (
+            parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
+        )
+        for each in self._micro_batches:
+            read[each.rows] += counts and each.is_last
+        read = read.to(torch.cuda.current_device())
         torch.distributed.all_reduce(read)
-        return [*self._batch, ("times read", Place.all_of(read).piece(read))]
+        given = (piece for each in self._micro_batches for piece in each.given.items())
+        return [*given, ("times read", Place.all_of(read).piece(read))]
 
-    def _entering(self, chunk: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        call = self._calls[chunk] = self._calls.get(chunk, -1) + 1
-        self._rows = self._identify(self._handed_out[call % len(self._handed_out)][:, :-1])
-        self._rows, self._length = self._identify(arguments[0]), arguments[0].size(1)
-        self._seen: dict[str, Piece] = {}
-        self._inputs: dict[str, Piece] = {}
+    def forward(self) -> Pieces:
+        return [piece for each in self._micro_batches for piece in each.returned.items()]
 
-    def _leaving(self, chunk: Any, _: object, output: torch.Tensor) -> None:
-        assert self._rows is not None
-        if chunk.post_process:
-            self._seen[TOKEN_LOSSES] = self._piece(output)
-            if parallel_state.get_tensor_model_parallel_rank() == 0:
-                np.add.at(self._read, self._rows, 1)
-        self._batch += self._inputs.items()
-        self.forward += self._seen.items()
+    @property
+    def _current(self) -> "_MicroBatch | None":
         # Activation recomputation calls the modules again, during the backward pass.
-        self._rows = None
+        is_backward = torch._C._current_graph_task_id() != -1
+        return self._micro_batches[-1] if self._micro_batches and not is_backward else None
+
+    def _entering(self, _: object, __: object, options: dict[str, Any]) -> None:
+        if (current := self._current) and (packed := options.get("packed_seq_params")):
+            padded = packed.cu_seqlens_q_padded
+            current.pack(packed.cu_seqlens_q if padded is None else padded)
 
     def _embedding(self, _: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # Multi-token prediction embeds shifted tokens later on.
-        if self._rows is not None and "tokens" not in self._inputs:
+        if (current := self._current) and "tokens" not in current.given:
             given = {**dict(zip(("input_ids", "position_ids"), arguments, strict=False)), **options}
-            self._rows = self._identify(given["input_ids"])
-            self._inputs["tokens"] = self._piece(given["input_ids"])
-            self._inputs["positions"] = self._piece(given["position_ids"])
+            current.given["tokens"] = current.piece(given["input_ids"])
+            current.given["positions"] = current.piece(given["position_ids"])
 
     def _with_labels(self, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
         def watched(labels: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            losses = compute_loss(labels, *arguments, **options)
             # The model's own loss is the last that it computes.
-            self._inputs["labels"] = self._piece(labels)
-            return compute_loss(labels, *arguments, **options)
+            if current := self._current:
+                current.given["labels"] = current.piece(labels)
+                current.returned[TOKEN_LOSSES] = current.piece(
+                    losses[0] if isinstance(losses, tuple) else losses
+                )
+            return losses
 
         return watched
 
     def _returned(self, name: str, _: object, __: object, output: Any) -> None:
         tensor = output[0] if isinstance(output, tuple) else output
-        # Under sequence parallelism a rank has only some positions, and the module is not compared.
-        if self._rows is not None and tensor.shape[:2] == (self._length, len(self._rows)):
-            self._seen.setdefault(name, self._piece(tensor.transpose(0, 1)))
+        if (current := self._current) and name not in current.returned and tensor.ndim == 3:
+            by_sequence = tensor.transpose(0, 1)
+            if current.places_of(by_sequence) is not None:
+                current.returned[name] = current.piece(by_sequence)
 
-    def _identify(self, tokens: torch.Tensor) -> np.ndarray:
-        """A sequence that was changed on its way keeps the row that it had."""
-        return np.fromiter(self._rows_of(tokens), np.int64)
 
-    def _rows_of(self, tokens: torch.Tensor) -> Iterator[int]:
-        for index, sequence in enumerate(tokens.tolist()):
-            before = 0 if self._rows is None else self._rows[index % len(self._rows)]
-            yield self._row_of.get(tuple(sequence), before)
+class _MicroBatch:
+    def __init__(self, rows: np.ndarray, batch_size: int, length: int, is_last: bool) -> None:
+        self.rows, self.is_last = rows, is_last
+        self.given: dict[str, Piece] = {}
+        self.returned: dict[str, Piece] = {}
+        self._shape = batch_size, length
+        self._all_places = rows[:, None] * length + np.arange(length)
+        self._places = self._context_share(self._all_places, torch.tensor([0, length]))
 
-    def _piece(self, by_sequence: torch.Tensor) -> Piece:
-        assert self._rows is not None
-        width = by_sequence[0].numel()
-        positions = self._rows[:, None] * width + np.arange(width)
-        return Place((len(self._read), *by_sequence.shape[1:]), positions.ravel()).piece(by_sequence)
+    def pack(self, ends: torch.Tensor) -> None:
+        self._places = self._context_share(self._all_places.reshape(1, -1), ends.cpu())
+
+    def places_of(self, by_sequence: torch.Tensor) -> np.ndarray | None:
+        """Under sequence parallelism, a tensor-parallel rank has only its run of this rank's tokens."""
+        runs = np.array_split(self._places, parallel_state.get_tensor_model_parallel_world_size(), 1)
+        choices = self._places, runs[parallel_state.get_tensor_model_parallel_rank()]
+        return next((places for places in choices if places.shape == by_sequence.shape[:2]), None)
+
+    def piece(self, by_sequence: torch.Tensor) -> Piece:
+        if (places := self.places_of(by_sequence)) is None:
+            raise ValueError(
+                f"twinrun expected {self._places.shape} tokens on this rank, and the model has "
+                f"{tuple(by_sequence.shape[:2])}"
+            )
+        width = by_sequence[0, 0].numel()
+        positions = places[..., None] * width + np.arange(width)
+        return Place((*self._shape, *by_sequence.shape[2:]), positions.ravel()).piece(by_sequence)
+
+    @staticmethod
+    def _context_share(places: np.ndarray, ends: torch.Tensor) -> np.ndarray:
+        ranks, rank = (
+            parallel_state.get_context_parallel_world_size(),
+            parallel_state.get_context_parallel_rank(),
+        )
+        return places[:, thd_get_partitioned_indices(ends, places.shape[1], ranks, rank).numpy()]

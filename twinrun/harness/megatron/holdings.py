@@ -9,8 +9,8 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from twinrun.harness.megatron import weights
-from twinrun.harness.megatron.layout import PADDING, Layout
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.layout import PADDING, layouts
+from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.trace import MASTER, PART, Piece
 
 
@@ -66,16 +66,16 @@ class Holding:
         return gradient
 
 
-def holdings(trainer: Trainer) -> list[Holding]:
+def holdings(trainer: TrainingState) -> list[Holding]:
     found = {}
     for wrapper in _leaves(trainer.optimizer):
         owned = {held for group in wrapper.optimizer.param_groups for held in group["params"]}
         for parameter, held, span in _candidates(trainer, wrapper):
             if held in owned:
                 found[parameter] = (wrapper.optimizer, held, span)
-    result = []
+    result, placed = [], layouts(trainer.model)
     for name, parameter in weights.named_parameters(trainer.model).items():
-        layout = Layout.of(parameter)
+        layout = placed[parameter]
         optimizer, held, span = found.get(parameter, (None, None, slice(None)))
         result.append(
             Holding(
@@ -90,10 +90,17 @@ def holdings(trainer: Trainer) -> list[Holding]:
     return result
 
 
-def state(trainer: Trainer, shares: list[Holding]) -> Iterator[tuple[str, Place, torch.Tensor]]:
+def state(
+    trainer: TrainingState, shares: list[Holding], *, has_stepped: bool
+) -> Iterator[tuple[str, Place, torch.Tensor]]:
     """All that a step leaves for the next: weights, masters, optimizer state and saved buffers."""
+    # Then the other ranks' parts of a weight are stale until the next forward pass.
+    is_gathered_late = has_stepped and trainer.arguments.overlap_param_gather and trainer.shards_its_optimizer
     for share in shares:
-        yield share.name, share.place, share.parameter
+        if not is_gathered_late or not share.parameter.requires_grad:
+            yield share.name, share.place, share.parameter
+        elif share.optimizer is not None:
+            yield share.name, share.held_place, share.parameter.view(-1)[share.span]
         if share.optimizer is None:
             continue
         if share.parameter.dtype != torch.float32:
@@ -116,7 +123,7 @@ def _leaves(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def _candidates(trainer: Trainer, wrapper: Any) -> Iterator[tuple[Any, Any, slice]]:
+def _candidates(trainer: TrainingState, wrapper: Any) -> Iterator[tuple[Any, Any, slice]]:
     """Each parameter with the tensor that `wrapper` would update for it."""
     if not hasattr(wrapper, "shard_fp32_groups"):
         for chunk in trainer.model:

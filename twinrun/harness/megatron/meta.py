@@ -1,48 +1,42 @@
 """Build one rank of a model of any size without memory for its tensors, and keep what Megatron logs."""
 
 import contextlib
-import importlib.util
 import logging
+import os
 import re
-import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.training import training
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from twinrun.errors import InputError
-from twinrun.harness.megatron import emulation
-from twinrun.harness.megatron.trainer import Trainer
-from twinrun.spec import Flags, RunSpec
+from twinrun.harness.megatron import attach
+from twinrun.harness.megatron.arguments import described
+from twinrun.harness.megatron.training_state import TrainingState
+from twinrun.spec import RunSpec
 
 _FACTORIES = ("empty", "full", "ones", "rand", "randn", "zeros")
 _FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not supported", re.IGNORECASE)
 
 
 @contextlib.contextmanager
-def rank_on_meta(run: RunSpec, rank: int) -> Iterator[Trainer]:
-    _check_transformer_engine(run.flags)
-    setup = training.setup_model_and_optimizer
-
-    def setup_on_meta(*arguments: Any, **options: Any) -> Any:
-        with _on_meta(), _any_head_sizes():
-            return setup(*arguments, **options)
-
+def rank_on_meta(run: RunSpec, rank: int) -> Iterator[TrainingState]:
+    """Collectives do nothing, so it cannot train."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=run.world_size)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(run.world_size))
     # Megatron would draw each whole weight in the CPU's memory first.
     flags = {name: value for name, value in run.flags.items() if name != "use-cpu-initialization"}
-    with mock.patch.object(training, "setup_model_and_optimizer", setup_on_meta):
-        try:
-            trainer = emulation.one_rank_of(
-                flags, run.world_size, pad_for_alignment=run.pad_for_alignment, rank=rank
-            )
-        except Exception as error:
-            raise InputError(f"Its model cannot be built here. {_reason(error)}") from error
-    yield trainer
-    trainer.close()
+    try:
+        # A gloo group would wait for ranks that do not exist.
+        state = attach.build(run, {**flags, "disable-gloo-process-groups": True}, _on_meta)
+    except Exception as error:
+        reason = str(error) if isinstance(error, InputError) else described(error)
+        raise InputError(f"Its model cannot be built here. {reason}") from error
+    yield state
+    state.close()
 
 
 @contextlib.contextmanager
@@ -66,18 +60,6 @@ def fallback_records() -> Iterator[list[dict[str, str]]]:
         logger.removeHandler(collector)
 
 
-def _check_transformer_engine(flags: Flags) -> None:
-    # Megatron replaces the missing classes with mocks, which fail obscurely or not at all.
-    asking: list[str] = [name for name in ("fp8-format", "fp4-format", "moe-grouped-gemm") if name in flags]
-    if flags.get("transformer-impl") != "local":
-        asking.append("transformer-impl")
-    if asking and importlib.util.find_spec("transformer_engine") is None:
-        raise InputError(
-            f"Its --{asking[0]} needs Transformer Engine, which is not installed. Remove that flag, "
-            "and keep transformer-impl=local, to use Megatron's own layers."
-        )
-
-
 @contextlib.contextmanager
 def _on_meta() -> Iterator[None]:
     # `with torch.device(...)` does not recognise the factories that the CPU adaptations have wrapped.
@@ -94,20 +76,3 @@ def _on_meta() -> Iterator[None]:
         mock.patch.object(torch.cuda, "current_device", lambda: meta),
     ):
         yield
-
-
-def _any_head_sizes() -> Any:
-    """Megatron's own attention kernel refuses MLA's head sizes. It has no weights, and is not run here."""
-    build = DotProductAttention.__init__
-    return mock.patch.object(
-        DotProductAttention,
-        "__init__",
-        lambda *arguments, k_channels=None, v_channels=None, **options: build(*arguments, **options),
-    )
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} in {Path(place.filename).name}, at `{place.line}`: {error}"

@@ -11,7 +11,7 @@ from twinrun.errors import InputError
 from twinrun.spec import Device
 
 
-def load(code: str, device: Device) -> None:
+def load(code: str, device: Device, *, stand_in: bool = False) -> None:
     """Import the Megatron in the folder `code`, adapted to the CPU where that is the device."""
     if device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
@@ -24,7 +24,7 @@ def load(code: str, device: Device) -> None:
     if device == "cpu":
         from twinrun.harness.megatron import cpu
 
-        cpu.adapt()
+        cpu.adapt(stand_in=stand_in)
     elif not importlib.import_module("torch").cuda.is_available():
         raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu, or a machine with a GPU.")
     importlib.import_module("megatron.training.training")

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from twinrun.harness.megatron import meta, weights
-from twinrun.harness.megatron.layout import Layout
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.layout import layouts
+from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.step_trace import trace_step
 from twinrun.spec import RunSpec
 
@@ -64,12 +64,13 @@ def _owners() -> Iterator[Owners]:
         yield owners
 
 
-def _rules(trainer: Trainer, owners: Owners) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rules(trainer: TrainingState, owners: Owners) -> Iterator[tuple[str, dict[str, Any]]]:
     known: dict[str, dict[str, Any]] = {}
+    placed = layouts(trainer.model)
     for name, parameter in weights.named_parameters(trainer.model).items():
         if weights.is_tied_copy(trainer.model, name):
             continue
-        layout = Layout.of(parameter)
+        layout = placed[parameter]
         rule = {"shape": layout.shape, "padding_rows": layout.padding_rows, "optimizer": None}
         if parameter in owners:
             optimizer, index = owners[parameter]
@@ -95,7 +96,7 @@ def _held(parameter: torch.Tensor, group: Mapping[str, Any]) -> torch.Tensor:
 
 
 def _rule(
-    trainer: Trainer, optimizer: torch.optim.Optimizer, group: dict[str, Any], held: torch.Tensor
+    trainer: TrainingState, optimizer: torch.optim.Optimizer, group: dict[str, Any], held: torch.Tensor
 ) -> dict[str, Any]:
     settings = {
         **_library_options(optimizer),

@@ -1,0 +1,3 @@
+# The recipe on one rank, with no parallelism of any kind.
+name: single
+parallel: false

@@ -1,0 +1,1 @@
+"""Stand-ins in plain torch for the GPU libraries that Megatron calls. None of them imports Megatron."""
