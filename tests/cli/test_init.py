@@ -125,7 +125,7 @@ def test_other_ways_to_write_one_command_give_the_same_flags(script):
         ('N=1\nif [ "$BIG" = 1 ]; then N=9; fi\npython t.py --a $N', {"a": "???"}, "$N"),
         ("for N in 1 2; do python t.py --a $N; done", {"a": "???"}, "$N"),
         ("N=$(nproc)\npython t.py --a $((N * 2))", {"a": "???"}, "$(nproc)"),
-        ('O="--c"\n[ -d x ] && O="$O --d"\npython t.py $O', {"c": True}, "$O"),
+        ('O="--c"\n[ -d x ] && O="$O --d"\npython t.py $O', {"c": True, "d": "???"}, "$O"),
         ('python t.py --c "$@"', {"c": True}, "$@"),
     ],
 )

@@ -1,9 +1,11 @@
-"""`twinrun init`: turn a job script, a YAML recipe or a Megatron log into a model config."""
+"""`twinrun init`: turn a job script, a command, a YAML recipe or a Megatron log into a model config."""
 
 import argparse
 import itertools
+import os
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console
@@ -12,8 +14,14 @@ from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.terminal import print_line, print_warnings
 from twinrun.analysis.wording import plural
 from twinrun.launch.recipe.config import Recipe
-from twinrun.launch.recipe.shell_words import UNKNOWN
-from twinrun.launch.recipe.sources import config_path, recipe_in_file, recipe_in_log, write_config
+from twinrun.launch.recipe.sources import (
+    config_path,
+    recipe_in_command,
+    recipe_in_file,
+    recipe_in_log,
+    write_config,
+)
+from twinrun.launch.recipe.unknowns import UNKNOWN
 from twinrun.spec import SHARDS
 
 _LOG_HEAD_BLOCKS = 64
@@ -26,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--from-args", type=Path, metavar="FILE", help="a job script or a YAML recipe; it is read, never run"
     )
     source.add_argument("--from-log", type=Path, metavar="FILE", help="a log with Megatron's arguments in it")
+    source.add_argument(
+        "command", nargs="*", default=[], metavar="-- COMMAND", help="the training command; it is never run"
+    )
+    # argparse's intermixed parsing loses `--`, and would take the command's flags for init's.
+    parser.parse_intermixed_args = parser.parse_args  # type: ignore[method-assign]
     parser.add_argument("--name", required=True, help="the config's name, for model=NAME")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="writes DIR/model/NAME.yaml")
 
@@ -34,18 +47,33 @@ def run(arguments: argparse.Namespace) -> int:
     config = config_path(arguments.name, arguments.out)
     if log := arguments.from_log:
         recipe = recipe_in_log("".join(itertools.islice(LogFile(log).blocks(), _LOG_HEAD_BLOCKS)), log)
-    else:
+    elif arguments.from_args:
         recipe = recipe_in_file(arguments.from_args)
+    else:
+        recipe = recipe_in_command(arguments.command, os.environ)
     write_config(recipe, config)
 
     console = Console()
     print_line(console, f"Wrote {config}, with {plural(len(recipe.flags), 'flag')}.")
+    if kept := [name for name, value in recipe.env.items() if value is not None]:
+        print_line(console, f"Kept these variables: {', '.join(kept)}")
     for reason, names in recipe.dropped.items():
         print_line(console, f"Dropped ({reason}): {', '.join(names)}")
     print_warnings(console, recipe.warnings)
-    command = ["twinrun", "launch", "--config-dir", str(arguments.out), f"model={arguments.name}"]
-    print_line(console, f"Next: {shlex.join([*command, *_overrides(recipe)])}")
+    model = ["--config-dir", str(arguments.out), f"model={arguments.name}"]
+    small = [*model, "arm=recipe", "baseline=single", *_values(filter(_shapes_the_model, recipe.missing))]
+    print_line(console, f"Try it on this machine: {shlex.join(['twinrun', 'audit', *small])}")
+    print_line(console, f"Train it, shrunken: {shlex.join(['twinrun', 'launch', *small, 'shrink=true'])}")
+    print_line(console, f"Next: {shlex.join(['twinrun', 'launch', *model, *_overrides(recipe)])}")
     return 0
+
+
+def _shapes_the_model(flag: str) -> bool:
+    return not re.search(r"path|file|dir|tokenizer|wandb|mock-data|split", flag)
+
+
+def _values(flags: Iterable[str]) -> list[str]:
+    return [f"model.flags.{name}=VALUE" for name in flags]
 
 
 def _overrides(recipe: Recipe) -> Iterator[str]:
@@ -59,4 +87,4 @@ def _overrides(recipe: Recipe) -> Iterator[str]:
         yield f"code.path={file.parent.resolve()}"
     elif file.name == "pretrain_gpt.py":
         yield "code.path=YOUR_MEGATRON_LM"
-    yield from (f"model.flags.{name}=VALUE" for name in recipe.missing)
+    yield from _values(recipe.missing)

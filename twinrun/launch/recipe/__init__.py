@@ -1,1 +1,1 @@
-"""Turn a job script or a Megatron log into a model config, for `twinrun init`."""
+"""Turn a job script, a command, a YAML recipe or a Megatron log into a model config, for `twinrun init`."""

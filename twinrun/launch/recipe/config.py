@@ -7,8 +7,10 @@ from typing import Any
 
 from omegaconf import MISSING, OmegaConf
 
+from twinrun.errors import InputError
 from twinrun.launch.flags import OWNED
-from twinrun.launch.recipe.shell_words import UNKNOWN
+from twinrun.launch.recipe.command_line import CALLERS_EXTRAS, TrainingCall, sort_arguments
+from twinrun.launch.recipe.unknowns import OTHER_SOURCES, UNKNOWN
 from twinrun.secrets import is_secret, scrub
 
 _DROPPED = {
@@ -19,10 +21,11 @@ _DROPPED = {
 }
 # Variables that choose kernels or communication. Any other would tie the config to one machine.
 _TRAINING_VARIABLE = re.compile(
-    r"(CUDA_(?!VISIBLE|HOME|PATH)|CUBLAS_|CUDNN_(?!PATH)|MAMBA_DET|NCCL_|NVTE_|PYTORCH_|TORCH_|UB_)\w+"
+    r"(CUDA_(?!VISIBLE)|CUBLAS_|CUDNN_|MAMBA_DET|NCCL_|NVTE_|PYTORCH_|TORCH_|UB_)\w+"
 )
-_MORE_FLAGS = re.compile(r"\$[@*]|\$\w*(args?|opts|options|flags)\w*", re.IGNORECASE)
+_INSTALLATION = re.compile(r".*_(VERSION|HOME|PATH|DIR|ROOT|ARCH_LIST|BUILD_\w+)")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
+_DIGIT_GROUPS = re.compile(r"(?<=\d)_(?=\d)")
 _HEADER = """# @package _global_
 defaults:
   - override /trainer: megatron
@@ -32,10 +35,15 @@ defaults:
 """
 
 
+def is_training_variable(name: str) -> bool:
+    return bool(_TRAINING_VARIABLE.fullmatch(name)) and not _INSTALLATION.fullmatch(name)
+
+
 @dataclass
 class Recipe:
     flags: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)
+    """None for a variable that must be unset."""
     dropped: dict[str, list[str]] = field(default_factory=dict)
     """For each reason, what was dropped for it."""
     unresolved: dict[str, list[str]] = field(default_factory=dict)
@@ -44,33 +52,37 @@ class Recipe:
     """The Python file that it trains with, if the source names one."""
     notes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, call: TrainingCall) -> "Recipe":
+        recipe = cls(script=call.script)
+        recipe.add_flags(call.words)
+        recipe.add_variables(call.exported)
+        return recipe
+
     def add_flags(self, words: Iterable[str]) -> None:
-        """Read a command line. As in Megatron, the last of a repeated flag wins."""
-        given: dict[str, list[str]] = {}
-        values: list[str] = []
-        for word in words:
-            whole_word = UNKNOWN.fullmatch(word)
-            if word.startswith("--") and not UNKNOWN.search(word.partition("=")[0]):
-                name, equals, value = word[2:].partition("=")
-                values = given[name] = [value] if equals else []
-            elif word.startswith("--") or (
-                whole_word and (not given or _MORE_FLAGS.fullmatch(whole_word[1]))
-            ):
-                self._note_unknown(word, "further flags, which are left out")
-                values = []
-            elif given:
-                values.append(word)
-            else:
-                self.drop(scrub(word), "these are no flags")
-        for name, values in given.items():
+        """Read a command line. Unknown flags are refused, since without them this is another recipe."""
+        arguments = sort_arguments(words)
+        for word in arguments.unread:
+            names = UNKNOWN.findall(word)
+            if word.startswith("--") or not CALLERS_EXTRAS.fullmatch(names[0]):
+                raise InputError(
+                    f"{scrub(names[0])} may hold flags, and the script alone does not tell which. Replace it "
+                    f"with them, if any, in a copy. {OTHER_SOURCES}"
+                )
+            self._note_unknown(word, "the caller's own flags, taken to be none")
+        for word in arguments.leading:
+            self.drop(scrub(UNKNOWN.sub(r"\1", word)), "these are no flags")
+        for name, values in arguments.flags.items():
             self.add_flag(name, values)
 
-    def add_variables(self, exported: Mapping[str, str]) -> None:
+    def add_variables(self, exported: Mapping[str, str | None]) -> None:
         for name, value in exported.items():
-            if is_secret(name) or scrub(value) != value:
+            if is_secret(name) or (value and scrub(value) != value):
                 self.drop(name, "secrets")
-            elif not _TRAINING_VARIABLE.fullmatch(name):
+            elif not is_training_variable(name):
                 self.drop(name, "variables that runs inherit from your shell instead")
+            elif value is None:
+                self.env[name] = None
             elif not self._note_unknown(value, f"{name}, which is left out"):
                 self.env[name] = _as_text(value)
 
@@ -85,7 +97,7 @@ class Recipe:
     @property
     def warnings(self) -> list[str]:
         found = [f"cannot resolve {name}, in: {'; '.join(at)}" for name, at in self.unresolved.items()]
-        if "global-batch-size" not in self.flags:
+        if not self.flags.keys() & {"global-batch-size", "step-batch-size-schedule"}:
             found.append("No global batch size is given, so launch will ask for +flags.global-batch-size=N.")
         return [*found, *self.notes]
 
@@ -94,6 +106,8 @@ class Recipe:
         return _HEADER + OmegaConf.to_yaml({"model": model})
 
     def add_flag(self, name: str, values: list[str]) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"`{scrub(f'--{name}')}` is no flag. Check the quotes and blanks around it.")
         # Other names would have their underscores read as hyphens.
         key = f"--{name}" if "_" in name else name
         is_known = not self._note_unknown(" ".join(values), f"--{name}")
@@ -104,7 +118,8 @@ class Recipe:
         elif not is_known:
             self.flags[key] = MISSING
         else:
-            typed = [_typed(value) for value in values]
+            is_count = name.endswith(("-samples", "-iters", "-size"))
+            typed = [_typed(_DIGIT_GROUPS.sub("", value) if is_count else value) for value in values]
             self.flags[key] = typed if len(typed) > 1 else next(iter(typed), True)
 
     def _note_unknown(self, text: str, place: str) -> bool:

@@ -1,6 +1,8 @@
 """A recipe from each thing that `twinrun init` takes, and the config that it becomes."""
 
 import re
+import shlex
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -8,9 +10,10 @@ from twinrun.errors import InputError
 from twinrun.launch.compose import compose
 from twinrun.launch.flags import OWNED
 from twinrun.launch.plan import first_runs
-from twinrun.launch.recipe.config import Recipe
-from twinrun.launch.recipe.job_script import read_job_script
-from twinrun.launch.recipe.shell_words import MOST_CHARACTERS
+from twinrun.launch.recipe.command_line import TrainingCall, training_call
+from twinrun.launch.recipe.config import Recipe, is_training_variable
+from twinrun.launch.recipe.job_script import recipe_in_script
+from twinrun.launch.recipe.shell_variables import MOST_CHARACTERS
 from twinrun.launch.recipe.yaml_recipe import read_yaml_recipe
 from twinrun.launch.workers import Workers
 from twinrun.megatron_output import parse_arguments
@@ -51,17 +54,25 @@ def recipe_in_file(path: Path) -> Recipe:
         not text.startswith("#!") and re.search(r"^MODEL_ARGS *:", text, re.MULTILINE)
     )
     try:
-        return read_yaml_recipe(text) if is_yaml else _recipe_in_script(text)
+        return read_yaml_recipe(text) if is_yaml else recipe_in_script(text)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _recipe_in_script(text: str) -> Recipe:
-    job = read_job_script(text)
-    recipe = Recipe(script=job.script)
-    recipe.add_flags(job.words)
-    recipe.add_variables(job.exported)
-    return recipe
+def recipe_in_command(words: Sequence[str], environment: Mapping[str, str]) -> Recipe:
+    """`words` and `environment` are as a shell hands them to the command."""
+    exported = {name: value for name, value in environment.items() if is_training_variable(name)}
+    if call := training_call(words, exported):
+        return Recipe.of(call)
+    if words and words[0].startswith("--"):
+        return Recipe.of(TrainingCall(None, list(words), exported))
+    # The command may be quoted for another shell, as in `srun bash -c "..."`.
+    exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in exported.items())
+    if any(".py " in word for word in words):
+        return recipe_in_script(exports + shlex.join(words))
+    raise InputError(
+        "After `--`, give the training command with its flags: python pretrain_gpt.py --FLAG ..."
+    )
 
 
 def recipe_in_log(head: str, path: Path) -> Recipe:

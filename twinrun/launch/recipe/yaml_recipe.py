@@ -12,7 +12,7 @@ import yaml
 
 from twinrun.errors import InputError
 from twinrun.launch.recipe.config import Recipe
-from twinrun.launch.recipe.shell_words import unknown
+from twinrun.launch.recipe.unknowns import split, unknown
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:(:?)[-=]([^{}]*))?\}|\{[^}]*\}+|\(.*\))|`[^`]*`")
 _HYBRID_FLAGS = {"hybrid-layer-pattern", "hybrid-override-pattern"}
@@ -81,18 +81,18 @@ def _scalar(name: str, value: object) -> str:
 
 def _words(flag: str, value: object, variables: Mapping[str, str]) -> list[str]:
     if isinstance(value, list):
-        return [word for item in value for word in _expanded(_scalar(flag, item), variables).split()]
+        return [word for item in value for word in split(_expanded(_scalar(flag, item), variables))]
     try:
         # The runner trims with xargs, which also takes off one level of quotes.
         text = " ".join(shlex.split(_scalar(flag, value)))
     except ValueError as error:
         raise InputError(f"The value of {flag} cannot be read: {error}") from None
     if listed := re.fullmatch(r"\[([^]]+)\]", text):
-        return _expanded(listed[1], variables).split()
+        return split(_expanded(listed[1], variables))
     expanded = _expanded(text, variables)
     # The runner keeps these as one word too, which Megatron cannot use.
     is_list = flag == "--spec" or re.fullmatch(r"[\d ]+", text)
-    return [expanded] if re.search(r"[ |()]", text) and not is_list else expanded.split()
+    return [expanded] if re.search(r"[ |()]", text) and not is_list else split(expanded)
 
 
 def _expanded(text: str, variables: Mapping[str, str]) -> str:
