@@ -105,6 +105,7 @@ REFUSED = {
     "an array that splits a quoted command": 'A=(--a 1 --b 2)\nsrun bash -c "python t.py ${A[@]}"',
     "a reference": "declare -n R=N\nN=1\nR=2\npython t.py --a $N",
     "a case that falls through": "case a in a) N=1;& b) N=2;; esac\npython t.py --a $N",
+    "a placeholder for a flag's value": "python t.py --a <your own path> --b 1",
     "a placeholder": "DATA=<your path>\npython t.py --a $DATA",
 }
 
@@ -167,6 +168,11 @@ def test_unknown_flags_are_refused_with_the_other_ways(script):
 def test_an_unset_variable_is_recorded_as_unset():
     script = "export CUDA_DEVICE_MAX_CONNECTIONS=1\nunset CUDA_DEVICE_MAX_CONNECTIONS\npython t.py --a 1"
     assert recipe_in_script(script).env == {"CUDA_DEVICE_MAX_CONNECTIONS": None}
+
+
+def test_a_secret_variable_is_dropped_under_any_flag():
+    recipe = recipe_in_script("export HF_TOKEN=0123456789abcdef\npython t.py --a 1 --login me:$HF_TOKEN")
+    assert (recipe.flags, recipe.dropped["secrets"]) == ({"a": 1}, ["--login", "HF_TOKEN"])
 
 
 def test_functions_that_multiply_the_work_are_refused(monkeypatch):
@@ -248,3 +254,8 @@ def test_no_script_gives_other_flags_than_bash_does(in_bash, blocks, command):
     assert [read.flags.get(name) for name in known] == [real.flags.get(name) for name in known]
     if "NCCL_ALGO, which is left out" not in str(read.unresolved):
         assert read.env.get("NCCL_ALGO") == real.env.get("NCCL_ALGO")
+
+
+def test_a_blend_of_thousands_of_lines_is_read():
+    script = 'D=""\n' + 'D="$D 0.1 /data/corpus/part_text_document"\n' * 3000 + "python t.py --data-path $D"
+    assert len(recipe_in_script(script).flags["data-path"]) == 6000

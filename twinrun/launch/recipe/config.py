@@ -26,6 +26,7 @@ _TRAINING_VARIABLE = re.compile(
 _INSTALLATION = re.compile(r".*_(VERSION|HOME|PATH|DIR|ROOT|ARCH_LIST|BUILD_\w+)")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
 _DIGIT_GROUPS = re.compile(r"(?<=\d)_(?=\d)")
+_SHORTEST_SECRET = 12
 _HEADER = """# @package _global_
 defaults:
   - override /trainer: megatron
@@ -51,10 +52,13 @@ class Recipe:
     script: str | None = None
     """The Python file that it trains with, if the source names one."""
     notes: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list, repr=False)
+    """The values of secret variables, which a flag with a harmless name may hold too."""
 
     @classmethod
     def of(cls, call: TrainingCall) -> "Recipe":
         recipe = cls(script=call.script)
+        recipe.secrets = [value for name, value in call.exported.items() if value and is_secret(name)]
         recipe.add_flags(call.words)
         recipe.add_variables(call.exported)
         return recipe
@@ -111,7 +115,7 @@ class Recipe:
         # Other names would have their underscores read as hyphens.
         key = f"--{name}" if "_" in name else name
         is_known = not self._note_unknown(" ".join(values), f"--{name}")
-        if is_secret(name) or any(scrub(value) != value for value in values):
+        if is_secret(name) or any(map(self._holds_a_secret, values)):
             self.drop(f"--{name}", "secrets")
         elif name in _DROPPED:
             self.drop(f"--{name}", _DROPPED[name])
@@ -121,6 +125,10 @@ class Recipe:
             is_count = name.endswith(("-samples", "-iters", "-size"))
             typed = [_typed(_DIGIT_GROUPS.sub("", value) if is_count else value) for value in values]
             self.flags[key] = typed if len(typed) > 1 else next(iter(typed), True)
+
+    def _holds_a_secret(self, value: str) -> bool:
+        known = (each for each in self.secrets if len(each) >= _SHORTEST_SECRET and not UNKNOWN.search(each))
+        return scrub(value) != value or any(secret in value for secret in known)
 
     def _note_unknown(self, text: str, place: str) -> bool:
         for name in UNKNOWN.findall(text):

@@ -259,7 +259,8 @@ class Reader:
             items = before + items if appends else items
         else:
             items = ["".join(before[:1] if appends else []) + word_of(value, self._variables), *before[1:]]
-        self._spend(sum(map(len, items)))
+        # Copying text is cheap, and a data blend may be appended to thousands of times.
+        self._spend(len(value) + len(items) // 2 + sum(map(len, items)) // 200)
         return name, items
 
     def _declare(self, node: Node) -> None:
@@ -281,7 +282,7 @@ class Reader:
                 names.append(name)
                 assigned.update({name: [value]} if equals else {})
             elif not word.startswith("-"):
-                variables.forget_all()
+                self._forget_all()
         for name in names:
             if self._calls and keyword not in ("export", "readonly") and "g" not in options:
                 self._shadow(name)
@@ -300,7 +301,7 @@ class Reader:
             elif array := _NAME.fullmatch(word.partition("[")[0]):
                 self._variables.forget(array[0])
             elif word != "-v":
-                self._variables.forget_all()
+                self._forget_all()
 
     # Commands
 
@@ -311,6 +312,8 @@ class Reader:
             last = last.named_children[-1]
         if any(each.child_by_field_name(name) for each in redirects for name in ("argument", "right")):
             raise self._unreadable(self._line(node))
+        if redirects and re.search(r"<\w[^<>\n]*\w>", self._syntax.text(redirects[0], redirects[-1])):
+            raise InputError(f"Line {self._line(node)} has a <placeholder>. Fill it in. {OTHER_SOURCES}")
         if body is None or last is None:
             return None
         # The parser hands a redirection the arguments that follow it.
@@ -371,12 +374,12 @@ class Reader:
                 pass
             case ["source" | ".", file, *_]:
                 self.unread_files[UNKNOWN.sub(r"\1", file)] = None
-                variables.forget_all()
+                self._forget_all()
             case ["eval", *rest]:
                 count = len(self.commands)
                 self._quoted(" ".join(rest), line)
                 if re.match(r"\s*\w*\0", " ".join(rest)) and len(self.commands) == count:
-                    self._variables.forget_all()
+                    self._forget_all()
             case ["read" | "readarray" | "mapfile" | "getopts", *names] | ["printf", "-v", *names]:
                 for name in filter(_NAME.fullmatch, [*(each.partition("[")[0] for each in names), "OPTARG"]):
                     variables.forget(name)
@@ -396,6 +399,10 @@ class Reader:
                 self._program(words, line)
                 self._is_reached = name != "exec" or len(words) == 1
         return None
+
+    def _forget_all(self) -> None:
+        self._spend(10 * len(self._variables.values))
+        self._variables.forget_all()
 
     def _forget_arguments(self) -> None:
         if self._calls:

@@ -19,7 +19,7 @@ _BRACES = re.compile(r"\{[^{},]*(,|\.\.)[^{}]*\}")
 # Megatron's layer patterns and layouts have stars too, and match no file.
 _LAYERS = re.compile(r"(?=.*[A-Z\d])[A-Ztm\d*|/+,()\[\]-]+")
 _CHANGED = re.compile(
-    r"(?<!\w)([A-Za-z_]\w*)(?:\[[^]]*\])?\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*([A-Za-z_]\w*)"
+    r"(?<!\w)([A-Za-z_]\w*)(?:\[[^][]*\])?\s*+(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*([A-Za-z_]\w*)"
 )
 
 
