@@ -63,7 +63,7 @@ _EDITS = {
         @planted("reversed-rows", TransformerBlock, "forward")
         def _(forward, block, hidden_states, **kwargs):
             for module in block.modules():
-                if isinstance(getattr(module, "weight", None), torch.Tensor) and not module._forward_pre_hooks:
+                if hasattr(module, "weight") and not module._forward_pre_hooks:
                     module.register_forward_pre_hook(lambda _, given: (given[0].flip(1), *given[1:]))
                     module.register_forward_hook(flipped_back, prepend=True)
             return forward(block, hidden_states, **kwargs)

@@ -113,7 +113,9 @@ def _compare(planned: PlannedComparison, folder: ExperimentFolder, replicates: i
         interleaved=len(launches) == 1,
         **_declared(planned),
     )
-    return comparison.with_warnings(*_later_changes(planned), *_emptiness(planned))
+    return comparison.with_warnings(
+        *_later_changes(planned), *_emptiness(planned), *planned.candidate[0].caveats
+    )
 
 
 def _read(run: RunSpec, folder: ExperimentFolder) -> Run:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from twinrun.errors import TwinrunError
-from twinrun.launch import checkpoints, jobs, preparation
+from twinrun.launch import checkpoints, jobs, nudging, preparation
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.launch.jobs import Call, Command
 from twinrun.launch.runs import has_ended
@@ -47,6 +47,7 @@ class Attempt:
             self._repair_checkpoints()
         else:
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
+        nudging.prepare(run, folder, workers)
         self.number = self.stored.begin_attempt()
         self.log = self.stored.log(self.number)
         self.job = jobs.job(run, folder, self.number, more_flags or {})
@@ -76,6 +77,7 @@ class Attempt:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
         shortfall = self._settle(succeeded=error is None) if self.run.trainer == "megatron" else None
         checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
+        nudging.discard(self.run, self._folder)
         if not has_ended(self.stored):
             cause = error and (_last_exception(self.log) or error)
             reason = (

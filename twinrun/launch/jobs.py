@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from twinrun.launch import checkpoints, sources
+from twinrun.launch import checkpoints, nudging, sources
 from twinrun.spec import Flags, RunSpec, command_line
 from twinrun.store import ExperimentFolder
 
@@ -101,6 +101,5 @@ def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:
     if run.branch:
         # Unlike a pretrained checkpoint, this keeps the optimizer's state, the count and the data position.
         return {"load": run.branch.path, "ckpt-step": run.first_step}
-    assert run.init
-    init, own = (str(folder.run(job).checkpoints) for job in (run.init, run.id))
+    init, own = str(nudging.init_of(run, folder)), str(folder.run(run.id).checkpoints)
     return {"pretrained-checkpoint": init, "load": own}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, inputs, preparation, run_spec, shrink, sources
+from twinrun.launch import flags, inputs, nudging, preparation, run_spec, shrink, sources
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.run_spec import MOST_REPLICATES
@@ -63,6 +63,9 @@ def _comparison(name: str, config: Config, shrunken: shrink.Pass | None = None) 
         baseline, candidate = (
             dataclasses.replace(run, caveats=[shrunken.caveat, *run.caveats]) for run in (baseline, candidate)
         )
+    is_deterministic = run_spec.reruns_are_equal(config, baseline.flags, candidate.flags)
+    if is_deterministic and baseline.varied == "rounding" and not baseline.branch:
+        baseline, candidate = nudging.nudged(baseline, candidate)
     changes = [f"Shrunk to {shrunken.layout}: {shrunken.changes}"] if shrunken else []
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"
@@ -127,5 +130,5 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
         equal = "These settings are deterministic: reruns would be bitwise equal and show no noise"
         if candidate.varied == "seed":
             yield f"{equal}, so each pair of runs gets its own seed (vary=seed) and is analysed as paired."
-        else:
+        elif not candidate.nudged:
             yield f"{equal}, which ends in `inconclusive` or `identical`. Add vary=seed for paired seeds."
