@@ -96,9 +96,9 @@ def test_a_job_script_becomes_a_config_and_is_never_run(init, tmp_path, saved):
 
 
 def test_a_value_that_is_still_unknown_stops_the_launch(init, tmp_path):
-    init("python pretrain_gpt.py --global-batch-size 8 --lr $RATE")
+    init("python pretrain_gpt.py --global-batch-size 8 --train-iters 1 --lr $RATE")
     with pytest.raises(InputError, match=r"model\.flags\.lr=VALUE"):
-        compose(["model=mine"], config_dir=tmp_path / "my dir")
+        plan(compose(["model=mine", "arm=gtp2"], config_dir=tmp_path / "my dir"), [])
 
 
 @pytest.mark.parametrize(
@@ -184,13 +184,6 @@ def test_a_config_from_a_log_resolves_to_the_settings_of_that_log(init, tmp_path
     logged = parse_arguments(SHARED_LOG.read_text())
     shared = logged.keys() & resolved.keys()
     assert len(shared) > 900
-    # Paths that twinrun owns, the norm that it logs, and a fusion that it turns off on the CPU.
-    expected = {
-        "save",
-        "load",
-        "pretrained_checkpoint",
-        "tensorboard_dir",
-        "log_params_norm",
-        "bias_swiglu_fusion",
-    }
+    # Paths that twinrun owns, and the norm that it logs.
+    expected = {"save", "load", "pretrained_checkpoint", "tensorboard_dir", "log_params_norm"}
     assert {name for name in shared if logged[name] != resolved[name]} == expected

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import os
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from rich.console import Console
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.terminal import print_line, print_warnings
 from twinrun.analysis.wording import plural
+from twinrun.launch import surroundings
 from twinrun.launch.recipe.config import Recipe
 from twinrun.launch.recipe.sources import (
     config_path,
@@ -25,6 +25,7 @@ from twinrun.launch.recipe.unknowns import UNKNOWN
 from twinrun.spec import SHARDS
 
 _LOG_HEAD_BLOCKS = 64
+_CHECKOUTS_SCRIPTS = ("pretrain_gpt.py", "pretrain_hybrid.py", "pretrain_mamba.py")
 _LAYOUT_FLAGS = ("tensor-model-parallel-size", SHARDS)
 
 
@@ -61,15 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
         print_line(console, f"Dropped ({reason}): {', '.join(names)}")
     print_warnings(console, recipe.warnings)
     model = ["--config-dir", str(arguments.out), f"model={arguments.name}"]
-    small = [*model, "arm=recipe", "baseline=single", *_values(filter(_shapes_the_model, recipe.missing))]
+    needed = surroundings.without(dict.fromkeys(recipe.missing, True))
+    small = [*model, "arm=recipe", "baseline=single", *_values(needed)]
     print_line(console, f"Try it on this machine: {shlex.join(['twinrun', 'audit', *small])}")
     print_line(console, f"Train it, shrunken: {shlex.join(['twinrun', 'launch', *small, 'shrink=true'])}")
     print_line(console, f"Next: {shlex.join(['twinrun', 'launch', *model, *_overrides(recipe)])}")
     return 0
-
-
-def _shapes_the_model(flag: str) -> bool:
-    return not re.search(r"path|file|dir|tokenizer|wandb|mock-data|split", flag)
 
 
 def _values(flags: Iterable[str]) -> list[str]:
@@ -81,10 +79,10 @@ def _overrides(recipe: Recipe) -> Iterator[str]:
     if any(recipe.flags.get(flag, 1) != 1 for flag in _LAYOUT_FLAGS):
         yield "baseline=recipe"
     file = Path(UNKNOWN.sub("DIR", recipe.script or "pretrain_gpt.py"))
-    if file.name != "pretrain_gpt.py":
+    if file.name not in _CHECKOUTS_SCRIPTS:
         yield f"trainer.script={file}"
     if (file.parent / "megatron").is_dir():
         yield f"code.path={file.parent.resolve()}"
-    elif file.name == "pretrain_gpt.py":
+    elif file.name in _CHECKOUTS_SCRIPTS:
         yield "code.path=YOUR_MEGATRON_LM"
     yield from _values(recipe.missing)
