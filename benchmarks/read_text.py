@@ -1,4 +1,4 @@
-"""Reads a 1 GB Megatron log in which every line is an iteration line, beside a plain regex loop."""
+"""Reads large text logs in which every line is a step's line, beside a plain regex loop."""
 
 import argparse
 import json
@@ -10,15 +10,29 @@ import tempfile
 import time
 from pathlib import Path
 
-LINE = (
+MEGATRON = (
     " [2026-01-05 10:00:00.000001] iteration {step:8d}/ 9000000 | consumed samples: {samples:12d} |"
     " elapsed time per iteration (ms): {milliseconds:.1f} | throughput per GPU (TFLOP/s/GPU): 412.3 |"
     " learning rate: 3.000000E-04 | global batch size:   256 | lm loss: {loss:.6E} | loss scale: 1.0 |"
     " grad norm: {norm:.3f} | number of skipped iterations:   0 | number of nan iterations:   0 |\n"
 )
+MEGATRON_NAN = MEGATRON.replace(" lm loss: {loss:.6E} |", "").replace("{norm:.3f}", "nan")
+PRINTED = "step {step:5d} | loss: {loss:.6f} | lr 6.0000e-04 | norm: {norm:.4f} | dt: {milliseconds:.2f}ms\n"
+PRINTED_NAN = PRINTED.replace("{loss:.6f}", "nan").replace("{norm:.4f}", "nan")
+MEGATRON_REGEX = r"iteration\s+(\d+)/.*lm loss: (\S+)"
+PRINTED_REGEX = r"step\s+(\d+) \| loss: (\S+)"
+
+# The first line, the other lines, the peer's expression, and the size in MB.
+LOGS = {
+    "Megatron": (MEGATRON, MEGATRON, MEGATRON_REGEX, 100),
+    "Megatron, NaNs": (MEGATRON, MEGATRON_NAN, None, 100),
+    "Megatron, large": (MEGATRON, MEGATRON, MEGATRON_REGEX, 1000),
+    "printed": (PRINTED, PRINTED, PRINTED_REGEX, 100),
+    "printed, NaNs": (PRINTED, PRINTED_NAN, None, 100),
+}
 
 
-def write_log(path: Path, size: int) -> int:
+def write_log(path: Path, first: str, others: str, size: int) -> int:
     step = 0
     with path.open("w") as file:
         written = file.write(f"  seq_length {'.' * 38} 4096\n")
@@ -26,7 +40,7 @@ def write_log(path: Path, size: int) -> int:
             step += 1
             wobble = step * 7919 % 1000
             written += file.write(
-                LINE.format(
+                (first if step == 1 else others).format(
                     step=step,
                     samples=step * 256,
                     milliseconds=950 + wobble / 10,
@@ -37,63 +51,55 @@ def write_log(path: Path, size: int) -> int:
     return step
 
 
-def with_twinrun(path: Path) -> int:
-    from twinrun.analysis.readers import read
-
-    [run] = read(path)
-    return run.steps.size
-
-
-def with_a_regex_loop(path: Path) -> int:
+def with_a_regex_loop(path: Path, expression: str) -> int:
     """The usual script: only the step and the loss, and no checks."""
-    pattern = re.compile(r"iteration\s+(\d+)/.*lm loss: (\S+)")
+    pattern = re.compile(expression)
     with path.open() as file:
         return len({int(found[1]): float(found[2]) for line in file if (found := pattern.search(line))})
 
 
-READERS = {"twinrun": with_twinrun, "regex loop": with_a_regex_loop}
-
-
-def measure_here(reader: str, path: Path) -> None:
-    if reader == "twinrun":
-        import twinrun.analysis.readers  # noqa: F401  Start-up has its own benchmark.
-    wall, cpu = time.perf_counter(), time.process_time()
-    points = READERS[reader](path)
+def measure_here(path: Path, expression: str) -> None:
+    if not expression:
+        from twinrun.analysis.readers import read  # Start-up has its own benchmark.
+    start = time.process_time()
+    points = with_a_regex_loop(path, expression) if expression else read(path)[0].steps.size
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps([points, time.perf_counter() - wall, time.process_time() - cpu, peak]))
+    print(json.dumps([time.process_time() - start, points, peak]))
 
 
-def measure(reader: str, path: Path) -> list[float]:
+def measure(path: Path, expression: str) -> list[float]:
     """In a process of its own, so that the peak memory is this reader's."""
-    command = [sys.executable, __file__, "--measure", reader, str(path)]
+    command = [sys.executable, __file__, "--measure", str(path), expression]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
-def main() -> None:
-    print(f"{'reader':<11}{'MB':>6}{'lines':>11}{'wall s':>8}{'CPU s':>7}{'MB/CPU s':>10}{'peak MB':>9}")
-    seconds = []
+def main(names: list[str]) -> None:
+    print(f"{'log':<17}{'MB':>5}{'lines':>11}  {'reader':<11}{'CPU s':>6}{'peak MB':>9}{'speed':>7}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "train.log"
-        for size in (10**8, 10**9):
-            lines = write_log(path, size)
-            for reader in READERS:
-                points, wall, cpu, peak = min(
-                    (measure(reader, path) for _ in range(3)), key=lambda run: run[1]
-                )
+        for name in names:
+            first, others, expression, megabytes = LOGS[name]
+            lines = write_log(path, first, others, megabytes * 10**6)
+            readers = {"regex loop": expression, "twinrun": ""} if expression else {"twinrun": ""}
+            # In turn, so that a change in the machine's load meets both.
+            rounds = [{reader: measure(path, each) for reader, each in readers.items()} for _ in range(3)]
+            best = {reader: min(each[reader] for each in rounds) for reader in readers}
+            for reader, (seconds, points, peak) in best.items():
                 assert points == lines
+                speed = f"{best['regex loop'][0] / seconds:6.2f}x" if expression else ""
                 print(
-                    f"{reader:<11}{size / 1e6:6.0f}{lines:11,}{wall:8.2f}{cpu:7.2f}"
-                    f"{size / 1e6 / cpu:10.0f}{peak / 1e6:9.0f}"
+                    f"{name:<17}{megabytes:5}{lines:11,}  {reader:<11}{seconds:6.2f}{peak / 1e6:9.0f}{speed}"
                 )
-                if reader == "twinrun":
-                    seconds.append(cpu)
-    print(f"Ten times the lines cost twinrun {seconds[1] / seconds[0]:.1f} times the CPU time.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "logs", nargs="*", metavar="LOG", help=f"of {', '.join(map(repr, LOGS))}; all by default"
+    )
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    if chosen := parser.parse_args().measure:
-        measure_here(chosen[0], Path(chosen[1]))
+    chosen = parser.parse_args()
+    if chosen.measure:
+        measure_here(Path(chosen.measure[0]), chosen.measure[1])
     else:
-        main()
+        main(chosen.logs or list(LOGS))

@@ -153,6 +153,9 @@ ODD_LINES = {
     "ordinary": lambda step: megatron_line(step, falling(step)),
     "nan": lambda step: megatron_line(step, None),
     "nan gradient": lambda step: megatron_line(step, 3.0, grad_norm=math.nan),
+    "printed nan": lambda step: megatron_line(step, math.nan, grad_norm=math.nan),
+    "zero": lambda step: megatron_line(step, 0.0),
+    "damaged": lambda step: megatron_line(step, 3.0).replace("250.0", "2.5.0"),
     "skipped": lambda step: megatron_line(step, 0.0, skipped=1),
     "counted nan": lambda step: megatron_line(step, 3.0, skipped=1, nans=1),
     "overflow": lambda step: megatron_line(step, None, scale=0.5),
@@ -164,10 +167,13 @@ ODD_LINES = {
 }
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.sampled_from(sorted(ODD_LINES)), max_size=25))
-def test_reading_many_lines_at_once_equals_reading_them_singly(kinds):
-    start = megatron_log(range(1, 121))
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.sampled_from(["ordinary", "nan", "counted nan", "printed nan"]),
+    st.lists(st.sampled_from(sorted(ODD_LINES)), max_size=25),
+)
+def test_reading_many_lines_at_once_equals_reading_them_singly(usual, kinds):
+    start = megatron_log([1]) + "".join(map(ODD_LINES[usual], range(2, 121)))
     rest = "".join(ODD_LINES[kind](step) for step, kind in enumerate(kinds, 121))
     # The layout is learnt from one block and applied to the next.
     singly, at_once = (

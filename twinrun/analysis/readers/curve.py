@@ -118,9 +118,8 @@ def abandoned_warning(steps: Floats, last_step: float) -> str:
 def replayed_non_finite(records: Series, last_step: float) -> tuple[float, ...]:
     """The first step of each non-finite stretch that a later attempt replaced, or has yet to reach."""
     broken = ~np.isfinite(records.values)
-    if not broken.any():
+    if not broken.any() or isinstance(latest := last_records(records.steps), slice):
         return ()
-    latest = last_records(records.steps)
     broken &= ~np.isin(records.steps, records.steps[latest][broken[latest]]) | (records.steps > last_step)
     return tuple(np.unique(records.steps[broken & ~np.append(False, broken[:-1])]).tolist())
 

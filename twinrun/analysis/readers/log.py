@@ -1,11 +1,12 @@
 """What a format's reader returns: one run's records as they were written, before any is judged."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from twinrun.analysis.run import Floats, Kind, Sampling
 
@@ -129,9 +130,10 @@ def as_settings(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in flatten(config).items()}
 
 
-def name_steps(steps: Iterable[float]) -> str:
+def name_steps(steps: ArrayLike) -> str:
     """`step 7`, or `3 steps from 6 to 8`, for a warning."""
-    distinct = np.unique(np.fromiter(steps, dtype=np.float64))
+    ordered = np.sort(np.asarray(steps, dtype=np.float64))
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     if distinct.size == 1:
         return f"step {distinct[0]:.15g}"
     return f"{distinct.size} steps from {distinct[0]:.15g} to {distinct[-1]:.15g}"

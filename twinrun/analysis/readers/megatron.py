@@ -3,13 +3,14 @@
 import math
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, name_steps
-from twinrun.analysis.run import kind_of
+from twinrun.analysis.readers.megatron_lines import SCALE, AlikeLines, is_plain_nan
+from twinrun.analysis.run import Floats, kind_of
 from twinrun.analysis.settings import changed_settings
 from twinrun.megatron_output import (
     ITERATION,
@@ -52,50 +53,20 @@ _BESIDE = {
     "elapsed time per iteration (ms)": "step_seconds",
     "elapsed time per iteration (s)": "step_seconds",
 }
-_SCALE = "loss scale"
 _MOST_FIELDS = 200
 _LONGEST_EXAMPLE = 10_000
 _LEARN_AGAIN_AFTER = 100
+_LEARN_FROM = 2**16
 
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
     reader = _Reader(metric)
     for block in blocks:
-        reader.read(block)
+        # The layout is learnt from lines that are parsed singly, so those should be few.
+        start = block.find("\n", _LEARN_FROM) + 1 if not reader.has_layout else 0
+        for piece in (block[:start], block[start:]) if start else (block,):
+            reader.read(piece)
     return reader.log()
-
-
-class _OrdinaryLines:
-    """Matches the lines that are laid out like one example and need no judgement, many at a time.
-
-    An ordinary line has a finite, nonzero value and no skipped step. All others are parsed one by one.
-    """
-
-    def __init__(self, example: str, target: str) -> None:
-        start = ITERATION.search(example)
-        assert start is not None
-        self.fields: list[str] = []
-        # A line that plans another length is not ordinary.
-        pattern = ITERATION.pattern.replace(r"/ *\d+ \|", re.escape(start[0][start[0].index("/") :]))
-        for text in example[start.end() :].split("|")[:-1]:
-            printed, colon, _ = text.rpartition(":")
-            name = field_name(printed.strip())
-            pattern += re.escape(printed + colon)
-            if name in (target, _SCALE, *_BESIDE) and name not in self.fields:
-                self.fields.append(name)
-                nonzero = "(?=[1-9])" if name == target and kind_of(name) != "other" else ""
-                pattern += rf" *+{nonzero}(\d++\.?+\d*+(?:E[-+]\d++)?+)(?:/[^|]*+| )\|"
-            elif name in ("number of skipped iterations", "number of nan iterations"):
-                pattern += r" *+0 \|"
-            else:
-                pattern += r"[^|]*+\|"
-        self._pattern = re.compile(pattern + r"(?![^|\n]*+\|)")
-
-    def split(self, block: str) -> tuple[list[str], list[str], dict[str, list[str]]]:
-        """The text around the matches, their steps, and their fields."""
-        parts = self._pattern.split(block)
-        width = len(self.fields) + 2
-        return parts[::width], parts[1::width], {n: parts[2 + i :: width] for i, n in enumerate(self.fields)}
 
 
 class _Reader:
@@ -112,49 +83,55 @@ class _Reader:
         self._previous: Iteration | None = None
         self._gap = 0
         self._notes: dict[str, array[float]] = {}
-        self._ordinary: _OrdinaryLines | None = None
-        self._example = ""
+        self._alike: AlikeLines | None = None
+        self._example, self._example_is_nan = "", False
         self._parsed_singly = 0
         self._planned: float | None = None
         self._peaks: dict[float, float] = {}
         self._statements: list[Statement] = []
         self._finite_losses: dict[float, float] = {}
 
+    @property
+    def has_layout(self) -> bool:
+        return self._alike is not None
+
     def _place(self) -> float:
         """Between the last iteration line and the next."""
         return len(self._columns["step"]) - 0.5
 
     def read(self, block: str) -> None:
-        if self._ordinary is None:
+        if self._alike is None:
             self._read_text(block)
         else:
-            around, steps, fields = self._ordinary.split(block)
+            around, steps, fields = self._alike.split(block)
+            is_nan = self._alike.is_nan
             taken = 0
             if _is_of_interest("".join(around)):
                 for index, text in enumerate(around):
                     if _is_of_interest(text):
-                        self._take(steps, fields, slice(taken, index))
+                        self._take(steps, fields, slice(taken, index), is_nan)
                         taken = index
                         self._read_text(text)
-            self._take(steps, fields, slice(taken, None))
-        if self._target and self._example and self._parsed_singly > _LEARN_AGAIN_AFTER:
-            self._ordinary, self._parsed_singly = _OrdinaryLines(self._example, self._target), 0
+            self._take(steps, fields, slice(taken, None), is_nan)
+        if self._example and self._parsed_singly > _LEARN_AGAIN_AFTER:
+            self._alike, self._parsed_singly = (
+                AlikeLines(self._example, self._target or LOSS, _BESIDE, is_nan=self._example_is_nan),
+                0,
+            )
 
-    def _take(self, steps: Sequence[str], fields: dict[str, list[str]], rows: slice) -> None:
+    def _take(self, steps: Floats, fields: dict[str, Floats], rows: slice, is_nan: bool) -> None:
         steps = steps[rows]
-        if not steps:
+        if not steps.size:
             return
-        added = {"step": np.array(steps, dtype=np.float64)}
+        added = {"step": steps}
         last = {}
-        for name, cells in fields.items():
-            cells = cells[rows]
-            last[name] = float(cells[-1])
-            if name == self._target or name in _BESIDE:
-                values = np.array(cells, dtype=np.float64)
-                if name == self._target:
-                    added["value"] = values
-                if name in _BESIDE:
-                    added[_BESIDE[name]] = values / 1000 if name.endswith("(ms)") else values
+        for name, numbers in fields.items():
+            values = numbers[rows]
+            last[name] = float(values[-1])
+            if name == self._target and not is_nan:
+                added["value"] = values
+            if name in _BESIDE:
+                added[_BESIDE[name]] = values / 1000 if name.endswith("(ms)") else values
         self._add_columns(added)
         missing = np.full(len(steps), np.nan)
         for role, column in self._columns.items():
@@ -228,7 +205,7 @@ class _Reader:
     def _record(self, line: Iteration, text: str) -> None:
         self._parsed_singly += 1
         if (planned := _PLANNED.search(text)) and float(planned[1]) != self._planned:
-            self._planned, self._ordinary = float(planned[1]), None
+            self._planned, self._alike = float(planned[1]), None
             self._statements.append(Statement(self._place(), planned_steps=self._planned))
         if len(self._field_names) < _MOST_FIELDS:
             self._field_names |= dict.fromkeys(line.fields)
@@ -261,15 +238,24 @@ class _Reader:
             return
         beside = {role: number for role, number in line.metrics().items() if role in _BESIDE.values()}
         self._append({"step": line.step, "value": value, **beside})
-        if math.isfinite(value) and text.count("|") < _MOST_FIELDS and len(text) < _LONGEST_EXAMPLE:
-            self._example = text
+        is_nan = (
+            math.isnan(value)
+            and is_plain_nan(line, self._target or LOSS)
+            and kind_of(self._target or LOSS) != "other"
+        )
+        if (
+            (is_nan or math.isfinite(value))
+            and text.count("|") < _MOST_FIELDS
+            and len(text) < _LONGEST_EXAMPLE
+        ):
+            self._example, self._example_is_nan = text, is_nan
 
     def _is_uncounted_overflow(self, line: Iteration, previous: Iteration) -> bool:
         """Megatron-DeepSpeed counts no skipped steps: it lowers the scale and repeats the grad norm."""
         return (
             (self._target or LOSS) in previous.fields
             and not line.skipped
-            and line.fields.get(_SCALE, math.inf) < previous.fields.get(_SCALE, 0)
+            and line.fields.get(SCALE, math.inf) < previous.fields.get(SCALE, 0)
             and line.fields.get("grad norm", math.nan) == previous.fields.get("grad norm")
         )
 
