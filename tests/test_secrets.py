@@ -39,6 +39,10 @@ def test_harmless_names(name):
         ("train.py --hf-token sesame --lr 0.1", "train.py --hf-token *** --lr 0.1"),
         ("['--password', 'sesame']", "['--password', ***]"),
         ("Authorization: Bearer sesame", "Authorization: *** ***"),
+        ("Authorization: Basic c2VzYW1l", "Authorization: *** ***"),
+        ("{'authorization': 'Basic c2VzYW1l', 'a': 1}", "{'authorization': ***, 'a': 1}"),
+        ('Authorization: Digest user="me", response="sesame"', "Authorization: *** ***"),
+        ("  wandb_api_key .......... sesame", "  wandb_api_key .......... ***"),
         ("hf_" + "a" * 34, "***"),
     ],
 )
@@ -48,4 +52,5 @@ def test_secrets_inside_a_value_are_hidden(text, scrubbed):
 
 def test_ordinary_values_are_left_alone():
     text = "--max-tokens 5 s3://bucket/token_counts tokenizer=bpe commit 9e64edec2ad1"
+    text += " Basic usage, fim_eod_token ...... 0"
     assert scrub(text) == text

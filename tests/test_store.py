@@ -103,8 +103,9 @@ def test_a_checkpoint_is_kept_until_the_record_reaches_a_later_one(tmp_path, rec
     [("4", 8, [4]), ("", 8, [8]), (None, 8, []), ("8", 8, [8]), ("8", 7, [4]), ("8", 3, [])],
 )
 def test_a_run_resumes_from_the_last_whole_checkpoint_that_its_record_reaches(
-    tmp_path, tracker, recorded, kept
+    tmp_path, monkeypatch, tracker, recorded, kept
 ):
+    monkeypatch.setattr(checkpoints, "is_whole", lambda _: True)
     for step in (4, 8):
         checkpoints.of_step(tmp_path, step).mkdir()
         (checkpoints.of_step(tmp_path, step) / "train_state.pt").write_text(str(step))
@@ -112,6 +113,7 @@ def test_a_run_resumes_from_the_last_whole_checkpoint_that_its_record_reaches(
     if tracker is not None:
         (tmp_path / "latest_checkpointed_iteration.txt").write_text(tracker)
     checkpoints.repair(tmp_path, recorded)
+    checkpoints.prune(tmp_path, recorded)
     assert list(tmp_path.glob("iter_*")) == [checkpoints.of_step(tmp_path, step) for step in kept]
     assert checkpoints.saved_step(tmp_path) == next(iter(kept), None)
     assert [int(path.read_text()) for path in tmp_path.glob("latest_train_state.pt")] == kept

@@ -12,6 +12,8 @@ class UploadMock(WandbMock):
         self.summaries, self.files, self.views, self.exit_codes = {}, {}, [], {}
         self.bodies = []
         self.refuse_rows = False
+        self.deleted = {}
+        """For each deleted run's id, the HTTP status with which it is refused."""
         self.answering = threading.Event()
         """Clear it, and every request hangs."""
         self.answering.set()
@@ -27,6 +29,10 @@ class UploadMock(WandbMock):
                 return 403, {"error": "permission denied"}
             self._stream(path.split("/")[-2], json.loads(body))
             return 200, {}
+        for name, status in self.deleted.items():
+            if b"mutation UpsertBucket" in body and json.loads(body)["variables"]["name"] == name:
+                message = f"run {name} was previously created and deleted; try a new run id"
+                return status, {"errors": [{"message": message}]}
         return super().receive(path, body)
 
     def _stream(self, name, request):

@@ -1,8 +1,9 @@
 """Keeps keys, tokens and passwords out of all that twinrun prints or stores."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 HIDDEN = "***"
@@ -24,10 +25,20 @@ _KNOWN_SHAPE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16})"
     r"|(?<=Bearer )[\w.~+/=-]+"
 )
-_NAME_BEFORE_VALUE = re.compile(r"""(?<![\w-])(?:([\w-]++)["']?\s?[=:]\s?|(--[\w-]++)["']?,? (?!--))""")
+# The scheme of an Authorization header, which is followed by the secret itself.
+_AFTER_A_SCHEME = re.compile(
+    r"""(authorization["']?\s?[=:]\s*(?:basic|bearer|token|negotiate|ntlm|api-?key) +)[^\s'"]+"""
+    r"""|(authorization\s?[=:]\s*(?:digest|oauth|aws4-[\w-]+) +).+""",
+    re.IGNORECASE,
+)
+# Megatron prints its arguments with dots between name and value.
+_NAME_BEFORE_VALUE = re.compile(
+    r"""(?<![\w-])(?:([\w-]++)(?:["']?\s?[=:]\s*+| \.{4,}+ )|(--[\w-]++)["']?,? (?!--))"""
+)
 _VALUE = re.compile(r"""'[^']*'|"[^"]*"|[^\s,;&'"}\])]+""")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
     """Whether a flag, config key or environment variable with this name holds a secret."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
@@ -37,6 +48,7 @@ def is_secret(name: str) -> bool:
 
 def scrub(text: str) -> str:
     """Hide the secrets inside a value: a URL's login, `token=...`, `--api-key ...`, a well-known shape."""
+    text = _AFTER_A_SCHEME.sub(rf"\1\2{HIDDEN}", text)
     text = _KNOWN_SHAPE.sub(HIDDEN, _URL_LOGIN.sub(HIDDEN, text))
     parts, kept_from = [], 0
     for name in _NAME_BEFORE_VALUE.finditer(text):
@@ -53,24 +65,36 @@ def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     return {name: scrub(value) for name, value in settings.items() if not is_secret(name)}
 
 
-def redacted(content: Any) -> Any:
-    """JSON data that is about to be shared, scrubbed, and without the environment's own secrets."""
+def redactor() -> Callable[[str], str]:
+    """A function that scrubs a text, and also hides the values of the environment's own secrets in it."""
     secrets = [
-        value
+        line
         for name, value in os.environ.items()
         # PWD is a folder, and a name like GOOGLE_APPLICATION_CREDENTIALS points to a file.
-        if is_secret(name) and len(value) >= _SHORTEST_SECRET and not os.path.exists(value)  # noqa: PTH110
+        if is_secret(name) and not os.path.exists(value)  # noqa: PTH110
+        # A log is read a line at a time, and a private key has many.
+        for line in value.splitlines()
+        if len(line) >= _SHORTEST_SECRET
     ]
+    secrets.sort(key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, HIDDEN)
+        return scrub(text)
+
+    return hide
+
+
+def redacted(content: Any) -> Any:
+    """JSON data that is about to be shown or shared, without secrets."""
+    hide = redactor()
 
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
             return {key: clean(value) for key, value in item.items()}
         if isinstance(item, list):
-            return [clean(value) for value in item]
-        if isinstance(item, str):
-            for secret in secrets:
-                item = item.replace(secret, HIDDEN)
-            return scrub(item)
-        return item
+            return [value if isinstance(value, float) else clean(value) for value in item]
+        return hide(item) if isinstance(item, str) else item
 
     return clean(content)

@@ -1,6 +1,7 @@
 """The stored formats of runs and experiments. No other code knows their files.
 
-OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/
+OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/,
+                            and ingredients.json
 OUT/preparations/ID/        the same, for the jobs that save and check a shared init
 OUT/experiments/NAME/       experiment.json, result.json, and slurm/ for its jobs
 OUT/snapshots/              copies of the code that queued jobs run
@@ -57,12 +58,17 @@ class Manifest:
     """When the launch that created it began. The runs of one launch are interleaved."""
     state: State = "planned"
     error: str | None = None
+    doubted_step: int | None = None
+    """A step whose NaN Megatron has yet to repeat on other GPUs."""
+    incidents: list[str] = field(default_factory=list)
+    """What befell the run that a reader of its verdict should know."""
 
     def __post_init__(self) -> None:
         # By hand, since ranks read it too: see `read_as`.
         mappings = (self.settings, self.versions, self.fingerprints)
         kinds = {
-            int: (self.replicate, self.first_step, self.last_step),
+            int: (self.replicate, self.first_step, self.last_step, self.doubted_step or 0),
+            list: (self.incidents,),
             dict: (self.config, *mappings),
             str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
         }
@@ -84,6 +90,17 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def ingredients(self) -> Path:
+        return self.path / "ingredients.json"
+
+    def notes_prefix(self, attempt: int) -> Path:
+        """With a rank's number added, where it notes what it reads. That then goes into `ingredients`."""
+        return self.path / f".notes-{attempt:03d}-"
+
+    def notes(self) -> list[Path]:
+        return sorted(self.path.glob(".notes-*"))
 
     def claim(self) -> FileLock:
         """The lock to hold while writing this run. The system frees it when its holder dies."""
@@ -226,6 +243,10 @@ class ExperimentFolder:
     @property
     def audit(self) -> Path:
         return self.path / "audit.json"
+
+    def floor(self, digest: str) -> Path:
+        """The copy of a floor that a launch declared."""
+        return self.path / f"floor-{digest}.json"
 
     @property
     def snapshots(self) -> Path:

@@ -83,6 +83,25 @@ def test_a_checkpoint_that_is_ahead_of_the_record_leaves_no_hole_in_the_curve(la
     assert "had saved" not in unbroken.stderr
 
 
+@pytest.mark.parametrize(
+    "cut", ["*.distcp", *(pytest.param(each, marks=pytest.mark.slow) for each in (".metadata", None))]
+)
+def test_a_truncated_checkpoint_is_trained_again_and_a_whole_one_is_resumed(launch, cut):
+    job = ("arm=gtp2", "steps=4", "replicates=1", "+flags.num-layers=1")
+    unbroken = launch(*job)
+    expected, run = curves(unbroken), unbroken.runs()[0]
+    run.update(state="running")
+    if cut:
+        file = next(run.checkpoints.glob(f"iter_*/{cut}"))
+        file.write_bytes(file.read_bytes()[:-100])
+
+    resumed = launch(*job)
+    assert resumed.status == 0, resumed.stderr
+    assert curves(resumed) == expected
+    assert ("trains again from step 0" in resumed.stderr) == bool(cut)
+    assert run.last_step(2) == (4 if cut else 0)
+
+
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_says_how_to_resume(tmp_path):
     status, errors = stop_midway(tmp_path / "out", JOB, signal.SIGINT)

@@ -5,6 +5,7 @@ from sample_results import declare_experiment, finished_experiment, loss_of, rec
 from wandb_checks import wait_for
 
 from twinrun.cli import main
+from twinrun.launch.dashboard.outbox import run_name
 from twinrun.launch.mirror import mirroring
 
 SECRET = "correct-horse-battery-staple"
@@ -78,3 +79,14 @@ def test_sync_refuses_an_experiment_that_is_not_finished(server, tmp_path, capsy
     assert main(["sync", str(tmp_path / "out")]) == 2
     assert "4 jobs must still end" in capsys.readouterr().err
     assert not server.bodies
+
+
+@pytest.mark.slow
+def test_runs_that_were_deleted_are_sent_under_new_ids(server, tmp_path):
+    experiment, folder = finished_experiment(tmp_path / "out")
+    first, second, *others = (run_name(folder.run(run.id)) for run in experiment.runs())
+    # The client retries the first of these, and not the second.
+    server.deleted = {first: 409, second: 410}
+    assert main(["sync", str(folder.path)]) == 0
+    for name in (f"{first}-1", f"{second}-1", *others):
+        assert steps(server.runs[name]) == list(range(1, 21))

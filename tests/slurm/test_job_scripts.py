@@ -79,7 +79,7 @@ def test_a_dry_run_prints_every_script_in_order_and_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_container_line_on_gpus_needs_nothing_of_twinrun(tmp_path, tmp_path_factory):
+def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_path_factory):
     data = tmp_path_factory.mktemp("data")
     for suffix in ("bin", "idx"):
         (data / f"books.{suffix}").touch()
@@ -88,10 +88,8 @@ def test_the_container_line_on_gpus_needs_nothing_of_twinrun(tmp_path, tmp_path_
     words = srun_words(dry_run(*arm, *settings, "+cluster.srun.mpi=pmix"), "gtp8-0")
 
     run = planned(*arm, *settings)[1].comparisons[0].candidate[0]
-    code, script = (
-        tmp_path / "outputs/snapshots" / name
-        for name in (f"megatron-{run.code.digest}", f"script-{run.script.digest}")
-    )
+    snapshot = Snapshot.planned(tmp_path / "outputs/snapshots", [run])
+    code, script = snapshot.relocated(run).code.path, f"{snapshot.folder}/script-{run.script.digest}"
     mounts = sorted(f"{folder}:{folder}" for folder in (data, tmp_path))
     shell = words.index("/bin/sh")
     assert words[:shell] == [
@@ -108,8 +106,9 @@ def test_the_container_line_on_gpus_needs_nothing_of_twinrun(tmp_path, tmp_path_
         f"--container-mounts={mounts[0]},{mounts[1]},/scratch:/scratch:ro",
         *[f"--container-workdir={tmp_path}", "--mpi=pmix"],
     ]
-    assert words[shell + 4 : shell + 13] == [
-        *[f"{code}:{script}", "NCCL_ALGO=Ring", "PYTHONSAFEPATH=1"],
+    assert words[shell + 4 : shell + 14] == [
+        *[f"{snapshot.twinrun}/twinrun/witness:{code}:{script}", "NCCL_ALGO=Ring", "PYTHONSAFEPATH=1"],
+        f"TWINRUN_NOTES={tmp_path}/outputs/runs/{run.id}/.notes-001-",
         *["WORLD_SIZE=16", "MASTER_ADDR=FIRST_NODE", "MASTER_PORT=PORT"],
         *["python", "-u", f"{script}/pretrain_gpt.py"],
     ]
@@ -139,7 +138,7 @@ def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
 
     baseline, candidate = seen_by("tp1-0"), seen_by("gtp8-0")
     assert (baseline["NCCL_ALGO"], candidate["NCCL_ALGO"]) == ("Tree", HOSTILE)
-    assert [env["PYTHONPATH"].split(":")[2:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
+    assert [env["PYTHONPATH"].split(":")[3:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
     assert (candidate["RANK"], candidate["LOCAL_RANK"], candidate["WORLD_SIZE"]) == ("11", "3", "16")
     assert not (tmp_path / "hacked").exists()
 
@@ -208,6 +207,10 @@ def test_a_plan_is_refused_over_its_budget_and_not_at_it():
     [
         ([*ON_GPUS, "budget.max_nodes=1"], "needs 2 nodes"),
         ([*ON_GPUS, "cluster.nodes=1"], "cannot share evenly"),
+        ([*ON_GPUS, "+cluster.sbatch.gres=gpu:4"], "needs 8 GPUs a node"),
+        (["+flags.non-persistent-global-ckpt-dir=/mine"], "in its own folder"),
+        (["+flags.save-retain-interval=100"], "in its own folder"),
+        (["cluster.stall_minutes=0"], "above 0"),
         (["cluster.nodes=2"], "one process for all its emulated ranks"),
         (["ranks=real", "device=cuda", "cluster.gpus_per_node=0"], "needs cluster.gpus_per_node"),
         (["cluster=local", "cluster.partition=batch"], "Add cluster=slurm"),
@@ -290,3 +293,44 @@ def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_p
 def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(tmp_path, log, is_bad_luck):
     (tmp_path / "log").write_text(log)
     assert endings.is_bad_luck(tmp_path / "log", 1) == is_bad_luck
+
+
+@pytest.mark.parametrize(
+    ("own", "asked"),
+    [
+        ("gres=gpu:h100:8", ["--gres=gpu:h100:8"]),
+        ("gpus_per_node=h100:8", ["--gpus-per-node=h100:8"]),
+        ("gpus-per-node=false", []),
+        ("gres=scratch:1", ["--gpus-per-node=8", "--gres=scratch:1"]),
+    ],
+)
+def test_a_request_for_gpus_of_the_users_own_replaces_ours(own, asked):
+    printed = dry_run(*ON_GPUS, f"+cluster.sbatch.{own}")
+    script = printed.split("#!/bin/bash\n")[1]
+    assert [
+        line[8:] for line in script.splitlines() if line.startswith(("#SBATCH --gpus", "#SBATCH --gres"))
+    ] == asked
+    assert ("--gpus-per-node=8" in srun_words(printed, "gtp8-0")) == ("scratch" in own)
+
+
+def test_all_that_the_flags_name_is_mounted(tmp_path_factory):
+    cache, corpus, lists = (tmp_path_factory.mktemp(name) for name in ("cache", "corpus", "lists"))
+    (corpus / "books.idx").touch()
+    (lists / "blend.json").write_text(json.dumps({"train": f"1 {corpus}/books", "valid": None}))
+    flags = f"+flags.data-cache-path={cache}/new", f"+flags.per-split-data-args-path={lists}/blend.json"
+    words = srun_words(dry_run(*ON_GPUS[:2], *ON_GPUS[3:], IMAGE, *flags), "gtp8-0")
+    (mounts,) = (word.partition("=")[2].split(",") for word in words if "--container-mounts" in word)
+    assert {f"{each}:{each}" for each in (cache / "new", corpus, lists)} < set(mounts)
+
+
+@pytest.mark.parametrize(("name", "connections"), [("tp1-0", "1"), ("gtp8-0", "8")])
+def test_only_fsdp_gets_more_than_one_connection(name, connections):
+    words = srun_words(dry_run(*ON_GPUS, "+arm.flags.use-megatron-fsdp=true"), name)
+    task = [*words[words.index("/bin/sh") :][:5], "printenv", "CUDA_DEVICE_MAX_CONNECTIONS"]
+    assert subprocess.check_output(task, env={}, text=True, timeout=60).strip() == connections
+
+
+def test_only_a_check_job_saves_in_the_foreground():
+    printed = dry_run(*ON_GPUS, "+flags.async-save=true")
+    names = ("tp1-init", "gtp8-check", "gtp8-0")
+    assert ["--async-save" in srun_words(printed, name) for name in names] == [True, False, True]

@@ -3,7 +3,7 @@
 import shlex
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,18 @@ _POLL_SECONDS = (1, 30)
 
 
 class SlurmLaunch:
-    def __init__(self, config: Config, experiment: Experiment, folder: ExperimentFolder) -> None:
+    def __init__(
+        self, config: Config, experiment: Experiment, folder: ExperimentFolder, stale: Collection[str] = ()
+    ) -> None:
         """Refuses all that can be refused before Megatron is asked about the arms, and writes nothing."""
         self._config, self._experiment, self._folder = config, experiment, folder
+        self._stale = stale
         checks.check_paths(folder.out, Path.cwd())
         self._setup = Setup(
             cluster=config.cluster,
             budget=config.budget,
             workdir=str(Path.cwd()),
-            snapshot=Snapshot.planned(folder.snapshots),
+            snapshot=Snapshot.planned(folder.snapshots, experiment.arms()),
         )
         arms = experiment.arms()
         budget.check_nodes(arms, self._setup)
@@ -79,7 +82,8 @@ class SlurmLaunch:
         """For each job that has yet to run, its script and the step that the script will start."""
         folder, cluster = self._folder, self._config.cluster
         for job in self._experiment.jobs(cluster.smoke_steps):
-            if runs.has_ended(folder.run(job.id)) and not (self._config.fresh and job.purpose == "train"):
+            is_redone = job.id in self._stale or (self._config.fresh and job.purpose == "train")
+            if runs.has_ended(folder.run(job.id)) and not is_redone:
                 continue
             script = [] if cluster.job_id else Batch(job, folder, self._setup).script().splitlines()
             ranks = f"# Its ranks: {shlex.join(self._srun_line(job))}"
@@ -97,7 +101,7 @@ class SlurmLaunch:
         folder = self._folder
         with folder.submitting():
             queued = queue.jobs()
-            if self._config.fresh or self._config.cluster.job_id:
+            if self._config.fresh or self._config.cluster.job_id or self._stale or self._inherits_otherwise():
                 self._refuse_queued(queued)
             self._setup.snapshot.take(self._experiment.arms())
             experiment = declare()
@@ -135,6 +139,13 @@ class SlurmLaunch:
                 )
                 allocation.train(look.needed, experiment, self._folder)
         return look.result
+
+    def _inherits_otherwise(self) -> bool:
+        """A job in the queue has the environment of the launch that submitted it."""
+        if not self._folder.plan.exists():
+            return False
+        then, now = Experiment.load(self._folder).inheritance, self._experiment.inheritance
+        return (then.variables, then.python_path) != (now.variables, now.python_path)
 
     def _refuse_queued(self, queued: list[queue.Job]) -> None:
         keys = {queue.work_key(self._folder, run) for run in [*self._experiment.jobs(), None]}

@@ -15,6 +15,7 @@ from twinrun.analysis.readers import read
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.run import Run
 from twinrun.cli._audit import stored_audits
+from twinrun.launch import reuse
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
@@ -42,7 +43,7 @@ def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings])
         steps=planned.baseline[0].last_step,
         tokens_per_step=int(resolved["global_batch_size"]) * int(resolved["seq_length"]),
         metric=LOSS,
-        **_declared(planned),
+        **_declared(planned, planned.analysis.floor),
     )
 
 
@@ -55,7 +56,10 @@ def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str 
     replicates = experiment.first_look()
     comparisons: list[Comparison] = []
     while not (needed := next_stage(experiment, folder, replicates)):
-        single = {each.name: _compare(each, folder, replicates[each.name]) for each in experiment.comparisons}
+        single = {
+            each.name: _compare(each, experiment, folder, replicates[each.name])
+            for each in experiment.comparisons
+        }
         contrasts = [
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
@@ -63,7 +67,7 @@ def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str 
         comparisons, contrasts = family[: len(single)], family[len(single) :]
         if not any(each.wants_more_runs for each in comparisons):
             return Look([], _stored(comparisons, contrasts, experiment, folder))
-        replicates = {each.name: replicates[each.name] + each.wants_more_runs for each in comparisons}
+        replicates = experiment.next_look(replicates, [c.name for c in comparisons if c.wants_more_runs])
     if not (no_more_runs and comparisons):
         return Look(needed)
     warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
@@ -104,17 +108,30 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:
     }
 
 
-def _compare(planned: PlannedComparison, folder: ExperimentFolder, replicates: int) -> Comparison:
-    launches = {folder.run(run.id).manifest().launched_at for run in planned.runs(replicates)}
+def _compare(
+    planned: PlannedComparison, experiment: Experiment, folder: ExperimentFolder, replicates: int
+) -> Comparison:
+    runs, analysis = list(planned.runs(replicates)), planned.analysis
+    reuse.check_alike(planned.name, runs, experiment, folder)
+    launches = {folder.run(run.id).manifest().launched_at for run in runs}
     comparison = compare(
         [_read(run, folder) for run in planned.baseline[:replicates]],
         [_read(run, folder) for run in planned.candidate[:replicates]],
         name=planned.name,
         interleaved=len(launches) == 1,
-        **_declared(planned),
+        **_declared(
+            planned, str(folder.floor(analysis.floor_digest)) if analysis.floor_digest else analysis.floor
+        ),
     )
+    incidents = [
+        f"Run {run.name}: {each}." for run in runs for each in folder.run(run.id).manifest().incidents
+    ]
     return comparison.with_warnings(
-        *_later_changes(planned), *_emptiness(planned), *planned.candidate[0].caveats
+        *incidents,
+        *_later_changes(planned),
+        *_emptiness(planned),
+        *planned.candidate[0].caveats,
+        *reuse.caveats(runs, experiment, folder),
     )
 
 
@@ -123,10 +140,10 @@ def _read(run: RunSpec, folder: ExperimentFolder) -> Run:
     return dataclasses.replace(read(folder.run(run.id).path)[0], name=run.name)
 
 
-def _declared(planned: PlannedComparison) -> dict[str, Any]:
+def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:
     analysis, varied = planned.analysis, planned.baseline[0].varied
     return {
-        "floor": analysis.floor and Floor.load(analysis.floor),
+        "floor": floor and Floor.load(floor),
         "window": analysis.window,
         "margin_pct": analysis.margin_pct,
         "paired": varied == "seed",
@@ -137,6 +154,11 @@ def _declared(planned: PlannedComparison) -> dict[str, Any]:
 
 def _later_changes(planned: PlannedComparison) -> Iterator[str]:
     first, now = (dataclasses.asdict(each) for each in (planned.first_declared, planned.analysis))
+    # A floor counts by its contents, where the first launch recorded them.
+    digests = [each.pop("floor_digest") for each in (first, now)]
+    if all(digests):
+        for each, digest in zip((first, now), digests, strict=True):
+            each["floor"] = None if len(set(digests)) == 1 else f"{each['floor']} ({digest[:8]})"
     if changes := [f"{key} from {first[key]} to {now[key]}" for key in now if first[key] != now[key]]:
         yield f"The analysis was changed after the first launch: {', '.join(changes)}."
     if now["max_replicates"] > first["max_replicates"]:

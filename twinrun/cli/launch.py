@@ -1,6 +1,7 @@
 """`twinrun launch`: train matched arms and give the verdict."""
 
 import argparse
+import dataclasses
 import functools
 import sys
 from pathlib import Path
@@ -14,14 +15,16 @@ from twinrun.cli import _plan_view, _verdict
 from twinrun.cli._audit import audits_before_launch, store_audits
 from twinrun.cli._publish import publish
 from twinrun.cli._slurm import SlurmLaunch
-from twinrun.launch import machine, matching, ranks, runs
+from twinrun.launch import machine, matching, ranks, reuse, runs
 from twinrun.launch.compose import compose
 from twinrun.launch.experiment import Experiment
+from twinrun.launch.inheritance import Inheritance
 from twinrun.launch.local import LocalCluster
 from twinrun.launch.mirror import mirroring
 from twinrun.launch.plan import plan
 from twinrun.launch.resolve import Settings, resolve
 from twinrun.launch.workers import Workers
+from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
 
 
@@ -37,18 +40,26 @@ def run(arguments: argparse.Namespace) -> int:
     composed = compose(arguments.overrides, sweep=arguments.multirun, config_dir=arguments.config_dir)
     config, console = composed.shared, Console()
     experiment = plan(composed, _as_typed(arguments))
+    experiment = dataclasses.replace(experiment, inheritance=Inheritance.here(config.cluster))
+    experiment.check_contrasts()
     folder = experiment.folder(Path(config.out).expanduser().resolve())
-    slurm = SlurmLaunch(config, experiment, folder) if config.cluster.name == "slurm" else None
+    stale = reuse.stale_jobs(experiment, folder, config.cluster.smoke_steps)
+    for line in reuse.explain(stale):
+        print(line, file=sys.stderr)
+    redone = {each.run.id: each.run for each in stale}
+    slurm = SlurmLaunch(config, experiment, folder, redone) if config.cluster.name == "slurm" else None
     if not (slurm or config.dry_run):
         for each in experiment.runs():
             ranks.check_fits(each)
 
     with Workers() as workers:
-        settings = resolve(experiment, folder, workers)
+        # What Megatron said of a stale arm is stale too.
+        remembered = experiment.folder(workers.scratch) if stale else folder
+        settings = resolve(experiment, remembered, workers)
         for planned in experiment.comparisons:
             matching.check_settings(planned, settings)
             _verdict.check_declared(planned, settings)
-        audits = audits_before_launch(workers, experiment, folder)
+        audits = audits_before_launch(workers, experiment, remembered)
         for planned in experiment.comparisons:
             _plan_view.print_comparison_plan(console, planned, settings)
             print_audit(console, audits[planned.name], brief=True)
@@ -62,10 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
             return 0
 
         machine.check_disk(folder.out)
-        declare = functools.partial(_declare, experiment, folder, audits, fresh=config.fresh)
+        declare = functools.partial(
+            _declare, experiment, folder, audits, [*redone.values()], fresh=config.fresh
+        )
         if not slurm:
             try:
-                result = _train(declare(), folder, settings, workers)
+                result = _train(declare(), folder, settings, workers, config.cluster.stall_minutes)
             except KeyboardInterrupt:
                 again = " without fresh=true" if config.fresh else ""
                 print(f"\nInterrupted. Run the same command{again} to resume.", file=sys.stderr)
@@ -78,19 +91,27 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _declare(
-    experiment: Experiment, folder: ExperimentFolder, audits: dict[str, Any], *, fresh: bool
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    audits: dict[str, Any],
+    stale: list[RunSpec],
+    *,
+    fresh: bool,
 ) -> Experiment:
-    if fresh:
-        runs.set_aside(experiment.runs(), folder)
+    runs.set_aside([*stale, *(experiment.runs() if fresh else ())], folder)
     declared = experiment.declare(folder, anew=fresh)
     store_audits(audits, folder)
     return declared
 
 
 def _train(
-    experiment: Experiment, folder: ExperimentFolder, settings: dict[str, Settings], workers: Workers
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    settings: dict[str, Settings],
+    workers: Workers,
+    stall_minutes: float | None,
 ) -> dict[str, object]:
-    cluster = LocalCluster(experiment, folder, settings, workers)
+    cluster = LocalCluster(experiment, folder, settings, workers, stall_minutes)
     if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
     while (look := _verdict.look(experiment, folder)).result is None:

@@ -17,7 +17,11 @@ class Container:
 @dataclass(kw_only=True)
 class Cluster:
     name: str = "local"
-    """`local` or `slurm`. All the other keys are for `slurm`."""
+    """`local` or `slurm`. The next two keys hold for both, and the rest are for `slurm`."""
+    stall_minutes: float | None = 60
+    """How long ranks may go without a step, their start included, before they are ended. Null is for ever."""
+    ignore_changes: list[str] = field(default_factory=list)
+    """Patterns for the variables, packages and files whose change does not make a run stale."""
     account: str | None = None
     partition: str | None = None
     qos: str | None = None

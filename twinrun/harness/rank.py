@@ -12,9 +12,11 @@ from pathlib import Path
 from twinrun.harness.megatron import source
 from twinrun.spec import RunSpec
 from twinrun.stored_files import read_json
+from twinrun.witness.sitecustomize import Witness
 
 
 def main(job_file: str) -> None:
+    Witness().report()
     job = read_json(Path(job_file))
     run = RunSpec.from_json(job["spec"])
     # The imports make objects that nearly all stay, and collecting among them only costs time.

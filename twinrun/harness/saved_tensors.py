@@ -1,21 +1,25 @@
-"""Read whole tensors from a Megatron `torch_dist` checkpoint, with no Megatron and no ranks."""
+"""Read tensors from a Megatron `torch_dist` checkpoint, with no Megatron and no ranks."""
 
 import contextlib
-import hashlib
+import functools
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
 
 from twinrun.errors import InputError
-from twinrun.spec import digest_of
 
 _DESCRIPTIONS = {
     "torch.distributed.checkpoint.metadata": {
@@ -58,23 +62,13 @@ class _InertUnpickler(pickle.Unpickler):
     def persistent_load(self, _: Any) -> None: ...
 
 
-class _Filler(dcp.DefaultLoadPlanner):
-    """Has torch's reader copy the saved chunks into one tensor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__()
-        self._tensor = tensor
-
-    def lookup_tensor(self, index: Any) -> torch.Tensor:
-        return self._tensor
-
-
 class SavedTensors(dcp.FileSystemReader):
     """One `iter_*` folder. Layers are stacked on a tensor's first axis, and GTP's padding rows are saved."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.folder = folder
+        self._extents = functools.cache(self._find_extents)
         with self._readable():
             with (folder / ".metadata").open("rb") as file:
                 index: Metadata = _InertUnpickler(file).load()
@@ -92,16 +86,43 @@ class SavedTensors(dcp.FileSystemReader):
 
     def tensor(self, key: str, layer: int | None = None) -> torch.Tensor:
         """The whole tensor, or one entry of its first axis."""
+        box = [range(size) for size in self.described[key].size]
+        return (
+            self.part(key, box) if layer is None else self.part(key, [range(layer, layer + 1), *box[1:]])[0]
+        )
+
+    def part(self, key: str, box: Sequence[range]) -> torch.Tensor:
+        """Reads no more than is asked for, where torch's own reader loads each saved chunk whole."""
         entry = self.described[key]
         with self._readable():
-            offsets, sizes = [0] * len(entry.size), list(entry.size)
-            if layer is not None:
-                offsets[0], sizes[0] = layer, 1
-            wanted = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-            tensor = torch.zeros(sizes, dtype=entry.properties.dtype)
-            plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, entry, [wanted]))
-            self.read_data(plan, _Filler(tensor)).wait()
-        return tensor if layer is None else tensor[0]
+            tensor = torch.zeros([len(each) for each in box], dtype=entry.properties.dtype)
+            starts, ends = self._extents(key)
+            corner = np.array([each.start for each in box], dtype=int)
+            first, last = np.maximum(starts, corner), np.minimum(ends, [each.stop for each in box])
+            for index in np.flatnonzero((first < last).all(axis=1)):
+                wanted, saved = (
+                    tuple(map(slice, first[index] - origin, last[index].astype(int) - origin))
+                    for origin in (corner, starts[index])
+                )
+                tensor[wanted] = self._mapped(key, entry.chunks[index])[saved]
+        return tensor
+
+    def _find_extents(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        chunks = self.described[key].chunks
+        starts = np.array([list(chunk.offsets) for chunk in chunks], dtype=int)
+        return starts, starts + np.array([list(chunk.sizes) for chunk in chunks], dtype=int)
+
+    def _mapped(self, key: str, chunk: ChunkStorageMetadata) -> torch.Tensor:
+        """A chunk is a file of `torch.save` within a larger one."""
+        place = self.storage_data[MetadataIndex(key, chunk.offsets)]
+        with (self.folder / place.relative_path).open("rb") as file:
+            layout = torch.load(self._slice_file(file, place), map_location="meta", weights_only=True)
+            archive: Any = torch._C.PyTorchFileReader(self._slice_file(file, place))
+            start = archive.get_record_offset("data/0")
+            size = layout.untyped_storage().nbytes()
+            numbers = np.memmap(file, mode="c", offset=place.offset + start, shape=size)
+        flat = torch.from_numpy(numbers).view(layout.dtype)
+        return flat.as_strided(layout.size(), layout.stride(), layout.storage_offset())
 
     def arguments(self) -> dict[str, Any]:
         """Megatron's arguments and `iteration`, as far as they were saved. Only plain values are whole."""
@@ -129,22 +150,3 @@ class SavedTensors(dcp.FileSystemReader):
         except Exception as error:
             reason = str(error).partition("\n")[0][:_LONGEST_REASON]
             raise InputError(f"{self.folder} is not a readable torch_dist checkpoint: {reason}") from None
-
-
-def fingerprint(folder: str) -> str:
-    """A hash of the model's whole weights that does not depend on the layout that saved them."""
-    saved = SavedTensors(Path(folder))
-    digests = {}
-    for key in saved.weight_keys():
-        numbers = _without_padding(saved.tensor(key).float()).contiguous().numpy()
-        digests[key] = hashlib.sha256(numbers.tobytes()).hexdigest()
-    if not digests:
-        raise InputError(f"{folder} holds no weights.")
-    return digest_of(digests)
-
-
-def _without_padding(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dim() < 2:
-        return tensor
-    used = tensor.movedim(-2, 0).flatten(1).any(1).nonzero()
-    return tensor[..., : int(used.max()) + 1 if used.numel() else 0, :]

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from twinrun.errors import InputError, TwinrunError
 from twinrun.harness.megatron import source
 from twinrun.spec import Device
+from twinrun.witness.sitecustomize import Witness
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
@@ -31,6 +32,7 @@ def serve(code: str, device: Device, stand_in: bool) -> None:
     _die_with_parent(signal.SIGTERM)
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    witness = Witness()
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
     if device == "cpu":
         source.load(code, device, stand_in=stand_in)
@@ -52,7 +54,7 @@ def serve(code: str, device: Device, stand_in: bool) -> None:
                         tasks[pid] = request["id"]
                     else:
                         replies.close()
-                        _run(request, code, device)
+                        _run(request, code, device, witness)
             while tasks and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (task := tasks.pop(ended[0], None)) is not None:
                     print(
@@ -66,7 +68,7 @@ def serve(code: str, device: Device, stand_in: bool) -> None:
             os.waitpid(pid, 0)
 
 
-def _run(request: dict[str, Any], code: str, device: Device) -> NoReturn:
+def _run(request: dict[str, Any], code: str, device: Device, witness: Witness) -> NoReturn:
     status = 1
     try:
         os.setsid()
@@ -80,6 +82,7 @@ def _run(request: dict[str, Any], code: str, device: Device) -> NoReturn:
         try:
             if command := request.get("command"):
                 os.execv(command[0], command)
+            witness.report()
             if device != "cpu":
                 source.load(code, device)
             outcome = {"value": pkgutil.resolve_name(request["target"])(**request["arguments"])}

@@ -5,16 +5,22 @@ import dataclasses
 import re
 import shutil
 import sys
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from twinrun.errors import TwinrunError
-from twinrun.launch import checkpoints, jobs, nudging, preparation
+from twinrun.launch import checkpoints, inputs, jobs, nudging, preparation
+from twinrun.launch.ingredients import Scribe
+from twinrun.launch.inheritance import Inheritance
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.launch.jobs import Call, Command
+from twinrun.launch.nan_check import NanCheck
+from twinrun.launch.rank_output import RankOutput
 from twinrun.launch.runs import has_ended
 from twinrun.launch.transcript import Transcript
 from twinrun.launch.workers import Workers
-from twinrun.secrets import scrub
+from twinrun.secrets import redacted
 from twinrun.spec import Flags, RunSpec, digest_of
 from twinrun.store import ExperimentFolder, State
 from twinrun.stored_files import tail, write_json
@@ -23,11 +29,16 @@ _FINGERPRINT_SECONDS = 3600
 _LOG_TAIL_BYTES = 1 << 20
 _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception)\b: .+)")
 _ORDER_FLAGS = (*DATASET_FLAGS, *FILE_FLAGS, "mock-data", "split", "seed", "seq-length", "dataloader-type")
+_NAN_INCIDENTS = {
+    "transient": "step {step} gave a NaN once, and none when Megatron repeated it ({place})",
+    "faulty_gpu": "step {step} gave a NaN twice on one GPU, and none on another of its node ({place})",
+    "same_gpu": "its NaN at step {step} came again, and there was no other GPU to try it on",
+}
 
 
 class Attempt:
-    """The caller holds the run's claim, and its folder exists. Start `job` in every rank, call `follow` now
-    and then, and call `conclude` once all ranks have ended."""
+    """The caller holds the run's claim, and its folder exists. Start `job` in every rank, printing to
+    `output.pipe`. Call `follow` now and then, and `conclude` once all ranks have ended."""
 
     def __init__(
         self,
@@ -35,10 +46,13 @@ class Attempt:
         folder: ExperimentFolder,
         more_flags: Flags | None = None,
         *,
+        inheritance: Inheritance,
+        stall_minutes: float | None = None,
+        mounts: Mapping[str, str] | None = None,
         workers: Workers | None = None,
     ) -> None:
         self.run, self._folder, self.stored = run, folder, folder.run(run.id)
-        self._workers = workers
+        self._workers, self._stall_minutes = workers, stall_minutes
         is_transcribed = run.trainer == "megatron" and run.takes_steps
         if is_transcribed and (earlier := self.stored.attempts()):
             # A supervisor that was killed may not have copied all that its ranks printed.
@@ -48,16 +62,29 @@ class Attempt:
         else:
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         nudging.prepare(run, folder, workers)
+        for cache in inputs.cache_folders(run):
+            # A container can only mount what exists.
+            cache.mkdir(parents=True, exist_ok=True)
+        self.resumed_at = checkpoints.saved_step(self.stored.checkpoints)
+        self._scribe = Scribe(run, folder, inheritance, mounts or {}, resumes=self.resumed_at is not None)
         self.number = self.stored.begin_attempt()
         self.log = self.stored.log(self.number)
         self.job = jobs.job(run, folder, self.number, more_flags or {})
-        if is_transcribed and checkpoints.saved_step(self.stored.checkpoints) == run.last_step:
+        if is_transcribed and self.resumed_at == run.last_step:
             # Only its state was not stored. Started again, a script would train on past `exit-interval`.
             self.job = Command([sys.executable, "-c", "pass"])
         self._transcript = Transcript(run, self.stored, self.number) if is_transcribed else None
-        if is_transcribed and run.purpose == "train":
+        if is_transcribed and run.purpose == "train" and self.resumed_at is None:
             checked = folder.run(preparation.check_job(run).id).manifest()
             self.stored.update(fingerprints=checked.fingerprints)
+        self.output = RankOutput(self.log)
+        self.has_stalled = False
+        self.goes_on = False
+        """Whether Megatron saved and stopped in order to be started again."""
+        self.has_faulty_gpu = False
+        self.shift = int(self.stored.manifest().doubted_step is not None)
+        """By how many GPUs to move each rank, so that a NaN is tried on another."""
+        self._reached, self._reached_at = 0, time.monotonic()
 
     def command(self) -> Command:
         """The job as a program, for ranks that a scheduler starts."""
@@ -67,35 +94,70 @@ class Attempt:
         return jobs.as_command(self.job, self.run, self.stored.job(self.number))
 
     def follow(self) -> bool:
-        """Keep the run folder current. Returns whether the run has diverged, so its ranks should end."""
+        """Keep the run folder current. Returns whether the ranks should be ended: they diverged or hang."""
+        self.output.check()
+        self._scribe.catch_up()
         if self._transcript:
             self._transcript.catch_up(is_over=False)
-        checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
-        return self._transcript is not None and self._transcript.has_diverged
+        self._prune()
+        reached = self._transcript.reached if self._transcript else self.stored.last_step(self.number)
+        if reached != self._reached:
+            self._reached, self._reached_at = reached, time.monotonic()
+        elif self._stall_minutes and time.monotonic() - self._reached_at > 60 * self._stall_minutes:
+            self.has_stalled = True
+        return self.has_stalled or reached > self.run.last_step or self._has_diverged()
+
+    @property
+    def was_signalled(self) -> bool:
+        """Whether the ranks saved and stopped because they were told to."""
+        return self._transcript is not None and self._transcript.was_signalled
 
     def conclude(self, error: str | None) -> State:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
+        self.output.close()
+        self._scribe.finish()
         shortfall = self._settle(succeeded=error is None) if self.run.trainer == "megatron" else None
-        checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
+        self._prune()
         nudging.discard(self.run, self._folder)
         if not has_ended(self.stored):
-            cause = error and (_last_exception(self.log) or error)
+            cause = error and not self._is_judging_a_nan() and (_last_exception(self.log) or error)
+            if self.has_stalled:
+                where = f"after step {self._reached}" if self._reached else "at its start"
+                cause = f"it hung {where}: no step came within cluster.stall_minutes={self._stall_minutes:g}"
             reason = (
-                cause or shortfall or f"it stopped at step {self.stored.last_step()} of {self.run.last_step}"
+                cause
+                or shortfall
+                or error
+                or f"it stopped at step {self.stored.last_step()} of {self.run.last_step}"
             )
-            self.stored.update(state="failed", error=scrub(reason))
+            self.stored.update(state="failed", error=redacted(reason))
         elif self.run.purpose == "smoke":
             shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         return self.stored.manifest().state
+
+    def _has_diverged(self) -> bool:
+        if self._transcript is None:
+            return False
+        return self._transcript.has_diverged or self._transcript.nan_check.finding == "real"
+
+    def _is_judging_a_nan(self) -> bool:
+        return self._transcript is not None and self._transcript.nan_check.finding is not None
+
+    def _prune(self) -> None:
+        # What Megatron saves to repeat a NaN is good for nothing else, so the checkpoint before it stays.
+        if not (self._transcript and self._transcript.nan_check.is_open):
+            checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
 
     def _repair_checkpoints(self) -> None:
         folder, recorded = self.stored.checkpoints, self.stored.unbroken_until()
         saved = checkpoints.saved_step(folder) or 0
         checkpoints.repair(folder, recorded)
+        if self.stored.manifest().doubted_step not in (None, (checkpoints.saved_step(folder) or 0) + 1):
+            self.stored.update(doubted_step=None)
         if saved > (resumed_at := checkpoints.saved_step(folder) or self.run.first_step):
             print(
-                f"warning: {self.run.name} ({self.run.id}) had saved step {saved}, and has lost that "
-                f"checkpoint or some steps before it. It trains again from step {resumed_at}.",
+                f"warning: {self.run.name} ({self.run.id}) had saved step {saved}, and that or the steps "
+                f"before it are damaged or gone. It trains again from step {resumed_at}.",
                 file=sys.stderr,
             )
 
@@ -106,10 +168,39 @@ class Attempt:
             if self._transcript.has_diverged:
                 self.stored.update(state="diverged")
                 return None
+            if self._transcript.nan_check.finding:
+                return self._settle_nan(self._transcript.nan_check)
+            if succeeded:
+                self._transcript.record_final_skips()
+                # As at each change of the batch size, and of a data phase.
+                saved = checkpoints.saved_step(self.stored.checkpoints)
+                is_whole = saved is not None and self._transcript.reached <= saved < self.run.last_step
+                self.goes_on = is_whole and saved != self.resumed_at
             return self._settle_training()
         if not succeeded:
             return None
         return self._settle_check() if self.run.purpose == "check" else self._settle_init()
+
+    def _settle_nan(self, check: NanCheck) -> str | None:
+        """Only a NaN that the GPU did not cause is a result."""
+        step = max(self.stored.last_step(), self.run.first_step) + 1
+        if check.finding == "real" or (check.finding == "repeats" and not has_gpus(self.run)):
+            self.stored.update(state="diverged", doubted_step=None)
+            return None
+        if check.finding == "repeats":
+            if checkpoints.saved_step(self.stored.checkpoints) == step - 1:
+                self.stored.update(doubted_step=step)
+                self.goes_on = True
+            return f"its NaN at step {step} is yet to be tried on another GPU"
+        incident = _NAN_INCIDENTS[str(check.finding)].format(step=step, place=check.place)
+        self.stored.update(doubted_step=None, incidents=[*self.stored.manifest().incidents, incident])
+        if check.finding == "same_gpu":
+            self.stored.update(state="diverged")
+        elif check.finding == "faulty_gpu":
+            self.has_faulty_gpu = True
+            checkpoints.repair(self.stored.checkpoints, step - 2)
+            return f"{incident}. Leave that GPU's node out, as with +cluster.sbatch.exclude=NODE"
+        return incident
 
     def _settle_training(self) -> str | None:
         rows = self.stored.metrics()
@@ -135,16 +226,26 @@ class Attempt:
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
         on_cpu = dataclasses.replace(self.run, device="cpu")
-        saved = {"folder": str(checkpoints.of_step(resaved, step))}
+        saved = {
+            "folder": str(checkpoints.of_step(resaved, step)),
+            "source": str(jobs.starting_point(self.run, self._folder)),
+            "quantized": next(
+                (bits for bits in ("fp4", "fp8") if f"{bits}-param-gather" in self.run.flags), None
+            ),
+        }
         try:
             with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
-                task = workers.start(on_cpu, "twinrun.harness.saved_tensors:fingerprint", saved)
+                task = workers.start(on_cpu, "twinrun.harness.saved_weights:loaded_fingerprint", saved)
                 fingerprint = task.result(_FINGERPRINT_SECONDS)
         except TwinrunError as error:
             return f"what it saved could not be read: {error}"
         self.stored.update(state="finished", fingerprints={"init": fingerprint})
         shutil.rmtree(self.stored.checkpoints)
         return None
+
+
+def has_gpus(run: RunSpec) -> bool:
+    return run.device == "cuda"
 
 
 def log_tail(log: Path) -> str:

@@ -3,15 +3,17 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from twinrun.errors import InputError
 from twinrun.launch import preparation
-from twinrun.spec import RunSpec, digest_of
+from twinrun.launch.inheritance import Inheritance
+from twinrun.spec import RunSpec, digest_of, file_digest
 from twinrun.store import ExperimentFolder
-from twinrun.stored_files import read_as, write_json
+from twinrun.stored_files import read_as, write_json, write_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,8 @@ class Analysis:
     floor: str | None
     replicates: int
     max_replicates: int
+    floor_digest: str | None = None
+    """Once declared, a floor is read from its copy in the experiment's folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,7 @@ class Experiment:
     comparisons: list[PlannedComparison]
     contrasts: dict[str, list[str]]
     mirror: Mirror
+    inheritance: Inheritance = field(default_factory=Inheritance)
 
     def runs(self, replicates: Mapping[str, int] | None = None) -> list[RunSpec]:
         """Each run once, up to each comparison's number an arm; by default, all that may be needed.
@@ -91,6 +96,37 @@ class Experiment:
     def first_look(self) -> dict[str, int]:
         """Each comparison's runs an arm, before any are added."""
         return {each.name: each.analysis.replicates for each in self.comparisons}
+
+    def next_look(self, replicates: Mapping[str, int], unclear: Collection[str]) -> dict[str, int]:
+        """One more pair for each unclear comparison, and for those that a contrast pairs with it by seed."""
+        paired = {each.name for each in self.comparisons if each.baseline[0].varied == "seed"}
+        growing = set(unclear)
+        while tied := [
+            names
+            for names in map(set, self.contrasts.values())
+            if names & growing and names & paired - growing
+        ]:
+            growing.update(*tied)
+        return {name: count + (name in growing) for name, count in replicates.items()}
+
+    def check_contrasts(self) -> None:
+        """Refuse, before training, a contrast of comparisons that could not be subtracted."""
+
+        def terms(each: PlannedComparison) -> dict[str, object]:
+            analysis, run = each.analysis, each.baseline[0]
+            counts = {"replicates": analysis.replicates, "max_replicates": analysis.max_replicates}
+            shared = {"vary": run.varied, "window": analysis.window, "margin": analysis.margin_pct}
+            steps = {} if analysis.window else {"steps": run.last_step}
+            return {**shared, **steps, **(counts if run.varied == "seed" else {})}
+
+        by_name = {each.name: terms(each) for each in self.comparisons}
+        for name, (first, second) in self.contrasts.items():
+            for key, value in by_name[first].items():
+                if value != (other := by_name[second].get(key)):
+                    raise InputError(
+                        f"The contrast {name} needs the same `{key}` in both its comparisons. "
+                        f"It is {value} in {first} and {other} in {second}."
+                    )
 
     def jobs(self, smoke_steps: int = 0) -> list[RunSpec]:
         """All that may be needed, in the order in which they start."""
@@ -124,15 +160,24 @@ class Experiment:
 
     def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
         """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""
-        declared = self
-        if folder.plan.exists() and not anew:
-            comparisons = [
-                dataclasses.replace(now, first_declared=before.first_declared)
-                for now, before in zip(self.comparisons, self.load(folder).comparisons, strict=True)
-            ]
-            declared = dataclasses.replace(self, comparisons=comparisons)
         folder.path.mkdir(parents=True, exist_ok=True)
+        analyses = firsts = [_with_its_floor_kept(each.analysis, folder) for each in self.comparisons]
+        if folder.plan.exists() and not anew:
+            firsts = [before.first_declared for before in self.load(folder).comparisons]
+        comparisons = [
+            dataclasses.replace(each, analysis=analysis, first_declared=first)
+            for each, analysis, first in zip(self.comparisons, analyses, firsts, strict=True)
+        ]
+        declared = dataclasses.replace(self, comparisons=comparisons)
         # A result that is there answers the earlier plan.
         folder.result.unlink(missing_ok=True)
         write_json(folder.plan, dataclasses.asdict(declared))
         return declared
+
+
+def _with_its_floor_kept(analysis: Analysis, folder: ExperimentFolder) -> Analysis:
+    if analysis.floor is None:
+        return analysis
+    digest = file_digest(Path(analysis.floor))
+    write_whole(folder.floor(digest), Path(analysis.floor).read_bytes())
+    return dataclasses.replace(analysis, floor_digest=digest)

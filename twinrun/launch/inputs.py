@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib.resources
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +11,13 @@ from pathlib import Path
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
 from twinrun.launch import checkpoints
-from twinrun.spec import Flags, Scalar, Source, digest_of, file_digest
+from twinrun.spec import Flags, RunSpec, Scalar, Source, digest_of, file_digest
 
 DATASET_FLAGS = ("data-path", "train-data-path", "valid-data-path", "test-data-path")
 FILE_FLAGS = ("data-args-path", "per-split-data-args-path", "vocab-file", "merge-file")
 BUNDLED_SCRIPT = "twinrun's own pretrain_gpt.py"
 
+_CACHE_FLAGS = ("data-cache-path", "object-storage-cache-path")
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -76,6 +78,39 @@ def located(flags: Flags) -> tuple[Flags, dict[str, str]]:
             [locate(flag, item) for item in value] if isinstance(value, list) else locate(flag, value)
         )
     return absolute, digests
+
+
+def named_files(run: RunSpec) -> dict[str, list[Path]]:
+    """For each flag that names any, the files that the run's id does not cover."""
+    named = {}
+    for flag, value in run.flags.items():
+        words = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        if flag in ("data-args-path", "per-split-data-args-path"):
+            prefixes = [prefix for word in words for prefix in _blend(Path(word))]
+            paths = [f"{prefix}.{suffix}" for prefix in prefixes for suffix in ("idx", "bin")]
+        else:
+            # A bare word such as `muon` is a choice, even if a file has that name.
+            names_a_file = flag.endswith(("-path", "-file", "-cfg", "-config"))
+            paths = [word for word in words if word not in run.inputs and (names_a_file or {*word} & {*"./"})]
+        # Unlike Path's, this test takes a long text, such as a chat template, for no file.
+        if files := [Path(path).absolute() for path in paths if os.path.isfile(path)]:  # noqa: PTH113
+            named[flag] = files
+    return named
+
+
+def cache_folders(run: RunSpec) -> list[Path]:
+    """Where the recipe has Megatron keep the indexes of its data."""
+    return [Path(str(run.flags[flag])).absolute() for flag in _CACHE_FLAGS if flag in run.flags]
+
+
+def _blend(file: Path) -> list[str]:
+    """The datasets and weights in a file of words, or in a JSON object with a blend for each split."""
+    text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+    try:
+        blends = json.loads(text).values()
+    except (ValueError, AttributeError):
+        return text.split()
+    return [str(word) for each in blends for word in (each if isinstance(each, list) else str(each).split())]
 
 
 def branch(path: str) -> tuple[Source, int]:

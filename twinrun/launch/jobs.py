@@ -9,7 +9,9 @@ from typing import Any
 from twinrun.launch import checkpoints, nudging, sources
 from twinrun.spec import Flags, RunSpec, command_line
 from twinrun.store import ExperimentFolder
+from twinrun.witness import sitecustomize as witness
 
+_CUDAS_OWN_CONNECTIONS = "8"
 _LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
 
 
@@ -19,6 +21,7 @@ class Call:
 
     target: str
     arguments: dict[str, Any]
+    env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,30 @@ class Command:
 
 def job(run: RunSpec, folder: ExperimentFolder, attempt: int, more_flags: Flags) -> Call | Command:
     """`more_flags` must not change the result, as a time limit does not."""
+    notes = {witness.NOTES: str(folder.run(run.id).notes_prefix(attempt))}
     if run.script is None:
         arguments = {"folder": str(folder.run(run.id).path), "attempt": attempt, "more_flags": more_flags}
-        return Call("twinrun.harness.train:train", arguments)
+        return Call("twinrun.harness.train:train", arguments, notes)
     flags = {**script_flags(run, folder, attempt), **more_flags}
     if run.device == "cpu":
-        return Call("twinrun.harness.script:train", {"flags": flags, "cache": str(sources.cache())})
-    return script_command(run, flags)
+        return Call("twinrun.harness.script:train", {"flags": flags, "cache": str(sources.cache())}, notes)
+    command = script_command(run, flags)
+    path = os.pathsep.join([str(Path(witness.__file__).parent), command.env["PYTHONPATH"]])
+    return Command(command.words, {**command.env, **notes, "PYTHONPATH": path})
 
 
 def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
     """A program for each rank. For a call, it reads what to call from `job_file`."""
     if isinstance(job, Command):
         return job
-    return Command([sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(job_file)], dict(run.env))
+    return Command(
+        [sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(job_file)], {**run.env, **job.env}
+    )
+
+
+def device_connections(run: RunSpec) -> str:
+    """CUDA_DEVICE_MAX_CONNECTIONS, unless it is set. Megatron asks for 1, and under FSDP for more."""
+    return _CUDAS_OWN_CONNECTIONS if run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"} else "1"
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
@@ -69,6 +82,8 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
     """The run's flags, with those that say where it starts and what it writes."""
     stored = folder.run(run.id)
     flags: Flags = {"data-cache-path": str(folder.data_cache), **run.flags, "save": str(stored.checkpoints)}
+    if "record-memory-history" in flags:
+        flags["memory-snapshot-path"] = str(stored.path / "memory.pickle")
     if run.purpose == "init":
         # One step at a learning rate of 0 moves no weight. `train-iters` stays, since it sizes the index.
         kept = {name: value for name, value in flags.items() if name not in _LEARNING_RATES}
@@ -82,6 +97,8 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
         }
     if run.purpose == "check":
         resave: Flags = {"ckpt-convert-format": "torch_dist", "ckpt-convert-save": str(stored.checkpoints)}
+        # Megatron exits right after this save, and would not wait for one in the background.
+        flags.pop("async-save", None)
         # `no-save-optim` would spare a large write, but it also stops Megatron from loading that state.
         return {**flags, **_start(run, folder), **resave}
     resumes = checkpoints.saved_step(stored.checkpoints) is not None
@@ -95,6 +112,15 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
 def resaved(checks: Path) -> Path:
     """Where a check job leaves what it loaded."""
     return checks / "torch_dist"
+
+
+def starting_point(run: RunSpec, folder: ExperimentFolder) -> Path:
+    """The checkpoint whose weights a script's run starts from."""
+    if run.branch:
+        return checkpoints.of_step(Path(run.branch.path), run.first_step)
+    assert run.init
+    init = folder.run(run.init).checkpoints
+    return checkpoints.of_step(init, checkpoints.saved_step(init) or 0)
 
 
 def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:

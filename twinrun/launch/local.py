@@ -41,7 +41,9 @@ class LocalCluster:
         folder: ExperimentFolder,
         settings: Mapping[str, Settings],
         workers: Workers,
+        stall_minutes: float | None = None,
     ) -> None:
+        self._stall_minutes = stall_minutes
         self._experiment, self._folder, self._settings, self._workers = experiment, folder, settings, workers
         self._free = {"cpu": [str(core) for core in range(machine.cores())], "cuda": list(machine.gpus())}
         self._capacity = {device: len(slots) for device, slots in self._free.items()}
@@ -58,6 +60,7 @@ class LocalCluster:
                 time.sleep(_POLL_SECONDS)
                 for active in [each for each in self._active if each.ranks.have_ended()]:
                     self._end(active, progress)
+                    pending[:0] = [active.attempt.run] * active.attempt.goes_on
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
                     for active in self._active:
@@ -85,12 +88,27 @@ class LocalCluster:
             return True
 
         runs.create(run, stored, self._settings.get(run.id, {}), self._experiment.launched_at)
-        attempt = Attempt(run, self._folder, workers=self._workers)
+        attempt = Attempt(
+            run,
+            self._folder,
+            inheritance=self._experiment.inheritance,
+            stall_minutes=self._stall_minutes,
+            workers=self._workers,
+        )
         slots = [free.pop(0) for _ in range(needed)]
         job = attempt.job
         target, arguments = (job.target, job.arguments) if isinstance(job, Call) else (job, {})
         gpus = slots if run.device == "cuda" else ()
-        ranks = Ranks(self._workers, run, target, arguments, log=attempt.log, gpus=gpus)
+        ranks = Ranks(
+            self._workers,
+            run,
+            target,
+            arguments,
+            log=attempt.output.pipe,
+            gpus=gpus,
+            env=job.env,
+            shift=attempt.shift,
+        )
         self._active.append(_Active(attempt, claim, slots, ranks))
         return True
 
@@ -107,13 +125,16 @@ class LocalCluster:
             active.ranks.kill()
         for active in self._active:
             active.ranks.wait(_STOP_SECONDS)
+            active.attempt.output.close()
             active.claim.release()
 
     def _end(self, active: _Active, progress: RunProgress) -> None:
         attempt, error = active.attempt, active.ranks.error
         if error:
             machine.check_disk(attempt.stored.path)
-        progress.ended(attempt.run, attempt.conclude(None if error is None else str(error)))
+        state = attempt.conclude(None if error is None else str(error))
+        if not attempt.goes_on:
+            progress.ended(attempt.run, state)
         self._active.remove(active)
         self._free[attempt.run.device] += active.slots
         active.claim.release()

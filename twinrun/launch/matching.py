@@ -13,7 +13,8 @@ _DECIDE_THE_DATA = (
     *("seed", "global_batch_size", "seq_length", "train_iters", "train_samples", "exit_interval"),
     *("rampup_batch_size", "step_batch_size_schedule", "dataloader_type", "split", "mock_data"),
     *("data_path", "train_data_path", "data_args_path", "per_split_data_args_path"),
-    *("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"),
+    *("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"),
+    "iterations_to_skip",
 )
 # This loader deals out the data by rank.
 _DECIDE_CYCLIC_DATA = (
@@ -24,6 +25,11 @@ _DECIDE_CYCLIC_DATA = (
 )
 # A shared init would cancel these in silence.
 _DECIDE_THE_INIT = ("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform")
+# The built-in trainer draws these layouts' weights in another order, or rounds them in another way.
+_NEED_A_SHARED_INIT = (
+    *("pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size", "expert_model_parallel_size"),
+    *("fp16", "fp8_param_gather", "fp4_param_gather"),
+)
 
 
 def check_settings(comparison: PlannedComparison, settings: Mapping[str, Settings]) -> None:
@@ -42,6 +48,13 @@ def check_settings(comparison: PlannedComparison, settings: Mapping[str, Setting
                     f"{comparison.name}: the arms would not {FINGERPRINTS[kind]}, since {name} is "
                     f"{baseline[name]} in the baseline and {candidate[name]} in the candidate. "
                     "Set it for both arms."
+                )
+    if comparison.baseline[0].trainer == "builtin":
+        for name in _NEED_A_SHARED_INIT:
+            if baseline.get(name) != candidate.get(name) and name in baseline.keys() & candidate.keys():
+                raise InputError(
+                    f"{comparison.name}: the built-in trainer cannot start arms that differ in {name} "
+                    "from the same weights. Use trainer=megatron, which saves one init for both."
                 )
 
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import os
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,13 +42,14 @@ class Ranks:
         *,
         log: Path | None = None,
         gpus: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        shift: int = 0,
     ) -> None:
-        shared = {"WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
+        """`shift` moves each rank on by that many GPUs."""
+        shared = {**(env or {}), "WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if isinstance(target, Command):
-            # The default under which its flags were checked.
-            shared["CUDA_DEVICE_MAX_CONNECTIONS"] = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")
             shared |= {**target.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
             start = functools.partial(workers.start_command, run, target.words)
         else:
@@ -58,7 +58,9 @@ class Ranks:
         self.error: BaseException | None = None
         """Why the first rank that failed did."""
         self.tasks = [
-            start(log=log, env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+            start(
+                log=log, env={**shared, "RANK": str(rank), "LOCAL_RANK": str((rank + shift) % run.processes)}
+            )
             for rank in range(run.processes)
         ]
         for task in self.tasks:

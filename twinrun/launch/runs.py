@@ -80,5 +80,5 @@ def set_aside(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
                     stored.set_aside()
             except Timeout:
                 raise InputError(
-                    f"fresh=true: another launch is training {stored.path}. End it first."
+                    f"{stored.path} is to be trained again, and another launch is training it. End that."
                 ) from None

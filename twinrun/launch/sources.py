@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -18,7 +19,7 @@ from twinrun.errors import InputError
 from twinrun.spec import Source, digest_of, file_digest
 from twinrun.stored_files import write_whole
 
-_SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
+SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
 _NUMERICAL_PACKAGES = ("torch", "emerging-optimizers")
 _INSTALL_SECONDS = 600
 
@@ -58,6 +59,17 @@ def text(path: str | None) -> Source:
     return _text_in(file, "embedded text" if path is None else str(file))
 
 
+def files_under(folder: Path) -> Iterator[Path]:
+    """Also those behind links to folders, which `rglob` passes over and an import does not."""
+    for parent, inner, names in os.walk(folder, followlinks=True):
+        if links := [name for name in inner if Path(parent, name).is_symlink()]:
+            above = {each.resolve() for each in Path(parent, "_").parents}
+            inner[:] = [
+                name for name in inner if name not in links or Path(parent, name).resolve() not in above
+            ]
+        yield from (file for name in names if (file := Path(parent, name)).is_file())
+
+
 def forget() -> None:
     """Read the files again at the next call. Within one plan, each is hashed once."""
     _megatron_in.cache_clear()
@@ -77,8 +89,8 @@ def _megatron_in(folder: Path, name: str) -> Source:
                 f"code.path: {folder} has no megatron/{part}. Name the folder that holds `megatron/`, "
                 "such as a Megatron-LM checkout."
             )
-    files = (file for file in (folder / "megatron").rglob("*") if file.suffix in _SOURCE_SUFFIXES)
-    digests = {str(file.relative_to(folder)): file_digest(file) for file in files if file.is_file()}
+    files = (file for file in files_under(folder / "megatron") if file.suffix in SOURCE_SUFFIXES)
+    digests = {str(file.relative_to(folder)): file_digest(file) for file in files}
     return Source(name=name, path=str(folder), digest=digest_of(digests))
 
 

@@ -3,7 +3,8 @@
 import math
 from pathlib import Path
 
-from twinrun.megatron_output import LOSS, NAN_ABORT, Iteration, parse_iteration
+from twinrun.launch.nan_check import NanCheck
+from twinrun.megatron_output import LOSS, Iteration, parse_iteration
 from twinrun.spec import RunSpec
 from twinrun.store import RunFolder
 
@@ -17,7 +18,13 @@ class Transcript:
         self._seen: list[Iteration] = []
         self._count = 0
         self._recorded = stored.last_step(attempt)
+        self.reached = 0
+        """The last step that was printed."""
         self.has_diverged = False
+        self.nan_check = NanCheck(is_second_rerun=stored.manifest().doubted_step is not None)
+        self.was_signalled = False
+        skips = run.flags.get("iterations-to-skip", [])
+        self._skips = {int(step) for step in (skips if isinstance(skips, list) else [skips])}
 
     def catch_up(self, *, is_over: bool) -> None:
         with self._stored.log(self._attempt).open("rb") as log:
@@ -27,9 +34,11 @@ class Transcript:
                     break
                 self._offset += len(raw)
                 line = raw.decode(errors="replace")
-                self.has_diverged |= bool(NAN_ABORT.search(line))
+                self.nan_check.read(line)
+                self.was_signalled |= "exiting program after receiving SIGTERM" in line
                 if (iteration := parse_iteration(line)) and not iteration.cut_off:
                     self._seen.append(iteration)
+                    self.reached = iteration.step
         # The second line needs the event file, which Megatron writes in the background.
         if self._seen and (is_over or self._count + len(self._seen) > 2):
             self._record()
@@ -39,11 +48,30 @@ class Transcript:
             for iteration in self._seen:
                 self._count += 1
                 row = self._row(iteration)
+                for step in self._skipped_before(iteration.step):
+                    record({"step": step})
+                    self._recorded = step
+                # Megatron passes its `exit-interval` by if it skips that very step.
+                if iteration.step > self._run.last_step:
+                    continue
                 self.has_diverged |= not math.isfinite(row.get("loss", 0))
                 if iteration.step > self._recorded:
                     record(row)
                     self._recorded = iteration.step
         self._seen.clear()
+
+    def record_final_skips(self) -> None:
+        """For ranks that ended well."""
+        for step in self._skipped_before(self._run.last_step + 1):
+            with self._stored.recorder(self._attempt) as record:
+                record({"step": step})
+
+    def _skipped_before(self, step: int) -> range:
+        """Megatron prints nothing for `iterations-to-skip`. Each gets a row without a loss."""
+        first = step = min(step, self._run.last_step + 1)
+        while first - 1 in self._skips and first - 1 > max(self._recorded, self._run.first_step):
+            first -= 1
+        return range(first, step)
 
     def _row(self, iteration: Iteration) -> dict[str, float]:
         row = iteration.metrics()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from twinrun.errors import InputError, RunFailedError
+from twinrun.launch.jobs import device_connections
 from twinrun.launch.stand_ins import GPU_VARIABLE
 from twinrun.spec import RunSpec
 
@@ -91,7 +92,9 @@ class Workers:
         late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
             run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
-        key = json.dumps([run.code.path, run.code.digest, run.device, run.stand_in, run.env])
+        key = json.dumps(
+            [run.code.path, run.code.digest, run.device, run.stand_in, run.env, device_connections(run)]
+        )
         if key not in self._servers:
             idle = [other for other, server in self._servers.items() if server.is_idle]
             if idle and len(self._servers) >= _MOST_SERVERS:
@@ -128,7 +131,12 @@ class _Server:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                env={**_KEEP_FREED_MEMORY, **os.environ, **run.env},
+                env={
+                    **_KEEP_FREED_MEMORY,
+                    "CUDA_DEVICE_MAX_CONNECTIONS": device_connections(run),
+                    **os.environ,
+                    **run.env,
+                },
                 start_new_session=True,
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)

@@ -15,11 +15,26 @@ from twinrun.secrets import redacted
 
 ANSWER_SECONDS = 30
 _UPLOAD_SECONDS = 600
+_WAS_DELETED = "previously created and deleted"
 _LONGEST_TAG = 64
 _ROWS_LOST = re.compile(r'"filestream: fatal error: (?:filestream: )?([^"]*?)(?: url=|")')
 
 
-def open_run(
+def open_run(outbox: Outbox, known_as: str, **described: Any) -> wandb.Run:
+    """Its `step` is the first that W&B does not have yet. A run that was deleted there gets a new id."""
+    while True:
+        run_id = outbox.run_id(known_as)
+        try:
+            return _open(outbox, run_id, **described)
+        except (wandb.Error, NoAnswer) as error:
+            # The client retries a conflict in silence, and then only its log has the server's words.
+            logs = outbox.path.glob(f"run-*-{run_id}/logs/debug-internal.log")
+            said = [str(error), *(log.read_text(encoding="utf-8", errors="replace") for log in logs)]
+            if not any(_WAS_DELETED in each for each in said) or not outbox.retire(known_as):
+                raise
+
+
+def _open(
     outbox: Outbox,
     run_id: str,
     *,
@@ -29,7 +44,6 @@ def open_run(
     tags: Sequence[str],
     config: dict[str, Any],
 ) -> wandb.Run:
-    """Its `step` is the first that W&B does not have yet."""
     mode: Literal["online", "offline"] = "online" if outbox.mirror.mode == "online" else "offline"
     if mode == "offline":
         # Offline runs cannot resume, and a kill loses their last rows, so each is written anew.

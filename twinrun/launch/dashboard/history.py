@@ -51,7 +51,7 @@ class History:
         run.summary["state"] = state
         client.close_run(run, failed=state != "finished")
         if has_ended(self._stored) and self._seen == self._progress():
-            self._outbox.note_sent(run.id, url)
+            self._outbox.note_sent(run_name(self._stored), url)
         self._claim.close()
 
     def _progress(self) -> tuple[int, int, str]:

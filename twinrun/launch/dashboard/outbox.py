@@ -13,6 +13,8 @@ from twinrun.spec import RunSpec, digest_of
 from twinrun.store import ExperimentFolder, RunFolder
 from twinrun.stored_files import read_as, read_json, write_json
 
+_MOST_NEW_IDS = 10
+
 
 @dataclass(frozen=True)
 class _Receipt:
@@ -46,6 +48,20 @@ class Outbox:
     def note_sent(self, name: str, url: str | None) -> None:
         self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
         write_json(self._receipt(name), dataclasses.asdict(_Receipt(url)))
+
+    def run_id(self, name: str) -> str:
+        """W&B never takes the id of a deleted run again."""
+        return f"{name}-{count}" if (count := len(self._retired(name))) else name
+
+    def retire(self, name: str) -> bool:
+        """Give this run its next id. Returns False for a server that refuses every one."""
+        self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
+        count = len(self._retired(name)) + 1
+        self._receipt(name).with_suffix(f".deleted-{count}").touch()
+        return count % _MOST_NEW_IDS > 0
+
+    def _retired(self, name: str) -> list[Path]:
+        return list(self._receipt(name).parent.glob(f"{self._receipt(name).stem}.deleted-*"))
 
     def _receipt(self, name: str) -> Path:
         # What one project or server has, another has not.

@@ -40,7 +40,7 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
     run.summary.update({key: comparisons[0][key] for key in ("verdict", "delta_pct", "ci_pct")})
     url = None if run.offline else run.url
     client.close_run(run)
-    outbox.note_sent(run.id, url)
+    outbox.note_sent(summary_name(folder), url)
 
 
 def summary_group(folder: ExperimentFolder) -> str:

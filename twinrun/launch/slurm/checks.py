@@ -14,7 +14,7 @@ from twinrun.secrets import is_secret, scrub
 
 _SHAPE = "cluster.nodes, cluster.gpus_per_node and cluster.cpus_per_task"
 _OWNED = {
-    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task"), _SHAPE),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "cpus-per-task"), _SHAPE),
     # Each rank has to see all the GPUs of its node, since Megatron picks one by LOCAL_RANK.
     **dict.fromkeys(("gpus", "gpus-per-task"), _SHAPE),
     "time": "cluster.time_minutes",
@@ -31,8 +31,11 @@ _FROM_THE_SHELL = re.compile(r"""=["']?[$`]\S+""")
 def _check(cluster: Cluster, budget: Budget) -> None:
     if cluster.name not in ("local", "slurm"):
         raise InputError(f"cluster.name must be local or slurm, not {cluster.name!r}.")
+    if cluster.stall_minutes is not None and not 0 < cluster.stall_minutes < math.inf:
+        raise InputError(f"cluster.stall_minutes must be above 0, or null, not {cluster.stall_minutes}.")
     if cluster.name == "local":
-        if (cluster, budget) != (Cluster(), Budget()):
+        local = Cluster(stall_minutes=cluster.stall_minutes, ignore_changes=cluster.ignore_changes)
+        if (cluster, budget) != (local, Budget()):
             raise InputError("A local launch has no use for cluster.* or budget.*. Add cluster=slurm.")
         return
     for key, number, least in _numbers(cluster, budget):

@@ -15,10 +15,11 @@ _JOB_ENDING = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-
 _JOB_START = "Starting with JobEnvironment"
 CANCELLED = "its job was cancelled"
 TIMED_OUT = "its job hit the time limit"
+PREEMPTED = "its job was preempted"
 REQUEUED = "The job has requeued itself."
 _BY_THE_CLUSTER = {
     "TIME LIMIT": TIMED_OUT,
-    "PREEMPTION": "its job was preempted",
+    "PREEMPTION": PREEMPTED,
     "NODE FAILURE": "a node of its job failed",
 }
 

@@ -139,5 +139,10 @@ def allocation(job_id: str) -> Allocation | None:
     return Allocation(job_id, call("scontrol", "show", "hostnames", nodes).split(), seconds)
 
 
+def is_preempted(job_id: str) -> bool:
+    """During a grace time the job still runs. SLURM signals its steps then, and not its script."""
+    return _squeue(f"--jobs={job_id}", "--Format=PreemptTime").strip()[:1].isdigit()
+
+
 def _squeue(*flags: str) -> str:
     return call("squeue", "--noheader", "--all", *flags)

@@ -51,7 +51,9 @@ class Submission:
     def restarts(self, run: RunSpec, stored: RunFolder) -> int:
         """A job that ended before its ranks started counts too."""
         tries = self.runs.get(run.id, Tries(earlier_attempts=0))
-        return max(len(stored.attempts()) - tries.earlier_attempts, len(tries.job_ids), 1) - 1
+        own = map(stored.usage, stored.attempts()[tries.earlier_attempts :])
+        unplanned = sum(not (path.exists() and read_as(Usage, path).was_planned) for path in own)
+        return max(unplanned, len(tries.job_ids), 1) - 1
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Usage:
     saved_step: int
     """Of the run's last checkpoint, or 0."""
     has_crashed: bool = False
+    was_planned: bool = False
+    """Whether Megatron stopped by design, as at a change of the batch size. What follows is no restart."""
 
     @classmethod
     def of(cls, stored: RunFolder) -> list[Self]:

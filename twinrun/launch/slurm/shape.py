@@ -1,6 +1,7 @@
 """The nodes, tasks and GPUs that one run takes."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from twinrun.configs.cluster_schema import Cluster
@@ -16,6 +17,8 @@ class Shape:
     tasks_per_node: int
     gpus_per_node: int
     cpus_per_task: int | None
+    asks_for_gpus: bool = True
+    """False where the user's own flags do that, or nothing may."""
 
     @property
     def gpus(self) -> int:
@@ -27,7 +30,7 @@ class Shape:
             "nodes": self.nodes,
             "ntasks": self.nodes * self.tasks_per_node,
             "ntasks-per-node": self.tasks_per_node,
-            "gpus-per-node": self.gpus_per_node,
+            "gpus-per-node": self.asks_for_gpus and self.gpus_per_node,
             "cpus-per-task": self.cpus_per_task,
         }
         return {name: count for name, count in counts.items() if count}
@@ -49,4 +52,26 @@ def shape_of(run: RunSpec, cluster: Cluster) -> Shape:
             f"Arm {run.arm} has {kind}, which cluster.nodes={nodes}{room} cannot share evenly. "
             "Leave cluster.nodes out, or set ranks=real and a world_size that fits."
         )
-    return Shape(nodes, tasks // nodes, tasks // nodes if most else 0, cluster.cpus_per_task)
+    own_requests = list(_own_gpu_requests(cluster))
+    for key, count in own_requests:
+        if count is not None and run.device == "cuda" and count < tasks // nodes:
+            raise InputError(f"Arm {run.arm} needs {tasks // nodes} GPUs a node, and {key} asks for {count}.")
+    return Shape(
+        nodes, tasks // nodes, tasks // nodes if most else 0, cluster.cpus_per_task, not own_requests
+    )
+
+
+def _own_gpu_requests(cluster: Cluster) -> Iterator[tuple[str, int | None]]:
+    """SLURM refuses ours beside another. A step that asks for no GPUs gets all that its job has."""
+    for key in ("sbatch", "srun"):
+        for typed, value in getattr(cluster, key).items():
+            name, requests = typed.replace("_", "-"), str(value).split(",")
+            if name == "gres":
+                requests = [
+                    each for each in requests if each.removeprefix("gres/").partition(":")[0] == "gpu"
+                ]
+            if name in ("gres", "gpus-per-node") and requests:
+                counts = [
+                    int(last) if (last := each.rpartition(":")[2]).isdecimal() else 1 for each in requests
+                ]
+                yield f"cluster.{key}.{typed}", sum(counts) if value else None

@@ -8,7 +8,7 @@ import importlib.resources
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -24,11 +24,14 @@ _PACKAGE = Path(str(importlib.resources.files("twinrun")))
 class Snapshot:
     folder: str
     twinrun_digest: str
+    beside_code: dict[str, str] = field(default_factory=dict)
+    """For each Megatron's folder, a digest of the files that its own digest leaves out."""
 
     @classmethod
-    def planned(cls, folder: Path) -> Self:
+    def planned(cls, folder: Path, arms: Iterable[RunSpec] = ()) -> Self:
         """Where the copies will be. Nothing is written before `take`."""
-        return cls(str(folder), _package_digest(_PACKAGE))
+        beside_code = {code: _data_digest(Path(code, "megatron")) for code in {arm.code.path for arm in arms}}
+        return cls(str(folder), _package_digest(_PACKAGE), beside_code)
 
     @property
     def twinrun(self) -> Path:
@@ -39,7 +42,8 @@ class Snapshot:
         """The same run, with the same id, reading the copies."""
 
         def moved(kind: str, source: Source, *, is_file: bool) -> Source:
-            copy = Path(self.folder, f"{kind}-{source.digest}", Path(source.path).name if is_file else "")
+            name = "-".join(filter(None, [kind, source.digest, self.beside_code.get(source.path)]))
+            copy = Path(self.folder, name, Path(source.path).name if is_file else "")
             return dataclasses.replace(source, path=str(copy))
 
         return dataclasses.replace(
@@ -104,7 +108,12 @@ def _copy(root: Path, files: Iterable[Path], target: Path, is_intact: Callable[[
 
 
 def _files(*folders: Path) -> Iterator[Path]:
-    return (file for folder in folders for file in folder.rglob("*") if file.is_file())
+    return (file for folder in folders for file in sources.files_under(folder))
+
+
+def _data_digest(megatron: Path) -> str:
+    files = (file for file in _files(megatron) if file.suffix not in (*sources.SOURCE_SUFFIXES, ".pyc"))
+    return digest_of({str(file.relative_to(megatron)): inputs.sampled_digest(file) for file in files})[:8]
 
 
 def _package_digest(package: Path) -> str:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.errors import InputError
-from twinrun.launch.jobs import Command
+from twinrun.launch import inputs
+from twinrun.launch.jobs import Command, device_connections
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.spec import RunSpec
@@ -17,8 +18,8 @@ from twinrun.store import ExperimentFolder
 # Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
 # Variables that are set here win over the image's, which pyxis lets win over the job's.
 _AS_A_RANK = (
-    'export RANK="$SLURM_PROCID" LOCAL_RANK="$SLURM_LOCALID" PYTHONPATH="$1${PYTHONPATH:+:$PYTHONPATH}" '
-    'CUDA_DEVICE_MAX_CONNECTIONS="${CUDA_DEVICE_MAX_CONNECTIONS:-1}"; shift; exec env "$@"'
+    'export RANK="$SLURM_PROCID" LOCAL_RANK="{gpu}" PYTHONPATH="$1${{PYTHONPATH:+:$PYTHONPATH}}" '
+    'CUDA_DEVICE_MAX_CONNECTIONS="${{CUDA_DEVICE_MAX_CONNECTIONS:-{connections}}}"; shift; exec env "$@"'
 )
 
 
@@ -30,12 +31,18 @@ def srun_line(
     *,
     master: tuple[str, str],
     place: Mapping[str, Any],
+    shift: int = 0,
 ) -> list[str]:
-    """`run` reads the snapshot. `master` is rank 0's host and port, and `place` has more flags for srun."""
-    cluster = setup.cluster
+    """`run` reads the snapshot. `master` is rank 0's host and port, and `place` has more flags for srun.
+
+    `shift` moves each rank on by that many of its node's GPUs.
+    """
+    cluster, shape = setup.cluster, shape_of(run, setup.cluster)
+    gpu = f"$(((SLURM_LOCALID + {shift}) % {shape.tasks_per_node}))" if shift else "$SLURM_LOCALID"
+    as_a_rank = _AS_A_RANK.format(gpu=gpu, connections=device_connections(run))
     flags = {
         **place,
-        **shape_of(run, cluster).flags(),
+        **shape.flags(),
         "distribution": "block",
         "kill-on-bad-exit": 1,
         "export": "ALL",
@@ -43,7 +50,11 @@ def srun_line(
         **cluster.srun,
     }
     if run.script and run.device == "cuda":
-        path = [run.code.path, str(Path(run.script.path).parent)]
+        path = [
+            str(setup.snapshot.twinrun / "twinrun/witness"),
+            run.code.path,
+            str(Path(run.script.path).parent),
+        ]
     else:
         path = [str(setup.snapshot.twinrun)]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
@@ -52,7 +63,7 @@ def srun_line(
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     python = cluster.container.python if run.container else command.words[0]
     return [
-        *["srun", *as_flags(flags), "/bin/sh", "-c", _AS_A_RANK, "twinrun", os.pathsep.join(path)],
+        *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
         *[f"{name}={value}" for name, value in env.items()],
         *[python, *command.words[1:]],
     ]
@@ -71,6 +82,13 @@ def chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
     """In SLURM's spelling, without those that a later `false` or `null` removes."""
     spelled = {name.replace("_", "-"): value for name, value in flags.items()}
     return {name: value for name, value in spelled.items() if value is not None and value is not False}
+
+
+def mounts(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> dict[str, str]:
+    """For each folder in the run's container, the node's folder that it shows."""
+    listed = _container_flags(run, folder, setup).get("container-mounts", "")
+    pairs = (each.split(":") for each in listed.split(",") if each)
+    return {pair[min(1, len(pair) - 1)]: pair[0] for pair in pairs}
 
 
 def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> dict[str, str]:
@@ -93,6 +111,10 @@ def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> di
 def _needed_folders(run: RunSpec) -> Iterator[Path]:
     for path in map(Path, run.inputs):
         yield path if path.is_dir() else path.parent
+    yield from (file.parent for files in inputs.named_files(run).values() for file in files)
+    yield from inputs.cache_folders(run)
+    folders = (str(value) for flag, value in run.flags.items() if flag.endswith(("-dir", "-path")))
+    yield from (Path(each).absolute() for each in folders if os.path.isdir(each))  # noqa: PTH112
     if run.branch:
         yield Path(run.branch.path)
     # Unmounted, an arm's own packages would be passed over in silence, and the arms would be the same.

@@ -17,7 +17,7 @@ from twinrun.launch.attempt import Attempt
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.mirror import mirroring
 from twinrun.launch.runs import has_ended
-from twinrun.launch.slurm import budget, endings, srun
+from twinrun.launch.slurm import budget, endings, queue, srun
 from twinrun.launch.slurm.queue import Allocation
 from twinrun.launch.slurm.records import Setup, Submission, Usage
 from twinrun.launch.slurm.shape import shape_of
@@ -74,11 +74,17 @@ class Step:
     def _train(self, allocation: Allocation, *, is_own_job: bool) -> bool:
         run, started = self.setup.snapshot.relocated(self.run), time.monotonic()
         timing = exit_flags(run, self.setup.cluster, allocation.seconds_left)
-        attempt = Attempt(run, self.folder, timing)
+        attempt = Attempt(
+            run,
+            self.folder,
+            timing,
+            inheritance=self.experiment.inheritance,
+            stall_minutes=self.setup.cluster.stall_minutes,
+            mounts=srun.mounts(run, self.folder, self.setup),
+        )
         stored, gpus = attempt.stored, shape_of(run, self.setup.cluster).gpus
-        resumed_at = checkpoints.saved_step(stored.checkpoints)
 
-        def record_usage(has_crashed: bool = False) -> None:
+        def record_usage(has_crashed: bool = False, was_planned: bool = False) -> None:
             usage = Usage(
                 experiment=self.folder.path.name,
                 job_id=allocation.job_id,
@@ -86,6 +92,7 @@ class Step:
                 seconds=round(time.monotonic() - started, 1),
                 saved_step=checkpoints.saved_step(stored.checkpoints) or 0,
                 has_crashed=has_crashed,
+                was_planned=was_planned,
             )
             usage.save(stored.usage(attempt.number))
 
@@ -95,22 +102,39 @@ class Step:
             stored.update(state="failed", error=str(error).removesuffix("."))
             record_usage()
             return False
+        finally:
+            attempt.output.close()
         state = attempt.conclude(endings.of_ranks(attempt.log, status) if status else None)
         saved = checkpoints.saved_step(stored.checkpoints)
-        has_crashed = state == "failed" and status != 0 and not self.stop.is_set()
-        record_usage(has_crashed)
-        if state != "failed":
+        is_cut_short = state == "failed" and not self.stop.is_set()
+        is_preempted = is_cut_short and queue.patiently(lambda: queue.is_preempted(allocation.job_id))
+        has_crashed = (
+            is_cut_short and (status != 0 or attempt.has_stalled) and not (is_preempted or attempt.goes_on)
+        )
+        ran_out = timing and time.monotonic() - started > 60 * int(str(timing["exit-duration-in-mins"]))
+        record_usage(has_crashed, attempt.goes_on and not (is_preempted or ran_out or attempt.was_signalled))
+        if state != "failed" or attempt.has_faulty_gpu:
             return False
         if self.stop.is_set():
             stored.update(error=f"it was stopped at step {stored.last_step()} of {run.last_step}")
             return False
+        if is_preempted:
+            stored.update(error=f"{endings.PREEMPTED} at step {stored.last_step()} of {run.last_step}")
+            return True
         if has_crashed:
-            return stored.last_step(attempt.number) > 0 or endings.is_bad_luck(attempt.log, status)
-        ran_out = timing and time.monotonic() - started > 60 * int(str(timing["exit-duration-in-mins"]))
-        if ran_out and saved != resumed_at and saved != run.last_step:
+            took_steps = stored.last_step(attempt.number) > 0
+            return took_steps or attempt.has_stalled or endings.is_bad_luck(attempt.log, status)
+        if ran_out and saved != attempt.resumed_at and saved != run.last_step:
             stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
             return True
-        return False
+        return attempt.goes_on
+
+    def can_go_on_in(self, allocation: Allocation) -> bool:
+        """Whether Megatron stopped by design, and there is time left to train and save."""
+        has_time = allocation.seconds_left is None or exit_flags(
+            self.run, self.setup.cluster, allocation.seconds_left
+        )
+        return bool(has_time) and Usage.of(self.folder.run(self.run.id))[-1].was_planned
 
     def _start(self, attempt: Attempt, allocation: Allocation, is_own_job: bool) -> subprocess.Popen[bytes]:
         place: dict[str, Any] = {"job-name": self.run.name}
@@ -119,9 +143,15 @@ class Step:
             place |= {"jobid": allocation.job_id, "overlap": True, "nodelist": ",".join(allocation.nodes)}
         master = allocation.nodes[0], str(machine.free_port())
         words = srun.srun_line(
-            attempt.run, attempt.command(), self.folder, self.setup, master=master, place=place
+            attempt.run,
+            attempt.command(),
+            self.folder,
+            self.setup,
+            master=master,
+            place=place,
+            shift=attempt.shift,
         )
-        with attempt.log.open("ab") as log:
+        with attempt.output.pipe.open("wb") as log:
             return subprocess.Popen(
                 words if is_own_job else srun.after_setup(words, self.setup.cluster.setup),
                 stdin=subprocess.DEVNULL,
@@ -166,10 +196,11 @@ class Step:
         """What stands against resuming a run that could be resumed."""
         stored, submission = self.folder.run(self.run.id), Submission.load(self.folder)
         crashes = [usage.saved_step for usage in Usage.of(stored)[-2:] if usage.has_crashed]
+        was_planned = any(usage.was_planned for usage in Usage.of(stored)[-1:])
         restarts = submission.restarts(self.run, stored)
         if restarts and len(crashes) == 2 and crashes[0] == crashes[1]:
             return "it crashed twice without reaching another checkpoint"
-        if restarts >= submission.setup.cluster.max_restarts:
+        if restarts >= submission.setup.cluster.max_restarts and not was_planned:
             return f"cluster.max_restarts is {submission.setup.cluster.max_restarts}"
         rest = budget.estimate([self.run], self.experiment, self.folder, submission.setup)
         refusal = budget.refusal(

@@ -44,6 +44,12 @@ def _train(step: Step) -> None:
         return
     try:
         goes_on = step.attempt(allocation, is_own_job=True)
+        # A requeue would cost the job its place in the queue.
+        while goes_on and not step.stop.is_set():
+            allocation = queue.patiently(lambda: queue.allocation(job_id))
+            if allocation is None or not step.can_go_on_in(allocation):
+                break
+            goes_on = step.attempt(allocation, is_own_job=True)
     except ClaimedError:
         # A lost node's claim can outlive its job for a while.
         if not (goes_on := int(os.environ.get("SLURM_RESTART_COUNT", 0)) < step.setup.cluster.max_restarts):

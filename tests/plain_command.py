@@ -1,0 +1,52 @@
+"""Attempts at runs whose script is a few lines of Python, started by the command that a GPU would get."""
+
+import dataclasses
+import os
+import subprocess
+import time
+
+from twinrun.configs.cluster_schema import Cluster
+from twinrun.launch import runs
+from twinrun.launch.attempt import Attempt
+from twinrun.launch.compose import compose
+from twinrun.launch.inheritance import Inheritance
+from twinrun.launch.plan import plan
+
+STEP = "print(' iteration {0}/ 3 | consumed samples: {0} | lm loss: 5.0 | loss scale: 1.0 |', flush=True)\n"
+ALL_STEPS = "".join(STEP.format(step) for step in (1, 2, 3))
+ARMS = ("trainer=megatron", "device=cuda", "arm=tp1", "+arm.flags.adam-beta2=0.9", "replicates=1", "steps=3")
+
+
+class Bench:
+    def __init__(self, folder):
+        self.path, self.overrides, self.cluster = folder, [], Cluster()
+        for part in ("core", "training"):
+            self.write(f"code/megatron/{part}/__init__.py", "")
+        self.write("scripts/train.py", ALL_STEPS)
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+
+    def plan(self):
+        places = f"trainer.script={self.path}/scripts/train.py", f"code.path={self.path}/code"
+        planned = plan(compose([*ARMS, *places, *self.overrides]), [])
+        experiment = dataclasses.replace(planned, inheritance=Inheritance.here(self.cluster))
+        return experiment, experiment.folder(self.path / "out")
+
+    def attempt(self, arm=1, **options):
+        """One attempt at an arm's run, followed to its end."""
+        experiment, folder = self.plan()
+        run = experiment.runs()[arm]
+        for job in (*experiment.preparations()[1], run):
+            runs.create(job, folder.run(job.id), {}, "")
+        attempt = Attempt(run, folder, inheritance=experiment.inheritance, **options)
+        command, deadline = attempt.command(), time.monotonic() + 120
+        env = {**os.environ, **command.env, "PYTHONDONTWRITEBYTECODE": "1"}
+        with attempt.output.pipe.open("wb") as pipe:
+            rank = subprocess.Popen(command.words, env=env, stdout=pipe, stderr=pipe)
+        while rank.poll() is None and not attempt.follow() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        rank.kill()
+        attempt.conclude(f"status {status}" if (status := rank.wait()) else None)
+        return attempt
