@@ -1,13 +1,14 @@
 """Audit two arms' update rules, for `audit`, `diff` and `launch`."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from twinrun.analysis.tensors.rules import compare_rules
 from twinrun.errors import InputError, RunFailedError
 from twinrun.launch.experiment import Experiment
-from twinrun.launch.portable import Portable, portable
+from twinrun.launch.portable import Portable, name_weights_differently, portable
 from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
@@ -15,6 +16,7 @@ from twinrun.store import ExperimentFolder
 from twinrun.stored_files import read_as, write_json
 
 _BUILD_SECONDS = 600
+_IS_THE_AUDITS_OWN = re.compile(r"\b(meta|fake)\b|cannot be acted on here", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,7 @@ class _AuditFile:
 def audits_before_launch(
     workers: Workers, experiment: Experiment, folder: ExperimentFolder
 ) -> dict[str, Any]:
-    """Each comparison's audit. An arm that cannot be built is not checked, so nothing blocks a launch."""
+    """Each comparison's audit. On GPUs, an arm that cannot be built here is not checked, and still trains."""
     # The folder's name stands for the arms, so an audit that was made still holds.
     made = {name: each for name, each in stored_audits(folder).items() if each["parameters_compared"]}
     for planned in (each for each in experiment.comparisons if each.name not in made):
@@ -61,6 +63,9 @@ def audits_before_launch(
         try:
             made[planned.name] = audit(workers, baseline, candidate)
         except InputError as error:
+            # Only the audit builds without memory, so a failure of that alone says nothing of the runs.
+            if candidate.device == "cpu" and not _IS_THE_AUDITS_OWN.search(str(error)):
+                raise
             not_done = _Audit(baseline.arm, candidate.arm, [], 0, [], [], [f"Everything. {error}"])
             made[planned.name] = dataclasses.asdict(not_done)
     return made
@@ -86,7 +91,8 @@ def audit(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> dict[str, 
 
 def observe(workers: Workers, runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
     target = "twinrun.harness.megatron.update_rules:observe"
-    tasks = [workers.start(run, target, {"spec": run.to_json()}) for run in runs]
+    options = {"fused_names": name_weights_differently(runs)}
+    tasks = [workers.start(run, target, {"spec": run.to_json(), **options}) for run in runs]
     observed = []
     for run, task in zip(runs, tasks, strict=True):
         with about(run.arm):

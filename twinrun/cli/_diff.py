@@ -10,12 +10,12 @@ from twinrun.analysis.tensors.stages import combined, compare_stages
 from twinrun.analysis.wording import plural
 from twinrun.cli._audit import observe, refuse_silence
 from twinrun.configs.schema import Config
-from twinrun.errors import InputError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.launch import diff_plan
 from twinrun.launch.diff_runs import Tracer
-from twinrun.launch.portable import Portable
+from twinrun.launch.portable import Portable, name_weights_differently
 from twinrun.launch.workers import Workers
-from twinrun.trace import STAGES
+from twinrun.trace import STAGES, TOKEN_LOSSES
 
 _NEVER_CHECKED = ("Differences within the tolerances, and any that needs more steps to show.",)
 _EMULATED_STAGES = STAGES[STAGES.index("update") :]
@@ -78,13 +78,26 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
 
 def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> dict[str, Any]:
     baseline, candidate = arms.runs
-    with Tracer(workers, steps) as tracer:
+    with Tracer(workers, steps, name_weights_differently(arms.runs)) as tracer:
         expected, baseline_facts = tracer.baseline(baseline)
         recorded, facts = tracer.candidate(candidate)
         moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
         traces = Arms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
         result = compare_stages(traces, len(steps), tracer.reruns(baseline))
-    result["not_checked"] += tracer.not_checked
+    if tracer.resume_failure and not result["stage"]:
+        raise RunFailedError(
+            "An unbroken run shows no difference, but saving and resuming failed, so there is no answer. "
+            f"{tracer.resume_failure}"
+        )
+    if tracer.resume_failure:
+        result["not_checked"].append(f"Saving and resuming, which failed. {tracer.resume_failure}")
+    vocabularies = [each["draws"]["padded vocabulary"] for each in (facts, baseline_facts)]
+    for finding in result["findings"] if len(set(vocabularies)) > 1 else ():
+        if finding["parameter"] == TOKEN_LOSSES:
+            padding = "Megatron pads the vocabulary to {}, and to {} in the baseline, and masks no padding"
+            finding["signature"] = "; ".join(
+                filter(None, [finding["signature"], padding.format(*vocabularies)])
+            )
     if moved:
         result["not_checked"].append(
             f"Initial weights, beyond their spread and their replicas: with another {moved[0]}, Megatron "

@@ -35,7 +35,9 @@ def nudged_copy(init: str, copy: str, seed: int) -> None:
     partial.rename(copy)
 
 
-def _nudged(chunk: bytes, integer: type, mantissa_bits: int, random: np.random.Generator) -> bytes:
+def _nudged(
+    chunk: bytes, integer: type[np.unsignedinteger], mantissa_bits: int, random: np.random.Generator
+) -> bytes:
     """A chunk is a tensor as `torch.save` stores it: an uncompressed zip, so its length stays the same."""
     changed = io.BytesIO(chunk)
     with zipfile.ZipFile(io.BytesIO(chunk)) as archive:

@@ -55,13 +55,15 @@ def record(
     rerun: int = 0,
     checkpoints: str | None = None,
     save: bool = False,
+    fused_names: bool = False,
 ) -> dict[str, Any]:
     """Take `steps`, from `checkpoints` if they start after the first. Returns facts about the model."""
     run, planned = RunSpec.from_json(spec), [Step(**step) for step in steps]
     storage: Flags = {"save": checkpoints, "load": checkpoints, "save-interval": 10**9} if checkpoints else {}
     if run.device == "cpu":
         cpu_torch.sum_gradients_in_fp32()
-    start = functools.partial(_Probe, Trace(Path(trace)), Trace(Path(baseline)) if baseline else None, rerun)
+    followed = Trace(Path(baseline)) if baseline else None
+    start = functools.partial(_Probe, Trace(Path(trace)), followed, rerun, fused_names)
     if run.ranks == "emulated":
         return _in_our_loop(run, build_trainer(run, rendezvous, storage), planned, start, save=save)
     join_ranks(run, rendezvous)
@@ -113,11 +115,18 @@ def _in_our_loop(
 
 class _Probe:
     def __init__(
-        self, trace: Trace, baseline: Trace | None, rerun: int, trainer: TrainingState, done: int, due: int
+        self,
+        trace: Trace,
+        baseline: Trace | None,
+        rerun: int,
+        fused_names: bool,
+        trainer: TrainingState,
+        done: int,
+        due: int,
     ) -> None:
         """Megatron counts `done` steps, and `due` were taken before."""
         self._trainer, self._trace, self._baseline, self._rerun = trainer, trace, baseline, rerun
-        self._shares = holdings.holdings(trainer)
+        self._shares = holdings.holdings(trainer, fused_names=fused_names)
         self._held = [share for share in self._shares if share.optimizer is not None]
         self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length)
         self.facts, self._done = facts(trainer), done

@@ -28,6 +28,11 @@ class Portable:
     """The flags and variables in which the arms were to differ, and here do not."""
 
 
+def name_weights_differently(runs: Sequence[RunSpec]) -> bool:
+    kinds = {(run.flags.get("transformer-impl") == "local", "moe-grouped-gemm" in run.flags) for run in runs}
+    return len(kinds) > 1
+
+
 def arms_here(config: Config, **changes: Any) -> list[RunSpec]:
     """Both arms with `changes` to the config, whether or not their data is on this machine."""
     if config.trainer.name == "megatron":

@@ -3,6 +3,7 @@
 import dataclasses
 
 from twinrun.errors import InputError, RunFailedError
+from twinrun.launch import parallelism
 from twinrun.launch.experiment import Experiment
 from twinrun.launch.run_spec import about
 from twinrun.launch.workers import Task, Workers
@@ -25,7 +26,29 @@ def resolve(experiment: Experiment, folder: ExperimentFolder, workers: Workers) 
     for start in range(0, len(new), _AT_ONCE):
         asked = [(run, _ask(run, workers)) for run in new[start : start + _AT_ONCE]]
         known |= {run.id: _answer(run, task) for run, task in asked}
+    for each in experiment.comparisons:
+        _refuse_ignored_flags(*each.runs(1), workers)
     return {run.id: {**known[arm[0].id], **_own_settings(run)} for arm in arms for run in arm}
+
+
+def _refuse_ignored_flags(baseline: RunSpec, candidate: RunSpec, workers: Workers) -> None:
+    """The built-in loop would train two such arms alike, and call them equivalent."""
+    others = {
+        name: baseline.flags.get(name)
+        for name in baseline.flags | candidate.flags
+        if baseline.flags.get(name) != candidate.flags.get(name)
+        and not (name == "micro-batch-size" or parallelism.goes_with_any(name))
+    }
+    if candidate.trainer != "builtin" or not others:
+        return
+    request = {"flags": candidate.flags, "world_size": candidate.world_size, "others": others}
+    on_cpu = dataclasses.replace(candidate, device="cpu")
+    task = workers.start(on_cpu, "twinrun.harness.megatron.honoured:ignored", request)
+    if ignored := task.result(_RESOLVE_SECONDS):
+        raise InputError(
+            f"The arms differ in {', '.join(f'--{name}' for name in ignored)}, on which the built-in trainer "
+            "does not act. Use trainer=megatron or shrink=true, which run Megatron's own loop."
+        )
 
 
 def _ask(run: RunSpec, workers: Workers) -> Task:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from twinrun.configs.schema import Config
+from twinrun.errors import InputError
 from twinrun.launch import flags, parallelism
 from twinrun.spec import Device, Flags
 
@@ -68,6 +69,11 @@ def are_needed(arms: Iterable[Flags]) -> bool:
 
 
 def for_a_cpu(own: Flags) -> Flags:
+    for name in own.keys() & {"use-megatron-fsdp", "use-torch-fsdp2"}:
+        raise InputError(
+            f"--{name} needs FSDP, for which twinrun has no stand-in on the CPU. Launch it with device=cuda, "
+            f"or add +flags.{name}=null to ask about the rest of the recipe."
+        )
     kept = {
         name: _ON_A_CPU[name].get(str(value), value) if name in _ON_A_CPU else value
         for name, value in own.items()

@@ -61,12 +61,11 @@ class _LinearLayer(Module):
             )
             with forked(get_rng_state_tracker, stream):
                 (init_method or _default_init)(weight)
-            # Even where the layer is not parallel. Megatron's wrappers correct that.
-            _tag_as_cut(weight, axis=int(parallel_mode == "row"))
             if delay_wgrad_compute:
                 vars(weight)["skip_backward_post_hook"] = True
             setattr(self, weight_name, weight)
-            setattr(self, bias_name, self._new_bias(params_dtype, device))
+            zeros = torch.zeros(self.out_features * bias, dtype=params_dtype, device=device)
+            setattr(self, bias_name, Parameter(zeros) if bias else zeros)
 
     def need_backward_dw(self) -> bool:
         return self._handover.are_delayed
@@ -83,15 +82,14 @@ class _LinearLayer(Module):
     def _add_leading_parameters(self, dtype: torch.dtype | None, device: str) -> None:
         """The order of a layer's parameters decides their places in Megatron's buffers."""
 
-    def _new_bias(self, dtype: torch.dtype | None, device: str) -> torch.Tensor:
-        if not self.use_bias:
-            return torch.empty(0, dtype=dtype, device=device)
-        bias = Parameter(torch.zeros(self.out_features, dtype=dtype, device=device))
-        if self.parallel_mode == "column":
+    def _tag(self) -> None:
+        weight, bias = self.get_parameter("weight"), getattr(self, self.bias_names[0])
+        # Even where the layer is not parallel. Megatron's wrappers correct that.
+        _tag_as_cut(weight, axis=int(self.parallel_mode == "row"))
+        if self.use_bias and self.parallel_mode == "column":
             _tag_as_cut(bias, axis=0)
-        elif self.parallel_mode == "row":
+        elif self.use_bias and self.parallel_mode == "row":
             vars(bias)["sequence_parallel"] = self.sequence_parallel
-        return bias
 
     def _share(self, features: int) -> int:
         if features % self.tp_size:
@@ -103,7 +101,7 @@ class _LinearLayer(Module):
         if is_cut and self.parallel_mode == "column":
             spread = collectives.gathered if self.sequence_parallel else collectives.shared
             hidden = spread(hidden, self.tp_group)
-        weight, bias = getattr(self, "weight"), getattr(self, "bias")  # noqa: B009
+        weight, bias = self.get_parameter("weight"), getattr(self, self.bias_names[0])
         output = matmul.products(hidden, [weight], [hidden.shape[:-1].numel()], self._handover)
         if is_cut and self.parallel_mode == "row":
             join = collectives.summed_and_scattered if self.sequence_parallel else collectives.summed
@@ -116,6 +114,7 @@ class _LinearLayer(Module):
 class Linear(_LinearLayer):
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__([""], in_features, out_features, **options)
+        self._tag()
 
     def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         return self._linear(hidden)
@@ -133,6 +132,7 @@ class LayerNormLinear(_LinearLayer):
     ) -> None:
         self.eps, self.normalization, self.zero_centered_gamma = eps, normalization, zero_centered_gamma
         super().__init__([""], in_features, out_features, **options)
+        self._tag()
 
     def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         weight, bias = self.layer_norm_weight, self.layer_norm_bias
@@ -149,7 +149,10 @@ class LayerNormLinear(_LinearLayer):
 
 
 class GroupedLinear(_LinearLayer):
-    """One weight for each of a rank's experts. Megatron's dispatcher does all the communication."""
+    """One weight for each of a rank's experts. Megatron's dispatcher does all the communication.
+
+    Transformer Engine leaves these weights without tags.
+    """
 
     def __init__(
         self,

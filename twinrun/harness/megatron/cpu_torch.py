@@ -10,7 +10,10 @@ import torch
 
 from twinrun.harness.megatron.patching import replace, returning, wrap
 
-_FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+_FACTORIES = (
+    *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn"),
+    *("randperm", "tensor", "zeros", "empty_like", "full_like", "ones_like", "zeros_like"),
+)
 _NO_EFFECT = ("set_device", "synchronize", "set_rng_state", "manual_seed", "reset_peak_memory_stats")
 _MEMORY_COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 

@@ -25,7 +25,7 @@ class ForwardWatch:
     """A token is known by its place in the global batch, whichever rank and micro-batch it falls to."""
 
     def __init__(self, model: weights.Model, length: int) -> None:
-        self._length = length
+        self._length, self._width = length, unwrap_model(model[0]).config.hidden_size
         self._micro_batches: list[_MicroBatch] = []
         for chunk in unwrap_model(list(model)):
             chunk.register_forward_pre_hook(self._entering, with_kwargs=True)
@@ -106,7 +106,8 @@ class ForwardWatch:
 
     def _returned(self, name: str, _: object, __: object, output: Any) -> None:
         tensor = output[0] if isinstance(output, tuple) else output
-        if (current := self._current) and name not in current.returned and tensor.ndim == 3:
+        # Anything narrower is one rank's columns of a projection.
+        if (current := self._current) and name not in current.returned and tensor.shape[2:] == (self._width,):
             by_sequence = tensor.transpose(0, 1)
             if current.places_of(by_sequence) is not None:
                 current.returned[name] = current.piece(by_sequence)

@@ -66,7 +66,7 @@ class Holding:
         return gradient
 
 
-def holdings(trainer: TrainingState) -> list[Holding]:
+def holdings(trainer: TrainingState, *, fused_names: bool) -> list[Holding]:
     found = {}
     for wrapper in _leaves(trainer.optimizer):
         owned = {held for group in wrapper.optimizer.param_groups for held in group["params"]}
@@ -74,7 +74,7 @@ def holdings(trainer: TrainingState) -> list[Holding]:
             if held in owned:
                 found[parameter] = (wrapper.optimizer, held, span)
     result, placed = [], layouts(trainer.model)
-    for name, parameter in weights.named_parameters(trainer.model).items():
+    for name, parameter in weights.named_parameters(trainer.model, fused_names=fused_names).items():
         layout = placed[parameter]
         optimizer, held, span = found.get(parameter, (None, None, slice(None)))
         result.append(

@@ -26,7 +26,7 @@ _SCHEDULE = ("lr_warmup_steps", "lr_decay_steps", "lr_decay_style", "wd_incr_sty
 _NOT_RULES = ("foreach", "fused", "capturable", "differentiable", "fp32_matmul_prec")
 
 
-def observe(spec: dict[str, Any]) -> dict[str, Any]:
+def observe(spec: dict[str, Any], fused_names: bool = False) -> dict[str, Any]:
     """The rules on the first rank of each pipeline stage, and what Megatron logged while making them."""
     run = RunSpec.from_json(spec)
     rules: dict[str, Any] = {}
@@ -37,7 +37,7 @@ def observe(spec: dict[str, Any]) -> dict[str, Any]:
                 if rank == 0:
                     stages = parallel_state.get_pipeline_model_parallel_group()
                     ranks += dist.get_process_group_ranks(stages)[1:]
-                rules.update(_rules(trainer, owners))
+                rules.update(_rules(trainer, owners, fused_names))
     arguments = trainer.arguments
     return {
         "parameters": rules,
@@ -64,10 +64,10 @@ def _owners() -> Iterator[Owners]:
         yield owners
 
 
-def _rules(trainer: TrainingState, owners: Owners) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     known: dict[str, dict[str, Any]] = {}
     placed = layouts(trainer.model)
-    for name, parameter in weights.named_parameters(trainer.model).items():
+    for name, parameter in weights.named_parameters(trainer.model, fused_names=fused_names).items():
         if weights.is_tied_copy(trainer.model, name):
             continue
         layout = placed[parameter]

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,17 +16,31 @@ Model = Sequence[torch.nn.Module]
 Item = TypeVar("Item")
 
 EMBEDDING = "embedding.word_embeddings.weight"
+_FUSED_NORMS = {"input_layernorm": "self_attention.linear_qkv", "pre_mlp_layernorm": "mlp.linear_fc1"}
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _EXPERT = re.compile(r"(\.experts\.(?:local_experts\.|linear_fc\d\.(?:weight|bias)))(\d+)")
 
 
-def named_parameters(model: Model) -> dict[str, torch.nn.Parameter]:
-    """This rank's parameters. Layers and experts are numbered across all ranks."""
-    return {
+def named_parameters(model: Model, *, fused_names: bool = False) -> dict[str, torch.nn.Parameter]:
+    """This rank's parameters. Layers and experts are numbered across all ranks.
+
+    With `fused_names`, Megatron's own layers and its separate experts take the names that the same weights
+    have in Transformer Engine's fused layers and grouped experts, so that two such arms can be compared.
+    """
+    named = {
         name: parameter
         for chunk in unwrap_model(list(model))
         for name, parameter in with_global_names(chunk, chunk.named_parameters())
     }
+    return {_fused(name, named): parameter for name, parameter in named.items()} if fused_names else named
+
+
+def _fused(name: str, names: Container[str]) -> str:
+    for norm, linear in _FUSED_NORMS.items():
+        layer, found, part = name.partition(f".{norm}.")
+        if found and f"{layer}.{linear}.weight" in names:
+            return f"{layer}.{linear}.layer_norm_{part}"
+    return re.sub(r"\.local_experts\.(\d+)\.(linear_fc\d\.\w+)", r".\2\g<1>", name)
 
 
 def with_global_names(chunk: Any, named: Iterable[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:

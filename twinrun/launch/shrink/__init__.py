@@ -60,7 +60,11 @@ def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
     arms = layout.arms
     for part in (depth.shrunken, widths.shrunken):
         arms = [flags.without_unset(own | new) for own, new in zip(arms, part(whole, arms), strict=True)]
-    arms = schedule.shrunken(arms, layout.world_size, config.steps)
+    world_sizes = [
+        layout.world_size if arm.parallel else flags.fewest_ranks(own)
+        for arm, own in zip((config.baseline, config.arm), arms, strict=True)
+    ]
+    arms = schedule.shrunken(arms, world_sizes, config.steps)
     text = sources.text(config.data.path)
     shrunken = run_spec.with_flags(config, *(surroundings.on_text(own, text) for own in arms))
     has_gpus = config.cluster.name == "slurm" or len(machine.gpus()) >= layout.world_size

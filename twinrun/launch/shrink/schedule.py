@@ -21,11 +21,11 @@ _LAST_DECAYS = ("lr-wsd-decay-iters", "lr-wsd-decay-samples")
 _LOSS_SCALE = 1024
 
 
-def shrunken(arms: Sequence[Flags], world_size: int, steps: int | None) -> list[Flags]:
+def shrunken(arms: Sequence[Flags], world_sizes: Sequence[int], steps: int | None) -> list[Flags]:
     micro_batches = _micro_batches(arms)
     rounds = [
         size * world_size // flags.model_ranks(own) * _micro_batches_at_once(own)
-        for own, size in zip(arms, micro_batches, strict=True)
+        for own, size, world_size in zip(arms, micro_batches, world_sizes, strict=True)
     ]
     step = math.lcm(*rounds)
     batch = -(-_LEAST_BATCH // step) * step
@@ -46,7 +46,7 @@ def _micro_batches(arms: Sequence[Flags]) -> list[int]:
     """One size for both arms, unless they differ in it."""
     sizes = [flags.count(own, "micro-batch-size", _MOST_MICRO_BATCH) for own in arms]
     if len(set(sizes)) == 1:
-        return [_MOST_MICRO_BATCH // 2 if sizes[0] > 1 else 1] * len(sizes)
+        return [_MOST_MICRO_BATCH] * len(sizes)
     return [_MOST_MICRO_BATCH if size == max(sizes) else min(size, _MOST_MICRO_BATCH // 2) for size in sizes]
 
 
