@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import shutil
-from pathlib import Path
 
 from twinrun.errors import InputError
 from twinrun.launch import checkpoints, parallelism
+from twinrun.launch.jobs import init_of
 from twinrun.launch.workers import Workers
 from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
@@ -40,13 +40,6 @@ def nudged(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
         for run in (baseline, candidate)
     )
     return baseline, candidate
-
-
-def init_of(run: RunSpec, folder: ExperimentFolder) -> Path:
-    """The checkpoints from which a run starts."""
-    assert run.init
-    is_own = run.nudged and run.takes_steps
-    return folder.run(run.id).path / "init" if is_own else folder.run(run.init).checkpoints
 
 
 def prepare(run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
