@@ -18,6 +18,7 @@ from twinrun.spec import RunSpec, digest_of, file_digest
 
 ABSENT = "absent"
 
+_CUDAS_OWN_CONNECTIONS = "8"
 _CHOOSES_KERNELS = re.compile(
     r"NVTE|NCCL|CUDA|CUBLAS|CUDNN|NVIDIA_TF32|TORCH|PYTORCH|TRITON|FLASH_ATT|UB_|MEGATRON_|MKL_|ONEDNN|ATEN_"
 )
@@ -61,6 +62,11 @@ class Inheritance:
         inherited, installed = ("", []) if run.container else (self.python_path, self.site_folders)
         own = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
         return _package(name, tuple(str(Path(each).absolute()) for each in [*own, *installed] if each))
+
+
+def device_connections(run: RunSpec) -> str:
+    """CUDA_DEVICE_MAX_CONNECTIONS, unless it is set. Megatron asks for 1, and under FSDP for more."""
+    return _CUDAS_OWN_CONNECTIONS if run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"} else "1"
 
 
 @functools.cache

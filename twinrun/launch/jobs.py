@@ -11,7 +11,6 @@ from twinrun.spec import Flags, RunSpec, command_line
 from twinrun.store import ExperimentFolder
 from twinrun.witness import sitecustomize as witness
 
-_CUDAS_OWN_CONNECTIONS = "8"
 _LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
 
 
@@ -53,11 +52,6 @@ def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
     return Command(
         [sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(job_file)], {**run.env, **job.env}
     )
-
-
-def device_connections(run: RunSpec) -> str:
-    """CUDA_DEVICE_MAX_CONNECTIONS, unless it is set. Megatron asks for 1, and under FSDP for more."""
-    return _CUDAS_OWN_CONNECTIONS if run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"} else "1"
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from twinrun.errors import InputError, RunFailedError
-from twinrun.launch.jobs import device_connections
+from twinrun.launch.inheritance import device_connections
 from twinrun.launch.stand_ins import GPU_VARIABLE
 from twinrun.spec import RunSpec
 

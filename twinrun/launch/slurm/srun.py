@@ -9,7 +9,8 @@ from typing import Any
 
 from twinrun.errors import InputError
 from twinrun.launch import inputs
-from twinrun.launch.jobs import Command, device_connections
+from twinrun.launch.inheritance import device_connections
+from twinrun.launch.jobs import Command
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.spec import RunSpec
