@@ -26,7 +26,7 @@ class Pass:
     def caveat(self) -> str:
         return (
             f"This is the shrunken recipe ({self.layout}), on plain text. It can show a fault of the full "
-            "one, but not its size, nor one that needs more ranks."
+            "one, but not its size, nor one that needs more ranks, nor its speed."
         )
 
 
