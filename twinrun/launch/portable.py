@@ -64,7 +64,7 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
     given = [stand_ins.for_a_cpu(own) | _ON_A_CPU for own in placed] if is_cpu else placed
     erased = stand_ins.erased(asked, given, has_single=any(run.world_size == 1 for run in runs))
     if is_cpu:
-        erased += stand_ins.erased_variables(*(run.env for run in runs))
+        erased += stand_ins.differing_gpu_variables(*runs)
         dropped = stand_ins.left_out(placed, list(map(stand_ins.for_a_cpu, placed)))
         if dropped or runs[0].stand_in:
             not_checked.append(stand_ins.caveat(dropped))

@@ -34,7 +34,7 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     has_single = not (config.arm.parallel and config.baseline.parallel)
     erased = stand_ins.erased([run.flags for run in asked], kept, has_single=has_single)
     if is_cpu:
-        erased += stand_ins.erased_variables(*(run.env for run in asked))
+        erased += stand_ins.idle_variables(*asked)
     if erased:
         raise InputError(
             f"The arms differ in {', '.join(erased)}, which twinrun has to force or leave out in both with "
@@ -42,6 +42,10 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
         )
     dropped = stand_ins.left_out(given, kept)
     caveats = [stand_ins.caveat(dropped)] if is_cpu and (dropped or asked[0].stand_in) else []
+    if is_cpu and (idle := stand_ins.differing_gpu_variables(*asked)):
+        caveats.append(
+            f"The arms' difference in {', '.join(idle)} has no effect on a CPU, and was not tested."
+        )
     baseline, candidate = (
         _located(dataclasses.replace(run, flags=own, caveats=caveats), config)
         for run, own in zip(asked, kept, strict=True)

@@ -11,7 +11,7 @@ import yaml
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.launch import flags, parallelism
-from twinrun.spec import Device, Flags
+from twinrun.spec import Device, Flags, RunSpec
 
 STOOD_IN = (
     "Transformer Engine's layers, and any other GPU library, ran as twinrun's stand-ins in plain torch: "
@@ -99,8 +99,15 @@ def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_si
     return sorted(f"--{name}" for name in names if not (has_single and parallelism.goes_with_any(name)))
 
 
-def erased_variables(baseline: Mapping[str, str], candidate: Mapping[str, str]) -> list[str]:
-    return sorted(filter(GPU_VARIABLE.fullmatch, _differing(baseline, candidate)))
+def differing_gpu_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
+    return sorted(filter(GPU_VARIABLE.fullmatch, _differing(baseline.env, candidate.env)))
+
+
+def idle_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
+    """The GPU libraries' variables in which the arms differ, if they differ in nothing else."""
+    names = differing_gpu_variables(baseline, candidate)
+    is_all = len(names) == len(_differing(baseline.env, candidate.env))
+    return names if is_all and dataclasses.replace(candidate, env=baseline.env).id == baseline.id else []
 
 
 def left_out(asked: Sequence[Flags], given: Sequence[Flags]) -> list[str]:

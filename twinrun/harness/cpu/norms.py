@@ -1,4 +1,4 @@
-"""Transformer Engine's LayerNorm and RMSNorm. Both compute in fp32, as its kernels do."""
+"""The norms of Transformer Engine and Apex. They compute in fp32, as those kernels do."""
 
 import torch
 from torch.nn import Parameter, functional
@@ -64,3 +64,15 @@ class LayerNorm(_Norm):
 
 class RMSNorm(_Norm):
     _has_bias = False
+
+
+class FusedLayerNormAffineFunction:
+    """Apex's, without which Megatron's own layers refuse sequence parallelism."""
+
+    @staticmethod
+    def forward(
+        hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, shape: torch.Size, eps: float
+    ) -> torch.Tensor:
+        return normalized(hidden, weight, bias, eps, is_zero_centred=False)
+
+    apply = forward

@@ -14,7 +14,17 @@ from typing import Any, NoReturn
 import scipy.linalg
 import torch
 
-from twinrun.harness.cpu import attention, collectives, fused_adam, linear, matmul, module, norms, recurrences
+from twinrun.harness.cpu import (
+    attention,
+    collectives,
+    fused_adam,
+    linear,
+    matmul,
+    module,
+    norms,
+    recompute,
+    recurrences,
+)
 from twinrun.harness.cpu.lacking import placeholder
 
 TRANSFORMER_ENGINE_VERSION = "2.19.0"
@@ -40,20 +50,6 @@ def install_stand_ins() -> None:
         vars(_package(name)).update({each: placeholder(f"{name}.{each}") for each in listed.split()})
 
 
-class _WithoutFp8:
-    """Transformer Engine's record of whether fp8 is on."""
-
-    quantization_state = types.SimpleNamespace(autocast_depth=0)
-
-    @staticmethod
-    def is_fp8_enabled() -> bool:
-        return False
-
-    @staticmethod
-    def reset() -> None:
-        """There is nothing to forget."""
-
-
 def _never(*_: object) -> bool:
     return False
 
@@ -72,10 +68,14 @@ def _transformer_engine() -> dict[str, dict[str, Any]]:
         "transformer_engine.pytorch.distributed": {
             "gather_along_first_dim": collectives.gather_along_first_dim,
             "reduce_scatter_along_first_dim": collectives.reduce_scatter_along_first_dim,
-            "in_fp8_activation_recompute_phase": _never,
+            "activation_recompute_forward": recompute.activation_recompute_forward,
+            "in_fp8_activation_recompute_phase": recompute.in_fp8_activation_recompute_phase,
             "is_fp8_activation_recompute_enabled": _never,
         },
-        "transformer_engine.pytorch.fp8": {"FP8GlobalStateManager": _WithoutFp8},
+        "transformer_engine.pytorch.fp8": {
+            "FP8GlobalStateManager": recompute.FP8GlobalStateManager,
+            "fp8_autocast": recompute.fp8_autocast,
+        },
         "transformer_engine.pytorch.module.base": {
             "TransformerEngineBaseModule": module.Module,
             "get_dummy_wgrad": matmul.get_dummy_wgrad,
@@ -98,6 +98,9 @@ def _transformer_engine() -> dict[str, dict[str, Any]]:
 
 def _others() -> dict[str, dict[str, Any]]:
     return {
+        "apex.normalization.fused_layer_norm": {
+            "FusedLayerNormAffineFunction": norms.FusedLayerNormAffineFunction
+        },
         "fused_weight_gradient_mlp_cuda": {
             "wgrad_gemm_accum_fp32": matmul.accumulate,
             "wgrad_gemm_accum_fp16": matmul.accumulate,
@@ -120,9 +123,8 @@ _NEVER_RUN = {
     "causal_conv1d": "causal_conv1d_update",
     "transformer_engine.common.recipe": "DelayedScaling Format",
     "transformer_engine.pytorch": "fp8_model_init quantized_model_init",
-    "transformer_engine.pytorch.distributed": "CudaRNGStatesTracker _NVFP4AllGatherAsyncHandle checkpoint "
-    "activation_recompute_forward",
-    "transformer_engine.pytorch.fp8": "fp8_autocast fp8_model_init",
+    "transformer_engine.pytorch.distributed": "CudaRNGStatesTracker _NVFP4AllGatherAsyncHandle checkpoint",
+    "transformer_engine.pytorch.fp8": "fp8_model_init",
     "transformer_engine.pytorch.ops": "FusibleOperation Sequential",
     "transformer_engine.pytorch.quantized_tensor": "QuantizedTensor",
     "transformer_engine.pytorch.router": "fused_compute_score_for_moe_aux_loss fused_moe_aux_loss "

@@ -10,6 +10,7 @@ from twinrun.launch import flags, machine, parallelism, run_spec, sources, surro
 from twinrun.launch.shrink import degrees, depth, schedule, widths
 from twinrun.spec import Flags
 
+_SAVING: Flags = {"save-interval": 50}
 _MOST_PARAMETERS, _MOST_WORK = 30_000_000, 10**11
 
 
@@ -66,7 +67,7 @@ def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
     ]
     arms = schedule.shrunken(arms, world_sizes, config.steps)
     text = sources.text(config.data.path)
-    shrunken = run_spec.with_flags(config, *(surroundings.on_text(own, text) for own in arms))
+    shrunken = run_spec.with_flags(config, *(surroundings.on_text(own, text) | _SAVING for own in arms))
     has_gpus = config.cluster.name == "slurm" or len(machine.gpus()) >= layout.world_size
     shrunken = dataclasses.replace(
         shrunken,
