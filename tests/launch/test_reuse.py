@@ -23,7 +23,8 @@ SHORT = ("steps=4", "+flags.num-layers=1")
 READS_MUCH = """import importlib, pathlib, sys
 here = pathlib.Path(__file__).parents[1]
 sys.path.append(str(here / "elsewhere"))
-import mine, kernels, outside
+import mine, outside
+importlib.import_module("kernels")
 try:
     import not_yet_installed
 except ImportError:

@@ -1,7 +1,5 @@
 """One try at one run, seen from the process that supervises its ranks, here or on a cluster."""
 
-import contextlib
-import dataclasses
 import re
 import shutil
 import sys
@@ -9,31 +7,22 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from twinrun.errors import TwinrunError
 from twinrun.launch import checkpoints, inputs, jobs, nudging, preparation
 from twinrun.launch.ingredients import Scribe
 from twinrun.launch.inheritance import Inheritance
-from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.launch.jobs import Call, Command
-from twinrun.launch.nan_check import NanCheck
 from twinrun.launch.rank_output import RankOutput
 from twinrun.launch.runs import has_ended
+from twinrun.launch.script_outcome import ScriptOutcome
 from twinrun.launch.transcript import Transcript
 from twinrun.launch.workers import Workers
 from twinrun.secrets import redacted
-from twinrun.spec import Flags, RunSpec, digest_of
+from twinrun.spec import Flags, RunSpec
 from twinrun.store import ExperimentFolder, State
 from twinrun.stored_files import tail, write_json
 
-_FINGERPRINT_SECONDS = 3600
 _LOG_TAIL_BYTES = 1 << 20
 _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception)\b: .+)")
-_ORDER_FLAGS = (*DATASET_FLAGS, *FILE_FLAGS, "mock-data", "split", "seed", "seq-length", "dataloader-type")
-_NAN_INCIDENTS = {
-    "transient": "step {step} gave a NaN once, and none when Megatron repeated it ({place})",
-    "faulty_gpu": "step {step} gave a NaN twice on one GPU, and none on another of its node ({place})",
-    "same_gpu": "its NaN at step {step} came again, and there was no other GPU to try it on",
-}
 
 
 class Attempt:
@@ -52,7 +41,7 @@ class Attempt:
         workers: Workers | None = None,
     ) -> None:
         self.run, self._folder, self.stored = run, folder, folder.run(run.id)
-        self._workers, self._stall_minutes = workers, stall_minutes
+        self._stall_minutes = stall_minutes
         is_transcribed = run.trainer == "megatron" and run.takes_steps
         if is_transcribed and (earlier := self.stored.attempts()):
             # A supervisor that was killed may not have copied all that its ranks printed.
@@ -77,11 +66,9 @@ class Attempt:
         if is_transcribed and run.purpose == "train" and self.resumed_at is None:
             checked = folder.run(preparation.check_job(run).id).manifest()
             self.stored.update(fingerprints=checked.fingerprints)
+        self.outcome = ScriptOutcome(run, folder, self._transcript, workers)
         self.output = RankOutput(self.log)
         self.has_stalled = False
-        self.goes_on = False
-        """Whether Megatron saved and stopped in order to be started again."""
-        self.has_faulty_gpu = False
         self.shift = int(self.stored.manifest().doubted_step is not None)
         """By how many GPUs to move each rank, so that a NaN is tried on another."""
         self._reached, self._reached_at = 0, time.monotonic()
@@ -116,7 +103,7 @@ class Attempt:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
         self.output.close()
         self._scribe.finish()
-        shortfall = self._settle(succeeded=error is None) if self.run.trainer == "megatron" else None
+        shortfall = self.outcome.settle(succeeded=error is None) if self.run.trainer == "megatron" else None
         self._prune()
         nudging.discard(self.run, self._folder)
         if not has_ended(self.stored):
@@ -160,92 +147,6 @@ class Attempt:
                 f"before it are damaged or gone. It trains again from step {resumed_at}.",
                 file=sys.stderr,
             )
-
-    def _settle(self, *, succeeded: bool) -> str | None:
-        """A script knows nothing of run folders, and its exit status of 0 does not mean that it finished."""
-        if self._transcript:
-            self._transcript.catch_up(is_over=True)
-            if self._transcript.has_diverged:
-                self.stored.update(state="diverged")
-                return None
-            if self._transcript.nan_check.finding:
-                return self._settle_nan(self._transcript.nan_check)
-            if succeeded:
-                self._transcript.record_final_skips()
-                # As at each change of the batch size, and of a data phase.
-                saved = checkpoints.saved_step(self.stored.checkpoints)
-                is_whole = saved is not None and self._transcript.reached <= saved < self.run.last_step
-                self.goes_on = is_whole and saved != self.resumed_at
-            return self._settle_training()
-        if not succeeded:
-            return None
-        return self._settle_check() if self.run.purpose == "check" else self._settle_init()
-
-    def _settle_nan(self, check: NanCheck) -> str | None:
-        """Only a NaN that the GPU did not cause is a result."""
-        step = max(self.stored.last_step(), self.run.first_step) + 1
-        if check.finding == "real" or (check.finding == "repeats" and not has_gpus(self.run)):
-            self.stored.update(state="diverged", doubted_step=None)
-            return None
-        if check.finding == "repeats":
-            if checkpoints.saved_step(self.stored.checkpoints) == step - 1:
-                self.stored.update(doubted_step=step)
-                self.goes_on = True
-            return f"its NaN at step {step} is yet to be tried on another GPU"
-        incident = _NAN_INCIDENTS[str(check.finding)].format(step=step, place=check.place)
-        self.stored.update(doubted_step=None, incidents=[*self.stored.manifest().incidents, incident])
-        if check.finding == "same_gpu":
-            self.stored.update(state="diverged")
-        elif check.finding == "faulty_gpu":
-            self.has_faulty_gpu = True
-            checkpoints.repair(self.stored.checkpoints, step - 2)
-            return f"{incident}. Leave that GPU's node out, as with +cluster.sbatch.exclude=NODE"
-        return incident
-
-    def _settle_training(self) -> str | None:
-        rows = self.stored.metrics()
-        if not rows or rows[-1]["step"] < self.run.last_step:
-            return None
-        if [row["step"] for row in rows] != list(range(self.run.first_step + 1, self.run.last_step + 1)):
-            return f"its log has not exactly the steps {self.run.first_step + 1} to {self.run.last_step}"
-        flags = self.run.identity()["flags"]
-        data = digest_of([[flags.get(name) for name in _ORDER_FLAGS], [row.get("samples") for row in rows]])
-        self.stored.update(
-            state="finished", fingerprints={**self.stored.manifest().fingerprints, "data": data}
-        )
-        return None
-
-    def _settle_init(self) -> str | None:
-        if checkpoints.saved_step(self.stored.checkpoints) is None:
-            return "the script saved no checkpoint"
-        self.stored.update(state="finished")
-        return None
-
-    def _settle_check(self) -> str | None:
-        resaved = jobs.resaved(self.stored.checkpoints)
-        if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
-            return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
-        on_cpu = dataclasses.replace(self.run, device="cpu")
-        saved = {
-            "folder": str(checkpoints.of_step(resaved, step)),
-            "source": str(jobs.starting_point(self.run, self._folder)),
-            "quantized": next(
-                (bits for bits in ("fp4", "fp8") if f"{bits}-param-gather" in self.run.flags), None
-            ),
-        }
-        try:
-            with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
-                task = workers.start(on_cpu, "twinrun.harness.saved_weights:loaded_fingerprint", saved)
-                fingerprint = task.result(_FINGERPRINT_SECONDS)
-        except TwinrunError as error:
-            return f"what it saved could not be read: {error}"
-        self.stored.update(state="finished", fingerprints={"init": fingerprint})
-        shutil.rmtree(self.stored.checkpoints)
-        return None
-
-
-def has_gpus(run: RunSpec) -> bool:
-    return run.device == "cuda"
 
 
 def log_tail(log: Path) -> str:

@@ -60,7 +60,7 @@ class LocalCluster:
                 time.sleep(_POLL_SECONDS)
                 for active in [each for each in self._active if each.ranks.have_ended()]:
                     self._end(active, progress)
-                    pending[:0] = [active.attempt.run] * active.attempt.goes_on
+                    pending[:0] = [active.attempt.run] * active.attempt.outcome.goes_on
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
                     for active in self._active:
@@ -133,7 +133,7 @@ class LocalCluster:
         if error:
             machine.check_disk(attempt.stored.path)
         state = attempt.conclude(None if error is None else str(error))
-        if not attempt.goes_on:
+        if not attempt.outcome.goes_on:
             progress.ended(attempt.run, state)
         self._active.remove(active)
         self._free[attempt.run.device] += active.slots

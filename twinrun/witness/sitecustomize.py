@@ -13,6 +13,7 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _WHOLE_BYTES = 8 << 20
 _END_BYTES = 1 << 20
 _LIBRARY = f"{Path(os.__file__).parent}/"
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", _LIBRARY)
-_INSTALLED = ("/site-packages/", "/dist-packages/")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 
 
 def digest(path: str | Path) -> str:
@@ -81,10 +82,12 @@ class Witness:
             if how == "write":
                 return
             path = importlib.util.source_from_cache(path)
-        # An installed package is known by its name. Of a Megatron, the run's id covers the source.
-        if "/megatron/" in path and not path.endswith(".py"):
-            pass
-        elif path.startswith(_OF_THE_SYSTEM) or any(part in path for part in _INSTALLED):
+        # An installed package is known by its name, for which `importlib` raises no event of its own.
+        if installed := _INSTALLED.match(path):
+            self._hear("import", (installed[1], None))
+        # Of a Megatron, the run's id covers only the source.
+        is_megatrons_data = "/megatron/" in path and not path.endswith(".py")
+        if (installed or path.startswith(_OF_THE_SYSTEM)) and not is_megatrons_data:
             return
         if how == "write":
             if self._is_new(how, path):

@@ -109,11 +109,15 @@ class Step:
         is_cut_short = state == "failed" and not self.stop.is_set()
         is_preempted = is_cut_short and queue.patiently(lambda: queue.is_preempted(allocation.job_id))
         has_crashed = (
-            is_cut_short and (status != 0 or attempt.has_stalled) and not (is_preempted or attempt.goes_on)
+            is_cut_short
+            and (status != 0 or attempt.has_stalled)
+            and not (is_preempted or attempt.outcome.goes_on)
         )
         ran_out = timing and time.monotonic() - started > 60 * int(str(timing["exit-duration-in-mins"]))
-        record_usage(has_crashed, attempt.goes_on and not (is_preempted or ran_out or attempt.was_signalled))
-        if state != "failed" or attempt.has_faulty_gpu:
+        record_usage(
+            has_crashed, attempt.outcome.goes_on and not (is_preempted or ran_out or attempt.was_signalled)
+        )
+        if state != "failed" or attempt.outcome.has_faulty_gpu:
             return False
         if self.stop.is_set():
             stored.update(error=f"it was stopped at step {stored.last_step()} of {run.last_step}")
@@ -127,7 +131,7 @@ class Step:
         if ran_out and saved != attempt.resumed_at and saved != run.last_step:
             stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
             return True
-        return attempt.goes_on
+        return attempt.outcome.goes_on
 
     def can_go_on_in(self, allocation: Allocation) -> bool:
         """Whether Megatron stopped by design, and there is time left to train and save."""
