@@ -18,7 +18,7 @@ from twinrun.launch.compose import compose
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
-ON_LOGS = ("read", "compare", "floor", "plan", "calibrate", "init")
+ON_LOGS = ("read", "compare", "track", "floor", "plan", "calibrate", "init")
 JOB_SCRIPT = (
     "torchrun pretrain_gpt.py --num-layers 1 --hidden-size 64 --num-attention-heads 2 --seq-length 8 "
     "--max-position-embeddings 8 --global-batch-size 256 --train-iters 5000 --lr 1e-3 --mock-data "

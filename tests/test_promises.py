@@ -81,6 +81,7 @@ def printed_keys(folder, capsys):
         ["read", old[0]],
         ["plan", "--sd", "0.05", "--effect", "0.2"],
         ["calibrate", *old],
+        ["track", folder / "history", old[0]],
     ):
         assert main([*map(str, words), "--json"]) == 0
         yield from json_keys(json.loads(capsys.readouterr().out), words[0])

@@ -54,3 +54,16 @@ def test_noise_that_is_not_what_it_seems():
     cases = script("false_noise")
     for label in cases.CASES | cases.MISSED_CASES:
         assert cases.rates(label, np.random.default_rng(0), 200)[0] <= 10, label
+
+
+def test_nightly_alarms_and_the_public_floor_on_real_reruns(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    nightly, public = script("nightly"), script("public_noise")
+    if not (nightly.DATA / "replicates.csv").is_file():
+        pytest.skip("the real reruns are not at ../shared/data")
+    sets, series = nightly.load(), public.series_of(nightly.DATA)
+    large = [reruns for reruns in sets if len(reruns.runs) >= nightly.NIGHTS]
+    false_alarms, jumps, _ = nightly.alarm_rates(large, 100)[0]
+    assert false_alarms <= 1.5 and jumps >= 90
+    assert public.false_alarms(sets, series, "series", None, 5)[:, 0].mean() <= 5
+    assert public.table(sets, series) == (public.files("twinrun.analysis") / public.TABLE).read_text()

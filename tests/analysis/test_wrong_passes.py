@@ -68,6 +68,29 @@ def test_a_run_may_finish_between_two_logged_points(steps, planned, passes):
     assert compare(*arms).meets("equivalent") == passes
 
 
+@pytest.mark.parametrize("kept", [STEPS > 950, (STEPS < 400) | (STEPS > 950)])
+def test_a_log_that_lacks_most_of_the_window(kept):
+    arms = arm("a"), arm("b", steps=STEPS[kept])
+    result = compare(*arms)
+    assert (passed(result), advised_window(result)) == ([], "951:1000")
+    assert compare(*arms, window="951:1000").meets("equivalent")
+    assert compare(arm("a"), arm("b", steps=STEPS[499::500], sampling="single_step")).meets("equivalent")
+
+
+@pytest.mark.parametrize("factor", [1, 100])
+def test_a_grad_norm_that_explodes_at_the_end(factor):
+    result = compare(
+        with_guard(arm("a"), STEADY), arm("b", guards={"grad_norm": np.where(STEPS > 990, factor, 1.0)})
+    )
+    assert (bool(passed(result)), not warned(result, "in the last 10 %")) == (factor == 1, factor == 1)
+
+
+@pytest.mark.parametrize("slower", [0.0, 0.01])
+def test_a_copy_of_the_baselines_log_is_called_one(slower):
+    result = compare([run("a", step_seconds=STEPS)], [run("b", step_seconds=STEPS + slower)])
+    assert (result.verdict, warned(result, "is a copy")) == ("identical", not slower)
+
+
 def test_one_short_baseline_does_not_hide_a_climb():
     baseline = [*arm("a")[:2], shortened(arm("a")[2], 820)]
     assert passed(compare(baseline, arm("b", pct(15) * (STEPS > 820)))) == []

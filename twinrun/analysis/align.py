@@ -96,6 +96,28 @@ def align(runs: Sequence[Run]) -> Aligned:
     )
 
 
+def align_ends(runs: Sequence[Run]) -> Aligned:
+    """Each run's last value, as one point at the end of the longest run."""
+    axis, own, warnings = _choose_axis(runs)
+    warnings += _check_sampling(runs)
+    unknown = [run for run in runs if run.sampling != "single_step" and not _every_step(run)]
+    if runs[0].kind == "training_loss" and unknown and _gaps_differ([run.steps for run in runs]):
+        unlike = "The runs were logged at different intervals, so their last values"
+        if any(run.sampling == "interval_mean" for run in unknown):
+            raise InputError(f"{unlike} are means over different stretches. Compare over a window instead.")
+        warnings.append(f"{unlike} are not alike if they are means over those intervals.")
+    ends = [float(x[-1]) for x in own]
+    return Aligned(
+        axis=axis,
+        positions=np.array([max(ends)]),
+        steps=None,
+        values=np.array([run.values[-1:] for run in runs]),
+        ends=ends,
+        doubt=None,
+        warnings=warnings,
+    )
+
+
 def _choose_axis(runs: Sequence[Run]) -> tuple[Axis, list[Floats], list[str]]:
     warnings: list[str] = []
     for axis in AXES:
@@ -186,7 +208,8 @@ def _interpolate(runs: Sequence[Run], keys: Sequence[Floats], grid: Floats) -> t
         raise _different_grids(runs, keys, "points")
     curved, straight = [], []
     for run, key in zip(runs, keys, strict=True):
-        curved.append(PchipInterpolator(key, run.values)(grid))
+        # Its rounding must not carry a tiny loss to 0.
+        curved.append(PchipInterpolator(key, run.values)(grid).clip(min=run.values.min()))
         straight.append(np.interp(grid, key, run.values))
     return np.array(curved), np.array(straight) - np.array(curved)
 

@@ -88,7 +88,7 @@ def calibrate(
         )
         warnings += check_runs(floor, runs, curves)
     [rows], repeats = replicates.distinct(
-        runs, replicates.first_equal(curves.values), [range(len(runs))], paired=False
+        runs, replicates.first_equal(runs, curves), [range(len(runs))], paired=False
     )
     sizes = [size for size in ARM_SIZES if (floor or size > 1) and 2 * size <= len(rows)]
     sd = spread(curves.window.mean(curves.values)[rows]).sd

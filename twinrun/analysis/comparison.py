@@ -9,6 +9,9 @@ from twinrun.analysis.gates import Requirement, objections
 from twinrun.analysis.guards import Guard
 from twinrun.analysis.lag import Lag
 from twinrun.analysis.onset import Bin
+from twinrun.analysis.other_metrics import Movement
+from twinrun.analysis.parting import Parting
+from twinrun.analysis.public_noise import Scale
 from twinrun.analysis.run import Run
 from twinrun.analysis.scale import Margin
 from twinrun.analysis.settings import SettingsComparison
@@ -27,6 +30,8 @@ class Replicate:
     counted: bool = True
     window_mean: float = float("nan")
     last_tenth_mean: float = float("nan")
+    final: float = float("nan")
+    """Its last value, in the metric's own units."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Measurement:
     bins: tuple[Bin, ...] = ()
     lag: Lag | None = None
     step_time: StepTime | None = None
+    public_scale: Scale | None = None
+    """Only where the runs' own noise is unknown."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +91,12 @@ class Comparison:
     measurement: Measurement | None = field(default=None, repr=False)
     tests: Tests | None = field(default=None, repr=False)
     """None where the verdict needed no test, or none was possible."""
+    first_difference: Parting | None = field(default=None, repr=False)
+    also_moved: tuple[Movement, ...] | None = field(default=None, repr=False)
+    """None where the logs' other metrics were not read."""
+    arm_names: tuple[str | None, str | None] = field(default=(None, None), repr=False)
+    rank: int | None = field(default=None, repr=False)
+    """Among the candidates against one baseline, from the lowest delta."""
 
     @property
     def verdict(self) -> Verdict:

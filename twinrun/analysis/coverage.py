@@ -1,4 +1,4 @@
-"""Whether the stretch that all runs share reaches the end of training."""
+"""Whether the stretch that all runs share covers the window and reaches the end of training."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from twinrun.analysis.wording import count, place
 END_SHARE = 0.02
 # Reruns that stop at a target loss end a little apart, and their spread is still the recipe's noise.
 SHORTEST_SHARE = 0.8
+_HOLE_INTERVALS = 5
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,37 @@ def missing_end(runs: Sequence[Run], aligned: Aligned, start: float) -> Shortfal
         cause = f"run {shortest!r} shares only the first {int(100 * share)} % of the longest run"
     else:
         return None
-    return Shortfall(cause, _window_advice(aligned, start), far=share < SHORTEST_SHARE)
+    schedules = "" if stopped else " If the schedules differ by design, give --at end."
+    return Shortfall(
+        cause, f"{_window_advice(aligned, start)}{schedules}".strip(), far=share < SHORTEST_SHARE
+    )
+
+
+def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: float) -> Shortfall | None:
+    """Why most of the window is left out: one run's log starts late, or has a hole."""
+    positions = aligned.positions
+    edges = np.concatenate([[start], positions[(positions > start) & (positions <= end)]])
+    if edges.size < 2 or (gaps := np.diff(edges)).max() <= (end - start) / 2:
+        return None
+    first, last = edges[gaps.argmax() :][:2]
+    own = [getattr(run, aligned.axis) for run in runs]
+    inside = [int(x.searchsorted(last) - x.searchsorted(first, "right")) for x in own]
+    at = int(np.argmin(inside))
+    # A log that is sparse all along has no hole.
+    usual = float(np.median(np.diff(own[at]))) if own[at].size > 1 else math.inf
+    if not max(inside) or inside[at] or last - first < _HOLE_INTERVALS * usual:
+        return None
+    cause = f"run {runs[at].name!r} has no points in most of the window, up to {place(last, aligned.axis)}"
+    return Shortfall(cause, _window_advice(aligned, float(last)), far=False)
+
+
+def ragged(arm: Sequence[Run]) -> Shortfall | None:
+    """Arms may differ in length by design, and an arm's own runs do not."""
+    short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
+    if short.steps[-1] >= SHORTEST_SHARE * long.steps[-1]:
+        return None
+    early, late = (place(run.steps[-1], "steps") for run in (short, long))
+    return Shortfall(f"run {short.name!r} stops at {early}, and its replicate {long.name!r} at {late}")
 
 
 def _planned_share(run: Run) -> float:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.align import Aligned, Axis, align
-from twinrun.analysis.coverage import END_SHARE, Shortfall, missing_end
+from twinrun.analysis.align import Aligned, Axis, align, align_ends
+from twinrun.analysis.coverage import END_SHARE, Shortfall, missing_end, missing_stretch, unfinished
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.window import Bound, Window
 from twinrun.analysis.wording import place
@@ -35,6 +35,8 @@ class Span:
 class Curves:
     axis: Axis
     positions: Floats
+    steps: Floats | None
+    """None where the runs reach a position at different steps."""
     weights: Floats
     values: Floats
     """(runs, points): the logarithm of the metric, or the metric itself for an absolute margin."""
@@ -46,9 +48,13 @@ class Curves:
     """One unit of the coarsest log's last digit, on the scale of `values`; 0 if no log is rounded."""
     shortfall: Shortfall | None
     warnings: list[str]
+    at_end: bool = False
+    """The one point is each run's own last, and the window spans the places where the runs end."""
 
     def endings(self) -> list[Span]:
         """The last point, the last 2 % and the last 10 %."""
+        if self.at_end:
+            return [self.window]
         last, length = self.last_tenth.end, 10 * (self.last_tenth.end - self.last_tenth.start)
         spans = (_span(self.positions, self.weights, last - share * length, last) for share in (0, END_SHARE))
         return [*filter(None, spans), self.last_tenth]
@@ -67,6 +73,8 @@ class Curves:
 def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) -> Curves:
     if not absolute:
         _refuse_non_positive(runs)
+    if window.at_end:
+        return _ends_of(runs, absolute)
     aligned = align(runs)
     positions, values, error = aligned.positions, aligned.values, aligned.doubt
     if not absolute:
@@ -109,19 +117,45 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     # A percent is a share of whatever the runs have in common, so it asks for no stretch in particular.
     elif window.end.unit == "percent" or end - last > END_SHARE * end:
         shortfall = shortfall or missing_end(runs, aligned, start)
-    resolution = max(run.resolution or 0.0 for run in runs)
+    shortfall = shortfall or missing_stretch(runs, aligned, start, span.end)
     return Curves(
         axis=aligned.axis,
         positions=positions,
+        steps=aligned.steps,
         weights=weights,
         values=values,
         window=span,
         last_tenth=last_tenth,
         doubt=error,
-        resolution=resolution if absolute else resolution / float(np.exp(span.mean(values[0]))),
+        resolution=_resolution(runs, span.mean(values[0]), absolute),
         shortfall=shortfall,
         warnings=warnings,
     )
+
+
+def _ends_of(runs: Sequence[Run], absolute: bool) -> Curves:
+    aligned = align_ends(runs)
+    values = aligned.values if absolute else np.log(aligned.values)
+    span = Span(min(aligned.ends), max(aligned.ends), slice(0, 1), np.ones(1))
+    return Curves(
+        axis=aligned.axis,
+        positions=aligned.positions,
+        steps=None,
+        weights=span.weights,
+        values=values,
+        window=span,
+        last_tenth=span,
+        doubt=None,
+        resolution=_resolution(runs, values[0, 0], absolute),
+        shortfall=unfinished(runs),
+        warnings=aligned.warnings,
+        at_end=True,
+    )
+
+
+def _resolution(runs: Sequence[Run], level: Floats, absolute: bool) -> float:
+    coarsest = max(run.resolution or 0.0 for run in runs)
+    return coarsest if absolute else coarsest / float(np.exp(level))
 
 
 def _refuse_non_positive(runs: Sequence[Run]) -> None:

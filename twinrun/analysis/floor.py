@@ -13,7 +13,7 @@ from scipy import special
 
 from twinrun.analysis import replicates
 from twinrun.analysis.align import AXES, positions_on
-from twinrun.analysis.coverage import unfinished
+from twinrun.analysis.coverage import ragged, unfinished
 from twinrun.analysis.curves import Curves, curves_of
 from twinrun.analysis.divergence import divergences
 from twinrun.analysis.estimate import Noise, pool, spread
@@ -21,13 +21,14 @@ from twinrun.analysis.guards import guard_levels
 from twinrun.analysis.independence import refuse_one_run
 from twinrun.analysis.run import Run
 from twinrun.analysis.variation import Varied, check_matching, what_varied
-from twinrun.analysis.window import Window, parse_window
+from twinrun.analysis.window import Window, parse_window, window_or_end
 from twinrun.analysis.wording import count
 from twinrun.errors import InputError
 from twinrun.stored_files import DamagedError, read_as, write_json
 
 # Related recipes differ in noise, so no number of them is worth more than 11 reruns of the recipe itself.
 MOST_BORROWED_DF = 10.0
+FLOOR_FILE = "floor.json"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Floor:
         return None if self.absolute else 100 * self.noise["window"].sd
 
     @property
+    def public(self) -> bool:
+        """The public floor alone names no runs."""
+        return not self.runs
+
+    @property
     def df(self) -> float:
         return self.noise["window"].df
 
@@ -72,6 +78,9 @@ class Floor:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Floor":
+        """Open a floor's file, or the floor of a history that `twinrun track` keeps."""
+        if (Path(path) / FLOOR_FILE).is_file():
+            path = Path(path) / FLOOR_FILE
         if not Path(path).is_file():
             raise InputError(f"There is no floor file at {path}. Make one with `twinrun floor`.")
         try:
@@ -99,6 +108,7 @@ def noise_floor(
     sets: Sequence[Sequence[Run]],
     *,
     window: str | None = None,
+    at: str | None = None,
     varied: Varied | None = None,
     paired: bool = False,
     absolute: bool = False,
@@ -106,13 +116,14 @@ def noise_floor(
     """Measure a floor on sets of reruns, one set for each recipe.
 
     With `paired`, the sets come in twos that share their seeds in order, and the floor is that of a pair's
-    difference. `absolute` makes a floor for comparisons with `margin_abs`.
+    difference. `absolute` makes a floor for comparisons with `margin_abs`, and `at="end"` one for
+    final values.
     """
     if not isinstance(sets, Sequence) or not sets:
         raise InputError("A floor needs a list of sets of reruns, such as noise_floor([reruns]).")
     groups = [replicates.as_runs(runs, "Each set of reruns") for runs in sets]
     runs = [run for group in groups for run in group]
-    parsed = parse_window(window)
+    parsed = parse_window(window_or_end(window, at))
     replicates.refuse_repeats(runs)
     warnings = replicates.check_metrics(runs)
     for group in groups:
@@ -131,7 +142,7 @@ def noise_floor(
         if paired:
             warnings += check_matching(arms[0], arms[1], kind, paired=True)
         for run in (run for arm in arms for run in arm):
-            seen_in, name = known.setdefault(_digest(run, run.values.size), (first, run.name))
+            seen_in, name = known.setdefault(digest(run, run.values.size), (first, run.name))
             if seen_in != first:
                 raise InputError(
                     f"Runs {name!r} and {run.name!r} are the same run, in two sets. Give it once."
@@ -159,9 +170,9 @@ def noise_floor(
         absolute=absolute,
         sets=len(measured),
         noise={key: noise for key, noise in combined.items() if noise.sd > 0},
-        lengths=_lengths(runs),
+        lengths=lengths_of(runs),
         window_points=int(np.median(points)),
-        runs=tuple(FloorRun(run.name, run.values.size, _digest(run, run.values.size)) for run in runs),
+        runs=tuple(FloorRun(run.name, run.values.size, digest(run, run.values.size)) for run in runs),
         warnings=(*(f"{run.name}: {warning}" for run in runs for warning in run.warnings), *warnings),
     )
 
@@ -176,10 +187,11 @@ def _measure(
     for divergence in divergences(runs):
         raise InputError(f"{divergence} A floor needs reruns that all finished.")
     curves = curves_of(runs, window, absolute=absolute)
-    if curves.shortfall and curves.shortfall.far:
-        raise InputError(f"A floor needs reruns that all cover the window, and {curves.shortfall.cause}.")
+    shortfall = ragged(runs) if curves.at_end else curves.shortfall
+    if shortfall and shortfall.far:
+        raise InputError(f"A floor needs reruns that all cover the window, and {shortfall.cause}.")
     groups = [range(start, start + len(arms[0])) for start in range(0, len(runs), len(arms[0]))]
-    labels = replicates.first_equal(curves.values)
+    labels = replicates.first_equal(runs, curves)
     rows, warnings = replicates.distinct(runs, labels, groups, paired=len(arms) == 2)
     if stopped := unfinished(runs):
         warnings.append(f"This is the noise of unfinished runs: {stopped.cause}.")
@@ -236,6 +248,9 @@ def check_fit(
         misfit = f"it is for {pairing[floor.paired]} runs, and the comparison is {pairing[paired]}"
     elif floor.absolute != absolute:
         misfit = f"it is in {scale[floor.absolute]}, and the margin is in {scale[absolute]}"
+    elif floor.public:
+        # Seeds add to rounding noise, so it errs on the safe side for either kind.
+        return []
     elif {floor.varied, varied} == {"rounding", "seed"}:
         misfit = f"its reruns differ by {floor.varied}, and these replicates differ by {varied}"
     elif floor.varied != varied:
@@ -253,7 +268,7 @@ def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
     digests = {(member.points, member.digest) for member in floor.runs}
     for run in runs:
         for points in {points for points, _ in digests if points <= run.values.size}:
-            if (points, _digest(run, points)) in digests:
+            if (points, digest(run, points)) in digests:
                 raise InputError(
                     f"Run {run.name!r} is one of the floor's own reruns, so its noise would count twice. "
                     "Use a new run, or a floor made without it."
@@ -263,7 +278,7 @@ def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
             f"The floor does not fit: it is for runs that cover the window, and {curves.shortfall.cause}. "
             "Finish the run, or compare without the floor."
         )
-    lengths = _lengths(runs)
+    lengths = lengths_of(runs)
     axis = next((axis for axis in AXES if axis in lengths and axis in floor.lengths), None)
     warnings = []
     if axis and not 0.5 <= lengths[axis] / floor.lengths[axis] <= 2:
@@ -280,7 +295,7 @@ def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
     return warnings
 
 
-def _lengths(runs: Sequence[Run]) -> dict[str, float]:
+def lengths_of(runs: Sequence[Run]) -> dict[str, float]:
     return {
         axis: float(np.median([getattr(run, axis)[-1] for run in runs]))
         for axis in AXES
@@ -288,6 +303,6 @@ def _lengths(runs: Sequence[Run]) -> dict[str, float]:
     }
 
 
-def _digest(run: Run, points: int) -> str:
+def digest(run: Run, points: int) -> str:
     sample = run.values[:points][:: -(1 + points // 1000)]
     return hashlib.sha256(sample.astype("<f8").tobytes()).hexdigest()[:32]

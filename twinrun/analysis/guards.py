@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-from twinrun.analysis.curves import Curves
+from twinrun.analysis.curves import Curves, Span
 from twinrun.analysis.estimate import ALPHA, Estimate, Noise, estimate, pool, spread
 from twinrun.analysis.run import Floats, Run
 from twinrun.errors import InputError
@@ -18,6 +18,7 @@ TOLERANCE = math.log(1.1)
 _LONE_TOLERANCE, _LONE_SDS = math.log(1.5), 6
 # With one degree of freedom, t would let two runs that are 10 % apart explain a factor of 2.
 _FEWEST_DF = 2
+_LAST_TENTH = 0.9
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class Guard:
     """Whether the baseline's own noise could give the delta. The candidate's noise is no excuse."""
     lone_run: tuple[str, float] | None = None
     """A candidate run that is far from the baseline, with its delta. The arm's mean can hide it."""
+    late: float | None = None
+    """The delta in the last 10 %, where the guard is far away there. The window's mean can hide that too."""
 
     @property
     def status(self) -> Literal["close", "noisy", "differs", "untested"]:
         """All but `close` are more than 10 % apart; `untested` has no noise to hold that against."""
+        if self.late is not None:
+            return "differs"
         if abs(self.estimate.delta) <= TOLERANCE:
             return "differs" if self.lone_run else "close"
         if not self.estimate.tested:
@@ -45,7 +50,9 @@ class Guard:
 
     def __str__(self) -> str:
         delta, where = self.estimate.delta, ""
-        if self.lone_run and abs(delta) <= TOLERANCE:
+        if self.late is not None:
+            delta, where = self.late, " in the last 10 %"
+        elif self.lone_run and abs(delta) <= TOLERANCE:
             delta, where = self.lone_run[1], f" in run {self.lone_run[0]!r}"
         doubt = {
             "noisy": ", which the baseline's own noise could explain",
@@ -56,18 +63,21 @@ class Guard:
 
 
 def without_guards(runs: list[Run], skipped: Sequence[str]) -> list[Run]:
-    if isinstance(skipped, str) or not set(skipped) <= set(GUARDS):
-        raise InputError(f"The guards to skip must be a list of {' or '.join(GUARDS)}, not {skipped!r}.")
+    known = sorted({*GUARDS, *(name for run in runs for name in run.guards)})
+    if isinstance(skipped, str) or not set(skipped) <= set(known):
+        raise InputError(f"The guards to skip must be among {', '.join(known)}, not {skipped!r}.")
     if not skipped:
         return runs
     return [replace(run, guards={k: v for k, v in run.guards.items() if k not in skipped}) for run in runs]
 
 
-def guard_levels(runs: Sequence[Run], curves: Curves) -> tuple[dict[str, Floats], dict[str, str]]:
+def guard_levels(
+    runs: Sequence[Run], curves: Curves, span: Span | None = None
+) -> tuple[dict[str, Floats], dict[str, str]]:
     """Each run's mean logarithm of each guard over the window, and which run lacks each of the others."""
     levels, lacking = {}, {}
     for name in sorted({name for run in runs for name in run.guards}):
-        means, ends = np.transpose([_level(run, name, curves) for run in runs])
+        means, ends = np.transpose([_level(run, name, curves, span or curves.window) for run in runs])
         if np.isnan(means).all():
             continue
         if np.isnan(means).any():
@@ -102,12 +112,23 @@ def compare_guards(
     return tuple(guards)
 
 
-def _level(run: Run, name: str, curves: Curves) -> tuple[float, float]:
+def with_late_moves(guards: Sequence[Guard], in_last_tenth: Sequence[Guard]) -> tuple[Guard, ...]:
+    far = {
+        each.name: each.estimate.delta
+        for each in in_last_tenth
+        if each.fails and abs(each.estimate.delta) > _LONE_TOLERANCE
+    }
+    return tuple(guard if guard.fails else replace(guard, late=far.get(guard.name)) for guard in guards)
+
+
+def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, float]:
     """The mean logarithm, and the share of the window that lies before the guard's last value."""
     if name not in run.guards:
         return math.nan, math.nan
     positions = getattr(run, curves.axis)
-    start, end = curves.window.start, curves.window.end
+    start, end = span.start, span.end
+    if curves.at_end:
+        start, end = _LAST_TENTH * positions[-1], positions[-1]
     inside = slice(positions.searchsorted(start), positions.searchsorted(end, "right"))
     values = run.guards[name][inside]
     # A step that the loss scaler skipped logs a norm of 0, NaN or infinity.

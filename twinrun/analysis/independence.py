@@ -28,6 +28,8 @@ def refuse_one_run(arm: Sequence[Run], others: Sequence[Run] = ()) -> None:
     # twinrun trained these itself, each on its own.
     runs = [run for run in arm if "twinrun.varied" not in run.settings]
     _refuse_ranks(runs)
+    # Memory or a learning rate can be equal in true replicates.
+    runs = [run for run in runs if run.kind != "other"]
     units = {run: _unit(run) for run in runs}
     if units and max(units.values()) > _COARSER * min(units.values()):
         for fine, coarse in itertools.permutations(runs, 2):

@@ -3,14 +3,19 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 import numpy as np
 
-from twinrun.analysis.run import Floats, Run
+from twinrun.analysis.curves import Curves
+from twinrun.analysis.run import Run
 from twinrun.errors import InputError
 
 # Words by which trainers' names for the same loss differ.
 _SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation": "val", "eval": "val"}
+
+
+EQUAL_CURVES = "have equal curves, so"
 
 
 def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
@@ -46,6 +51,20 @@ def named_apart(baseline: list[Run], candidate: list[Run]) -> tuple[list[Run], l
     return renamed(baseline, "baseline"), renamed(candidate, "candidate")
 
 
+def implied_name(arm: Sequence[Run]) -> str | None:
+    """What to call an arm: its only run, its runs' name less their number, or the folder that holds them."""
+    if len(arm) == 1:
+        return arm[0].name
+    stems = {re.sub(r"[\W_]*\d*$", "", PurePath(run.name).stem) for run in arm}
+    stem = stems.pop() if len(stems) == 1 else ""
+    folders = {PurePath(run.source or "").parent for run in arm}
+    folder = folders.pop().name if len(folders) == 1 else ""
+    return (
+        "/".join(filter(None, [folder if PurePath(arm[0].name).parent.name or not stem else "", stem]))
+        or None
+    )
+
+
 def same_metric(first: str, second: str) -> bool:
     def words(metric: str) -> set[str]:
         return {_SYNONYMS.get(word, word) for word in re.split(r"[\s_/.-]+", metric.lower())} - {""}
@@ -65,13 +84,29 @@ def check_metrics(runs: Sequence[Run]) -> list[str]:
     return warnings[:1]
 
 
-def first_equal(curves: Floats) -> list[int]:
-    """For each row of (runs, points), the first row that equals it."""
-    probes = [row[:: 1 + row.size // 256].tolist() for row in curves]
+def first_equal(runs: Sequence[Run], curves: Curves) -> list[int]:
+    """For each run, the first whose curve equals it. Two final values alone can tie by chance."""
+    rows = [run.values for run in runs] if curves.at_end else list(curves.values)
+    probes = [row[:: 1 + row.size // 256].tolist() for row in rows]
     return [
-        next(j for j in range(i + 1) if j == i or (probes[j] == probes[i] and np.array_equal(curves[j], row)))
-        for i, row in enumerate(curves)
+        next(j for j in range(i + 1) if j == i or (probes[j] == probes[i] and np.array_equal(rows[j], row)))
+        for i, row in enumerate(rows)
     ]
+
+
+def copied_logs(baseline: Sequence[Run], candidate: Sequence[Run]) -> list[str]:
+    """Two trainings can give equal losses, and never equal timings."""
+    timings = {
+        run.step_seconds.tobytes(): run.name
+        for run in baseline
+        if run.step_seconds is not None and np.unique(run.step_seconds[:100]).size > 3
+    }
+    return [
+        f"Runs {name!r} and {run.name!r} also have equal step times, so one log is a copy of the other, "
+        "and the change was never run."
+        for run in candidate
+        if run.step_seconds is not None and (name := timings.get(run.step_seconds.tobytes()))
+    ][:1]
 
 
 def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None:
@@ -97,7 +132,7 @@ def distinct(
             if first != row:
                 repeated |= {other[row - group.start] for other in groups} if paired else {row}
                 warnings.append(
-                    f"Runs {runs[first].name!r} and {runs[row].name!r} have equal curves, so "
+                    f"Runs {runs[first].name!r} and {runs[row].name!r} {EQUAL_CURVES} "
                     f"{'their pairs count as one pair' if paired else 'they count as one run'}."
                 )
     return [[row for row in group if row not in repeated] for group in groups], warnings

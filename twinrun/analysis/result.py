@@ -12,7 +12,7 @@ from typing import Any
 
 from twinrun.analysis.comparison import Comparison, Measurement, Replicate
 from twinrun.analysis.estimate import ALPHA, Estimate
-from twinrun.analysis.gates import REQUIREMENTS
+from twinrun.analysis.gates import REQUIREMENTS, largest_regression
 from twinrun.analysis.onset import first_detectable
 from twinrun.analysis.scale import percent
 from twinrun.analysis.thinning import thinned_curves
@@ -20,6 +20,7 @@ from twinrun.analysis.verdict import runs_to_settle
 from twinrun.stored_files import FORMAT_VERSION
 
 Json = dict[str, Any]
+_ARMS = ("baseline", "candidate")
 
 
 def result_json(
@@ -57,6 +58,7 @@ def _comparison(comparison: Comparison) -> Json:
     floor, settings, measured = comparison.floor, comparison.settings, comparison.measurement
     window = measured.evidence.window if measured else Estimate(math.nan)
     shown, half_width = comparison.margin.shown, window.half_width()
+    regression = largest_regression(comparison) if comparison.lower_is_better else None
     return {
         "name": comparison.name,
         "metric": comparison.metric,
@@ -69,6 +71,14 @@ def _comparison(comparison: Comparison) -> Json:
         },
         "delta_pct": comparison.delta_pct,
         "ci_pct": comparison.ci_pct,
+        "first_difference": _first_difference(comparison),
+        "also_moved": None
+        if comparison.also_moved is None
+        else [dataclasses.asdict(each) | {"delta_pct": each.delta_pct} for each in comparison.also_moved],
+        "largest_regression": None if regression is None else shown(regression),
+        "rank": comparison.rank,
+        "names": dict(zip(_ARMS, comparison.arm_names, strict=True)),
+        "final": {arm: _final(getattr(comparison, arm)) if comparison.runs else None for arm in _ARMS},
         "warnings": comparison.warnings,
         "notes": comparison.notes,
         "unit": comparison.margin.unit,
@@ -89,7 +99,13 @@ def _comparison(comparison: Comparison) -> Json:
         "candidate": [_replicate(run, comparison) for run in comparison.candidate],
         "diverged": [dataclasses.asdict(divergence) for divergence in comparison.divergences],
         "floor": floor
-        and {"sd_pct": floor.sd_pct, "df": floor.df, "runs": len(floor.runs), "used": window.floor_df > 0},
+        and {
+            "sd_pct": floor.sd_pct,
+            "df": floor.df,
+            "runs": len(floor.runs),
+            "public": floor.public,
+            "used": window.floor_df > 0,
+        },
         "settings": [dataclasses.asdict(item) for item in settings.differences] if settings else [],
         **(_measurement(measured, comparison) if measured else _nothing_measured(comparison)),
     }
@@ -97,6 +113,7 @@ def _comparison(comparison: Comparison) -> Json:
 
 def _measurement(measured: Measurement, comparison: Comparison) -> Json:
     shown, lag, time = comparison.margin.shown, measured.lag, measured.step_time
+    scale = measured.public_scale
     return {
         "axis": measured.axis,
         "window": {"text": comparison.window.text, **dataclasses.asdict(measured.window)},
@@ -117,6 +134,9 @@ def _measurement(measured: Measurement, comparison: Comparison) -> Json:
         ],
         "guards_in_some_runs": measured.guards_in_some_runs,
         "guards_not_found": measured.guards_not_found,
+        "public_noise": scale
+        and {"sets": scale.sets, "exceeded": scale.exceeded}
+        | {f"{part}_pct": percent(getattr(scale, part)) for part in ("quietest", "median", "noisiest")},
         "lag": lag and {"value": lag.value, "ci": lag.interval, "reason": lag.reason},
         "step_time": time
         and {
@@ -131,7 +151,7 @@ def _measurement(measured: Measurement, comparison: Comparison) -> Json:
 
 def _nothing_measured(comparison: Comparison) -> Json:
     return {
-        **dict.fromkeys(["axis", "last_tenth", "first_detectable", "lag", "step_time"]),
+        **dict.fromkeys(["axis", "last_tenth", "first_detectable", "public_noise", "lag", "step_time"]),
         "window": {"text": comparison.window.text, "start": None, "end": None, "points": 0},
         "bins": [],
         "guards": [],
@@ -152,9 +172,27 @@ def _estimate(estimate: Estimate, shown: Callable[[float], float]) -> Json:
     }
 
 
+def _first_difference(comparison: Comparison) -> Json | None:
+    if (parting := comparison.first_difference) is None:
+        return None
+    delta = comparison.margin.shown(parting.delta)
+    return {
+        "step": int(parting.step) if parting.step.is_integer() else parting.step,
+        "delta_pct": None if comparison.margin.absolute else delta,
+        "delta": delta,
+        "pattern": parting.pattern,
+        "suggests": parting.suggests,
+    }
+
+
+def _final(arm: Sequence[Replicate]) -> float:
+    finals = [run.final for run in arm if run.counted]
+    return sum(finals) / len(finals)
+
+
 def _replicate(run: Replicate, comparison: Comparison) -> Json:
     mean = run.window_mean if comparison.margin.absolute else math.exp(run.window_mean)
-    return {"name": run.name, "counted": run.counted, "window_mean": mean}
+    return {"name": run.name, "counted": run.counted, "window_mean": mean, "final": run.final}
 
 
 def _runs_needed(comparison: Comparison) -> int | None:

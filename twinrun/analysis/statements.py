@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from twinrun.analysis.window import END
 from twinrun.analysis.wording import amount, between, count, place, plural
 
 Json = Mapping[str, Any]
+ARMS = ("baseline", "candidate")
 
 _VARIED = {
     "rounding": "replicates differ by rounding only",
@@ -39,18 +41,30 @@ def facts(c: Json) -> Iterator[tuple[str, str]]:
     if c["noise_band"]:
         yield "noise band", f"{between(c['noise_band'], unit)}; the delta is {c['noise_multiple']:.1f}x that"
         yield "margin", f"{margin(c)}; the 90 % interval is {between(c['ci90'], unit)}"
-    if axis:
+    if scale := c.get("public_noise"):
+        usual, quietest, noisiest = (scale[f"{part}_pct"] for part in ("median", "quietest", "noisiest"))
+        extremes = f"±{quietest:.2g} % in the quietest, ±{noisiest:.2g} % in the noisiest"
+        yield "public noise", f"two seeds are within ±{usual:.2g} % in the median set, {extremes}"
+    if len(c["baseline"]) == len(c["candidate"]) == 1:
+        yield from _one_against_one(c)
+    if axis and at_end(c):
+        ends = " to ".join(dict.fromkeys(count(window[end], axis) for end in ("start", "end")))
+        yield "window", f"each run's last value, at {ends} {axis}"
+    elif axis:
         stretch = f"{count(window['start'], axis)} to {count(window['end'], axis)} {axis}"
         yield "window", f"{stretch} ({plural(window['points'], 'point')})"
         yield "last 10 %", with_interval(c["last_tenth"], unit)
-    ours, theirs = (sum(run["counted"] for run in c[arm]) for arm in ("baseline", "candidate"))
+    if final(c, "baseline") and final(c, "candidate"):
+        yield "final value", ", ".join(f"{final(c, arm)} {given_name(c, arm) or arm}" for arm in ARMS)
+    ours, theirs = (sum(run["counted"] for run in c[arm]) for arm in ARMS)
     yield (
         "runs",
         f"{ours} baseline, {theirs} candidate{', paired' if c['paired'] else ''}; {_VARIED[c['varied']]}",
     )
     if c["floor"] and axis:
         state = "used" if c["floor"]["used"] else "not used"
-        yield "floor", f"{state} ({c['floor']['runs']} runs, {c['floor']['df']:.3g} degrees of freedom)"
+        source = "public reruns" if c["floor"].get("public") else f"{c['floor']['runs']} runs"
+        yield "floor", f"{state} ({source}, {c['floor']['df']:.3g} degrees of freedom)"
     if c["runs_needed"]:
         yield "to settle it", _runs_needed(c)
     if has_lag(c):
@@ -59,12 +73,43 @@ def facts(c: Json) -> Iterator[tuple[str, str]]:
         yield "detectable by", place(c["first_detectable"], axis)
     for guard in c["guards"]:
         yield guard["name"], f"{with_interval(guard, '%')}: {guard['status']}"
-    if absent := c.get("guards_not_found"):
-        yield "guards", f"{' and '.join(absent)} not found in the logs, so not checked"
+    if c.get("guards_not_found"):
+        yield "guards", _not_found(c)
     if time := c["step_time"]:
         seconds = f"{time['baseline_seconds'] * 1e3:,.1f} to {time['candidate_seconds'] * 1e3:,.1f} ms"
         verdict = time["verdict"] or f"no verdict, as {time['reason']}"
         yield "step time", f"{seconds}, {with_interval(time, '%')}: {verdict}"
+
+
+def _one_against_one(c: Json) -> Iterator[tuple[str, str]]:
+    if parting := c.get("first_difference"):
+        size = "" if parting["delta"] is None else f", by {amount(parting['delta'], c['unit'])}"
+        yield "first differs", f"at {place(parting['step'], 'steps')}{size}"
+        if parting["suggests"]:
+            yield "suggests", parting["suggests"]
+    if (moved := c.get("also_moved")) == []:
+        yield "also moved", "no other metric that both logs hold, by 1 % or more"
+    for index, each in enumerate(moved or []):
+        ours, theirs = ("non-finite" if each[arm] is None else f"{each[arm]:.6g}" for arm in ARMS)
+        change = "" if each["delta_pct"] is None else f" ({each['delta_pct']:+.1f} %)"
+        start = place(each["first_step"], "steps")
+        yield "" if index else "also moved", f"{each['metric']}: {ours} to {theirs}{change}, from {start}"
+
+
+def at_end(c: Json) -> bool:
+    return bool(c["window"]["text"] == END)
+
+
+def given_name(c: Json, arm: str) -> str | None:
+    """A launched arm's name, or the one that the command line gave or implied."""
+    name: str | None = c["arms"][arm]["name"] if "arms" in c else c.get("names", {}).get(arm)
+    return name
+
+
+def final(c: Json, arm: str) -> str:
+    """The mean of the arm's last values; empty where there is none."""
+    value = c.get("final", {}).get(arm)
+    return "" if value is None else f"{value:.6g}"
 
 
 def has_lag(c: Json) -> bool:
@@ -95,11 +140,14 @@ def notes(c: Json) -> Iterator[str]:
 
 
 def family_notes(comparisons: Sequence[Json]) -> list[str]:
-    own = [
-        [f"{c['metric']} over {c['window']['text']}, margin {margin(c)}; {_VARIED[c['varied']]}.", *notes(c)]
-        for c in comparisons
-    ]
-    return grouped(comparisons, own)
+    def basis(c: Json) -> str:
+        stretch = "at the end of each run" if at_end(c) else f"over {c['window']['text']}"
+        return f"{c['metric']} {stretch}, margin {margin(c)}; {_VARIED[c['varied']]}."
+
+    def unguarded(c: Json) -> list[str]:
+        return [f"Guards: {_not_found(c)}."] if c.get("guards_not_found") else []
+
+    return grouped(comparisons, [[basis(c), *notes(c), *unguarded(c)] for c in comparisons])
 
 
 def warnings(comparisons: Sequence[Json]) -> list[str]:
@@ -121,6 +169,10 @@ def grouped(comparisons: Sequence[Json], remarks: Sequence[Sequence[str]]) -> li
         names = [c["name"] for c, own in zip(comparisons, remarks, strict=True) if remark in own]
         lines.append(remark if len(names) == len(comparisons) else f"{', '.join(names)}: {remark}")
     return lines
+
+
+def _not_found(c: Json) -> str:
+    return f"{' and '.join(c['guards_not_found'])} not found in the logs, so not checked"
 
 
 def _runs_needed(c: Json) -> str:

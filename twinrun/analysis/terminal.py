@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from twinrun.analysis import statements
-from twinrun.analysis.terminal_plot import delta_plot
+from twinrun.analysis.terminal_plot import delta_plot, forest_plot
 from twinrun.analysis.wording import amount, between, printable
 
 Json = Mapping[str, Any]
@@ -76,29 +76,47 @@ def print_comparison(comparison: Json, console: Console) -> None:
 
 
 def _print_family(comparisons: Sequence[Json], console: Console) -> None:
-    print_table(
-        console,
-        ["comparison", "verdict", "delta", "95 % interval", "x noise"],
-        (
-            [
-                c["name"],
-                _verdict(c) + Text(f"\n{statements.short_objection(c)}".rstrip(), "bold red"),
-                "" if c["delta"] is None else amount(c["delta"], c["unit"]),
-                between(c["ci"], c["unit"]) if c["ci"] else "",
-                "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}",
-            ]
-            for c in comparisons
-        ),
-    )
-    console.print()
+    if ranked := [c for c in comparisons if c.get("rank")]:
+        _print_ranking(ranked, console)
+    if others := [c for c in comparisons if not c.get("rank")]:
+        rows = ([c["name"], *_outcome(c), _noise_multiple(c)] for c in others)
+        print_table(console, ["comparison", "verdict", "delta", "95 % interval", "x noise"], rows)
+        console.print()
     for reason in statements.open_questions(comparisons):
         print_line(console, reason)
-    if plot := delta_plot(comparisons[0], console):
+    if not ranked and (plot := delta_plot(comparisons[0], console)):
         print_line(console, f"{comparisons[0]['name']}: {plot.title}", "dim")
         console.print(plot.picture, end="\n\n")
     for note in statements.family_notes(comparisons):
         print_line(console, note)
     print_warnings(console, statements.warnings(comparisons))
+
+
+def _print_ranking(ranked: Sequence[Json], console: Console) -> None:
+    first = ranked[0]
+    rows = [
+        [c["rank"], c["name"], len(c["candidate"]), statements.final(c, "candidate"), *_outcome(c)]
+        for c in ranked
+    ]
+    name = statements.given_name(first, "baseline") or "baseline"
+    rows.append(["", name, len(first["baseline"]), statements.final(first, "baseline"), "baseline", "", ""])
+    print_table(console, ["", "arm", "runs", "final", "verdict", "delta", "95 % interval"], rows)
+    console.print()
+    if plot := forest_plot(ranked, console):
+        print_line(console, plot.title, "dim")
+        console.print(plot.picture, end="\n\n")
+
+
+def _outcome(c: Json) -> list[object]:
+    return [
+        _verdict(c) + Text(f"\n{statements.short_objection(c)}".rstrip(), "bold red"),
+        "" if c["delta"] is None else amount(c["delta"], c["unit"]),
+        between(c["ci"], c["unit"]) if c["ci"] else "",
+    ]
+
+
+def _noise_multiple(c: Json) -> str:
+    return "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}"
 
 
 def _verdict(comparison: Json) -> Text:

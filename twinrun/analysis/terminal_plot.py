@@ -1,23 +1,54 @@
-"""The delta over training, in a few lines of Braille dots."""
+"""The delta over training in Braille dots, and several deltas as a forest plot, in a few lines each."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from twinrun.analysis.wording import count
+from twinrun.analysis.wording import count, printable
 
 _ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS = 6, 60, 20
 _GUTTER = 12
+_LONGEST_NAME = 24
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     picture: Text
+
+
+def forest_plot(comparisons: Sequence[Mapping[str, Any]], console: Console) -> Plot | None:
+    rows = [
+        (
+            printable(c["name"])[-_LONGEST_NAME:],
+            c["delta"],
+            [c["delta"] if end is None else end for end in c["ci"] or [None] * 2],
+        )
+        for c in comparisons
+        if c["delta"] is not None
+    ]
+    gutter = max((len(name) for name, _, _ in rows), default=0)
+    columns, margin = min(_MOST_COLUMNS, console.width - gutter - 4), comparisons[0]["margin"]
+    if not rows or columns < _FEWEST_COLUMNS or console.options.ascii_only:
+        return None
+    ends = [-margin, margin, *(end for _, _, interval in rows for end in interval)]
+    low, high = min(ends), max(ends)
+
+    def column(value: float) -> int:
+        return round((value - low) / (high - low) * (columns - 1))
+
+    lines = []
+    for name, delta, (start, end) in rows:
+        marks = {column(-margin): "┊", column(margin): "┊", column(0): "│"}
+        marks |= dict.fromkeys(range(column(start), column(end) + 1), "━") | {column(delta): "●"}
+        lines.append(f"  {name:>{gutter}}  {''.join(marks.get(at, ' ') for at in range(columns))}".rstrip())
+    left, unit = f"{low:+.3g}", " %" if comparisons[0]["unit"] == "%" else ""
+    lines.append(f"  {'':{gutter}}  {left}{f'{high:+.3g}{unit}':>{columns - len(left)}}")
+    return Plot("each delta and its 95 % interval; │ is 0 and ┊ the margin", Text("\n".join(lines)))
 
 
 def delta_plot(comparison: Mapping[str, Any], console: Console) -> Plot | None:

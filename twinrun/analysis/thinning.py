@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from twinrun.analysis.align import AXES, Axis, positions_on
 from twinrun.analysis.comparison import Comparison
-from twinrun.analysis.curves import curves_of
+from twinrun.analysis.curves import Curves, curves_of
 from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.window import parse_window
 from twinrun.errors import InputError
@@ -23,7 +23,7 @@ def thinned_curves(comparison: Comparison) -> dict[str, Any] | None:
     """Each run's own curve, and the delta. None for a contrast, which has no runs of its own."""
     if not (runs := comparison.runs):
         return None
-    axis = next(axis for axis in AXES if all(positions_on(run, axis) is not None for run in runs))
+    axis = _axis(runs)
     diverged = {each.run: each.step for each in comparison.divergences}
     own = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
     split = len(comparison.baseline)
@@ -31,8 +31,24 @@ def thinned_curves(comparison: Comparison) -> dict[str, Any] | None:
         "axis": axis,
         "baseline": own[:split],
         "candidate": own[split:],
-        "delta": _delta(comparison, axis),
+        "delta": _delta(comparison),
     }
+
+
+def whole_curves(comparison: Comparison) -> Curves | None:
+    """All that the runs share, up to the first divergence."""
+    runs = _before_divergence(comparison, _axis(comparison.runs))
+    if not all(run.steps.size for run in runs):
+        return None
+    try:
+        return curves_of(runs, parse_window("0%:100%"), absolute=comparison.margin.absolute)
+    except InputError:
+        # Runs that diverged, or are compared at their ends, need not share a grid.
+        return None
+
+
+def _axis(runs: Sequence[Run]) -> Axis:
+    return next(axis for axis in AXES if all(positions_on(run, axis) is not None for run in runs))
 
 
 def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> dict[str, Any]:
@@ -55,15 +71,9 @@ def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> dict[str, A
     return {"min": None, "max": None, **rounded, "diverged_at": diverged_at}
 
 
-def _delta(comparison: Comparison, axis: Axis) -> dict[str, Any] | None:
+def _delta(comparison: Comparison) -> dict[str, Any] | None:
     """Each run against the baseline's mean, or against its partner; averaged as the verdict averages."""
-    runs = _before_divergence(comparison, axis)
-    if not all(run.steps.size for run in runs):
-        return None
-    try:
-        curves = curves_of(runs, parse_window("0%:100%"), absolute=comparison.margin.absolute)
-    except InputError:
-        # Only runs that diverged get here: the verdict has aligned all others already.
+    if (curves := whole_curves(comparison)) is None:
         return None
     starts = _stretches(curves.positions, DELTA_POINTS)
     weights = np.where(curves.weights > 0, curves.weights, np.finfo(float).eps)
@@ -75,15 +85,24 @@ def _delta(comparison: Comparison, axis: Axis) -> dict[str, Any] | None:
         return _rounded([comparison.margin.shown(value) for value in row.tolist()])
 
     split = len(comparison.baseline)
-    ours, theirs = np.split(np.array([means(row) for row in curves.values]), [split])
+    x, table = means(curves.positions), np.array([means(row) for row in curves.values])
+    end, measured = float(curves.positions[-1]), comparison.measurement
+    if comparison.window.at_end and measured and measured.window.end > end:
+        # Where schedules differ, the shared steps can point the other way from the final values.
+        end, finals = (
+            measured.window.end,
+            [run.window_mean for run in comparison.baseline + comparison.candidate],
+        )
+        x, table = np.append(x, end), np.column_stack([table, finals])
+    ours, theirs = np.split(table, [split])
     ours_mean, theirs_mean = (
         rows[[run.counted for run in arm]].mean(axis=0)
         for rows, arm in ((ours, comparison.baseline), (theirs, comparison.candidate))
     )
     return {
         "start": float(curves.positions[0]),
-        "end": float(curves.positions[-1]),
-        "x": _rounded(means(curves.positions)),
+        "end": end,
+        "x": _rounded(x),
         "mean": shown(theirs_mean - ours_mean),
         "baseline": [] if comparison.paired else [shown(row) for row in ours - ours_mean],
         "candidate": [shown(row) for row in theirs - (ours if comparison.paired else ours_mean)],

@@ -17,6 +17,15 @@ def recorded(runs: Sequence[Run], key: str) -> set[str]:
     return {run.settings[key] for run in runs if run.settings.get(key)}
 
 
+def emulated(runs: Sequence[Run]) -> bool:
+    return "emulated" in recorded(runs, "twinrun.ranks")
+
+
+def seeds_of(run: Run) -> dict[str, str]:
+    """The settings that fix the run's luck."""
+    return {key: run.settings[key] for key in _chance([run])}
+
+
 def what_varied(groups: Sequence[Sequence[Run]], declared: str | None) -> Varied:
     """What was declared, checked against what run folders record; failing both, what the logs' seeds say."""
     if declared not in (None, *get_args(Varied)):

@@ -140,7 +140,7 @@ def decide(evidence: Evidence, tests: Tests) -> Decision:
     if decision.verdict == "worse":
         part = "That covers only part of training:" if evidence.shortfall else "Also,"
         return Decision("worse", f"{decision.reason} {part} {evidence.bars_passing}.{advice}")
-    start = "The end of training was not compared" if evidence.shortfall else "The candidate cannot pass"
+    start = "Part of training was not compared" if evidence.shortfall else "The candidate cannot pass"
     return Decision("inconclusive", f"{start}: {evidence.bars_passing}.{advice}")
 
 

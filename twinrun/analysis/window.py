@@ -8,6 +8,7 @@ from twinrun.analysis.wording import MULTIPLIERS
 from twinrun.errors import InputError
 
 _BOUND = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?)\s*([%KMBT]?)")
+END = "end"
 _FARTHEST = 1e30
 _FORMS = "Write START:END in tokens (4B:16.8B), in steps (1000:5000) or in percent (50%:100%)."
 
@@ -25,11 +26,15 @@ class Window:
     start: Bound
     end: Bound
     text: str = field(compare=False)
+    at_end: bool = False
+    """Each run's own last point, wherever it lies."""
 
 
 def parse_window(text: str | None) -> Window:
     """Read `START:END`. An end left empty is the runs' own; None is the second half."""
     text = "50%:100%" if text is None else text
+    if text == END:
+        return Window(Bound(100, "percent"), Bound(100, "percent"), END, at_end=True)
     if not isinstance(text, str) or text.count(":") != 1:
         raise InputError(f"Cannot read the window {text!r}. {_FORMS}")
     first, last = text.split(":")
@@ -39,6 +44,15 @@ def parse_window(text: str | None) -> Window:
     if end.value == 0 or (start.unit == end.unit and start.value > end.value):
         raise InputError(f"The window {text!r} is empty: it must end after it starts.")
     return Window(start, end, text)
+
+
+def window_or_end(window: str | None, at: str | None) -> str | None:
+    """The window that `--window` and `--at` ask for between them."""
+    if at not in (None, END):
+        raise InputError(f"`at` must be {END!r}, not {at!r}. For a stretch of training, give a window.")
+    if at and window is not None:
+        raise InputError("Give --window or --at end, not both: the end is each run's own last value.")
+    return at or window
 
 
 def _bound(part: str, text: str) -> Bound:

@@ -26,6 +26,7 @@ COMMANDS = {
     "sync": "send a finished experiment to W&B",
     "read": "show what twinrun understands of a log",
     "floor": "store the run-to-run noise of reruns, for later comparisons",
+    "track": "add a night's run to a recipe's history, and alarm on a jump or a drift",
     "plan": "count the runs needed to find an effect or to show a margin",
     "calibrate": "measure false alarms and power on your own reruns",
 }

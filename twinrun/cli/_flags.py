@@ -16,6 +16,10 @@ def add_window_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_at_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--at", choices=["end"], help="each run's final value, for runs of any length")
+
+
 def add_varied_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--varied",

@@ -2,21 +2,34 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from twinrun import store
+from twinrun.analysis import history
 from twinrun.analysis.comparison import Comparison
+from twinrun.analysis.family import holm
 from twinrun.analysis.floor import Floor
-from twinrun.analysis.gates import REQUIREMENTS, objections
-from twinrun.analysis.guards import GUARDS
-from twinrun.analysis.procedure import compare
+from twinrun.analysis.gates import REQUIREMENTS, apply_gate
+from twinrun.analysis.other_metrics import movements
+from twinrun.analysis.public_noise import PUBLIC
+from twinrun.analysis.replicates import implied_name
 from twinrun.analysis.report import PAGE, write_report
 from twinrun.analysis.result import provenance, result_json
+from twinrun.analysis.run import Run
 from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
+from twinrun.analysis.several import compare_candidates, compare_metrics
 from twinrun.analysis.terminal import print_result
 from twinrun.analysis.wording import printable
-from twinrun.cli._flags import add_json_argument, add_varied_argument, add_window_argument, print_json
-from twinrun.cli._sources import add_source_arguments, read_arm
+from twinrun.cli._flags import (
+    add_at_argument,
+    add_json_argument,
+    add_varied_argument,
+    add_window_argument,
+    print_json,
+)
+from twinrun.cli._other_metrics import read_metric, read_other_metrics
+from twinrun.cli._sources import add_source_arguments
 from twinrun.errors import InputError
 from twinrun.secrets import redacted
 from twinrun.stored_files import write_json
@@ -25,12 +38,38 @@ REQUIREMENT_FAILED = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag, arm in (("-a", "baseline"), ("-b", "candidate")):
-        parser.add_argument(
-            flag, dest=arm, nargs="+", action="extend", required=True, metavar="RUN", help=f"the {arm}'s runs"
-        )
-    add_source_arguments(parser)
+    parser.add_argument(
+        "-a",
+        dest="baseline",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="RUN",
+        help="the baseline's runs",
+    )
+    parser.add_argument(
+        "-b", dest="candidate", nargs="+", action="extend", metavar="RUN", help="the candidate's runs"
+    )
+    parser.add_argument(
+        "--candidate",
+        dest="named",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "RUN"),
+        help="in place of -b: a candidate's name and runs; repeat it to rank several",
+    )
+    # Here alone, --metric may be repeated.
+    parser.conflict_handler = "resolve"
+    sources = parser.add_argument_group("reading the runs")
+    add_source_arguments(sources)  # type: ignore[arg-type]
+    sources.add_argument(
+        "--metric",
+        action="append",
+        metavar="NAME",
+        help="the metric (default: the training loss); may be repeated",
+    )
     add_window_argument(parser)
+    add_at_argument(parser)
     margin = parser.add_mutually_exclusive_group()
     margin.add_argument(
         "--margin",
@@ -40,7 +79,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the largest difference that counts as equivalent (default: %(default)s)",
     )
     margin.add_argument("--margin-abs", type=float, metavar="SIZE", help="a margin in the metric's own units")
-    parser.add_argument("--floor", metavar="FILE", help="stored noise, from `twinrun floor`")
+    parser.add_argument(
+        "--floor",
+        metavar="FILE",
+        help="stored noise: a file from `twinrun floor`, a folder from `twinrun track`, or `public`",
+    )
     parser.add_argument("--paired", action="store_true", help="both arms hold the same seeds in one order")
     add_varied_argument(parser)
     parser.add_argument(
@@ -49,9 +92,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interleaved", action="store_true", help="the arms' jobs ran in turn, so step time gets a verdict"
     )
-    parser.add_argument("--require", choices=REQUIREMENTS, help="exit with status 1 unless this is shown")
+    parser.add_argument("--require", choices=REQUIREMENTS, help="exit with status 1 unless this holds")
     parser.add_argument(
-        "--skip-guard", action="append", choices=GUARDS, help="go without a guard that some of the logs lack"
+        "--skip-guard", action="append", metavar="NAME", help="go without a guard that some of the logs lack"
     )
     parser.add_argument(
         "--report", type=Path, metavar="DIR", help="write report.html, report.md and result.json there"
@@ -60,28 +103,76 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    candidates = _candidates(arguments)
     if arguments.report:
         _prepare(arguments.report)
-    floor = None if arguments.floor is None else Floor.load(arguments.floor)
-    comparison = compare(
-        read_arm(arguments.baseline, arguments),
-        read_arm(arguments.candidate, arguments),
-        floor=floor,
-        window=arguments.window,
-        margin_pct=arguments.margin,
-        margin_abs=arguments.margin_abs,
-        paired=arguments.paired,
-        varied=arguments.varied,
-        max_runs=arguments.max_runs,
-        interleaved=arguments.interleaved,
-        skip_guards=arguments.skip_guard or (),
-    )
-    against = objections(comparison, arguments.require) if arguments.require else []
-    _show(comparison, arguments)
-    if not against:
+    comparisons = _compare(candidates, arguments)
+    gate = apply_gate(comparisons, arguments.require) if arguments.require else None
+    _show(comparisons, arguments)
+    if gate is None:
         return 0
-    print(printable(f"--require {arguments.require} failed: {', and '.join(against)}."), file=sys.stderr)
-    return REQUIREMENT_FAILED
+    for line in gate.lines:
+        print(printable(line), file=sys.stderr)
+    return 0 if gate.passed else REQUIREMENT_FAILED
+
+
+def _candidates(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """Each candidate's sources, under its name."""
+    if bool(arguments.candidate) == bool(arguments.named):
+        raise InputError("Give one candidate with -b RUN..., or each of several with --candidate NAME RUN...")
+    candidates: dict[str, list[str]] = {}
+    for name, *sources in arguments.named or [["candidate", *arguments.candidate]]:
+        if not sources or not name.strip() or (arguments.named and Path(name[:255]).is_file()):
+            raise InputError(f"--candidate takes a name and then the runs, and it was given {name!r} first.")
+        if candidates.setdefault(name, sources) is not sources:
+            raise InputError(f"Two candidates are called {name!r}. Give each a name of its own.")
+    return candidates
+
+
+def _compare(candidates: dict[str, list[str]], arguments: argparse.Namespace) -> list[Comparison]:
+    metrics = arguments.metric or [None]
+    stored = None if arguments.floor in (None, PUBLIC) else Path(arguments.floor)
+    nightly = history.load(stored) if stored and history.exists(stored) else None
+    floor = Floor.load(stored) if stored and not nightly else arguments.floor
+
+    def read(sources: list[str]) -> list[list[Run]]:
+        return [read_metric(sources, metric, arguments) for metric in metrics]
+
+    baseline, arms = read(arguments.baseline), {name: read(sources) for name, sources in candidates.items()}
+    if nightly:
+        # Tonight's run is often tracked and compared, and its noise must not count twice.
+        compared = [run for arm in (baseline, *arms.values()) for runs in arm for run in runs]
+        floor = nightly.floor(without=compared)
+    options = {
+        "floor": floor,
+        "window": arguments.window,
+        "at": arguments.at,
+        "margin_pct": arguments.margin,
+        "margin_abs": arguments.margin_abs,
+        "paired": arguments.paired,
+        "varied": arguments.varied,
+        "max_runs": arguments.max_runs,
+        "interleaved": arguments.interleaved,
+        "skip_guards": arguments.skip_guard or (),
+    }
+    ours = implied_name(baseline[0])
+    if arguments.named:
+        ranked = compare_candidates(baseline, arms, **options)
+        return [replace(each, arm_names=(ours, each.arm_names[1])) for each in ranked]
+    [candidate] = arms.values()
+    theirs = implied_name(candidate[0])
+    names = (None, None) if ours == theirs else (ours, theirs)
+    first, *rest = (
+        replace(c, arm_names=names) for c in holm(compare_metrics(baseline, candidate, **options))
+    )
+    if len(first.runs) == 2 and not rest:
+        pairs, notes = read_other_metrics(
+            [arguments.baseline, arguments.candidate], metrics[0], first.metric, arguments
+        )
+        first = replace(
+            first, also_moved=tuple(movements(pairs)) if pairs else None, notes=first.notes + notes
+        )
+    return [first, *rest]
 
 
 def _prepare(folder: Path) -> None:
@@ -96,11 +187,11 @@ def _prepare(folder: Path) -> None:
         raise InputError(f"--report needs a folder, and {folder} cannot be one: {error.strerror}.") from None
 
 
-def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
-    result = result_json([comparison], curves=bool(arguments.report) or not arguments.json)
+def _show(comparisons: list[Comparison], arguments: argparse.Namespace) -> None:
+    result = result_json(comparisons, curves=bool(arguments.report) or not arguments.json)
     try:
         if arguments.json:
-            print_json(result_json([comparison]) if arguments.report else result)
+            print_json(result_json(comparisons) if arguments.report else result)
         else:
             print_result(result)
     finally:
@@ -114,8 +205,15 @@ def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
 
 def _command(arguments: argparse.Namespace) -> list[str]:
     """The words that give this result again."""
-    words = ["compare", "-a", *arguments.baseline, "-b", *arguments.candidate]
-    unused = {"baseline", "candidate", "json", "report", "margin" if arguments.margin_abs else ""}
+    words = [
+        "compare",
+        "-a",
+        *arguments.baseline,
+        *(["-b", *arguments.candidate] if arguments.candidate else []),
+    ]
+    for named in arguments.named or []:
+        words += ["--candidate", *named]
+    unused = {"baseline", "candidate", "named", "json", "report", "margin" if arguments.margin_abs else ""}
     for name, value in vars(arguments).items():
         if name not in unused and value is not None and value is not False:
             for each in value if isinstance(value, list) else [value]:

@@ -9,7 +9,7 @@ from twinrun.analysis.floor import Floor, noise_floor
 from twinrun.analysis.planning import POWER, Design
 from twinrun.analysis.terminal import print_line, print_warnings
 from twinrun.analysis.wording import plural
-from twinrun.cli._flags import add_varied_argument, add_window_argument
+from twinrun.cli._flags import add_at_argument, add_varied_argument, add_window_argument
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="where to store the floor")
     add_source_arguments(parser)
     add_window_argument(parser)
+    add_at_argument(parser)
     add_varied_argument(parser)
     parser.add_argument(
         "--paired", action="store_true", help="each two sets hold the same seeds in one order"
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     floor = noise_floor(
         [read_arm(sources, arguments) for sources in sets],
         window=arguments.window,
+        at=arguments.at,
         varied=arguments.varied,
         paired=arguments.paired,
         absolute=arguments.absolute,

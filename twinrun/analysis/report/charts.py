@@ -13,13 +13,12 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from twinrun.analysis import statements
 from twinrun.analysis.report import content
-from twinrun.analysis.report.content import ARMS
 from twinrun.analysis.run import Floats
-from twinrun.analysis.statements import Json
+from twinrun.analysis.statements import ARMS, Json
 from twinrun.analysis.wording import amount, between, count, printable
 
 INK, MUTED, NOISE, WINDOW = "#1c2430", "#5b6573", "#d3d9e1", "#eef1f6"
-_TONES = {"good": "#14714a", "bad": "#b42318", "open": "#8a5a00"}
+TONES = {"good": "#14714a", "bad": "#b42318", "open": "#8a5a00"}
 _ARM_LINES: dict[str, dict[str, Any]] = {
     "baseline": {"color": "#0072b2", "linestyle": "-"},
     "candidate": {"color": "#d55e00", "linestyle": (0, (4, 1.6))},
@@ -42,6 +41,8 @@ def forest_rows(result: Json) -> list[tuple[str, Json, Json]]:
     if len(comparisons) > 1:
         return [(c["name"], c, c) for c in comparisons]
     [c] = comparisons
+    if c["delta"] is not None and statements.at_end(c):
+        return [("final value", c, c)]
     return [] if c["delta"] is None else [("window", c, c), ("last 10 %", c["last_tenth"], c)]
 
 
@@ -50,14 +51,14 @@ def forest(axes: Axes, result: Json, *, narrow: bool = False) -> Legend:
     rows = forest_rows(result)
     for row, (label, estimate, c) in enumerate(rows):
         own = estimate is c
-        colour = _TONES[content.tone(c)] if own else MUTED
+        colour = TONES[content.tone(c)] if own else MUTED
         said = [", ".join(filter(None, [c["verdict"], statements.short_objection(c)]))] if own else []
         if estimate["delta"] is not None:
             interval = f" ({between(estimate['ci'], c['unit'])})" if estimate["ci"] and not narrow else ""
             said.append(amount(estimate["delta"], c["unit"]) + interval)
         # Words go above the row, which leaves the whole width to the data on a phone.
         above: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center", "in_layout": False}
-        axes.text(0, row - 0.42, _label(label, 20 if narrow else 24), fontweight="bold", **above)
+        axes.text(0, row - 0.42, label_of(label, 20 if narrow else 24), fontweight="bold", **above)
         axes.text(1, row - 0.42, ": ".join(said), color=colour, ha="right", **above)
         axes.axhline(row + 0.33, color=WINDOW, linewidth=1)
         span = row - 0.24, row + 0.24
@@ -72,8 +73,8 @@ def forest(axes: Axes, result: Json, *, narrow: bool = False) -> Legend:
         marker = _VERDICT_MARKERS.get(c["verdict"], "s") if own else "o"
         fill = "white" if c["verdict"] == "inconclusive" or not own else colour
         axes.plot(_floats([estimate["delta"]]), [row], marker, color=colour, markerfacecolor=fill, ms=6.5)
-    first = rows[0][2]
-    axes.set(ylim=(len(rows) - 0.6, -0.62), yticks=[], xlabel=_delta_label(first))
+    first, one_metric = rows[0][2], len({c["metric"] for _, _, c in rows}) == 1
+    axes.set(ylim=(len(rows) - 0.6, -0.62), yticks=[], xlabel=_delta_label(first, metric=one_metric))
     axes.spines["left"].set_visible(False)
     axes.grid(visible=False)
     axes.xaxis.set(major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10]), major_formatter=_signed)
@@ -111,18 +112,18 @@ def run_curves(axes: Axes, c: Json, *, window_only: bool = False) -> Legend:
                 spikes = high - mean > _SPIKE_HEIGHTS * np.median(_floats(run["max"]) - _floats(run["mean"]))
                 axes.vlines(x[spikes], mean[spikes], high[spikes], linewidth=1.1, color=colour)
             if run["diverged_at"] is not None:
-                axes.axvline(run["diverged_at"], color=_TONES["bad"], linewidth=0.8)
+                axes.axvline(run["diverged_at"], color=TONES["bad"], linewidth=0.8)
                 edge = axes.get_xaxis_transform()
-                axes.plot(run["diverged_at"], 1, "X", color=_TONES["bad"], transform=edge, clip_on=False)
+                axes.plot(run["diverged_at"], 1, "X", color=TONES["bad"], transform=edge, clip_on=False)
     _scale_for(axes, np.concatenate(extremes))
     _training_axis(axes, curves["axis"])
-    axes.set_ylabel(_label(c["metric"]))
+    axes.set_ylabel(label_of(c["metric"]))
 
     legend: Legend = [Line2D([], [], label=_arm_label(c, arm), **_ARM_LINES[arm]) for arm in ARMS]
     if thinned:
         legend.append(Patch(facecolor=(MUTED, 0.2), edgecolor=MUTED, lw=0.4, label="lowest to highest"))
     if c["diverged"]:
-        legend.append(Line2D([], [], color=_TONES["bad"], marker="X", linestyle="", label="diverged"))
+        legend.append(Line2D([], [], color=TONES["bad"], marker="X", linestyle="", label="diverged"))
     return legend if window_only else legend + _shade_window(axes, c)
 
 
@@ -156,17 +157,20 @@ def family_deltas(axes: Axes, comparisons: Sequence[Json]) -> Legend:
         legend += axes.plot(
             x, mean, color=colour, lw=width, marker=marker, markevery=marks, ms=4.5 + width / 2
         )
-        legend[-1].set_label(_label(c["name"]))
+        legend[-1].set_label(label_of(c["name"]))
     return legend + _delta_frame(axes, comparisons[0], np.empty(0), [])
 
 
 def window_means(axes: Axes, c: Json) -> Legend:
     """The one number a run on which the verdict rests."""
+    metric = label_of(c["metric"])
     for row, arm in enumerate(ARMS):
         means = _floats([run["window_mean"] for run in c[arm]])
         heights = row + (np.linspace(-0.2, 0.2, means.size) if means.size > 1 else 0 * means)
         axes.plot(means, heights, _ARM_MARKERS[arm], color=_ARM_LINES[arm]["color"], ms=6, mec="white")
-    axes.set(ylim=(1.6, -0.6), xlabel=f"mean {_label(c['metric'])} in the window")
+    axes.set(
+        ylim=(1.6, -0.6), xlabel=f"final {metric}" if statements.at_end(c) else f"mean {metric} in the window"
+    )
     axes.set_yticks([0, 1], ARMS, rotation=90, va="center")
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.margins(x=0.1)
@@ -240,15 +244,15 @@ def _signed(value: float, _: object) -> str:
     return "0" if abs(value) < 1e-15 else f"{value:+.4g}"
 
 
-def _delta_label(c: Json) -> str:
-    return f"delta in {_label(c['metric'])}{', %' if c['unit'] == '%' else ''}"
+def _delta_label(c: Json, *, metric: bool = True) -> str:
+    return f"delta{' in ' + label_of(c['metric']) if metric else ''}{', %' if c['unit'] == '%' else ''}"
 
 
 def _arm_label(c: Json, arm: str) -> str:
-    return _label(content.arm_label(c, arm))
+    return label_of(content.arm_label(c, arm))
 
 
-def _label(name: str, longest: int = _LONGEST_LABEL) -> str:
+def label_of(name: str, longest: int = _LONGEST_LABEL) -> str:
     """Shortened in the middle: names that share a long start differ at their ends."""
     name, half = printable(name), longest // 2
     return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"

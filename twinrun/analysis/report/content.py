@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from twinrun.analysis import statements
-from twinrun.analysis.statements import Json
+from twinrun.analysis.statements import ARMS, Json
 from twinrun.analysis.wording import amount, between, count, place, plural
 
-ARMS = ("baseline", "candidate")
 SYMBOLS = {
     "identical": "≡",
     "equivalent": "=",
@@ -37,7 +36,10 @@ def everything(result: Json) -> list[Json]:
 
 
 def title(result: Json) -> str:
-    return str((result.get("experiment") or result["comparisons"][0])["name"])
+    first = result["comparisons"][0]
+    if first.get("rank"):
+        return f"candidates against {arm_name(first, 'baseline')}"
+    return str((result.get("experiment") or first)["name"])
 
 
 def tone(c: Json) -> str:
@@ -49,17 +51,18 @@ def verdict(c: Json) -> str:
 
 
 def arm_name(c: Json, arm: str) -> str:
-    return str(c["arms"][arm]["name"]) if "arms" in c else f"the {arm}"
+    return (statements.given_name(c, arm) if "arms" in c or c.get("rank") else None) or f"the {arm}"
 
 
 def arm_label(c: Json, arm: str) -> str:
-    return f"{arm} ({arm_name(c, arm)})" if "arms" in c else arm
+    name = statements.given_name(c, arm)
+    return f"{arm} ({name})" if name else arm
 
 
 def matchup(c: Json, primary: Json) -> str:
     """The arms, their Megatron, and what else sets this comparison apart from the primary one."""
     if "arms" not in c:
-        return ""
+        return f"rank {c['rank']}, against {arm_name(c, 'baseline')}" if c.get("rank") else ""
     ours, theirs, usual = *(c["arms"][arm]["flags"] for arm in ARMS), primary["arms"]["baseline"]["flags"]
     apart = [name for name, value in ours.items() if value == theirs.get(name) != usual.get(name)]
     # Another optimizer brings its own learning rate and more, which its name implies.
@@ -96,7 +99,8 @@ def claim(c: Json) -> str:
     if c["verdict"] == "inconclusive":
         start = f"These runs cannot tell whether {candidate} differs from {baseline}"
     else:
-        start = f"{candidate if 'arms' in c else 'The candidate'} {_CLAIMS[c['verdict']]} {baseline}"
+        subject = "The candidate" if candidate == "the candidate" else candidate
+        start = f"{subject} {_CLAIMS[c['verdict']]} {baseline}"
     size = "" if c["verdict"] == "identical" else f": {amount(c['delta'], c['unit'])}"
     return f"{start}{size} in {c['metric']}{statements.objection(c)}."
 
@@ -105,6 +109,7 @@ def numbers(c: Json) -> dict[str, str]:
     """One row of the table of verdicts, by heading."""
     lag = c["lag"]["value"] if statements.has_lag(c) else None
     return {
+        "Final value": " against ".join(filter(None, (statements.final(c, arm) for arm in reversed(ARMS)))),
         "Delta": "" if c["delta"] is None else amount(c["delta"], c["unit"]),
         "95 % interval": between(c["ci"], c["unit"]) if c["ci"] else "",
         "Delta / noise": "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}x",

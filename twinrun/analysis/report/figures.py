@@ -57,6 +57,13 @@ def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
         return _saved(figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
 
 
+def png(chart: Chart) -> bytes:
+    with _styled():
+        figure = Figure((WIDE, HEIGHT + 0.4), layout="constrained")
+        _draw(figure, chart, WIDE)
+        return _saved(figure, format="png", dpi=_PNG_DPI)
+
+
 def forest_height(result: Json) -> float:
     return 1.0 + 0.52 * len(charts.forest_rows(result))
 

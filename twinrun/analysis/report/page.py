@@ -61,6 +61,7 @@ def _pictures(c: Json) -> Iterator[_Picture]:
     yield picture("Every run", "Each replicate, over all of training.", partial(charts.run_curves, c=c))
     if (
         window["points"]
+        and not statements.at_end(c)
         and sum(window["start"] <= x <= window["end"] for x in curves["baseline"][0]["x"]) > 1
     ):
         zoomed = partial(charts.run_curves, c=c, window_only=True)
@@ -70,7 +71,7 @@ def _pictures(c: Json) -> Iterator[_Picture]:
         title = "Delta until the first divergence" if c["diverged"] else f"Delta over {curves['axis']}"
         yield picture(title, f"Thin lines are each run against {against}.", partial(charts.delta, c=c))
     if window["points"]:
-        caption = "The verdict compares these means."
+        caption = "The verdict compares these numbers."
         yield picture("One number a run", caption, partial(charts.window_means, c=c))
 
 
