@@ -82,3 +82,29 @@ def write_indexed_dataset(spec, rendezvous, prefix):
     for length in range(20, 200):
         builder.add_document(torch.arange(length), [length])
     builder.finalize(f"{prefix}.idx")
+
+
+def delta_rule_against_megatrons(spec, rendezvous):
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from megatron.core.ssm.gated_delta_net.gdn import torch_chunk_gated_delta_rule
+
+    torch.manual_seed(0)
+    inputs = *torch.randn(3, 2, 70, 2, 8), -torch.rand(2, 70, 2), torch.rand(2, 70, 2)
+    ours, theirs = (
+        rule(*inputs, use_qk_l2norm_in_kernel=True)[0]
+        for rule in (chunk_gated_delta_rule, torch_chunk_gated_delta_rule)
+    )
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def finds_transformer_engine(spec, rendezvous):
+    from megatron.core.extensions import transformer_engine
+
+    return transformer_engine.HAVE_TE
+
+
+def documents_of(spec, rendezvous, prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    dataset = IndexedDataset(prefix)
+    return [dataset[index].tolist() for index in range(len(dataset))]
