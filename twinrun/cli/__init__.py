@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from twinrun import __version__
 from twinrun.errors import InputError, TwinrunError
+from twinrun.secrets import redacted
 
 COMMANDS = {
     "launch": "train matched arms and give the verdict",
@@ -38,10 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TwinrunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(redacted(f"error: {error}"), file=sys.stderr)
         return error.exit_status
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(redacted(f"error: {error}"), file=sys.stderr)
         return InputError.exit_status
     except KeyboardInterrupt:
         return INTERRUPTED

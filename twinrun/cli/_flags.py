@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from twinrun.secrets import redacted
 from twinrun.stored_files import FORMAT_VERSION
 
 
@@ -33,4 +34,5 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def print_json(content: Mapping[str, Any], indent: int | None = 2) -> None:
-    print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, allow_nan=False))
+    shown = redacted({"format_version": FORMAT_VERSION, **content})
+    print(json.dumps(shown, indent=indent, allow_nan=False))

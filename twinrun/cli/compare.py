@@ -193,7 +193,7 @@ def _show(comparisons: list[Comparison], arguments: argparse.Namespace) -> None:
         if arguments.json:
             print_json(result_json(comparisons) if arguments.report else result)
         else:
-            print_result(result)
+            print_result(redacted(result))
     finally:
         # A reader that stops early, such as `head`, must not cost the report.
         if arguments.report:

@@ -14,6 +14,7 @@ from twinrun.analysis.run import Floats, Run
 from twinrun.analysis.wording import printable
 from twinrun.cli._flags import print_json
 from twinrun.cli._sources import add_source_arguments
+from twinrun.secrets import redacted
 
 _MOST_METRICS_SHOWN = 20
 _SAMPLING = {"single_step": ", single steps", "interval_mean": ", means over the log interval", None: ""}
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"runs": [_as_json(*pair) for pair in understood]}, indent=None)
     else:
-        print("\n\n".join(_as_text(*pair) for pair in understood))
+        print(redacted("\n\n".join(_as_text(*pair) for pair in understood)))
     return 0
 
 
