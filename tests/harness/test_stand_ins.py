@@ -100,7 +100,7 @@ def test_a_context_rank_holds_two_mirrored_chunks_of_each_sequence():
     assert thd_get_partitioned_indices(torch.tensor([0, 4, 12]), 12, 2, 0).tolist() == [0, 3, 4, 5, 10, 11]
 
 
-@pytest.mark.parametrize(("fused", "delayed"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("fused", "delayed"), list(itertools.product([False, True], repeat=2)))
 def test_a_weights_gradient_arrives_whichever_way_it_is_handed_over(fused, delayed):
     layer = linear.GroupedLinear(
         2, 3, 5, device="cpu", fuse_wgrad_accumulation=fused, delay_wgrad_compute=delayed

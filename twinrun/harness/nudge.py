@@ -12,7 +12,11 @@ from twinrun.harness.saved_tensors import SavedTensors
 
 # With this share moved by a whole last bit, the root mean square is about that of rounding them all.
 _MOVED_SHARE = 1 / 16
-_BITS = {torch.float32: (np.uint32, 23), torch.float16: (np.uint16, 10), torch.bfloat16: (np.uint16, 7)}
+_BITS: dict[torch.dtype, tuple[type[np.unsignedinteger], int]] = {
+    torch.float32: (np.uint32, 23),
+    torch.float16: (np.uint16, 10),
+    torch.bfloat16: (np.uint16, 7),
+}
 """For each type, the integer of its size and the length of its mantissa."""
 
 

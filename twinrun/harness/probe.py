@@ -39,7 +39,7 @@ _LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES = 1 / 32, 1024
 class Step:
     number: int
     skipped_samples: int
-    """How far the learning-rate schedule jumps ahead first."""
+    """How far ahead the learning-rate schedule is, for this step alone."""
     random_gradient_sd: float | None
     """If set, a random gradient replaces the real one, and Newton-Schulz runs in fp32."""
 
@@ -161,6 +161,8 @@ class _Probe:
                 if step.random_gradient_sd and hasattr(optimizer, "fp32_matmul_prec"):
                     patches.enter_context(mock.patch.object(optimizer, "fp32_matmul_prec", "highest"))
             result = take_step(self._watch.counting)
+        # A checkpoint holds no jump, since a resume may work out the schedule's place anew.
+        trainer.scheduler.step(-step.skipped_samples)
         self._done += 1
 
         self._record("batch", self._watch.batch())

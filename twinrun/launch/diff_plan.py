@@ -86,11 +86,12 @@ def steps(baseline: Mapping[str, Any]) -> list[dict[str, Any]]:
     The two random gradients lie on either side of the clipping threshold.
     """
     at_threshold = (baseline["clip"] or 1) / math.sqrt(_parameters(baseline))
+    in_warm_up = int(baseline["warm_up_samples"]) // 2
     planned = [
-        (int(baseline["warm_up_samples"]) // 2, None),
-        (0, at_threshold * 4),
-        (0, at_threshold / 4),
-        (int(baseline["decay_samples"]) // 2, None),
+        (in_warm_up, None),
+        (in_warm_up, at_threshold * 4),
+        (in_warm_up, at_threshold / 4),
+        (in_warm_up + int(baseline["decay_samples"]) // 2, None),
     ]
     return [
         {"number": number, "skipped_samples": skipped, "random_gradient_sd": sd}

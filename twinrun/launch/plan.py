@@ -7,7 +7,7 @@ from pathlib import Path
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, inputs, nudging, preparation, run_spec, shrink, sources
+from twinrun.launch import flags, inputs, nudging, preparation, run_spec, shrink, sources, stand_ins
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.run_spec import MOST_REPLICATES
@@ -114,6 +114,7 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
     if candidate.branch:
         yield f"Both arms branch from {candidate.branch.name}, which is only read."
     chosen, forced = flags.merged(config, config.arm), flags.forced(config, candidate.device)
+    forced = stand_ins.still_forced(forced, candidate)
     if added := flags.without_unset(
         {name: value for name, value in forced.items() if chosen.get(name) != value}
     ):

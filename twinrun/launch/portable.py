@@ -61,7 +61,8 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
     placed = surroundings.with_vocabulary(asked)
     if runs[0].ranks == "real":
         placed = [surroundings.on_text(own, text) | _OBSERVED for own in placed]
-    given = [stand_ins.for_a_cpu(own) | _ON_A_CPU for own in placed] if is_cpu else placed
+    forced = stand_ins.still_forced(_ON_A_CPU, runs[0])
+    given = [stand_ins.for_a_cpu(own) | forced for own in placed] if is_cpu else placed
     erased = stand_ins.erased(asked, given, has_single=any(run.world_size == 1 for run in runs))
     if is_cpu:
         erased += stand_ins.differing_gpu_variables(*runs)

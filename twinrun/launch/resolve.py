@@ -27,7 +27,7 @@ def resolve(experiment: Experiment, folder: ExperimentFolder, workers: Workers) 
         asked = [(run, _ask(run, workers)) for run in new[start : start + _AT_ONCE]]
         known |= {run.id: _answer(run, task) for run, task in asked}
     for each in experiment.comparisons:
-        _refuse_ignored_flags(*each.runs(1), workers)
+        _refuse_ignored_flags(each.baseline[0], each.candidate[0], workers)
     return {run.id: {**known[arm[0].id], **_own_settings(run)} for arm in arms for run in arm}
 
 

@@ -29,6 +29,7 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     _check(config)
     asked = _arms(config)
     forced, is_cpu = flags.forced(config, device(config)), device(config) == "cpu"
+    forced = stand_ins.still_forced(forced, asked[0])
     given = [flags.without_unset({**run.flags, **forced}) for run in asked]
     kept = list(map(stand_ins.for_a_cpu, given)) if is_cpu else given
     has_single = not (config.arm.parallel and config.baseline.parallel)

@@ -39,6 +39,7 @@ _ON_A_CPU = {
     "moe-token-dispatcher-type": {"flex": "alltoall"},
     "cross-entropy-fusion-impl": {"te": "native"},
 }
+_DRAWN_WHOLE = "use-cpu-initialization"
 _UNFUSED: Flags = {"no-rope-fusion": True, "no-masked-softmax-fusion": True, "no-persist-layer-norm": True}
 
 
@@ -66,6 +67,11 @@ def are_needed(arms: Iterable[Flags]) -> bool:
         or "use-distributed-optimizer" in own
         for own in arms
     )
+
+
+def still_forced(forced: Mapping[str, Any], run: RunSpec) -> dict[str, Any]:
+    """Under the stand-ins each rank has random streams of its own, and draws its weights as on a GPU."""
+    return {name: value for name, value in forced.items() if not (run.stand_in and name == _DRAWN_WHOLE)}
 
 
 def for_a_cpu(own: Flags) -> Flags:

@@ -1,0 +1,70 @@
+"""`init`, `audit` and `diff` on the recipes of the Megatron-LM checkout that MEGATRON_LM names.
+
+`audit` takes them all, on shared workers. `diff` takes a seeded sample, each as a command of its own.
+With an argument, `audit` or `diff`, it runs that part alone.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from _measure import observe
+from _recipes import checkout, overrides_after_init, recipes
+
+from twinrun.cli._audit import audit
+from twinrun.errors import TwinrunError
+from twinrun.launch.compose import compose
+from twinrun.launch.portable import arms_to_audit
+from twinrun.launch.workers import Workers
+
+SAMPLE, SEED = 30, 0
+MOST_SECONDS, MOST_MEGABYTES = 120, 4000
+LONGEST_REASON = 240
+
+
+def audit_all(megatron: Path, configs: Path) -> None:
+    started, answered, chosen = time.perf_counter(), 0, recipes(megatron)
+    with Workers() as workers:
+        for name, file in chosen.items():
+            try:
+                composed = compose(overrides_after_init(name, file, configs, megatron), config_dir=configs)
+                findings = audit(workers, *arms_to_audit(composed.shared))["findings"]
+            except TwinrunError as error:
+                print(f"{name}: no answer: {str(error)[:LONGEST_REASON]}", flush=True)
+                continue
+            answered += 1
+            for each in findings:
+                rules = f"{each['rule']} is {each['candidate']}, and {each['baseline']} on one rank"
+                print(f"{name}: {each['parameter']}: {rules}", flush=True)
+    print(f"audit answered on {answered} of {len(chosen)} recipes, in {time.perf_counter() - started:.0f} s")
+
+
+def diff_a_sample(megatron: Path, configs: Path) -> None:
+    answers = []
+    for name, file in sorted(random.Random(SEED).sample(list(recipes(megatron).items()), SAMPLE)):
+        overrides = overrides_after_init(name, file, configs, megatron)
+        ran = observe(["-m", "twinrun", "diff", "--json", "--config-dir", str(configs), *overrides])
+        outcome = f"no answer: {ran.errors.strip()[-LONGEST_REASON:]}"
+        if ran.status in (0, 1):
+            answers.append(ran)
+            result = json.loads(ran.output)
+            named = ", ".join(dict.fromkeys(each["parameter"] for each in result["findings"]))
+            blind = sum("too far apart" in gap for gap in result["not_checked"])
+            outcome = (
+                f"{result['stage']}: {named}" if named else "no findings" + ", with blind spots" * bool(blind)
+            )
+        print(f"{name}: {ran.seconds:.0f} s, {ran.megabytes:.0f} MB: {outcome}", flush=True)
+    within = sum(each.seconds <= MOST_SECONDS and each.megabytes <= MOST_MEGABYTES for each in answers)
+    print(
+        f"diff answered on {len(answers)} of {SAMPLE} recipes, {within} of them within {MOST_SECONDS} s and "
+        f"{MOST_MEGABYTES} MB"
+    )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("audit", "diff"):
+        with tempfile.TemporaryDirectory() as folder:
+            {"audit": audit_all, "diff": diff_a_sample}[part](checkout(), Path(folder))
