@@ -41,6 +41,10 @@ def test_golden_values(tmp_path, document, steps):
     [run] = read(write(tmp_path, json.dumps(document)))
     assert (run.metric, run.steps.tolist(), run.values.tolist()) == ("lm loss", steps, [3.5, 2.5])
     assert warned(run, "numbered from 1") == (steps == [1, 2])
+    for pasted in ("```json\n{}\n```\n", "// nightly\n{}\n"):
+        assert curves(write(tmp_path, pasted.format(json.dumps(document, indent=1)))) == [(steps, [3.5, 2.5])]
+    with pytest.raises(InputError):
+        read(write(tmp_path, json.dumps(document, indent=1)[1:]))
 
 
 def test_swift(tmp_path):

@@ -29,6 +29,7 @@ SPELLINGS = {
     "ms-swift": "{{'loss': {loss}, 'epoch': 0.01, 'global_step/max_steps': '{step}/40', 'eta': '1m 2s'}}",
     "logger": "2026-01-05 10:00:00,123 INFO [test_run.py:88] global_step={step}, loss={loss}",
     "JSON after a prefix": 'INFO:root: {{"loss": {loss}, "step": {step}}}',
+    "exponents": "Batch: {step}/ 40 | LR: 2.97e-04 |Loss: {loss} | eps:1.0e-8",
     "brackets": "Epoch [1/3], Step [{step}/40], Loss: {loss}",
     "tqdm": "\rEpoch 0:  25%|##5  | {step}/40 [00:05<00:15,  2.00it/s, loss={loss}, v_num=3]",
     "tensor": "step{step} loss tensor({loss}, device='cuda:0')",
@@ -77,6 +78,7 @@ def test_every_number_on_the_line_is_a_metric(tmp_path):
         "iter {step}: loss 9.9, val_loss {loss}",
         "[eval] iter {step}: loss {loss}",
         "Validation step {step} | loss {loss}",
+        "dev | iter {step}: loss {loss}",
         "iter {step}: loss {loss} split=val",
         "validation loss: {loss}",
     ],
@@ -100,6 +102,7 @@ def test_a_line_that_now_and_then_adds_the_validation_loss_is_a_point(tmp_path):
 
 def test_source_code_above_a_log_with_only_a_validation_loss(tmp_path):
     source = 'val_loss = 0\ntrain_loss = 0.0\n# step:5 val_loss:1.5\nlog(f"step:{step} val_loss:{x:.4f}")\n'
+    source += 'val_loss_every = 125\nline = f"step:{step} val_loss:{val_loss:.4f} {ms/(steps-1):.2f}"\n'
     run = read_text(tmp_path, source + printed("step:{step}/40 val_loss:{loss}\nstep:{step}/40 time:9ms"))
     assert (run.metric, run.kind, run.values.tolist()) == ("val_loss", "validation_loss", LOSSES)
 
@@ -117,6 +120,21 @@ def test_hugging_face_console_has_no_step(tmp_path, quote):
     assert (run.steps.tolist(), run.values.tolist(), run.ended_on_purpose) == ([1, 2, 3, 4], LOSSES, True)
     assert warned(run, "No step is printed") and not read_text(tmp_path, text).ended_on_purpose
     assert read_text(tmp_path, text, "eval_loss").steps.tolist() == [4]
+
+
+def test_hugging_face_console_of_two_jobs(tmp_path):
+    first, second = (printed("{{'loss': {loss}, 'epoch': 0.{step}}}", steps) for steps in (STEPS, STEPS[1:]))
+    assert [
+        run.steps.size
+        for run in read(write(tmp_path, first + "{'train_runtime': 1.5}\n" + second.replace("858", "9")))
+    ] == [4, 3]
+    with pytest.raises(InputError, match="replayed lines cannot be placed"):
+        read(write(tmp_path, first + second))
+
+
+def test_generated_text_between_the_lines(tmp_path):
+    prose = "".join(f"Step 1: we have x{'abcdefghij'[at % 10]}{at} 5 apples\n" for at in range(2100))
+    assert read_text(tmp_path, prose + printed(SPELLINGS["nanoGPT"])).values.tolist() == LOSSES
 
 
 @pytest.mark.parametrize(

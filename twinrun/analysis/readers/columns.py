@@ -7,7 +7,7 @@ import numpy as np
 
 from twinrun.analysis.readers import cells, names, records
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
-from twinrun.analysis.run import kind_of
+from twinrun.analysis.run import Floats, kind_of
 
 _COMPUTED = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"
@@ -80,8 +80,13 @@ def _run_columns(header: Sequence[str], metric: str | None) -> list[str]:
     return [name for name in others if not _COMPUTED.search(name)]
 
 
-def _are_alike(curves: Sequence[np.ndarray], called_loss: bool) -> bool:
+def _are_alike(curves: Sequence[Floats], called_loss: bool) -> bool:
     """Runs of one recipe start at about the same loss, and it falls."""
-    firsts = np.array([curve[0] for curve in curves])
-    falls = any(curve.size > 1 and curve[1:].min() < curve[0] for curve in curves)
-    return bool(falls and firsts.min() > 0 and firsts.max() <= _ALIKE_AT_FIRST[called_loss] * firsts.min())
+    firsts = np.array([curve[0] for curve in curves if np.isfinite(curve[0])])
+    falls = any((curve[1:] < curve[0]).any() for curve in curves)
+    return bool(
+        falls
+        and firsts.size
+        and firsts.min() > 0
+        and firsts.max() <= _ALIKE_AT_FIRST[called_loss] * firsts.min()
+    )

@@ -69,11 +69,19 @@ def _read_chosen(source: str, metric: str | None, pattern: str | None) -> list[L
     """`FILE#NAME` is one of the runs in a file."""
     marks = [] if _exists(source) else [at for at, letter in enumerate(source) if letter == "#"]
     at = next((at for at in marks if _exists(source[:at])), None)
+    if source.startswith(wandb_history.SCHEME) and source.rpartition("#")[2].isdecimal():
+        at = marks[-1]
     if at is None:
         return _read_source(source, metric, pattern)
     place, wanted = source[:at], source[at + 1 :]
     logs = _read_source(place, metric, pattern, column=wanted)
-    runs = {log.source.removeprefix(f"{Path(place).resolve()}#"): log for log in logs}
+    prefix = f"{Path(place).resolve()}#"
+    runs = {
+        log.source.removeprefix(prefix)
+        if log.source.startswith(prefix)
+        else log.source.rpartition("#")[2]: log
+        for log in logs
+    }
     if wanted not in runs:
         held = (
             f"Its runs are {', '.join(map(repr, list(runs)[:40]))}"

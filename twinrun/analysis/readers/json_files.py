@@ -13,13 +13,20 @@ from twinrun.errors import InputError
 
 # A log's first line may begin with a bracket too: `[rank0]: ...`.
 _OPENING = re.compile(r'\s*+(\[\s*+)?(\{\s*+"|\[\s*+\d)')
+_WRAPPING = re.compile(r"(?:\s*+(?:```|//|# )[^\n]*+\n)++")
 # People put a label above the records that they paste, and between two runs.
 _LABEL = r"[^\n{}\[\]\"]{0,200}+"
 _SECOND_RECORD = re.compile(rf'(?:\s*+{_LABEL}\n){{0,5}}\s*+\{{ *"[^\n]*\}}[ \t]*+\n\s*+\{{')
 
 
 def recognises(start: str) -> bool:
-    return bool(_OPENING.match(start) or _SECOND_RECORD.match(start))
+    return bool(_OPENING.match(_unwrapped(start)) or _SECOND_RECORD.match(start))
+
+
+def _unwrapped(text: str) -> str:
+    """Without the Markdown fence or the comment that a pasted document comes with."""
+    found = _WRAPPING.match(text)
+    return text[found.end() :].rstrip().removesuffix("```") if found else text
 
 
 def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
@@ -28,7 +35,7 @@ def read(file: LogFile, start: str, metric: str | None) -> list[Log]:
     if _SECOND_RECORD.match(start):
         return records.read(_lines(file), metric, label=label, format="JSON lines")
     try:
-        document = json.loads(file.document())
+        document = json.loads(_unwrapped(file.document()))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{label} begins like JSON, but is damaged or cut off: {error}.") from None
     if hugging_face.recognises(document):

@@ -25,7 +25,7 @@ _UNIT = re.compile(
 _NAME = re.compile(r"(?:[^\W\d][\w./@%-]*+(?: ?\([^():=]{1,30}\))?+(?: (?=\w)|$))++$")
 _NAME_END = " \t:=\"'[(#>"
 _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
-_EVALUATION = rf"(?<![\w./-])({names.HELD_OUT})(?![\w/-]|\.\w)"
+_EVALUATION = rf"(?<![\w./-])({names.HELD_OUT}|dev)(?![\w/-]|\.\w)"
 _CONTEXT = re.compile(rf"{_EVALUATION}|(?<![\w./-])train(?:ing)?(?![\w./-])", re.IGNORECASE)
 _PHASE = re.compile(
     rf"(?:(?:{'|'.join(names.PHASES)})\W{{1,4}}|[(\[](?=\w+[)\]])){_EVALUATION}", re.IGNORECASE
@@ -72,8 +72,8 @@ class Layout:
     epochs: Field | None = None
     repeats_steps: bool = False
     """Whether one step gets several lines, as from a progress bar or a count of micro-batches."""
-    second_step: int | None = None
-    """The number at which another record begins on the same line."""
+    later_records: tuple[int, ...] = ()
+    """The numbers at which further records begin on the same line."""
 
 
 def split(line: str) -> tuple[tuple[str, ...], list[str]]:
@@ -121,8 +121,10 @@ def _layout(skeleton: str, sorts: str) -> Layout:
         if (sorts[each.at] == "w" or each.scale > 1) and (found := _counter(each.name))
     )
     step = Field(counters[0][0][1], counters[0][1], counters[0][2].unit) if counters else None
-    if len(counters) > 1 and counters[0][0] == counters[1][0] and _has_loss(named, counters[1][1]):
-        return Layout((), second_step=counters[1][1])
+    steps = [at for found, at, _ in counters if found == counters[0][0]]
+    losses = [each.at for each in named if kind_of(each.name) != "other"]
+    if len(steps) > 1 and losses and steps[0] < losses[0] < steps[1] < losses[-1]:
+        return Layout((), later_records=tuple(steps[1:]))
     in_bar = "||" in skeleton or "it/s" in skeleton or "s/it" in skeleton
     if step is None:
         step, named = _unnamed_step(texts, sorts, named, [at for at in totals if not epoch or at != epoch.at])
@@ -182,10 +184,6 @@ def _counter(name: str) -> tuple[int, str] | None:
             if found := pattern.search(plain):
                 return rank, found[1]
     return None
-
-
-def _has_loss(named: Sequence[Field], after: int) -> bool:
-    return any(each.at > after and kind_of(each.name) != "other" for each in named)
 
 
 def _unnamed_step(

@@ -57,7 +57,9 @@ COMPANIONS = {
     ),
 }
 _COMPANION_NAMES = {name for names in COMPANIONS.values() for name in names}
-_SIDE_LOSS = re.compile(r"\b(balanc\w+|aux\w*|z|mtp|indexer|router|max|min|vs|ppl|time|weight|coeff?|best)\b")
+_SIDE_LOSS = re.compile(
+    r"\b(balanc\w+|aux\w*|z|mtp|indexer|router|max|min|vs|ppl|time|weight|coeff?|best|every|interval|freq)\b"
+)
 _OTHER_METRIC = re.compile(
     rf"^(lr|learning rate|train|training|{HELD_OUT})$|"
     r"\b(acc|accuracy|ppl|perplexity|bpb|f1|auc|score|reward|time|ms|seconds|mfu|tflops|throughput|mem|memory)\b"

@@ -1,25 +1,24 @@
 """Lines that any training loop prints, with a step and a loss: which of them are which curve."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from twinrun.analysis.readers import epochs, names
+from twinrun.analysis.readers import names, printed_steps
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log, Series, Statement
 from twinrun.analysis.readers.printed_lines import (
     EPOCH,
-    EPOCHS,
     GRAD_NORMS,
     PLACE,
-    PLANNED,
     STEP,
     STEP_TIMES,
     Collector,
     Lines,
+    merged,
 )
-from twinrun.analysis.run import Floats, kind_of
+from twinrun.analysis.run import kind_of
 from twinrun.errors import InputError
 from twinrun.secrets import scrub
 
@@ -57,20 +56,22 @@ def _log(kinds: list[Lines], metric: str | None, plainly_only: bool) -> Log | No
     if not leading:
         return None
     main = max(leading, key=len)
-    if plainly_only and (_JSON.match(main.example) or not (_has_step(main) or _is_dict(main))):
+    if plainly_only and (_JSON.match(main.example) or not (main.has_step or main.is_dict)):
         return None
-    clock = _clock(log, leading, kinds)
+    if _JSON.match(main.example) and not main.has_step:  # A damaged document, one member a line.
+        return None
+    clock = printed_steps.clock(log, leading, kinds)
     for lines in kinds:
-        if lines not in leading and _losses(lines, "training_loss"):
+        if lines not in leading and lines.losses("training_loss"):
             _set_training_loss_apart(lines)
     log.metrics = [each.name for lines in leading for each in lines.layout.fields]
     log.metrics += [
-        each.name for lines in kinds if _has_step(lines) and len(lines) > 1 for each in lines.layout.fields
+        each.name for lines in kinds if lines.has_step and len(lines) > 1 for each in lines.layout.fields
     ]
     log.metrics = [name for name in log.metrics if kind_of(name) == "other"]
     for name in dict.fromkeys(name for lines in kinds for name in lines.columns if name[0] != "#"):
         if holders := _holders(name, leading, kinds):
-            if name in _losses(main):
+            if name in main.losses():
                 _refuse_two_readings(name, holders, clock)
             series = _series(name, holders, clock)
             if (
@@ -81,18 +82,18 @@ def _log(kinds: list[Lines], metric: str | None, plainly_only: bool) -> Log | No
                 continue
             log.series[name] = series
             _add_companion(log, name, holders, series)
-    if metric is None and not _losses(main, "training_loss"):
+    if metric is None and not main.losses("training_loss"):
         log.default_metric = "validation_loss"
     chosen = next(iter(names.candidates(list(log.series), metric or log.default_metric)), None)
     if chosen:
         shown = max(_holders(chosen, leading, kinds), key=len)
         log.matched = scrub(shown.example)[:_SHOWN]
-        if not _has_step(shown) and shown not in leading:
+        if not shown.has_step and shown not in leading:
             log.warnings.append(
                 f"The lines of {chosen} have no step, so each takes the step printed before it."
             )
     log.sampling = (
-        "interval_mean" if _is_dict(main) and "learning_rate" in log.metrics and _has_step(main) else None
+        "interval_mean" if main.is_dict and "learning_rate" in log.metrics and main.has_step else None
     )
     return log
 
@@ -100,20 +101,20 @@ def _log(kinds: list[Lines], metric: str | None, plainly_only: bool) -> Log | No
 def _leading_lines(kinds: Sequence[Lines], metric: str | None) -> list[Lines]:
     """The lines of the training curve or, in a log without one, of the validation curve."""
     first_step = min(
-        (lines[PLACE][0] for lines in kinds if _has_step(lines) and _losses(lines)), default=np.inf
+        (lines[PLACE][0] for lines in kinds if lines.has_step and lines.losses()), default=np.inf
     )
-    stepped = [lines for lines in kinds if _has_step(lines)]
+    stepped = [lines for lines in kinds if lines.has_step]
     # A log may begin with the script's source or its settings, where `loss = 0.0` is no measurement.
     others = [
         lines
         for lines in kinds
-        if not _has_step(lines)
-        and (_is_dict(lines) or any(np.unique(lines[name]).size > 1 for name in _losses(lines)))
+        if not lines.has_step
+        and (lines.is_dict or any(np.unique(lines[name]).size > 1 for name in lines.losses()))
         and (lines[PLACE][-1] > first_step or first_step == np.inf)
     ]
     for kind in ("training_loss", "validation_loss"):
         for among in (stepped, others):
-            found = [lines for lines in among if _losses(lines, kind)]
+            found = [lines for lines in among if lines.losses(kind)]
             if found:
                 return _without_evaluations(found) if among is stepped else _like_the_most(found)
     return [lines for lines in stepped if metric and names.candidates(list(lines.columns), metric)]
@@ -124,24 +125,24 @@ def _like_the_most(found: list[Lines]) -> list[Lines]:
     return [
         lines
         for lines in found
-        if _losses(lines)[0] in main.columns
-        and (_is_dict(lines), EPOCH in lines.columns) == (_is_dict(main), EPOCH in main.columns)
+        if lines.losses()[0] in main.columns
+        and (lines.is_dict, EPOCH in lines.columns) == (main.is_dict, EPOCH in main.columns)
     ]
 
 
 def _without_evaluations(found: list[Lines]) -> list[Lines]:
     """nanoGPT's `step 0: train loss 9.9, val loss 9.9` is an evaluation, if other lines hold the curve."""
     # A progress bar repeats, with fewer digits, what a line with a named step says.
-    named = [lines for lines in found if _step_word(lines) != "count"]
+    named = [lines for lines in found if lines.step_word != "count"]
     found = named if any(len(lines) > 1 for lines in named) else found
-    plain = [lines for lines in found if not _losses(lines, "validation_loss")]
+    plain = [lines for lines in found if not lines.losses("validation_loss")]
     main = max(plain if sum(map(len, plain)) > 1 else found, key=len)
     kept = []
     for lines in found:
-        same_words = _step_word(lines) == _step_word(main) and _losses(lines)[0] in main.columns
+        same_words = lines.step_word == main.step_word and lines.losses()[0] in main.columns
         if (
             lines is main
-            or not (_losses(lines, "validation_loss") or len(lines) == 1)
+            or not (lines.losses("validation_loss") or len(lines) == 1)
             or (same_words and (not np.isin(lines[STEP], main[STEP]).all() or _is_broken(lines)))
         ):
             kept.append(lines)
@@ -149,13 +150,13 @@ def _without_evaluations(found: list[Lines]) -> list[Lines]:
 
 
 def _is_broken(lines: Lines) -> bool:
-    return not all(np.isfinite(lines[name]).all() for name in _losses(lines))
+    return not all(np.isfinite(lines[name]).all() for name in lines.losses())
 
 
 def _set_training_loss_apart(lines: Lines) -> None:
-    for name in _losses(lines, "training_loss"):
+    for name in lines.losses("training_loss"):
         column = lines.columns.pop(name)
-        if _losses(lines, "validation_loss"):
+        if lines.losses("validation_loss"):
             lines.columns[f"{name} at evaluation"] = column
 
 
@@ -165,8 +166,10 @@ def _holders(name: str, leading: list[Lines], kinds: Sequence[Lines]) -> list[Li
     is_curve = [lines for lines in holders if lines in leading]
     if is_curve and kind_of(name) != "validation_loss":
         return is_curve
-    if stepped := [lines for lines in holders if _has_step(lines)]:
-        return stepped
+    if stepped := [lines for lines in holders if lines.has_step]:
+        # A lone line that counts under another word is a remark, and no point of the curve.
+        word = max(stepped, key=len).step_word
+        return [lines for lines in stepped if lines.step_word == word or len(lines) > 1]
     measured = [lines for lines in holders if lines[name].any() and (len(lines) > 1 or _is_validation(name))]
     return [max(measured, key=len)] if measured and not names.is_count(name) else []
 
@@ -175,77 +178,18 @@ def _is_validation(name: str) -> bool:
     return kind_of(name) == "validation_loss"
 
 
-def _clock(log: Log, leading: list[Lines], kinds: Sequence[Lines]) -> Series:
-    """The step of every line that tells one, by its place in the log."""
-    main = max(leading, key=len)
-    places, _ = _merged(leading, PLACE)
-    if not _has_step(main):
-        return _clock_without_steps(log, leading, kinds, places)
-    counting = [
-        lines
-        for lines in kinds
-        if _has_step(lines) and (_losses(lines) or _step_word(lines) == _step_word(main))
-    ]
-    _, steps = _merged(leading, STEP)
-    plan_places, plans = _merged([lines for lines in leading if PLANNED in lines.columns], PLANNED)
-    epoch_places, in_epoch = _merged([lines for lines in kinds if EPOCH in lines.columns], EPOCH)
-    all_places, all_steps = _merged(counting, STEP)
-    if in_epoch.size:
-        epoch_at = Series(in_epoch, in_epoch, epoch_places).latest_step
-        if length := epochs.length(steps, epoch_at(places), plans.max(initial=0)):
-            all_steps = epochs.count_on(all_steps, epoch_at(all_places), length)
-            log.warnings.append(epochs.COUNTED_ON)
-            # The plan is in epochs, and so is left to the comparison of the runs' lengths.
-            totals = [lines[EPOCHS][-1] for lines in kinds if EPOCHS in lines.columns]
-            plan_places, plans = places[: len(totals[:1])], np.array(totals[:1]) * steps.max()
-            plans = plans + (np.array(totals[:1]) - 1) * (length - steps.max())
-    changes = np.flatnonzero(np.diff(plans, prepend=0))[:10_000]
-    log.statements += [Statement(plan_places[at], planned_steps=plans[at]) for at in changes.tolist()]
-    return Series(all_steps, all_steps, all_places)
-
-
-def _clock_without_steps(log: Log, leading: list[Lines], kinds: Sequence[Lines], places: Floats) -> Series:
-    main = max(leading, key=len)
-    if not _is_dict(main):
-        for role, among in ((EPOCH, leading), (STEP, kinds), (EPOCH, kinds)):
-            told_at, counts = _merged([lines for lines in among if role in lines.columns], role)
-            clock = Series(counts, counts, told_at)
-            if counts.size and np.count_nonzero(np.diff(clock.latest_step(places))) > 0.9 * (places.size - 1):
-                log.axis = "epoch" if role == EPOCH else "step"
-                if among is kinds:
-                    log.warnings.append(
-                        f"The loss's lines have no step, so each takes the {log.axis} printed before it."
-                    )
-                return clock
-    numbers = np.arange(1.0, places.size + 1)
-    if EPOCH in main.columns:
-        _, in_epoch = _merged(leading, EPOCH)
-        for at in np.flatnonzero(np.diff(in_epoch) < 0).tolist():
-            if in_epoch[at + 1] > in_epoch[0]:
-                raise InputError(
-                    f"the lines have no step, and the epoch goes back from {in_epoch[at]:g} to "
-                    f"{in_epoch[at + 1]:g}, so the replayed lines cannot be placed. Give trainer_state.json, "
-                    "if there is one"
-                )
-            numbers[at + 1 :] -= numbers[at]
-    log.warnings.append(
-        "No step is printed, so the lines are numbered from 1. Compare only with runs that log as often."
-    )
-    return Series(numbers, numbers, places)
-
-
 def _series(name: str, holders: Sequence[Lines], clock: Series) -> Series:
-    places, values = _merged(holders, name)
+    places, values = merged(holders, name)
     steps = clock.latest_step(places)
     assert clock.places is not None
-    if not _has_step(holders[0]) and places[0] < clock.places[0]:
+    if not holders[0].has_step and places[0] < clock.places[0]:
         steps = np.where(places < clock.places[0], 0, steps)
     return Series(steps, values, places)
 
 
 def _refuse_two_readings(name: str, holders: Sequence[Lines], clock: Series) -> None:
     main = max(holders, key=len)
-    if not _has_step(main):
+    if not main.has_step:
         return
     own = _series(name, [main], clock)
     for lines in holders:
@@ -258,7 +202,7 @@ def _refuse_two_readings(name: str, holders: Sequence[Lines], clock: Series) -> 
         )
         # A restart may change what is printed; two curves are printed in turn.
         in_turn = lines[PLACE][0] < main[PLACE][-1] and main[PLACE][0] < lines[PLACE][-1]
-        if in_turn and (2 * differ.sum() > len(lines) or _step_word(lines) != _step_word(main)):
+        if in_turn and (2 * differ.sum() > len(lines) or lines.step_word != main.step_word):
             raise InputError(
                 f"two kinds of line could be the curve of {name!r}: {main.example[:_SHOWN]!r} and "
                 f"{lines.example[:_SHOWN]!r}"
@@ -288,33 +232,3 @@ def _add_companion(log: Log, name: str, holders: Sequence[Lines], series: Series
         # A bare `time` in seconds is as often the time since the start.
         if len(units) == 1 and (unit := units.pop()) in _SECONDS and (plain, unit) != ("time", "s"):
             log.beside["step_seconds"] = Series(series.steps, series.values * _SECONDS[unit], series.places)
-
-
-def _merged(kinds: Iterable[Lines], name: str) -> tuple[Floats, Floats]:
-    """The places and the values of a column, in the order of writing."""
-    pairs = [(lines[PLACE], lines[name]) for lines in kinds] or [(np.empty(0), np.empty(0))]
-    places, values = pairs[0] if len(pairs) == 1 else map(np.concatenate, zip(*pairs, strict=True))
-    if (places[1:] > places[:-1]).all():
-        return places, values
-    order = np.argsort(places, kind="stable")
-    return places[order], values[order]
-
-
-def _losses(lines: Lines, kind: str | None = None) -> list[str]:
-    return [
-        name
-        for name in lines.columns
-        if kind_of(name) != "other" and kind in (None, kind_of(name)) and not names.is_side_loss(name)
-    ]
-
-
-def _has_step(lines: Lines) -> bool:
-    return STEP in lines.columns
-
-
-def _step_word(lines: Lines) -> str | None:
-    return lines.layout.step.name if lines.layout.step else None
-
-
-def _is_dict(lines: Lines) -> bool:
-    return "{'" in lines.example

@@ -1,10 +1,11 @@
 """Collects the numbers of a log's printed lines, sorted by the kind of line that they are on."""
 
+import itertools
 import math
 import re
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from twinrun.analysis.readers import line_layout, names
 from twinrun.analysis.readers.files import CUT_OFF
 from twinrun.analysis.readers.line_layout import Field, Layout
-from twinrun.analysis.run import Floats, kind_of
+from twinrun.analysis.run import Floats, Kind, kind_of
 from twinrun.errors import InputError
 from twinrun.megatron_output import strip_colours
 
@@ -21,6 +22,8 @@ GRAD_NORMS = ("norm", "grad", "gn")
 STEP_TIMES = ("dt", "time", "iter time", "step time", "elapsed time per iteration ms")
 
 _OF_INTEREST = re.compile(r"loss|step|iter|epoch|nll|entropy|norm|trl:|tel:|\d (?:train|val) |train_runtime")
+# A comment, or the format string that prints the lines, in a log that begins with its own script.
+_SOURCE_CODE = re.compile(r"^ *# |:[-+ ,<>]?\d*\.\d+[feg]\}|%-?\d*\.\d+f|^ *print\w*\(")
 _LONGEST_LINE = 20_000
 _MOST_KINDS = 2000
 _LEARN_AFTER = 100
@@ -42,6 +45,36 @@ class Lines:
 
     def __len__(self) -> int:
         return len(self.columns[PLACE])
+
+    @property
+    def has_step(self) -> bool:
+        return STEP in self.columns
+
+    @property
+    def step_word(self) -> str | None:
+        return self.layout.step.name if self.layout.step else None
+
+    @property
+    def is_dict(self) -> bool:
+        """Whether they are printed dicts, as Hugging Face's are."""
+        return "{'" in self.example
+
+    def losses(self, kind: Kind | None = None) -> list[str]:
+        return [
+            name
+            for name in self.columns
+            if _is_loss(name) and kind in (None, kind_of(name)) and not names.is_side_loss(name)
+        ]
+
+
+def merged(kinds: Iterable[Lines], name: str) -> tuple[Floats, Floats]:
+    """The places and the values of a column, in the order of writing."""
+    pairs = [(lines[PLACE], lines[name]) for lines in kinds] or [(np.empty(0), np.empty(0))]
+    places, values = pairs[0] if len(pairs) == 1 else map(np.concatenate, zip(*pairs, strict=True))
+    if (places[1:] > places[:-1]).all():
+        return places, values
+    order = np.argsort(places, kind="stable")
+    return places[order], values[order]
 
 
 class Collector:
@@ -133,7 +166,7 @@ class Collector:
     def _read_singly(self, text: str) -> None:
         for line in text.split("\n"):
             lowered = line.lower()
-            if not _OF_INTEREST.search(lowered) or line.startswith("# "):
+            if not _OF_INTEREST.search(lowered) or _SOURCE_CODE.search(line[:_LONGEST_LINE]):
                 continue
             if len(line) <= _LONGEST_LINE:
                 self._read_line(line)
@@ -143,10 +176,10 @@ class Collector:
     def _read_line(self, line: str) -> None:
         texts, numbers = line_layout.split(line)
         layout = line_layout.layout_of(texts, numbers)
-        if layout.second_step is not None:  # Ranks that print at once can share a line.
+        if layout.later_records:  # Ranks that print at once can share a line.
             pieces = [text + number for text, number in zip(texts, [*numbers, ""], strict=True)]
-            self._read_line("".join(pieces[: layout.second_step]))
-            self._read_line("".join(pieces[layout.second_step :]))
+            for start, end in itertools.pairwise([0, *layout.later_records, None]):
+                self._read_line("".join(pieces[start:end]))
             return
         if layout not in self._known:
             if len(self._known) > 10 * _MOST_KINDS:
@@ -175,6 +208,7 @@ class Collector:
         kept |= {role: each for role, each in roles.items() if each}
         # What stands before the step and is not kept is a logger's prefix, which varies.
         named = [each.name for each in layout.fields if layout.step and each.at > layout.step.at]
+        named = named if any(map(_is_loss, kept)) else []  # Or any prose with `Step 1` would be a kind.
         units = [
             each.unit for each in kept.values() if each.scale == 1 and names.plain(each.name) in STEP_TIMES
         ]

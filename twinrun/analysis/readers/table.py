@@ -16,7 +16,7 @@ _DELIMITERS = (",", "\t", ";", "|", " ")
 _HEADER_WITHIN = 50
 _TENSORBOARD_HEADER = {"wall time", "step", "value"}
 _BARE_NAME = re.compile(r"[\w./()-]+")
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # But not a spreadsheet's #DIV/0!
+_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$)")  # But not a spreadsheet's #DIV/0!
 _TENSORBOARD_FILE = re.compile(r"(?:^|[-_])tag-(.+?)(?: \(\d+\))?\.csv", re.IGNORECASE)
 _TENSORBOARD_KEEPS = 1000
 _WANDB_KEEPS = 500
@@ -105,7 +105,12 @@ def read(file: LogFile, layout: Layout, metric: str | None, column: str | None =
             logs, rows = columns.read(header, listed, metric, label, column), iter(listed)
         lowered = [name.lower() for name in header]
         named = ((line, lowered, row) for line, row in rows)
-        logs = logs or records.read(named, metric, label=label, format="table")
+        try:
+            logs = logs or records.read(named, metric, label=label, format="table")
+        except InputError as error:
+            if not columns.could_be_runs(header, metric):
+                raise
+            raise InputError(f"{error} If a column is a run, give it as '{label}#COLUMN'.") from None
     for log in logs:
         log.warnings += warnings
         if from_tensorboard and any(each.steps.size == _TENSORBOARD_KEEPS for each in log.series.values()):
