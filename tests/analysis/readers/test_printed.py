@@ -30,6 +30,7 @@ SPELLINGS = {
     "logger": "2026-01-05 10:00:00,123 INFO [test_run.py:88] global_step={step}, loss={loss}",
     "JSON after a prefix": 'INFO:root: {{"loss": {loss}, "step": {step}}}',
     "exponents": "Batch: {step}/ 40 | LR: 2.97e-04 |Loss: {loss} | eps:1.0e-8",
+    "date and rank": "01/05 10:00:00 - [0/8] - Iter(train) [ {step}/40]  loss: {loss}",
     "brackets": "Epoch [1/3], Step [{step}/40], Loss: {loss}",
     "tqdm": "\rEpoch 0:  25%|##5  | {step}/40 [00:05<00:15,  2.00it/s, loss={loss}, v_num=3]",
     "tensor": "step{step} loss tensor({loss}, device='cuda:0')",
@@ -55,6 +56,8 @@ def test_usual_spellings(tmp_path, loop):
     run = read_text(tmp_path, noise + printed(SPELLINGS[loop]) + "Saved at step 40 in 2.5 s\n")
     assert (run.steps.tolist(), run.values.tolist(), run.kind) == (STEPS, LOSSES, "training_loss")
     assert not run.warnings or loop == "step on its own line"
+    # torchtune's bar counts one epoch, and its step all of them.
+    assert run.planned_steps == (40 if "40" in SPELLINGS[loop] and loop != "torchtune's bar" else None)
     assert run.tokens is None and run.resolution == 1e-4
     broken = read_text(tmp_path, printed(SPELLINGS[loop], losses=[*LOSSES[:3], math.nan]))
     assert np.isfinite(broken.values).tolist() == [True, True, True, False]
@@ -162,6 +165,11 @@ def test_steps_that_start_again_with_each_epoch_are_one_run(tmp_path, line, firs
 def test_two_readings_get_a_question(tmp_path, line, question):
     with pytest.raises(InputError, match=question):
         read(write(tmp_path, printed(line)))
+
+
+def test_a_date_is_no_step(tmp_path):
+    run = read_text(tmp_path, printed("{step}/05 10:00:00 loss {loss}"))
+    assert run.steps.tolist() == [1, 2, 3, 4] and warned(run, "No step is printed")
 
 
 def test_ranks_that_agree_or_share_a_line_are_one_curve(tmp_path):

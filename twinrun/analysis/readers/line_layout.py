@@ -23,7 +23,7 @@ _UNIT = re.compile(
     r"(?![\w/])(?! ?[:=]))?"
 )
 _NAME = re.compile(r"(?:[^\W\d][\w./@%-]*+(?: ?\([^():=]{1,30}\))?+(?: (?=\w)|$))++$")
-_NAME_END = " \t:=\"'[(#>"
+_NAME_END = " \t:\uff1a=\"'[(#>"
 _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 _EVALUATION = rf"(?<![\w./-])({names.HELD_OUT}|dev)(?![\w/-]|\.\w)"
 _CONTEXT = re.compile(rf"{_EVALUATION}|(?<![\w./-])train(?:ing)?(?![\w./-])", re.IGNORECASE)
@@ -196,8 +196,19 @@ def _unnamed_step(
             return Field("step", at), named
     # Hugging Face's dicts share a line with a progress bar only now and then.
     if not any("{'" in text for text in texts):
-        for at in shares:
+        # The share nearest the loss, since ranks and dates are written alike, and come first.
+        first_loss = next((each.at for each in named if kind_of(each.name) != "other"), 0)
+        for at in sorted(shares, key=lambda at: (at > first_loss, abs(at - first_loss))):
+            is_date = (sorts[at + 2 : at + 3] == "c" and texts[at + 2] == " ") or "/" in (
+                texts[at],
+                texts[at + 2],
+            )
             name = next((each.name for each in named if each.at == at), "")
-            if sorts[at] == "w" and (not name or texts[at].endswith("[")) and "rank" not in name.lower():
+            if (
+                sorts[at] == "w"
+                and (not name or texts[at].rstrip().endswith("["))
+                and "rank" not in name.lower()
+                and not is_date
+            ):
                 return Field("count", at), named
     return None, named

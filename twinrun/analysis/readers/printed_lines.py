@@ -21,7 +21,9 @@ PLACE, STEP, PLANNED, EPOCH, EPOCHS = "#place", "#step", "#planned", "#epoch", "
 GRAD_NORMS = ("norm", "grad", "gn")
 STEP_TIMES = ("dt", "time", "iter time", "step time", "elapsed time per iteration ms")
 
-_OF_INTEREST = re.compile(r"loss|step|iter|epoch|nll|entropy|norm|trl:|tel:|\d (?:train|val) |train_runtime")
+_OF_INTEREST = re.compile(
+    r"loss|step|iter|batch|epoch|nll|entropy|norm|trl:|tel:|\d (?:train|val) |train_runtime"
+)
 # A comment, or the format string that prints the lines, in a log that begins with its own script.
 _SOURCE_CODE = re.compile(r"^ *# |:[-+ ,<>]?\d*\.\d+[feg]\}|%-?\d*\.\d+f|^ *print\w*\(")
 _LONGEST_LINE = 20_000

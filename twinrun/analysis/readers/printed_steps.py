@@ -34,9 +34,13 @@ def clock(log: Log, leading: list[Lines], kinds: Sequence[Lines]) -> Series:
             # The line's own total is one epoch's. Only `epoch 1/3` tells the run's.
             totals = [lines[EPOCHS][-1] for lines in kinds if EPOCHS in lines.columns]
             plan_places, plans = places[:1], np.array(totals[:1]) * length
-    changes = np.flatnonzero(np.diff(plans, prepend=0))[:_MOST_PLANS]
-    log.statements += [Statement(plan_places[at], planned_steps=plans[at]) for at in changes.tolist()]
+    _state_plans(log, plan_places, plans)
     return Series(all_steps, all_steps, all_places)
+
+
+def _state_plans(log: Log, places: Floats, plans: Floats) -> None:
+    changes = np.flatnonzero(np.diff(plans, prepend=0))[:_MOST_PLANS]
+    log.statements += [Statement(places[at], planned_steps=plans[at]) for at in changes.tolist()]
 
 
 def _clock_without_steps(log: Log, leading: list[Lines], kinds: Sequence[Lines], places: Floats) -> Series:
@@ -51,6 +55,9 @@ def _clock_without_steps(log: Log, leading: list[Lines], kinds: Sequence[Lines],
                     log.warnings.append(
                         f"The loss's lines have no step, so each takes the {log.axis} printed before it."
                     )
+                counting = max((lines for lines in among if role in lines.columns), key=len)
+                if (total := EPOCHS if role == EPOCH else PLANNED) in counting.columns:
+                    _state_plans(log, *merged([counting], total))
                 return told
     numbers = np.arange(1.0, places.size + 1)
     if EPOCH in main.columns:
