@@ -166,6 +166,12 @@ _EDITS = {
                 get_train_state().consumed_train_samples = 0
             return loaded
 
+        @planted("failing-load", globals(), "load_checkpoint")
+        def _(load, *args, **kwargs):
+            if (loaded := load(*args, **kwargs))[0]:
+                raise OSError("unreadable")
+            return loaded
+
         @planted("lost-momentum", globals(), "load_checkpoint")
         def _(load, model, optimizer, *args, **kwargs):
             loaded = load(model, optimizer, *args, **kwargs)

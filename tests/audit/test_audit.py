@@ -1,6 +1,9 @@
+import functools
+
 import pytest
 
 from twinrun.cli._audit import audits_before_launch
+from twinrun.errors import InputError
 from twinrun.launch.compose import compose
 from twinrun.launch.plan import plan
 
@@ -117,13 +120,8 @@ def test_fused_weights_that_neither_arm_splits_are_reported(command):
 @pytest.mark.parametrize(
     ("overrides", "missing"),
     [
-        ("arm=tp2 +flags.transformer-impl=transformer_engine", "Transformer Engine"),
-        ("model=qkv6528 +flags.fp8-format=hybrid", "Transformer Engine"),
-        (
-            "arm=tp2 +flags.hybrid-layer-pattern=M- +flags.num-layers=null "
-            "+flags.spec=[megatron.core.models.hybrid.hybrid_layer_specs,hybrid_stack_spec]",
-            "mamba-ssm",
-        ),
+        ("arm=tp1 +arm.flags.fp8-format=hybrid", "differ in --fp8-format"),
+        ("arm=tp2 +flags.use-torch-fsdp2=true", "needs FSDP"),
         ("experiment=muon_qkv", "takes one"),
     ],
 )
@@ -140,8 +138,25 @@ def test_a_recipe_needs_neither_its_data_nor_its_tokenizer(command):
     assert any("vocabulary's size" in gap for gap in answer.json["not_checked"])
 
 
-def test_an_arm_that_cannot_be_built_does_not_block_a_launch(workers, tmp_path):
-    experiment = plan(compose(["+arm.flags.transformer-impl=transformer_engine"]), [])
-    (result,) = audits_before_launch(workers, experiment, experiment.folder(tmp_path)).values()
-    assert result["parameters_compared"] == 0
-    assert "Transformer Engine" in result["not_checked"][0]
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_model_that_cannot_be_built_here_blocks_only_a_launch_that_would_run_here(
+    workers, tmp_path, device
+):
+    lacking = "+flags.moe-single-grouped-weight=true +flags.moe-grouped-gemm=true +flags.num-experts=2"
+    experiment = plan(compose(["arm=tp1", "ranks=real", f"device={device}", *lacking.split()]), [])
+    audits = functools.partial(audits_before_launch, workers, experiment, experiment.folder(tmp_path))
+    if device == "cpu":
+        with pytest.raises(InputError, match="single.grouped.weight"):
+            audits()
+    else:
+        (result,) = audits().values()
+        assert result["parameters_compared"] == 0 and "cannot be built here" in result["not_checked"][0]
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_cannot_step_a_shard_is_a_finding_of_audit_and_of_diff(command):
+    overrides = ("arm=tp2", "code=megatron-0.17.1", "--json")
+    baseline, candidate = rules(command("audit", *overrides))[QKV, "step"]
+    assert baseline == "runs" and "invalid for input" in candidate
+    found = command("diff", *overrides)
+    assert (found.status, found.json["stage"], len(found.json["findings"])) == (1, "update", 2)

@@ -4,6 +4,7 @@ import planted_faults
 import pytest
 from planted_faults import HARMLESS, PLANTED, RELEASED, named, signatures
 
+from twinrun.errors import RunFailedError
 from twinrun.launch.compose import compose
 from twinrun.launch.diff_plan import plan_diff
 
@@ -89,6 +90,12 @@ def test_ranks_are_real_wherever_they_fit(overrides, ranks, with_fewer_shards):
     assert (plan.fewer_shards is not None) == with_fewer_shards
 
 
+@pytest.mark.slow
+def test_a_resume_that_fails_is_no_answer(workers, copy):
+    with pytest.raises(RunFailedError, match="saving and resuming failed.*unreadable"):
+        planted_faults.Case("", "arm=tp1", "failing-load").run(workers, copy)
+
+
 def test_dropout_is_turned_off_unless_it_is_the_change():
     both = plan_diff(compose(["arm=tp1", "+flags.hidden-dropout=0.1"]).shared).arms
     assert [run.flags["hidden-dropout"] for run in both.runs] == [0, 0]
@@ -100,8 +107,8 @@ def test_dropout_is_turned_off_unless_it_is_the_change():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("model=qkv6528 arm=gtp2", "`twinrun audit` works at full size"),
-        ("arm=tp1 +arm.flags.context-parallel-size=2", "context parallelism"),
+        ("model=qkv6528 arm=gtp2 shrink=false", "`twinrun audit` works at full size"),
+        ("arm=tp1 +flags.num-layers=1 +arm.flags.use-flash-attn=true", "differ in --use-flash-attn"),
         ("arm=tp2 --checkpoints a b", "takes no overrides"),
     ],
 )

@@ -181,3 +181,14 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(launch):
     ran = launch(*SHORT, "dry_run=true")
     assert (ran.status, ran.out.exists()) == (0, False)
     assert ran.stdout.count("--tensor-parallel-num-weight-shards 8") == 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "is_ignored"),
+    [("eod-mask-loss=true", True), ("skip-train=true", True), ("swiglu=true", False), ("clip-grad=2", False)],
+)
+def test_arms_may_not_differ_in_a_flag_that_the_built_in_loop_ignores(launch, flag, is_ignored):
+    ran = launch("arm=tp1", f"+arm.flags.{flag}", "dry_run=true")
+    assert (ran.status, "built-in trainer does not act" in ran.stderr) == (2 * is_ignored, is_ignored), (
+        ran.stderr
+    )

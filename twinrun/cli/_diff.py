@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from twinrun.analysis.tensors.names import grouped
-from twinrun.analysis.tensors.rules import compare_rules
+from twinrun.analysis.tensors.rules import STEP, compare_rules
 from twinrun.analysis.tensors.section import Arms
 from twinrun.analysis.tensors.stages import combined, compare_stages
 from twinrun.analysis.wording import plural
@@ -47,8 +47,13 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
     for run, arm in zip(plan.arms.runs, observed, strict=True):
         diff_plan.check_size(run, arm)
     steps = diff_plan.steps(observed[0])
+    rules = compare_rules(*observed)["findings"]
     try:
         result = _compare(workers, plan.arms, steps)
+    except RunFailedError:
+        if not (raising := [rule for rule in rules if rule["rule"] == STEP]):
+            raise
+        result = _of_a_step_that_raises(raising)
     except InputError as error:
         if plan.fewer_shards:
             raise InputError(f"{error} Real ranks fit here in a smaller layout, such as arm=gtp2.") from None
@@ -63,7 +68,6 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
         )
     refuse_silence(plan.arms, result["findings"])
 
-    rules = compare_rules(*observed)["findings"]
     _explain(result["findings"], rules)
     result["not_checked"] += [*_unseen(result, rules), *plan.arms.not_checked, *_NEVER_CHECKED]
     if baseline.device == "cpu":
@@ -107,6 +111,22 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> d
     if result["reruns"]:
         method += f", with tolerances from {result['reruns']} reruns of the baseline"
     return {**result, "method": f"{method}."}
+
+
+def _of_a_step_that_raises(rules: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """An arm failed, and the audit knows at which weights. `_explain` adds its words."""
+    finding = {"stage": "update", "block": None, "relative_difference": None, "tolerance": 0.0, "step": 1}
+    return {
+        "stage": "update",
+        "findings": [
+            {**finding, "parameter": name, "signature": None} for rule in rules for name in rule["parameters"]
+        ],
+        "reruns": 0,
+        "following": [],
+        "stages": [],
+        "method": "One arm could not take its first step. The audit names the weights at which it stops.",
+        "not_checked": ["Every other stage, since that arm recorded no whole step."],
+    }
 
 
 def _with_communication(emulated: dict[str, Any], real: dict[str, Any], ranks: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, machine, ranks, run_spec, shrink
+from twinrun.launch import flags, machine, ranks, run_spec, shrink, surroundings
 from twinrun.launch.portable import Portable, arms_here, portable
 from twinrun.launch.shrink import degrees
 from twinrun.spec import SHARDS, Flags, RunSpec
@@ -41,7 +41,12 @@ def plan_diffs(config: Config) -> list[DiffPlan]:
     if not shrink.is_wanted(config, default="false" if config.ranks == "emulated" else "auto"):
         return [plan_diff(config)]
     passes = shrink.passes(dataclasses.replace(config, branch_from=None))
-    return [DiffPlan(_prepared(arms_here(each.config)), shrunken=each) for each in passes]
+    return [
+        DiffPlan(
+            _prepared(list(map(surroundings.with_exact_vocabulary, arms_here(each.config)))), shrunken=each
+        )
+        for each in passes
+    ]
 
 
 def plan_diff(config: Config) -> DiffPlan:

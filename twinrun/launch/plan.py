@@ -7,7 +7,17 @@ from pathlib import Path
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch import flags, inputs, nudging, preparation, run_spec, shrink, sources, stand_ins
+from twinrun.launch import (
+    flags,
+    inputs,
+    nudging,
+    preparation,
+    run_spec,
+    shrink,
+    sources,
+    stand_ins,
+    surroundings,
+)
 from twinrun.launch.compose import Composed
 from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.run_spec import MOST_REPLICATES
@@ -61,7 +71,10 @@ def _comparison(name: str, config: Config, shrunken: shrink.Pass | None = None) 
     baseline, candidate = first_runs(config)
     if shrunken:
         baseline, candidate = (
-            dataclasses.replace(run, caveats=[shrunken.caveat, *run.caveats]) for run in (baseline, candidate)
+            surroundings.with_exact_vocabulary(
+                dataclasses.replace(run, caveats=[shrunken.caveat, *run.caveats])
+            )
+            for run in (baseline, candidate)
         )
     is_deterministic = run_spec.reruns_are_equal(config, baseline.flags, candidate.flags)
     if is_deterministic and baseline.varied == "rounding" and not baseline.branch:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.configs.schema import Config
-from twinrun.launch import flags, run_spec, scripts, sources, stand_ins, surroundings
+from twinrun.launch import flags, releases, run_spec, scripts, sources, stand_ins, surroundings
 from twinrun.launch.plan import named_apart
 from twinrun.launch.shrink import degrees
 from twinrun.spec import Flags, RunSpec
 
+_COEFFICIENTS = "muon-coefficient-type"
 _ON_A_CPU: Flags = {"use-cpu-initialization": True, "distributed-backend": "gloo"}
 # A NaN is recorded, not raised.
 _OBSERVED: Flags = {"no-check-for-nan-in-loss-and-grad": True, "log-interval": 1}
@@ -59,6 +60,11 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
         )
     text = runs[0].data or sources.text(None)
     placed = surroundings.with_vocabulary(asked)
+    if any(releases.has_one_kind_of_newton_schulz(Path(run.code.path)) for run in runs):
+        placed = [{name: value for name, value in own.items() if name != _COEFFICIENTS} for own in placed]
+        not_checked += [f"--{_COEFFICIENTS}, which this Megatron lacks."] * (
+            _COEFFICIENTS in asked[0] | asked[1]
+        )
     if runs[0].ranks == "real":
         placed = [surroundings.on_text(own, text) | _OBSERVED for own in placed]
     forced = stand_ins.still_forced(_ON_A_CPU, runs[0])
@@ -81,5 +87,8 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
         if not (run.script and run.check_script):
             script = scripts.of_checkout_or_ours(Path(run.code.path), own)
         env = stand_ins.environment_on_a_cpu(run.env) if is_cpu else run.env
-        moved.append(dataclasses.replace(run, flags=own, script=script, data=text, env=env))
+        here = dataclasses.replace(run, flags=own, script=script, data=text, env=env)
+        # A recipe with this tokenizer of its own keeps the size that it really has.
+        is_own = run.script and run.flags.get("tokenizer-type") == "NullTokenizer"
+        moved.append(here if is_own else surroundings.with_exact_vocabulary(here))
     return Portable(moved, list(dict.fromkeys(not_checked)), erased)

@@ -20,13 +20,29 @@ def check(code: Code) -> None:
                 f"The package of megatron-core {code.release} has no training loop. Check out the tag "
                 f"core_v{code.release} of Megatron-LM, and name it with code.path=DIR."
             )
-    elif (info := Path(code.path).expanduser() / "megatron/core/package_info.py").is_file():
-        numbers = re.findall(
-            r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info.read_text(errors="replace"), re.MULTILINE
-        )
+    else:
+        info = _text(Path(code.path).expanduser() / "megatron/core/package_info.py")
+        numbers = re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info, re.MULTILINE)
         # The main branch kept the number 0.16.0 for a while after that release had left it.
         if numbers and tuple(map(int, numbers[:2])) < _OLDEST[:2]:
             raise InputError(
                 f"{code.path} is megatron-core {'.'.join(numbers)}, which is too old: twinrun supports "
                 f"{_SUPPORTED}."
             )
+
+
+def counts_a_token_more(code: Path) -> bool:
+    """Before 0.18, the null tokenizer adds its end-of-document token to the size that it is given."""
+    return "_vocab_size_without_eod" in _text(
+        code / "megatron/core/tokenizers/text/libraries/null_tokenizer.py"
+    )
+
+
+def has_one_kind_of_newton_schulz(code: Path) -> bool:
+    """0.16 has Muon, and no flag for its coefficients."""
+    flags = _text(code / "megatron/training/arguments.py")
+    return "--muon-num-ns-steps" in flags and "--muon-coefficient-type" not in flags
+
+
+def _text(file: Path) -> str:
+    return file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""

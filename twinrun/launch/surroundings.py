@@ -1,11 +1,13 @@
 """Take a recipe away from its data, its tokenizer and its cluster's services, which are not here."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
-from twinrun.launch import corpus, flags, parallelism
-from twinrun.spec import Flags, Source
+from twinrun.launch import corpus, flags, parallelism, releases
+from twinrun.spec import Flags, RunSpec, Source
 
 STAND_IN_VOCABULARY = 32768
 
@@ -55,6 +57,15 @@ def on_text(own: Flags, text: Source) -> Flags:
         "rerun-mode": "disabled",
         "no-one-logger": True,
     }
+
+
+def with_exact_vocabulary(run: RunSpec) -> RunSpec:
+    """For a run whose tokenizer is of our choosing, so that `vocab-size` is the size that it gets."""
+    if not releases.counts_a_token_more(Path(run.code.path)):
+        return run
+    return dataclasses.replace(
+        run, flags=run.flags | {"vocab-size": flags.count(run.flags, "vocab-size") - 1}
+    )
 
 
 def _vocabulary(own: Flags) -> int | None:

@@ -12,6 +12,9 @@ Json = Mapping[str, Any]
 Difference = tuple[str, str, str]
 """A rule, and what the baseline and the candidate have for it."""
 
+STEP = "step"
+"""The rule of a finding in which one arm's optimizer cannot take a step at all."""
+
 _FUSED = re.compile(
     r"\.(linear_qkv|linear_(q|kv)_up_proj|linear_q_proj|linear_kv_down_proj|in_proj)\.weight$"
 )
@@ -72,6 +75,8 @@ def _differences(baseline: Json | None, candidate: Json | None) -> Iterator[Diff
     old, new = _settings(baseline), _settings(candidate)
     yield from ((key, old[key], new[key]) for key in old if key in new and old[key] != new[key])
     yield from differing("precision", lambda rule: rule["dtype"])
+    if not resized and ("raises" in baseline) != ("raises" in candidate):
+        yield from differing(STEP, lambda rule: f"raises {rule['raises']}" if "raises" in rule else "runs")
     if resized or "unobserved" in baseline or "unobserved" in candidate:
         return
     if baseline["state_dtypes"] and candidate["state_dtypes"]:

@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 from twinrun.errors import InputError
+from twinrun.harness.megatron import old_muon
 from twinrun.spec import Device
 
 
@@ -28,6 +29,7 @@ def load(code: str, device: Device, *, stand_in: bool = False) -> None:
     elif not importlib.import_module("torch").cuda.is_available():
         raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu, or a machine with a GPU.")
     importlib.import_module("megatron.training.training")
+    old_muon.bridge()
 
 
 def _pin_namespace(code: Path) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from twinrun.harness.megatron import meta, weights
+from twinrun.harness.megatron.arguments import described
 from twinrun.harness.megatron.layout import layouts
 from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.step_trace import trace_step
@@ -112,7 +113,10 @@ def _rule(
     try:
         return {**rule, **trace_step(optimizer, group, held)}
     except Exception as error:
-        return {**rule, "unobserved": str(error) or type(error).__name__}
+        unobserved = {**rule, "unobserved": str(error) or type(error).__name__}
+        # A view that does not fit its tensor has nothing to do with the lack of values here.
+        is_real = isinstance(error, RuntimeError) and "is invalid for input of size" in str(error)
+        return unobserved | ({"raises": described(error)} if is_real else {})
 
 
 def _library_options(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
