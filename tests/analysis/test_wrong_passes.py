@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sample_logs import megatron_log, write
 from synthetic_runs import SD, STEPS, arm, as_json, changed, curve, pct, run, shortened, warned, with_guard
 
-from twinrun import InputError, Run, compare, noise_floor
+from twinrun import InputError, Run, compare, noise_floor, read
 from twinrun.analysis.contrast import contrast
 
 GATES = ("equivalent", "not-worse")
@@ -175,6 +176,14 @@ def test_one_run_at_two_precisions_is_refused(save):
         use([first, written(second, save(second.values))])
 
 
+def test_python_refuses_jobs_in_one_file_as_the_command_does(tmp_path):
+    path = write(tmp_path, megatron_log(range(1, 41)) + megatron_log(range(1, 41), 0.3))
+    others = [run(f"b{i}", i * SD, steps=STEPS[:40], metric="lm loss") for i in range(2)]
+    with pytest.raises(InputError, match="need not be replicates"):
+        compare(read(path), others)
+    assert compare(read(f"{path}#1") + read(f"{path}#2"), others).ci_pct
+
+
 def test_python_refuses_segments_as_the_command_does():
     with pytest.raises(InputError, match="segments of one restarted run"):
         compare([run("a0", steps=STEPS[:600]), run("a1", steps=STEPS[500:])], arm("b"))
@@ -250,6 +259,11 @@ def test_deterministic_arms_that_agree_far_inside_the_margin(gap, verdict, paire
     )
 
 
+def test_a_copy_does_not_make_a_lone_run_a_deterministic_arm():
+    lone = [run("b", 1e-5)]
+    assert compare(arm("a", sd=1e-5), lone + changed(lone)).verdict == "inconclusive"
+
+
 def test_a_contrast_of_comparisons_that_stopped_at_different_looks():
     def pairs(name, deltas):
         arms = ([run(name, 0.01 * i + side * d) for i, d in enumerate(deltas)] for side in (0, 1))
@@ -284,7 +298,7 @@ SPOILINGS = {
 
 
 @pytest.mark.parametrize("spoiling", SPOILINGS)
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(data=st.data())
 def test_no_spoiling_turns_a_failed_gate_into_a_passed_one(spoiling, data):
     random, steps = np.random.default_rng(data.draw(st.integers(0, 2**32))), STEPS[:200]

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ _COARSER = 5
 _SUDDEN_FORK_SHARE, _SLOW_FORK_SHARE = 0.05, 0.5
 _CLEAR_UNITS, _CLEAR_SHARE = 5, 1e-5
 _RANK_IN_PATH = re.compile(r"(?:(?<![a-z])rank|workerlog)[ _.=-]?\d+|(?<=attempt_\d/)\d+(?=/)", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(r"It is one of \d+ runs in its file")
 _RANK_SETTINGS = ("rank", "global_rank", "process_index")
 
 
@@ -25,6 +27,7 @@ def refuse_one_run(arm: Sequence[Run], others: Sequence[Run] = ()) -> None:
     """Check one arm or set. `others` are the runs that it is compared with."""
     segments.refuse_copies(arm)
     segments.refuse_segments(arm)
+    _refuse_one_file(arm)
     # twinrun trained these itself, each on its own.
     runs = [run for run in arm if "twinrun.varied" not in run.settings]
     _refuse_ranks(runs)
@@ -53,6 +56,17 @@ def shared_values(first: Run, second: Run) -> tuple[Floats, Floats, Floats]:
         return first.steps[:size], first.values[:size], second.values[:size]
     steps, ours, theirs = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
     return steps, first.values[ours], second.values[theirs]
+
+
+def _refuse_one_file(arm: Sequence[Run]) -> None:
+    """Jobs that were appended to one file may be two arms, or an old job and a new one."""
+    unchosen = [run for run in arm if any(map(_ONE_OF_SEVERAL.match, run.warnings))]
+    for file, count in Counter((run.source or "").rpartition("#")[0] for run in unchosen).items():
+        if count > 1:
+            raise InputError(
+                f"{count} of these runs follow each other in {file}, so they need not be replicates. "
+                f"Read each one that you mean by name, as in '{file}#1'."
+            )
 
 
 def _refuse_ranks(runs: Sequence[Run]) -> None:

@@ -172,12 +172,12 @@ def _with_bars(
     if curves.doubt is not None:
         ours, theirs = (curves.window.mean(curves.doubt[arm]).mean() for arm in rows)
         error = float(abs(theirs - ours))
-    split = len(declared.baseline)
+    split, lopsided = len(declared.baseline), (len(rows[0]) == 1) != (len(rows[1]) == 1)
     agree = (
         min(split, len(declared.candidate)) > 1
         and not curves.at_end
         and error < declared.margin.limits[1] / 2
-        and agree_closely(curves, split, declared.margin, paired=declared.paired)
+        and agree_closely(curves, split, declared.margin, paired=declared.paired, lopsided=lopsided)
     )
     return replace(evidence, bars_verdict=bar, doubt=error, agree_closely=agree)
 

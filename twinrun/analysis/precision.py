@@ -35,16 +35,18 @@ def hidden_by_rounding(curves: Curves) -> float:
     return float(curves.resolution * (1 - _MISSED ** (1 / levels)))
 
 
-def agree_closely(curves: Curves, split: int, margin: Margin, *, paired: bool) -> bool:
+def agree_closely(curves: Curves, split: int, margin: Margin, *, paired: bool, lopsided: bool) -> bool:
     """Whether all runs, or all pairs, agree point by point so far inside the margin that no test is needed.
 
-    The first `split` rows are the baseline's.
+    The first `split` rows are the baseline's. `lopsided` says that only one arm's runs are all equal. They
+    are then copies, unless the printed digits are too few to show the other arm's spread.
     """
     limit, values = margin.limits[1], curves.values
+    close = min(_FAR_INSIDE * limit, curves.resolution if lopsided else math.inf)
     for span in (curves.last_tenth, curves.window):
         part = values[:, span.points]
         apart = np.abs(part[split:] - part[:split]).max(axis=0) if paired else np.ptp(part, axis=0)
-        if apart @ span.weights > _FAR_INSIDE * limit or apart.max() > limit + curves.resolution:
+        if apart @ span.weights > close or apart.max() > limit + curves.resolution:
             return False
     return hidden_by_rounding(curves) < limit / 2
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from twinrun.analysis.report import figures
@@ -30,12 +31,14 @@ def _draw(axes: Axes, result: Json) -> Legend:
         np.array([night[key] for night in nights], dtype=float) for key in ("value", "normal", "limits")
     )
     states = np.array([night["state"] for night in nights])
+    edges, known = np.arange(x.size + 1) + 0.5, np.isfinite(limits[:, 0])
+    low, high = limits[known].T
+    axes.bar(x[known], high - low, 1, low, color=NOISE, linewidth=0)
+    axes.use_sticky_edges = False
     legend: Legend = [
-        axes.fill_between(
-            x, limits[:, 0], limits[:, 1], step="mid", color=NOISE, linewidth=0, label="no jump"
-        )
+        Patch(color=NOISE, label="no jump"),
+        axes.stairs(normal, edges, baseline=None, color=MUTED, linewidth=1, label="normal level"),
     ]
-    legend += axes.plot(x, normal, drawstyle="steps-mid", color=MUTED, linewidth=1, label="normal level")
     for state, mark in _MARKS.items():
         if (shown := (states == state) & np.isfinite(values)).any():
             legend += axes.plot(x[shown], values[shown], linestyle="", label=state, **mark)
