@@ -146,7 +146,7 @@ def test_a_model_that_cannot_be_built_here_blocks_only_a_launch_that_would_run_h
     experiment = plan(compose(["arm=tp1", "ranks=real", f"device={device}", *lacking.split()]), [])
     audits = functools.partial(audits_before_launch, workers, experiment, experiment.folder(tmp_path))
     if device == "cpu":
-        with pytest.raises(InputError, match="single.grouped.weight"):
+        with pytest.raises(InputError, match=r"single.grouped.weight"):
             audits()
     else:
         (result,) = audits().values()

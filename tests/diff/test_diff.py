@@ -92,7 +92,7 @@ def test_ranks_are_real_wherever_they_fit(overrides, ranks, with_fewer_shards):
 
 @pytest.mark.slow
 def test_a_resume_that_fails_is_no_answer(workers, copy):
-    with pytest.raises(RunFailedError, match="saving and resuming failed.*unreadable"):
+    with pytest.raises(RunFailedError, match=r"saving and resuming failed.*unreadable"):
         planted_faults.Case("", "arm=tp1", "failing-load").run(workers, copy)
 
 

@@ -15,6 +15,7 @@ TP2 = "tensor-model-parallel-size=2 sequence-parallel=true"
 MAMBA = "hybrid-layer-pattern='M*-' num-layers=null mamba-state-dim=8 mamba-head-dim=16 mamba-num-groups=2"
 MAMBA += " spec=[megatron.core.models.hybrid.hybrid_layer_specs,hybrid_stack_spec]"
 DELTA_NET = "experimental-attention-variant=gated_delta_net linear-attention-freq=2 normalization=RMSNorm"
+DELTA_NET += " swiglu=true"
 DELTA_NET += " linear-key-head-dim=8 linear-value-head-dim=8 linear-num-key-heads=2 linear-num-value-heads=4"
 
 

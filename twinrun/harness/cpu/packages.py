@@ -18,6 +18,7 @@ from twinrun.harness.cpu import (
     attention,
     collectives,
     fused_adam,
+    gloo,
     linear,
     matmul,
     module,
@@ -44,6 +45,7 @@ def hide_gpu_packages() -> None:
 
 
 def install_stand_ins() -> None:
+    gloo.fill_gaps()
     for name, members in {**_transformer_engine(), **_others()}.items():
         vars(_package(name)).update(members)
     for name, listed in _NEVER_RUN.items():
