@@ -68,6 +68,10 @@ class RunSpec:
     """On a CPU, Megatron needs the stand-ins for Transformer Engine and the other GPU libraries."""
     nudged: bool = False
     """It starts from its own copy of the init, moved as rounding would, since nothing else varies."""
+    unset: list[str] = field(default_factory=list)
+    """The variables that its ranks must not inherit."""
+    rounded_fingerprint: bool = False
+    """The built-in trainer fingerprints its init in bf16, since the arms differ in precision."""
     caveats: list[str] = field(default_factory=list)
     """How it differs from what was configured. Every answer about it says so."""
 
@@ -107,6 +111,8 @@ class RunSpec:
             **({"container": self.container.digest} if self.container else {}),
             **({"stand_in": True} if self.stand_in and self.device == "cpu" else {}),
             **({"nudged": True} if self.nudged else {}),
+            **({"unset": self.unset} if self.unset else {}),
+            **({"rounded_fingerprint": True} if self.rounded_fingerprint else {}),
         }
 
     @functools.cached_property
@@ -117,6 +123,11 @@ class RunSpec:
     @property
     def name(self) -> str:
         return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What it sets and what it unsets, for showing and comparing."""
+        return dict.fromkeys(self.unset, "(unset)") | self.env
 
     @property
     def takes_steps(self) -> bool:

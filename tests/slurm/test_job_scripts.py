@@ -330,6 +330,18 @@ def test_only_fsdp_gets_more_than_one_connection(name, connections):
     assert subprocess.check_output(task, env={}, text=True, timeout=60).strip() == connections
 
 
+def test_a_variable_that_an_arm_unsets_is_neither_inherited_nor_given_a_default():
+    printed = dry_run(*ON_GPUS, "+arm.env.CUDA_DEVICE_MAX_CONNECTIONS=null", "+arm.env.NCCL_ALGO=null")
+
+    def seen_by(name):
+        words = srun_words(printed, name)
+        task = [*words[words.index("/bin/sh") : words.index(sys.executable)], "printenv"]
+        return set(subprocess.check_output(task, env={"NCCL_ALGO": "Tree"}, text=True, timeout=60).split())
+
+    assert {"NCCL_ALGO=Tree", "CUDA_DEVICE_MAX_CONNECTIONS=1"} < seen_by("tp1-0")
+    assert not any(each.startswith(("NCCL", "CUDA")) for each in seen_by("gtp8-0"))
+
+
 def test_only_a_check_job_saves_in_the_foreground():
     printed = dry_run(*ON_GPUS, "+flags.async-save=true")
     names = ("tp1-init", "gtp8-check", "gtp8-0")

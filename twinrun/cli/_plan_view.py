@@ -1,7 +1,7 @@
 """Print what a launch is about to do, before it spends anything."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from rich.console import Console
 
@@ -53,15 +53,21 @@ def print_jobs(
     *,
     fresh: bool,
     with_commands: bool = True,
+    stale: Collection[str] = (),
 ) -> None:
     """Each job's exact command, in the order in which they would start."""
     runs = experiment.runs()
     for run in experiment.jobs() if with_commands else ():
-        done = has_ended(folder.run(run.id)) and not (fresh and run.purpose == "train")
+        is_redone = run.id in stale or (fresh and run.purpose == "train")
+        done = has_ended(folder.run(run.id)) and not is_redone
         print_line(console, f"{run.name} ({run.id}): {'finished' if done else _size(run)}", "bold")
         if run.script:
-            command = jobs.script_command(run, jobs.script_flags(run, folder, 1))
-            env = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+            attempt = 1 if is_redone else max(folder.run(run.id).attempts(), default=0) + 1
+            command = jobs.job(run, folder, attempt, {})
+            if isinstance(command, jobs.Call):
+                command = jobs.script_command(run, command.arguments["flags"])
+            env = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
+            env += [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
             print_line(console, f"  {' '.join(env)} {shlex.join(command.words)}")
         else:
             print_line(console, f"  built-in trainer: {shlex.join(command_line(run.flags))}")

@@ -69,7 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
         if config.dry_run:
             if slurm:
                 slurm.print_scripts(console)
-            _plan_view.print_jobs(console, experiment, folder, fresh=config.fresh, with_commands=not slurm)
+            _plan_view.print_jobs(
+                console, experiment, folder, fresh=config.fresh, with_commands=not slurm, stale=redone
+            )
             return 0
 
         machine.check_disk(folder.out)

@@ -27,7 +27,7 @@ def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, re
     trainer = build_trainer(run, rendezvous, {**storage, **more_flags})
     text = Text.open(run.data)
     if trainer.steps_done == 0:
-        init = weights.fingerprint(trainer.model)
+        init = weights.fingerprint(trainer.model, rounded=run.rounded_fingerprint)
         if is_writer:
             store.update(fingerprints={"init": init})
 

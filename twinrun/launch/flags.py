@@ -78,6 +78,10 @@ def environment(config: Config, arm: Arm) -> dict[str, str]:
     return variables
 
 
+def unset_variables(config: Config, arm: Arm) -> list[str]:
+    return sorted(str(name) for name, value in (config.model.env | arm.env).items() if value is None)
+
+
 def fewest_ranks(flags: Flags) -> int:
     """The smallest world size that holds this layout."""
     tensor = count(flags, "tensor-model-parallel-size")

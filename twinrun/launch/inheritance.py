@@ -55,11 +55,12 @@ class Inheritance:
         )
 
     def variables_of(self, run: RunSpec) -> dict[str, str]:
-        return {name: value for name, value in self.variables.items() if name not in run.env}
+        return {name: value for name, value in self.variables.items() if name not in run.variables}
 
     def package(self, name: str, run: RunSpec) -> str:
         """What `import name` would give this run. Of an image's own packages, nothing can be seen here."""
         inherited, installed = ("", []) if run.container else (self.python_path, self.site_folders)
+        inherited = "" if "PYTHONPATH" in run.unset else inherited
         own = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
         return _package(name, tuple(str(Path(each).absolute()) for each in [*own, *installed] if each))
 

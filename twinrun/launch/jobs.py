@@ -56,11 +56,8 @@ def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
     assert run.script
-    folders = [
-        run.code.path,
-        str(Path(run.script.path).parent),
-        run.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")),
-    ]
+    inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
+    folders = [run.code.path, str(Path(run.script.path).parent), run.env.get("PYTHONPATH", inherited)]
     env = {
         **run.env,
         # With the script's folder first on the path, a Megatron beside it would win over `code`.

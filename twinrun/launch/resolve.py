@@ -72,5 +72,5 @@ def _own_settings(run: RunSpec) -> Settings:
         "code": f"{run.code.name} ({run.code.digest[:8]})",
         "code.pad_for_alignment": str(run.pad_for_alignment),
         **({"script": f"{run.script.name} ({run.script.digest[:8]})"} if run.script else {}),
-        **{f"env.{name}": value for name, value in run.env.items()},
+        **{f"env.{name}": value for name, value in run.variables.items()},
     }

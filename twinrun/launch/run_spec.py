@@ -34,8 +34,9 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     kept = list(map(stand_ins.for_a_cpu, given)) if is_cpu else given
     has_single = not (config.arm.parallel and config.baseline.parallel)
     erased = stand_ins.erased([run.flags for run in asked], kept, has_single=has_single)
+    with_unset = [dataclasses.replace(run, env=run.variables, unset=[]) for run in asked]
     if is_cpu:
-        erased += stand_ins.idle_variables(*asked)
+        erased += stand_ins.idle_variables(*with_unset)
     if erased:
         raise InputError(
             f"The arms differ in {', '.join(erased)}, which twinrun has to force or leave out in both with "
@@ -43,12 +44,14 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
         )
     dropped = stand_ins.left_out(given, kept)
     caveats = [stand_ins.caveat(dropped)] if is_cpu and (dropped or asked[0].stand_in) else []
-    if is_cpu and (idle := stand_ins.differing_gpu_variables(*asked)):
+    if is_cpu and (idle := stand_ins.differing_gpu_variables(*with_unset)):
         caveats.append(
             f"The arms' difference in {', '.join(idle)} has no effect on a CPU, and was not tested."
         )
+    # A bf16 arm holds the rounding of what an fp32 arm holds.
+    rounded = config.trainer.name == "builtin" and ("bf16" in kept[0]) != ("bf16" in kept[1])
     baseline, candidate = (
-        _located(dataclasses.replace(run, flags=own, caveats=caveats), config)
+        _located(dataclasses.replace(run, flags=own, caveats=caveats, rounded_fingerprint=rounded), config)
         for run, own in zip(asked, kept, strict=True)
     )
     return baseline, candidate
@@ -164,6 +167,7 @@ def _run(
             replicate=0,
             flags=own,
             env=flags.environment(config, arm),
+            unset=flags.unset_variables(config, arm),
             trainer="builtin",
             ranks=cast(Literal["real", "emulated"], ranks(config)),
             device=device(config),

@@ -92,9 +92,8 @@ class Workers:
         late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
             run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
-        key = json.dumps(
-            [run.code.path, run.code.digest, run.device, run.stand_in, run.env, device_connections(run)]
-        )
+        environment = run.env, run.unset, device_connections(run)
+        key = json.dumps([run.code.path, run.code.digest, run.device, run.stand_in, *environment])
         if key not in self._servers:
             idle = [other for other, server in self._servers.items() if server.is_idle]
             if idle and len(self._servers) >= _MOST_SERVERS:
@@ -114,6 +113,8 @@ class _Server:
         self._waiting: dict[int, Task] = {}
         self._death: Exception | None = None
         self._lock = threading.Lock()
+        defaults = {**_KEEP_FREED_MEMORY, "CUDA_DEVICE_MAX_CONNECTIONS": device_connections(run)}
+        inherited = {name: value for name, value in (defaults | os.environ).items() if name not in run.unset}
         with (scratch / "server.log").open("w") as log:
             self._process = subprocess.Popen(
                 # -P keeps the user's own modules in the working folder from shadowing anything.
@@ -131,12 +132,7 @@ class _Server:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                env={
-                    **_KEEP_FREED_MEMORY,
-                    "CUDA_DEVICE_MAX_CONNECTIONS": device_connections(run),
-                    **os.environ,
-                    **run.env,
-                },
+                env=inherited | run.env,
                 start_new_session=True,
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)

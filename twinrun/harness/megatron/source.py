@@ -16,8 +16,8 @@ def load(code: str, device: Device, *, stand_in: bool = False) -> None:
     """Import the Megatron in the folder `code`, adapted to the CPU where that is the device."""
     if device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
-    # Megatron asserts this for tensor parallelism on GPUs before Blackwell; it changes no result.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        # Megatron asserts this for tensor parallelism on GPUs before Blackwell; it changes no result.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     _pin_namespace(Path(code))
     _bridge_dependencies()
     # A checkout is the user's: leave no bytecode in it. An installed release has its own.

@@ -71,18 +71,17 @@ def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def fingerprint(model: Model) -> str:
+def fingerprint(model: Model, *, rounded: bool = False) -> str:
     """A hash of the whole weights as every rank sees them, so replicas that disagree change it too."""
-    own = list(_digests(model))
+    own = list(_digests(model, torch.bfloat16 if rounded else torch.float32))
     everyone: list[list[tuple[str, str]]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(everyone, own)
     return digest_of(sorted({entry for entries in everyone for entry in entries}))
 
 
-def _digests(model: Model) -> Iterator[tuple[str, str]]:
+def _digests(model: Model, precision: torch.dtype) -> Iterator[tuple[str, str]]:
     for name, parameter in named_parameters(model).items():
-        # In fp32, so that a bf16 arm and an fp32 arm that hold the same numbers agree.
-        numbers = whole(parameter, parameter).float().cpu().contiguous().numpy()
+        numbers = whole(parameter, parameter).to(precision).float().cpu().contiguous().numpy()
         yield EMBEDDING if is_tied_copy(model, name) else name, hashlib.sha256(numbers.data).hexdigest()
 
 

@@ -59,12 +59,13 @@ def srun_line(
     else:
         path = [str(setup.snapshot.twinrun)]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
-    if "PYTHONPATH" in run.env:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env["PYTHONPATH"]]))
+    if "PYTHONPATH" in run.variables:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     python = cluster.container.python if run.container else command.words[0]
     return [
         *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
+        *[word for name in run.unset for word in ("-u", name)],
         *[f"{name}={value}" for name, value in env.items()],
         *[python, *command.words[1:]],
     ]

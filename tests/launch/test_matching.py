@@ -1,0 +1,47 @@
+"""Which arms count as matched, and which are refused before they train."""
+
+import pytest
+
+from twinrun.errors import InputError
+from twinrun.launch import matching
+from twinrun.launch.compose import compose
+from twinrun.launch.plan import plan
+
+SHORT = ("arm=tp1", "steps=4", "replicates=2", "+flags.num-layers=1", "+arm.flags.bf16=true")
+
+
+def check(trainer, baseline, candidate):
+    (planned,) = plan(compose([f"trainer={trainer}", "arm=gtp2"]), []).comparisons
+    ids = [run.id for run in planned.runs(1)]
+    matching.check_settings(planned, dict(zip(ids, (baseline, candidate), strict=True)))
+
+
+def test_bf16_against_fp32_gets_a_verdict_from_the_built_in_trainer_and_other_weights_do_not(launch):
+    comparison = launch(*SHORT).comparison
+    assert comparison["delta_pct"] != 0
+    assert not any("MATCHED" in warning for warning in comparison["warnings"])
+    refused = launch(*SHORT, "+arm.flags.init-method-std=0.021")
+    assert refused.status == 2 and "did not start from the same weights" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["pipeline_model_parallel_size", "expert_model_parallel_size", "fp16", "fp8_param_gather"]
+)
+def test_arms_that_need_a_shared_init_are_sent_to_the_script_trainer(name):
+    with pytest.raises(InputError, match=f"differ in {name} .* Use trainer=megatron"):
+        check("builtin", {name: "1"}, {name: "2"})
+    check("builtin", {name: "2"}, {name: "2"})
+    check("builtin", {}, {name: "2"})
+    check("megatron", {name: "1"}, {name: "2"})
+
+
+@pytest.mark.parametrize("name", ["step_batch_size_schedule", "iterations_to_skip", "micro_batch_size"])
+def test_arms_that_would_see_other_data_are_refused(name):
+    cyclic = {"dataloader_type": "cyclic"}
+    with pytest.raises(InputError, match=f"would not see the same data in the same order, since {name}"):
+        check("megatron", {**cyclic, name: "1"}, {**cyclic, name: "2"})
+    check("megatron", {**cyclic, name: "1"}, {**cyclic, name: "1"})
+
+
+def test_the_usual_loader_gives_any_micro_batch_size_the_same_data():
+    check("megatron", {"micro_batch_size": "1"}, {"micro_batch_size": "2"})

@@ -1,0 +1,50 @@
+"""The command and the environment that a rank on a GPU gets from a local launch."""
+
+import io
+import sys
+
+import pytest
+from plain_command import Bench
+from rich.console import Console
+
+from twinrun.cli._plan_view import print_jobs
+from twinrun.errors import InputError
+from twinrun.launch.compose import compose
+from twinrun.launch.plan import plan
+from twinrun.launch.workers import Workers
+
+
+def test_a_variable_that_an_arm_unsets_is_neither_inherited_nor_given_a_default(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    bench = Bench(tmp_path)
+    before = bench.plan()[0].runs()
+    bench.overrides = ["+arm.env.NCCL_ALGO=null", "+arm.env.CUDA_DEVICE_MAX_CONNECTIONS=null"]
+    experiment = bench.plan()[0]
+    runs = experiment.runs()
+    assert [old.id == new.id for old, new in zip(before, runs, strict=True)] == [True, False]
+    assert ["NCCL_ALGO" in experiment.inheritance.variables_of(run) for run in runs] == [True, False]
+
+    code = "import os; print(os.getenv('NCCL_ALGO'), os.getenv('CUDA_DEVICE_MAX_CONNECTIONS'))"
+    with Workers() as workers:
+        for run in runs:
+            workers.start_command(run, [sys.executable, "-c", code], log=tmp_path / "log").result(60)
+    assert (tmp_path / "log").read_text() == "Tree 1\nNone None\n"
+
+
+def test_unsetting_a_gpus_variable_cannot_be_tested_on_a_cpu():
+    with pytest.raises(InputError, match="The arms differ in NCCL_ALGO"):
+        plan(compose(["arm=tp1", "+arm.env.NCCL_ALGO=null"]), [])
+
+
+def test_a_dry_run_shows_a_stale_run_as_one_to_train_with_all_its_variables(tmp_path):
+    bench = Bench(tmp_path)
+    run = bench.attempt().run
+
+    def shown(**options):
+        console = Console(file=io.StringIO(), width=10_000)
+        print_jobs(console, *bench.plan(), fresh=False, **options)
+        return console.file.getvalue().partition(f"({run.id}): ")[2]
+
+    assert shown().startswith("finished")
+    assert shown(stale={run.id}).startswith("1 GPU")
+    assert f"{run.id}/.notes-001-" in shown(stale={run.id})
