@@ -198,7 +198,7 @@ def test_what_a_script_imports_beside_it_is_part_of_the_id(script):
     [
         ("device=cuda", "rounding", None),
         ("device=cuda +flags.deterministic-mode=true", "seed", "its own seed"),
-        ("device=cuda +flags.deterministic-mode=true vary=rounding", "rounding", "Add vary=seed"),
+        ("device=cuda +flags.deterministic-mode=true vary=rounding", "rounding", "nudged as rounding would"),
         ("device=cpu", "seed", "its own seed"),
     ],
 )

@@ -134,6 +134,12 @@ def test_arms_that_differ_only_in_a_degree_still_differ():
     assert [run.flags["tensor-parallel-num-weight-shards"] for run in (baseline, candidate)] == [2, 4]
 
 
+def test_the_arms_differ_in_every_pass(shrunken):
+    passes = shrunken("arm=gtp2", "baseline=recipe")
+    assert len(passes) > 1
+    assert all(candidate.flags.get("tensor-parallel-num-weight-shards") == 2 for _, candidate in passes)
+
+
 def test_a_difference_in_the_learning_rate_keeps_its_ratio():
     baseline, candidate = arms(*STUDY, "arm=tp1", "+arm.flags.lr=2e-3")
     assert candidate.flags["lr"] == pytest.approx(2 * baseline.flags["lr"])

@@ -4,6 +4,7 @@ A recipe names data, a tokenizer and GPU kernels that a laptop does not have.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,8 +44,18 @@ def arms_here(config: Config, **changes: Any) -> list[RunSpec]:
 
 def arms_to_audit(config: Config) -> list[RunSpec]:
     """At full size whatever `shrink` says, since the audit needs no memory for the tensors."""
-    world_size = config.world_size or degrees.world_size(run_spec.arm_flags(config))
+    arms = run_spec.arm_flags(config)
+    world_size = config.world_size or degrees.world_size(arms)
+    # A batch too small for two data ranks says that the recipe has only one.
+    if not config.world_size and any(
+        _batch_ranks(own) * flags.model_ranks(own) < world_size for own in arms[1:]
+    ):
+        world_size = math.lcm(*map(flags.fewest_ranks, arms))
     return arms_here(config, ranks="real", device="cpu", world_size=world_size)
+
+
+def _batch_ranks(own: Flags) -> int:
+    return flags.first_batch(own) // flags.count(own, "micro-batch-size")
 
 
 def portable(runs: Sequence[RunSpec]) -> Portable:
@@ -67,6 +78,9 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
         )
     if runs[0].ranks == "real":
         placed = [surroundings.on_text(own, text) | _OBSERVED for own in placed]
+    if any("overlap-param-gather-with-optimizer-step" in own for own in placed):
+        # Megatron refuses that flag beside the format that twinrun saves in.
+        placed = [own | {"ckpt-format": "torch"} for own in placed]
     forced = stand_ins.still_forced(_ON_A_CPU, runs[0])
     given = [stand_ins.for_a_cpu(own) | forced for own in placed] if is_cpu else placed
     erased = stand_ins.erased(asked, given, has_single=any(run.world_size == 1 for run in runs))

@@ -103,7 +103,7 @@ def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
         for arm, own in zip(arms, needed, strict=True)
     ]
     chosen = _with_micro_batches(arms, chosen, world_sizes)
-    stand_in, varied = stand_ins.are_needed(chosen), _varied(config, chosen)
+    stand_in, varied = stand_ins.are_needed(config, chosen), _varied(config, chosen)
     baseline, candidate = (
         dataclasses.replace(_run(config, arm, own, size, varied), stand_in=stand_in)
         for arm, own, size in zip(arms, chosen, world_sizes, strict=True)

@@ -59,12 +59,14 @@ def exceeds_own_layers(config: Config) -> bool:
     return any(own.keys() & _BEYOND_OWN_LAYERS or own.get(parallelism.CONTEXT, 1) != 1 for own in arms)
 
 
-def are_needed(arms: Iterable[Flags]) -> bool:
-    """By both arms if by one. Without FusedAdam, Megatron's distributed optimizer cannot resume."""
-    return any(
+def are_needed(config: Config, arms: Iterable[Flags]) -> bool:
+    """By both arms if by one. A recipe always gets them, since a real job has those libraries."""
+    is_recipe = config.trainer.name == "megatron" and not config.model.own_layers
+    return is_recipe or any(
         own.get("transformer-impl") != "local"
         or "no-gradient-accumulation-fusion" not in own
-        or "use-distributed-optimizer" in own
+        # Without FusedAdam, the distributed optimizer cannot resume.
+        or own.keys() & {"use-distributed-optimizer", "sequence-parallel"}
         for own in arms
     )
 

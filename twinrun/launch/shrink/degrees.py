@@ -44,12 +44,17 @@ def covering(arms: Sequence[Flags]) -> list[Layout]:
             small = [_small(own, full, chosen) for own in full]
             placed = [_with_degrees(own, degrees) for own, degrees in zip(arms, small, strict=True)]
             ranks = math.lcm(*map(_ranks, placed, small))
-            if ranks <= MOST_RANKS and _belong_together(chosen, kinds, full):
+            # A pass in which the arms have become equal would test nothing.
+            is_a_test = placed[0] != placed[1] or arms[0] == arms[1]
+            if ranks <= MOST_RANKS and is_a_test and _belong_together(chosen, kinds, full):
                 choices[chosen] = _layout(placed, small, ranks)
     layouts, waiting = [], set(kinds)
     while waiting:
         best = max(choices, key=lambda chosen: len(waiting.intersection(chosen)), default=())
         if not waiting.intersection(best):
+            # What both arms share and cannot fit beside their difference is listed among the changes.
+            if layouts and all(full[0][kind] == full[1][kind] for kind in waiting):
+                break
             raise InputError(
                 f"The arms' {' and '.join(sorted(waiting))} cannot be shrunk to {MOST_RANKS} ranks. "
                 "Add shrink=false, with degrees that fit this machine."
