@@ -113,7 +113,10 @@ def test_experts_that_are_orthogonalized_shard_by_shard_are_named(command):
 def test_fused_weights_that_neither_arm_splits_are_reported(command):
     mla = "+flags.multi-latent-attention=true +flags.group-query-attention=false +flags.num-query-groups=null"
     answer = command("audit", "arm=tp2", *mla.split(), "--json")
-    assert answer.status == 0
+    # Muon takes the ranks' copies of this one weight for its shards.
+    assert rules(answer).keys() == {
+        ("decoder.layers.[0-1].self_attention.linear_kv_down_proj.weight", "split")
+    }
     assert any("linear_kv_up_proj.weight fuses" in note for note in answer.json["notes"])
 
 

@@ -91,8 +91,9 @@ def for_a_cpu(own: Flags) -> Flags:
 
 
 def environment_on_a_cpu(env: Mapping[str, str]) -> dict[str, str]:
-    """Megatron would hold this variable to what one generation of GPUs needs."""
-    return {name: value for name, value in env.items() if name != "CUDA_DEVICE_MAX_CONNECTIONS"}
+    """Without the variables that Megatron would hold to a generation of GPUs or to a choice of kernel."""
+    held = ("CUDA_DEVICE_MAX_CONNECTIONS", "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
+    return {name: value for name, value in env.items() if name not in held}
 
 
 def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_single: bool) -> list[str]:
