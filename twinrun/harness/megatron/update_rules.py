@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -68,6 +68,8 @@ def _owners() -> Iterator[Owners]:
 def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     known: dict[str, dict[str, Any]] = {}
     placed = layouts(trainer.model)
+    optimizers = {optimizer for optimizer, _ in owners.values()}
+    updated = {held for each in optimizers for group in each.param_groups for held in group["params"]}
     for name, parameter in weights.named_parameters(trainer.model, fused_names=fused_names).items():
         if weights.is_tied_copy(trainer.model, name):
             continue
@@ -75,7 +77,7 @@ def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterato
         rule = {"shape": layout.shape, "padding_rows": layout.padding_rows, "optimizer": None}
         if parameter in owners:
             optimizer, index = owners[parameter]
-            held = _held(parameter, optimizer.param_groups[index])
+            held = _held(parameter, updated)
             # Repeated layers differ in nothing that an optimizer can read, so one step does for them all.
             kind = repr([re.sub(r"\d+", "", name), id(optimizer), index, held.shape, held.dtype, _tags(held)])
             if kind not in known:
@@ -84,11 +86,11 @@ def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterato
         yield name, rule
 
 
-def _held(parameter: torch.Tensor, group: Mapping[str, Any]) -> torch.Tensor:
+def _held(parameter: torch.Tensor, updated: set[torch.Tensor]) -> torch.Tensor:
     """The tensor that the optimizer updates, or a stand-in where other ranks hold all or part of it."""
     master = getattr(parameter, "main_param", None)
     held = parameter if master is None else master
-    if any(held is other for other in group["params"]) and held.shape == parameter.shape:
+    if held in updated and held.shape == parameter.shape:
         return held
     dtype = torch.float32 if master is None else master.dtype
     stand_in = torch.empty(parameter.shape, device="meta", dtype=dtype)
