@@ -129,6 +129,8 @@ class Config:
 
     Null is `rounding`, unless reruns would be bitwise equal. There, `rounding` nudges each run's init.
     """
+    metric: Any = "loss"
+    """`loss`, `validation_loss`, `throughput` or `memory`, or a list of them with the primary one first."""
     window: str | None = None
     """The part of the curve to compare, such as `4B:16.8B` or `50%:100%`. Null is the second half."""
     margin: float = 0.1

@@ -27,6 +27,7 @@ class Analysis:
     max_replicates: int
     floor_digest: str | None = None
     """Once declared, a floor is read from its copy in the experiment's folder."""
+    metrics: list[str] = field(default_factory=lambda: ["loss"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,7 @@ class Experiment:
             analysis, run = each.analysis, each.baseline[0]
             counts = {"replicates": analysis.replicates, "max_replicates": analysis.max_replicates}
             shared = {"vary": run.varied, "window": analysis.window, "margin": analysis.margin_pct}
+            shared["metric"] = analysis.metrics[0]
             steps = {} if analysis.window else {"steps": run.last_step}
             return {**shared, **steps, **(counts if run.varied == "seed" else {})}
 
