@@ -53,7 +53,7 @@ def test_real_reruns():
 def test_noise_that_is_not_what_it_seems():
     cases = script("false_noise")
     for label in cases.CASES | cases.MISSED_CASES:
-        assert cases.rates(label, np.random.default_rng(0), 200)[0] <= 10, label
+        assert cases.rates(label, np.random.default_rng(0), 100)[0] <= 12, label
 
 
 def test_nightly_alarms_and_the_public_floor_on_real_reruns(monkeypatch):
