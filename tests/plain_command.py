@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from twinrun.configs.cluster_schema import Cluster
-from twinrun.launch import runs
+from twinrun.launch import preparation, runs
 from twinrun.launch.attempt import Attempt
 from twinrun.launch.compose import compose
 from twinrun.launch.inheritance import Inheritance
@@ -38,15 +38,31 @@ class Bench:
         """One attempt at an arm's run, followed to its end."""
         experiment, folder = self.plan()
         run = experiment.runs()[arm]
-        for job in (*experiment.preparations()[1], run):
+        for job in (*experiment.preparations()[-1], run):
             runs.create(job, folder.run(job.id), {}, "")
         attempt = Attempt(run, folder, inheritance=experiment.inheritance, **options)
-        command, deadline = attempt.command(), time.monotonic() + 120
-        env = {**os.environ, **command.env, "PYTHONDONTWRITEBYTECODE": "1"}
-        with attempt.output.pipe.open("wb") as pipe:
-            rank = subprocess.Popen(command.words, env=env, stdout=pipe, stderr=pipe)
-        while rank.poll() is None and not attempt.follow() and time.monotonic() < deadline:
-            time.sleep(0.02)
-        rank.kill()
-        attempt.conclude(f"status {status}" if (status := rank.wait()) else None)
+        _follow(attempt, {})
         return attempt
+
+
+def preflight_error(out, *overrides):
+    """Run the candidate's preflight job with the real Megatron. None if it passes."""
+    experiment = plan(compose(["device=cuda", "ranks=real", *overrides]), [])
+    job, folder = preparation.preflight_job(experiment.runs()[1]), experiment.folder(out)
+    runs.create(job, folder.run(job.id), {}, "")
+    attempt = Attempt(job, folder, inheritance=experiment.inheritance)
+    _follow(attempt, {"RANK": "0", "LOCAL_RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    manifest = attempt.stored.manifest()
+    assert (manifest.state == "finished") == (manifest.error is None)
+    return manifest.error
+
+
+def _follow(attempt, variables):
+    command, deadline = attempt.command(), time.monotonic() + 120
+    env = {**os.environ, **variables, **command.env, "PYTHONDONTWRITEBYTECODE": "1"}
+    with attempt.output.pipe.open("wb") as pipe:
+        rank = subprocess.Popen(command.words, env=env, stdout=pipe, stderr=pipe)
+    while rank.poll() is None and not attempt.follow() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    rank.kill()
+    attempt.conclude(f"status {status}" if (status := rank.wait()) else None)

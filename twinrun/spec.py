@@ -60,7 +60,7 @@ class RunSpec:
     branch: Source | None = None
     """The checkpoints of another run, to continue from `first_step`."""
     first_step: int = 0
-    purpose: Literal["train", "init", "check", "smoke"] = "train"
+    purpose: Literal["train", "preflight", "init", "check", "smoke"] = "train"
     """The others are short jobs that come before the runs; see `launch.preparation`."""
     container: Source | None = None
     """The image in which the ranks run on a cluster, under either trainer."""
@@ -136,7 +136,7 @@ class RunSpec:
 
     @property
     def processes(self) -> int:
-        return self.world_size if self.ranks == "real" else 1
+        return self.world_size if self.ranks == "real" and self.purpose != "preflight" else 1
 
 
 def digest_of(content: object) -> str:

@@ -48,3 +48,29 @@ def test_a_dry_run_shows_a_stale_run_as_one_to_train_with_all_its_variables(tmp_
     assert shown().startswith("finished")
     assert shown(stale={run.id}).startswith("1 GPU")
     assert f"{run.id}/.notes-001-" in shown(stale={run.id})
+
+
+SAVER = """
+import multiprocessing, subprocess, time
+
+def save(is_ready):
+    is_ready.set()
+    time.sleep(60)
+
+if __name__ == "__main__":
+    spawning = multiprocessing.get_context("spawn")
+    saver = spawning.Process(target=save, args=[is_ready := spawning.Event()])
+    saver.start(), is_ready.wait()
+    subprocess.run(f"kill {saver.pid}", shell=True), saver.join(1)
+    print("after the notice:", saver.is_alive())
+    saver.terminate(), saver.join(30)
+    print("after its rank's word:", saver.is_alive())
+"""
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_the_background_saver_outlives_a_notice_only_if_its_rank_then_saves(tmp_path, saves):
+    bench = Bench(tmp_path)
+    bench.write("scripts/train.py", SAVER)
+    bench.overrides = [f"+flags.exit-signal-handler={saves}"]
+    assert bench.attempt().log.read_text() == f"after the notice: {saves}\nafter its rank's word: False\n"

@@ -63,7 +63,15 @@ def test_a_dry_run_prints_every_script_in_order_and_writes_nothing(tmp_path):
 
     scripts = printed.split("#!/bin/bash\n")[1:]
     assert [script.partition("--job-name=")[2].partition(".")[0] for script in scripts] == [
-        *["tp1-init", "tp1-check", "gtp8-check", "tp1-smoke", "gtp8-smoke"],
+        *[
+            "tp1-preflight",
+            "gtp8-preflight",
+            "tp1-init",
+            "tp1-check",
+            "gtp8-check",
+            "tp1-smoke",
+            "gtp8-smoke",
+        ],
         *["tp1-0", "gtp8-0", "tp1-1", "gtp8-1", "analysis"],
     ]
     shared = {"#SBATCH --account=research", "#SBATCH --qos=high", "#SBATCH --requeue", "module load cuda"}
@@ -75,6 +83,7 @@ def test_a_dry_run_prints_every_script_in_order_and_writes_nothing(tmp_path):
     }
     assert shared | for_runs <= set(scripts[-2].splitlines())
     assert (shared | for_runs) & set(scripts[-1].splitlines()) == shared
+    assert {"#SBATCH --nodes=1", "#SBATCH --ntasks=1", "#SBATCH --time=30"} < set(scripts[0].splitlines())
     assert "--exit-interval 5 " in shlex.join(srun_words(printed, "gtp8-smoke"))
     assert list(tmp_path.iterdir()) == []
 

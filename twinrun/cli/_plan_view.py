@@ -16,6 +16,7 @@ from twinrun.spec import RunSpec, command_line
 from twinrun.store import ExperimentFolder
 
 STAGES = {
+    "preflight": "Judging each arm on one GPU",
     "init": "Saving the shared init and indexing the data",
     "check": "Checking what each arm loads",
     "smoke": "Taking each arm's first steps",
@@ -61,7 +62,7 @@ def print_jobs(
         is_redone = run.id in stale or (fresh and run.purpose == "train")
         done = has_ended(folder.run(run.id)) and not is_redone
         print_line(console, f"{run.name} ({run.id}): {'finished' if done else _size(run)}", "bold")
-        if run.script:
+        if run.script or run.purpose == "preflight":
             attempt = 1 if is_redone else max(folder.run(run.id).attempts(), default=0) + 1
             command = jobs.job(run, folder, attempt, {})
             if isinstance(command, jobs.Call):

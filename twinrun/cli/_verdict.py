@@ -15,7 +15,7 @@ from twinrun.analysis.readers import read
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.run import Run
 from twinrun.cli._audit import stored_audits
-from twinrun.launch import reuse
+from twinrun.launch import batch_schedule, flags, reuse
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
@@ -38,10 +38,14 @@ class Look:
 
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse a window, margin or floor that could not answer, before any training."""
-    resolved = settings[planned.baseline[0].id]
+    run = planned.baseline[0]
+    resolved = settings[run.id]
+    batch = float(resolved["global_batch_size"])
+    if batch_schedule.FLAG in run.flags:
+        batch = flags.schedule(run.flags).samples_in(run.last_step) / run.last_step
     check_declaration(
-        steps=planned.baseline[0].last_step,
-        tokens_per_step=int(resolved["global_batch_size"]) * int(resolved["seq_length"]),
+        steps=run.last_step,
+        tokens_per_step=batch * int(resolved["seq_length"]),
         metric=LOSS,
         **_declared(planned, planned.analysis.floor),
     )

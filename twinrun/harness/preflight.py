@@ -6,7 +6,7 @@ from typing import Any
 
 from twinrun.errors import InputError
 from twinrun.harness.data import BYTE_VALUES
-from twinrun.harness.megatron import arguments, emulation, script
+from twinrun.harness.megatron import arguments, elsewhere, script
 from twinrun.spec import RunSpec
 
 # The built-in trainer has its own data and a constant batch, so it would ignore these.
@@ -26,10 +26,15 @@ _NOT_BUILT_IN = (
 def resolve(spec: dict[str, Any]) -> dict[str, str]:
     """Return the arm's resolved settings, or raise the reason why it cannot run."""
     run = RunSpec.from_json(spec)
-    if run.script:
-        return arguments.settings(
-            script.parse(run.script.path if run.check_script else None, run.flags, run.world_size)
+    if "use-megatron-fsdp" in run.flags:
+        raise InputError(
+            "--use-megatron-fsdp saves only in the format fsdp_dtensor, in which twinrun cannot give two "
+            "arms one init. Add +flags.use-megatron-fsdp=null to ask about the rest of the recipe."
         )
+    if run.device == "cuda":
+        elsewhere.assume_the_best()
+    if run.script:
+        return arguments.settings(_parse_as_its_script(run))
     if not arguments.has_typed_models():
         raise InputError(
             f"The built-in trainer needs megatron-core 0.19.2 or later, and {run.code.name} is older. "
@@ -37,11 +42,26 @@ def resolve(spec: dict[str, Any]) -> dict[str, str]:
         )
     resolved = arguments.parse(run.flags, run.world_size)
     settings = arguments.settings(resolved)
-    arguments.configure(resolved)
+    # Which kernels there are decides some of these checks.
+    if run.device == "cpu":
+        arguments.configure(resolved)
     _check_built_in(run, resolved)
     if run.ranks == "emulated":
+        from twinrun.harness.megatron import emulation
+
         emulation.check(resolved)
     return settings
+
+
+def _parse_as_its_script(run: RunSpec) -> Namespace:
+    path = run.script.path if run.script and run.check_script else None
+    try:
+        return script.parse(path, run.flags, run.world_size)
+    except script.NotImportableError:
+        if run.device == "cpu":
+            raise
+    # The preflight job runs it where its packages are, and judges the flags that it adds.
+    return script.parse(None, run.flags, run.world_size, ignore_unknown=True)
 
 
 def _check_built_in(run: RunSpec, resolved: Namespace) -> None:

@@ -6,7 +6,6 @@ import os
 import torch
 import torch.distributed as dist
 
-from twinrun.harness.megatron import emulation
 from twinrun.harness.megatron.trainer import Trainer
 from twinrun.spec import Flags, RunSpec
 
@@ -17,6 +16,9 @@ def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
     """`rendezvous` is torch's `init_method`. Real ranks read RANK and LOCAL_RANK from the environment."""
     flags = {**spec.flags, **more_flags}
     if spec.ranks == "emulated":
+        # It needs emerging-optimizers, which an image for Adam need not have.
+        from twinrun.harness.megatron import emulation
+
         return emulation.build(flags, spec.world_size, pad_for_alignment=spec.pad_for_alignment)
     join_ranks(spec, rendezvous)
     return Trainer(flags, pad_for_alignment=spec.pad_for_alignment)

@@ -27,16 +27,18 @@ _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
 
 
-def serve(code: str, device: Device, stand_in: bool) -> None:
+def serve(code: str, device: Device, options: list[str]) -> None:
     # Until there are tasks to end, this signal's default will do.
     _die_with_parent(signal.SIGTERM)
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     witness = Witness()
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
-    if device == "cpu":
-        source.load(code, device, stand_in=stand_in)
-        gc.freeze()
+    if "unadapted" in options:
+        source.load_unadapted(code)
+    elif device == "cpu":
+        source.load(code, device, stand_in="stand-in" in options)
+    gc.freeze()
 
     tasks: dict[int, int] = {}
     unread = b""
@@ -112,6 +114,6 @@ def _die_with_parent(how: signal.Signals) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], "cuda" if sys.argv[2] == "cuda" else "cpu", "stand-in" in sys.argv[3:])
+    serve(sys.argv[1], "cuda" if sys.argv[2] == "cuda" else "cpu", sys.argv[3:])
     # Tearing torch down would keep the launch waiting for seconds.
     os._exit(0)

@@ -103,7 +103,11 @@ class Attempt:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
         self.output.close()
         self._scribe.finish()
-        shortfall = self.outcome.settle(succeeded=error is None) if self.run.trainer == "megatron" else None
+        shortfall = None
+        if self.run.purpose == "preflight":
+            self.stored.update(state="running" if error else "finished")
+        elif self.run.trainer == "megatron":
+            shortfall = self.outcome.settle(succeeded=error is None)
         self._prune()
         nudging.discard(self.run, self._folder)
         if not has_ended(self.stored):
@@ -157,4 +161,4 @@ def _last_exception(log: Path) -> str | None:
     """The ranks' own words. A rank that only lost its peer is not the cause."""
     _, _, tracebacks = log_tail(log).partition("Traceback (most recent call last)")
     causes = [cause for cause in _EXCEPTION.findall(tracebacks) if "by peer" not in cause]
-    return causes[-1].strip() if causes else None
+    return causes[-1].strip().removeprefix("UnfitError: ") if causes else None

@@ -2,13 +2,12 @@
 
 import functools
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError
-from twinrun.launch import parallelism
+from twinrun.launch import batch_schedule, parallelism
 from twinrun.launch.owned_flags import OWNED as OWNED
 from twinrun.secrets import is_secret, scrub
 from twinrun.spec import SHARDS, Device, Flags
@@ -98,14 +97,13 @@ def model_ranks(flags: Flags) -> int:
     return math.prod(count(flags, degree) for degree in degrees)
 
 
+def schedule(flags: Flags) -> batch_schedule.BatchSchedule:
+    return batch_schedule.BatchSchedule.parse(flags.get(batch_schedule.FLAG), count(flags, "seq-length"))
+
+
 def first_batch(flags: Flags) -> int:
     """The global batch size of the first step."""
-    if "global-batch-size" in flags:
-        return count(flags, "global-batch-size")
-    first = re.search(r":(\d+)", str(flags.get("step-batch-size-schedule")))
-    if not first or not int(first[1]):
-        raise InputError("step-batch-size-schedule must read like '0:256 10B:512'.")
-    return int(first[1])
+    return count(flags, "global-batch-size") if "global-batch-size" in flags else schedule(flags).stages[0][1]
 
 
 def with_micro_batch(flags: Flags, world_size: int) -> Flags:
@@ -119,6 +117,8 @@ def with_micro_batch(flags: Flags, world_size: int) -> Flags:
             f"A global batch of {batch} cannot be divided among {data_ranks} data ranks in micro-batches of "
             f"{micro_batch}. Make global-batch-size a multiple of {data_ranks * micro_batch}."
         )
+    if batch_schedule.FLAG in flags:
+        batch = math.gcd(*(size for _, size in schedule(flags).stages if size % data_ranks == 0), batch)
     return {"micro-batch-size": batch // data_ranks, **flags}
 
 
@@ -146,7 +146,9 @@ def last_step(flags: Flags, first_step: int) -> int:
 def _length(flags: Flags) -> int | None:
     if "train-iters" in flags:
         return count(flags, "train-iters")
-    if "train-samples" in flags and not flags.keys() & {"rampup-batch-size", "step-batch-size-schedule"}:
+    if "train-samples" in flags and batch_schedule.FLAG in flags:
+        return schedule(flags).steps_for(count(flags, "train-samples"))
+    if "train-samples" in flags and "rampup-batch-size" not in flags:
         return count(flags, "train-samples") // count(flags, "global-batch-size")
     return None
 

@@ -1,16 +1,21 @@
 """What each rank of an attempt executes."""
 
+import json
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from twinrun.launch import checkpoints, sources
+from twinrun.launch import checkpoints, inputs, sources
 from twinrun.spec import Flags, RunSpec, command_line
 from twinrun.store import ExperimentFolder
 from twinrun.witness import sitecustomize as witness
 
+PACKAGES = Path(witness.__file__).parents[2]
+"""The folder that holds this twinrun."""
+
+_SCRIPTS = PACKAGES / "twinrun/harness/megatron/scripts"
 _LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
 
 
@@ -34,13 +39,50 @@ class Command:
 def job(run: RunSpec, folder: ExperimentFolder, attempt: int, more_flags: Flags) -> Call | Command:
     """`more_flags` must not change the result, as a time limit does not."""
     notes = {witness.NOTES: str(folder.run(run.id).notes_prefix(attempt))}
+    if run.purpose == "preflight":
+        return _watched(_preflight(run, folder), notes)
     if run.script is None:
         arguments = {"folder": str(folder.run(run.id).path), "attempt": attempt, "more_flags": more_flags}
         return Call("twinrun.harness.train:train", arguments, notes)
     flags = {**script_flags(run, folder, attempt), **more_flags}
     if run.device == "cpu":
         return Call("twinrun.harness.script:train", {"flags": flags, "cache": str(sources.cache())}, notes)
-    command = script_command(run, flags)
+    return _watched(script_command(run, flags), notes)
+
+
+def is_plain(run: RunSpec) -> bool:
+    """Whether its ranks run a script, with no twinrun on their path."""
+    return run.device == "cuda" and (run.script is not None or run.purpose == "preflight")
+
+
+def import_folders(run: RunSpec) -> list[str]:
+    """What a script needs on its path."""
+    return [run.code.path, *([str(Path(run.script.path).parent)] if run.script else [])]
+
+
+def _preflight(run: RunSpec, folder: ExperimentFolder) -> Command:
+    needs = {
+        "world_size": run.world_size,
+        "paths": _needed_paths(run),
+        "reads_datasets": run.script is not None,
+    }
+    command = script_command(run, {**run.flags, "save": str(folder.run(run.id).checkpoints)})
+    python, script = command.words[:2], command.words[2:]
+    return Command([*python, str(_SCRIPTS / "preflight.py"), json.dumps(needs), *script], command.env)
+
+
+def _needed_paths(run: RunSpec) -> list[str]:
+    """One in each folder, since a blend can list thousands."""
+    given = [Path(each if Path(each).exists() else f"{each}.idx") for each in run.inputs]
+    named = [file for files in inputs.named_files(run).values() for file in files]
+    files = {file.parent: file for file in sorted([*given, *named])}.values()
+    on_path = map(Path, run.env.get("PYTHONPATH", "").split(os.pathsep))
+    packages = [each for each in on_path if each.is_absolute() and each.exists()]
+    stored = [each.path for each in (run.branch, run.data) if each]
+    return [str(each) for each in (*files, *packages, *inputs.cache_folders(run), *stored)]
+
+
+def _watched(command: Command, notes: dict[str, str]) -> Command:
     path = os.pathsep.join([str(Path(witness.__file__).parent), command.env["PYTHONPATH"]])
     return Command(command.words, {**command.env, **notes, "PYTHONPATH": path})
 
@@ -55,9 +97,10 @@ def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
-    assert run.script
+    """The built-in trainer has no script, and ours then stands for it."""
+    script = run.script.path if run.script else str(_SCRIPTS / "pretrain_gpt.py")
     inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
-    folders = [run.code.path, str(Path(run.script.path).parent), run.env.get("PYTHONPATH", inherited)]
+    folders = [*import_folders(run), run.env.get("PYTHONPATH", inherited)]
     env = {
         **run.env,
         # With the script's folder first on the path, a Megatron beside it would win over `code`.
@@ -66,7 +109,7 @@ def script_command(run: RunSpec, flags: Flags) -> Command:
     }
     if run.pad_for_alignment is not None:
         env["GTP_PAD_FOR_ALIGNMENT"] = str(run.pad_for_alignment)
-    return Command([sys.executable, "-u", run.script.path, *command_line(flags)], env)
+    return Command([sys.executable, "-u", script, *command_line(flags)], env)
 
 
 def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:

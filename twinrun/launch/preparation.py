@@ -1,8 +1,11 @@
-"""The short jobs that give a script's arms one init, and prove that each layout loads it.
+"""The short jobs that come before the runs.
 
-Under GTP or pipelines, one seed gives each layout other weights. So an `init` job saves the baseline's, and
-builds the index cache of the data. A `check` job for each arm then loads them and saves them again, and the
-fingerprints of what the arms saved must agree. On a cluster, a `smoke` job can then try each arm.
+On GPUs, a `preflight` job for each arm first judges its flags and packages there, with one process.
+
+Under GTP or pipelines, one seed gives each layout of a script other weights. So an `init` job saves the
+baseline's, and builds the index cache of the data. A `check` job for each arm then loads them and saves them
+again, and the fingerprints of what the arms saved must agree. On a cluster, a `smoke` job can then try
+each arm.
 """
 
 import dataclasses
@@ -10,6 +13,12 @@ from collections.abc import Iterable
 
 from twinrun.launch.inputs import DATASET_FLAGS, FILE_FLAGS
 from twinrun.spec import RunSpec
+
+
+def preflight_job(run: RunSpec) -> RunSpec:
+    """One for all of an arm's runs."""
+    flags = {name: value for name, value in run.flags.items() if name != "seed"}
+    return dataclasses.replace(run, purpose="preflight", flags=flags, replicate=0, init=None, nudged=False)
 
 
 def init_job(baseline: RunSpec) -> RunSpec:
@@ -33,8 +42,9 @@ def smoke_jobs(arms: Iterable[RunSpec], steps: int) -> list[RunSpec]:
 
 def stages(baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
     """The jobs that must end before this pair of runs starts, stage by stage."""
+    preflights = [preflight_job(run) for run in (baseline, candidate) if run.device == "cuda"]
     if baseline.trainer == "builtin":
-        return [[], []]
+        return [preflights, [], []]
     builds_cache = any(flag in baseline.flags for flag in (*DATASET_FLAGS, *FILE_FLAGS))
     first = [init_job(baseline)] if baseline.init or builds_cache else []
-    return [first, [check_job(baseline), check_job(candidate)]]
+    return [preflights, first, [check_job(baseline), check_job(candidate)]]

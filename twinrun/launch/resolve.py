@@ -52,9 +52,8 @@ def _refuse_ignored_flags(baseline: RunSpec, candidate: RunSpec, workers: Worker
 
 
 def _ask(run: RunSpec, workers: Workers) -> Task:
-    # On the CPU whatever the run's device is: a cluster's login node has no GPU.
-    on_cpu = dataclasses.replace(run, device="cpu")
-    return workers.start(on_cpu, "twinrun.harness.preflight:resolve", {"spec": run.to_json()})
+    # A cluster's login node has none.
+    return workers.start_without_a_gpu(run, "twinrun.harness.preflight:resolve", {"spec": run.to_json()})
 
 
 def _answer(run: RunSpec, task: Task) -> Settings:

@@ -13,6 +13,7 @@ from twinrun.store import ExperimentFolder, Manifest, RunFolder
 
 _FAILURES = {
     "train": "Run {run.name} failed",
+    "preflight": "Arm {run.arm} cannot start where it is to train",
     "init": "Arm {run.arm} could not take its first step",
     "check": "Arm {run.arm} could not load the checkpoint that the runs start from",
     "smoke": "Arm {run.arm} failed its smoke run",

@@ -1,7 +1,6 @@
 """What came of a script's attempt. A script knows nothing of run folders, and may exit with 0 too early."""
 
 import contextlib
-import dataclasses
 import shutil
 
 from twinrun.errors import TwinrunError
@@ -98,7 +97,6 @@ class ScriptOutcome:
         resaved = jobs.resaved(self.stored.checkpoints)
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
-        on_cpu = dataclasses.replace(self.run, device="cpu")
         saved = {
             "folder": str(checkpoints.of_step(resaved, step)),
             "source": str(jobs.starting_point(self.run, self._folder)),
@@ -108,7 +106,9 @@ class ScriptOutcome:
         }
         try:
             with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
-                task = workers.start(on_cpu, "twinrun.harness.saved_weights:loaded_fingerprint", saved)
+                task = workers.start_without_a_gpu(
+                    self.run, "twinrun.harness.saved_weights:loaded_fingerprint", saved
+                )
                 fingerprint = task.result(_FINGERPRINT_SECONDS)
         except TwinrunError as error:
             return f"what it saved could not be read: {error}"

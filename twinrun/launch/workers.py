@@ -74,6 +74,11 @@ class Workers:
         """Call `target`, a `module:function`, with JSON arguments, under the Megatron of `run`."""
         return self._start(run, {"target": target, "arguments": arguments}, log, env)
 
+    def start_without_a_gpu(self, run: RunSpec, target: str, arguments: Mapping[str, Any]) -> Task:
+        """As `start`, for reading flags or checkpoints. A run on GPUs gets its Megatron unadapted."""
+        call, on_cpu = {"target": target, "arguments": arguments}, dataclasses.replace(run, device="cpu")
+        return self._start(on_cpu, call, None, None, unadapted=run.device == "cuda")
+
     def start_command(
         self,
         run: RunSpec,
@@ -86,19 +91,26 @@ class Workers:
         return self._start(run, {"command": words}, log, env)
 
     def _start(
-        self, run: RunSpec, what: dict[str, Any], log: Path | None, env: Mapping[str, str] | None
+        self,
+        run: RunSpec,
+        what: dict[str, Any],
+        log: Path | None,
+        env: Mapping[str, str] | None,
+        *,
+        unadapted: bool = False,
     ) -> Task:
         # No import on a CPU reads a GPU library's variables, so recipes that differ in them share a server.
         late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
             run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
+        options = ["unadapted"] if unadapted else ["stand-in"] * run.stand_in
         environment = run.env, run.unset, device_connections(run)
-        key = json.dumps([run.code.path, run.code.digest, run.device, run.stand_in, *environment])
+        key = json.dumps([run.code.path, run.code.digest, run.device, options, *environment])
         if key not in self._servers:
             idle = [other for other, server in self._servers.items() if server.is_idle]
             if idle and len(self._servers) >= _MOST_SERVERS:
                 self._servers.pop(idle[0]).close()
-            self._servers[key] = _Server(run, Path(tempfile.mkdtemp(dir=self.scratch)))
+            self._servers[key] = _Server(run, options, Path(tempfile.mkdtemp(dir=self.scratch)))
         # The most recently used comes last.
         self._servers[key] = self._servers.pop(key)
         return self._servers[key].start(
@@ -107,7 +119,7 @@ class Workers:
 
 
 class _Server:
-    def __init__(self, run: RunSpec, scratch: Path) -> None:
+    def __init__(self, run: RunSpec, options: list[str], scratch: Path) -> None:
         self._code, self._scratch = run.code.name, scratch
         self._ids = itertools.count()
         self._waiting: dict[int, Task] = {}
@@ -126,7 +138,7 @@ class _Server:
                     "twinrun.harness.server",
                     run.code.path,
                     run.device,
-                    *["stand-in"] * run.stand_in,
+                    *options,
                 ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """Note what a rank imports and reads, as it does so. `twinrun.launch.ingredients` keeps what matters of it.
 
 This runs in users' images, so it needs only the standard library, and it changes nothing that a rank does.
+As a script's `sitecustomize`, it also installs `twinrun_bridge`.
 Each line of its notes is a JSON list: `["import", name]`, `["read", path, digest]`, `["write", path]` or
 `["installed", digest]`.
 """
@@ -124,6 +125,9 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    _bridge = importlib.import_module("twinrun_bridge")
+    _bridge.install()
+    _bridge.shield_the_saver()
     if _own_notes():
         Witness().report()
     _run_the_hidden_sitecustomize()

@@ -32,8 +32,9 @@ def adapt(*, stand_in: bool) -> None:
     # Megatron reads its own source for the flags' help texts, which is most of a small model's set-up.
     factory = importlib.import_module("megatron.training.argument_utils").ArgumentGroupFactory
     replace(factory, "_get_field_docstrings", returning({}))
-    for step in ("newton_schulz_step", "batched_newton_schulz_step"):
-        wrap("emerging_optimizers.orthogonalized_optimizers.muon_utils", step, _with_wide_matmuls)
+    if importlib.util.find_spec("emerging_optimizers"):
+        for step in ("newton_schulz_step", "batched_newton_schulz_step"):
+            wrap("emerging_optimizers.orthogonalized_optimizers.muon_utils", step, _with_wide_matmuls)
 
 
 def _keep_random_streams_on_the_cpu() -> None:

@@ -32,10 +32,14 @@ def adapt() -> None:
         "initialize_megatron",
         lambda initialize: functools.partial(initialize, allow_no_cuda=True),
     )
-    # It compiles fused kernels, by running them on random tensors.
-    replace("megatron.training.training", "set_jit_fusion_options", returning())
     # Megatron's own runs make in the user's tree, and before 0.18 it asks for nvcc.
     replace("megatron.training.initialize", "_compile_dependencies", returning())
+    stand_in_for_the_device()
+
+
+def stand_in_for_the_device() -> None:
+    # It compiles fused kernels, by running them on random tensors.
+    replace("megatron.training.training", "set_jit_fusion_options", returning())
     wrap("megatron.core.dist_checkpointing.validation", "_validate_common_state_dict", _comparing_lists)
 
 

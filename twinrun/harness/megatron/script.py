@@ -21,6 +21,10 @@ class _Validated(BaseException):
     """Stops a script once Megatron has accepted its arguments. Its own handlers must not catch this."""
 
 
+class NotImportableError(InputError):
+    """A script needs a package or a library that this machine lacks."""
+
+
 def run(script: str, flags: Flags) -> None:
     sys.argv = [script, *command_line(flags)]
     sys.path.insert(0, str(Path(script).parent))
@@ -38,7 +42,7 @@ def train(script: str, flags: Flags, *, pad_for_alignment: int | None) -> None:
             raise RunFailedError(f"the script exited with {ending.code}") from None
 
 
-def parse(script: str | None, flags: Flags, world_size: int) -> Namespace:
+def parse(script: str | None, flags: Flags, world_size: int, *, ignore_unknown: bool = False) -> Namespace:
     """Resolve flags as `script` does, with its own added flags and defaults; as plain Megatron if None."""
     os.environ["WORLD_SIZE"] = str(world_size)
     validate = megatron_arguments.validate_args
@@ -52,12 +56,14 @@ def parse(script: str | None, flags: Flags, world_size: int) -> Namespace:
     with contextlib.suppress(_Validated), refusals_as_errors():
         if script is None:
             with mock.patch.object(sys, "argv", ["megatron", *command_line(flags)]):
-                stop(megatron_arguments.parse_args())
+                stop(megatron_arguments.parse_args(ignore_unknown_args=ignore_unknown))
         else:
-            # Older releases import the function by name.
-            for module in (megatron_arguments, sys.modules["megatron.training.initialize"]):
-                vars(module)["validate_args"] = stop
-            _run_to_its_arguments(script, flags)
+            with (
+                mock.patch.object(megatron_arguments, "validate_args", stop),
+                # Older releases import the function by name.
+                mock.patch("megatron.training.initialize.validate_args", stop, create=True),
+            ):
+                _run_to_its_arguments(script, flags)
     if not validated:
         raise InputError(
             f"{script} ended without handing its arguments to Megatron. Is it a training script?"
@@ -69,7 +75,7 @@ def _run_to_its_arguments(script: str, flags: Flags) -> None:
     try:
         run(script, flags)
     except ImportError as error:
-        raise InputError(
+        raise NotImportableError(
             f"{script} cannot be imported here: {error}. If it only runs on the cluster, add "
             "trainer.check_script=false, and Megatron's own parser checks the flags alone."
         ) from None

@@ -17,6 +17,7 @@ from twinrun.spec import RunSpec
 from twinrun.store import ExperimentFolder
 
 _ANALYSIS_MINUTES = 30
+_PREFLIGHT_MINUTES = 30
 _DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 # Of the job that submits, these would be wrong for the next one.
 _OF_THIS_NODE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
@@ -31,7 +32,10 @@ class Batch(submitit.SlurmExecutor):
         super().__init__(folder.job_logs, python=f"{shlex.quote(sys.executable)} -P")
         cluster = setup.cluster
         if run:
-            own = {"time": cluster.time_minutes, **shape_of(run, cluster).flags(), **cluster.sbatch}
+            minutes = cluster.time_minutes
+            if run.purpose == "preflight":
+                minutes = min(minutes, _PREFLIGHT_MINUTES)
+            own = {"time": minutes, **shape_of(run, cluster).flags(), **cluster.sbatch}
         else:
             own = {"time": _ANALYSIS_MINUTES, **cluster.analysis_sbatch}
         flags = srun.chosen(

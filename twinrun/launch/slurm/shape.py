@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twinrun.configs.cluster_schema import Cluster
 from twinrun.errors import InputError
@@ -38,6 +38,9 @@ class Shape:
 
 def shape_of(run: RunSpec, cluster: Cluster) -> Shape:
     """One task a rank, and as many on each node."""
+    if run.purpose == "preflight":
+        # One of the run's nodes, since a site may hand out no less.
+        return replace(shape_of(replace(run, purpose="train"), cluster), nodes=1, tasks_per_node=1)
     tasks, most = run.processes, cluster.gpus_per_node
     if run.device == "cuda":
         if most == 0:

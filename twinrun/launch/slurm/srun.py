@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.errors import InputError
-from twinrun.launch import inputs
+from twinrun.launch import inputs, jobs
 from twinrun.launch.inheritance import device_connections
 from twinrun.launch.jobs import Command
 from twinrun.launch.slurm.records import Setup
@@ -50,12 +50,8 @@ def srun_line(
         **_container_flags(run, folder, setup),
         **cluster.srun,
     }
-    if run.script and run.device == "cuda":
-        path = [
-            str(setup.snapshot.twinrun / "twinrun/witness"),
-            run.code.path,
-            str(Path(run.script.path).parent),
-        ]
+    if jobs.is_plain(run):
+        path = [str(setup.snapshot.twinrun / "twinrun/witness"), *jobs.import_folders(run)]
     else:
         path = [str(setup.snapshot.twinrun)]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
@@ -63,11 +59,13 @@ def srun_line(
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     python = cluster.container.python if run.container else command.words[0]
+    ours, copied = (f"{each}/twinrun/harness/" for each in (jobs.PACKAGES, setup.snapshot.twinrun))
+    words = [copied + word.removeprefix(ours) if word.startswith(ours) else word for word in command.words]
     return [
         *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
         *[word for name in run.unset for word in ("-u", name)],
         *[f"{name}={value}" for name, value in env.items()],
-        *[python, *command.words[1:]],
+        *[python, *words[1:]],
     ]
 
 

@@ -1,0 +1,87 @@
+"""Let Megatron start beside the packages that PyPI offers for it, and save when it is preempted.
+
+Each mend acts only where Megatron would otherwise fail. This runs in users' images, so it needs only the
+standard library.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_SOAP = "emerging_optimizers.legacy_soap"
+_SAVES_ON_SIGTERM = "TWINRUN_SAVES_ON_SIGTERM"
+
+
+def install() -> None:
+    if not any(type(finder).__name__ == _Mender.__name__ for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Mender())
+        # Last, so that it is asked only for what is missing.
+        sys.meta_path.append(_SoapAlias())
+
+
+def shield_the_saver() -> None:
+    """SLURM's notice of preemption reaches every process of a step. It would end the one that saves in the
+    background, and the rank would wait for that through all its grace time. Call before any thread starts."""
+    if "--exit-signal-handler" in sys.argv:
+        os.environ[_SAVES_ON_SIGTERM] = "1"
+    elif "--multiprocessing-fork" in sys.argv and _SAVES_ON_SIGTERM in os.environ:
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(128 + signal.SIGTERM))
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_end_when_the_rank_says, args=[threading.get_ident()], daemon=True).start()
+
+
+def _end_when_the_rank_says(main_thread: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    signal.pthread_kill(main_thread, signal.SIGUSR2)
+
+
+class _SoapAlias:
+    """Without it, 0.21.0 takes emerging-optimizers 0.3.0, which calls that module `soap`, for absent."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
+        return importlib.machinery.ModuleSpec(name, self) if name == _SOAP else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[_SOAP] = importlib.import_module("emerging_optimizers.soap")
+
+
+def _skip_make(utils: ModuleType) -> None:
+    """A release holds the dataset index builder compiled, and no Makefile."""
+    if not Path(str(utils.__file__)).with_name("Makefile").exists():
+        vars(utils)["compile_helpers"] = lambda: None
+
+
+def _allow_jit_script(jit: ModuleType) -> None:
+    """Releases before 0.21 decorate functions with this, and torch 2.16 no longer has it."""
+    vars(jit).setdefault("script", lambda function: function)
+
+
+_MENDS = {"megatron.core.datasets.utils": _skip_make, "torch.jit": _allow_jit_script}
+
+
+class _Mender:
+    """Applies a mend as soon as its module has been imported."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _MENDS else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_mend(module: ModuleType) -> None:
+                execute(module)
+                _MENDS[name](module)
+
+            vars(spec.loader)["exec_module"] = execute_and_mend
+        return spec
