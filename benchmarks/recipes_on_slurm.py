@@ -23,14 +23,15 @@ from twinrun.errors import TwinrunError
 from twinrun.launch.workers import Workers
 
 ON_SLURM = ("cluster=slurm", "cluster.gpus_per_node=8", "cluster.container.image=pytorch", "dry_run=true")
+CHOSEN = {"seed": 1, "tokenizer-type": "HuggingFaceTokenizer"}
 LONGEST_REASON = 300
 
 
 def open_values(config: Path, scratch: Path) -> Iterator[str]:
     for flag, value in yaml.safe_load(config.read_text())["model"]["flags"].items():
-        if value == "???" and flag == "seed":
-            yield "model.flags.seed=1"
-        elif value == "???" and flag.endswith(("-path", "-file", "-model", "-dir", "-cfg")):
+        if value == "???" and flag in CHOSEN:
+            yield f"model.flags.{flag}={CHOSEN[flag]}"
+        elif value == "???" and flag.endswith(("-path", "-file", "-model", "-dir", "-cfg", "-load")):
             yield f"model.flags.{flag}={scratch}/{'cache' if 'cache' in flag else 'empty'}"
 
 

@@ -1,5 +1,6 @@
 """Find out, before any run starts, whether Megatron and the trainer accept an arm."""
 
+import dataclasses
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,10 @@ def resolve(spec: dict[str, Any]) -> dict[str, str]:
     if run.device == "cuda":
         elsewhere.assume_the_best()
     if run.script:
-        return arguments.settings(_parse_as_its_script(run))
+        deferred = run.flags.keys() & (elsewhere.flags_of_absent_packages() if run.device == "cuda" else ())
+        judged = {name: value for name, value in run.flags.items() if name not in deferred}
+        as_given = {name.replace("-", "_"): str(run.flags[name]) for name in deferred}
+        return arguments.settings(_parse_as_its_script(dataclasses.replace(run, flags=judged))) | as_given
     if not arguments.has_typed_models():
         raise InputError(
             f"The built-in trainer needs megatron-core 0.19.2 or later, and {run.code.name} is older. "

@@ -4,10 +4,11 @@
 """
 
 import copy
+import importlib.util
 import re
 import sys
 import types
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,18 @@ def assume_the_best() -> None:
             vars(module).update(dict.fromkeys(checks, returning(True)))
     _describe_a_gpu(_GENERATIONS[0])
     wrap("megatron.training.arguments", "validate_args", _on_any_gpu)
+
+
+def flags_of_absent_packages() -> set[str]:
+    """Megatron-LM's scripts take ModelOpt's flags only where that is installed."""
+    if importlib.util.find_spec("modelopt"):
+        return set()
+    try:
+        from megatron.post_training.arguments import add_modelopt_args
+    except ImportError:
+        return set()
+    add_modelopt_args(parser := ArgumentParser(add_help=False))
+    return {name.removeprefix("--") for name in parser._option_string_actions}
 
 
 def _on_any_gpu(validate: Callable[..., Any]) -> Callable[..., Namespace]:
