@@ -1,4 +1,4 @@
-"""The two things that Megatron prints and twinrun reads: iteration lines and the argument dump."""
+"""What Megatron prints and twinrun reads: iteration lines, evaluations, memory and the argument dump."""
 
 import math
 import re
@@ -12,6 +12,9 @@ NAN_ABORT = re.compile(r"found (?:NaN|Inf) in local (?:forward loss|grad norm)")
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)(?![\w.])", re.IGNORECASE)
+# The closing evaluations say `on validation set` after the step, and use other batches than the curve.
+_EVALUATION = re.compile(r"validation loss at iteration (\d{1,15}) \| lm loss value: (\S+) \|")
+_MEMORY = re.compile(r" memory \(MB\) \|[^|]*\| max allocated: (\d+\.?\d*) ")
 _FIELDS_AFTER_LOSS = ("loss scale", "grad norm", "number of skipped iterations")
 _DOTS_END_AT = 48
 _DOTTED_ARGUMENT = re.compile(r"(?<!\S)([A-Za-z_]\w*+) (\.++)(?: (.*)|$)")
@@ -93,6 +96,18 @@ def parse_iteration(line: str) -> Iteration | None:
         if name and (number := _NUMBER.match(value.strip()[:64])):
             fields.setdefault(field_name(name.strip()), float(number[0]))
     return Iteration(int(start[1]), fields)
+
+
+def parse_evaluation(line: str) -> dict[str, float] | None:
+    """The line under a run folder's names, if it gives a validation loss."""
+    found = _EVALUATION.search(line)
+    is_number = found and _NUMBER.fullmatch(found[2])
+    return {"step": int(found[1]), "validation_loss": float(found[2])} if found and is_number else None
+
+
+def parse_peak_memory(line: str) -> float:
+    """One rank's, in MB. 0 for any other line."""
+    return float(found[1]) if (found := _MEMORY.search(line)) else 0.0
 
 
 def parse_arguments(text: str) -> dict[str, str]:

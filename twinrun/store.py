@@ -172,14 +172,20 @@ class RunFolder:
         """One row a step, in order. A later attempt replaces all from the step at which it resumed.
 
         Keys: `step`, `loss` and, where measured, `tokens`, `samples`, `grad_norm`, `param_norm`,
-        `learning_rate`, `step_seconds` and `batch_hash`. A value that was not finite is NaN.
+        `learning_rate`, `step_seconds`, `validation_loss`, `peak_memory_mb` and `batch_hash`.
+        A value that was not finite is NaN.
         """
         rows: list[dict[str, float]] = []
         for number in self._recorded_attempts():
             attempt = _metric_rows(self._metrics_path(number))
             while attempt and rows and rows[-1]["step"] >= attempt[0]["step"]:
                 rows.pop()
-            rows += attempt
+            for row in attempt:
+                # An evaluation is printed after its step, and recorded as a second row for it.
+                if rows and rows[-1]["step"] == row["step"]:
+                    rows[-1] |= row
+                else:
+                    rows.append(row)
         return rows
 
     def unbroken_until(self) -> int:

@@ -23,7 +23,7 @@ def step_line(step):
 
 
 def evaluation_line(step, suffix=""):
-    return f" validation loss at iteration {step}{suffix} | lm loss value: {step}.5E+00 | lm loss PPL: 9E+00 | \n"
+    return f" validation loss at iteration {step}{suffix} | lm loss value: {step}.5E+00 | \n"
 
 
 @pytest.mark.parametrize("restarts", [False, True], ids=["one supervisor", "a new one for each line"])

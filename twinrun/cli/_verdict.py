@@ -10,12 +10,13 @@ from twinrun.analysis.contrast import contrast
 from twinrun.analysis.family import holm
 from twinrun.analysis.floor import Floor
 from twinrun.analysis.looks import UNDECLARED_LOOK
-from twinrun.analysis.procedure import check_declaration, compare
+from twinrun.analysis.procedure import check_declaration
 from twinrun.analysis.readers import read
 from twinrun.analysis.result import provenance, result_json
 from twinrun.analysis.run import Run
+from twinrun.analysis.several import compare_metrics
 from twinrun.cli._audit import stored_audits
-from twinrun.launch import batch_schedule, flags, reuse
+from twinrun.launch import batch_schedule, flags, metrics, reuse
 from twinrun.launch.experiment import Experiment, PlannedComparison
 from twinrun.launch.resolve import Settings
 from twinrun.launch.stages import next_stage
@@ -43,10 +44,12 @@ def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings])
     batch = float(resolved["global_batch_size"])
     if batch_schedule.FLAG in run.flags:
         batch = flags.schedule(run.flags).samples_in(run.last_step) / run.last_step
+    for each in planned.runs(1):
+        metrics.check(planned.analysis.metrics, each, settings[each.id])
     check_declaration(
         steps=run.last_step,
         tokens_per_step=batch * int(resolved["seq_length"]),
-        metric=LOSS,
+        metric=_as_logged(planned.analysis.metrics[0]),
         **_declared(planned, planned.analysis.floor),
     )
 
@@ -60,18 +63,20 @@ def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str 
     replicates = experiment.first_look()
     comparisons: list[Comparison] = []
     while not (needed := next_stage(experiment, folder, replicates)):
-        single = {
-            each.name: _compare(each, experiment, folder, replicates[each.name])
-            for each in experiment.comparisons
-        }
+        by_metric = [
+            _compare(each, experiment, folder, replicates[each.name]) for each in experiment.comparisons
+        ]
+        single = {primary.name: primary for primary, *_ in by_metric}
+        further = [each for _, *others in by_metric for each in others]
         contrasts = [
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
-        family = holm([*single.values(), *contrasts])
-        comparisons, contrasts = family[: len(single)], family[len(single) :]
-        if not any(each.wants_more_runs for each in comparisons):
+        family = holm([*single.values(), *further, *contrasts])
+        comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
+        # Only the primary metric asks for more runs.
+        if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
             return Look([], _stored(comparisons, contrasts, experiment, folder))
-        replicates = experiment.next_look(replicates, [c.name for c in comparisons if c.wants_more_runs])
+        replicates = experiment.next_look(replicates, unclear)
     if not (no_more_runs and comparisons):
         return Look(needed)
     warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
@@ -87,7 +92,8 @@ def _stored(
     result = result_json(comparisons, contrasts, curves=True) | provenance(["launch", *experiment.command])
     result["experiment"] = {"name": experiment.name}
     audits = stored_audits(folder)
-    for planned, entry in zip(experiment.comparisons, result["comparisons"], strict=True):
+    further = [each for each in experiment.comparisons for _ in each.analysis.metrics[1:]]
+    for planned, entry in zip([*experiment.comparisons, *further], result["comparisons"], strict=True):
         entry["audit"] = audits.get(planned.name)
         entry["arms"] = {arm: _arm(getattr(planned, arm)[0], folder) for arm in _ARMS}
         for arm in _ARMS:
@@ -114,13 +120,18 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:
 
 def _compare(
     planned: PlannedComparison, experiment: Experiment, folder: ExperimentFolder, replicates: int
-) -> Comparison:
+) -> list[Comparison]:
+    """One for each declared metric."""
     runs, analysis = list(planned.runs(replicates)), planned.analysis
     reuse.check_alike(planned.name, runs, experiment, folder)
     launches = {folder.run(run.id).manifest().launched_at for run in runs}
-    comparison = compare(
-        [_read(run, folder) for run in planned.baseline[:replicates]],
-        [_read(run, folder) for run in planned.candidate[:replicates]],
+    baseline, candidate = (
+        [[_read(run, folder, metric) for run in arm[:replicates]] for metric in analysis.metrics]
+        for arm in (planned.baseline, planned.candidate)
+    )
+    primary, *further = compare_metrics(
+        baseline,
+        candidate,
         name=planned.name,
         interleaved=len(launches) == 1,
         **_declared(
@@ -130,18 +141,23 @@ def _compare(
     incidents = [
         f"Run {run.name}: {each}." for run in runs for each in folder.run(run.id).manifest().incidents
     ]
-    return comparison.with_warnings(
+    warned = primary.with_warnings(
         *incidents,
         *_later_changes(planned),
         *_emptiness(planned),
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
     )
+    return [warned, *further]
 
 
-def _read(run: RunSpec, folder: ExperimentFolder) -> Run:
+def _as_logged(metric: str) -> str:
+    return LOSS if metric == metrics.LOSS else metric
+
+
+def _read(run: RunSpec, folder: ExperimentFolder, metric: str) -> Run:
     # Another experiment may have trained it under another arm's name.
-    return dataclasses.replace(read(folder.run(run.id).path)[0], name=run.name)
+    return dataclasses.replace(read(folder.run(run.id).path, _as_logged(metric))[0], name=run.name)
 
 
 def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:

@@ -90,6 +90,7 @@ def train_one_step(trainer: Trainer, text: Text, *, order: int) -> dict[str, flo
         "samples": samples,
         "tokens": samples * arguments.seq_length,
         "step_seconds": seconds,
+        **({"peak_memory_mb": peak / 2**20} if (peak := torch.cuda.max_memory_allocated()) else {}),
         # Of what the ranks really took, so that two ranks reading the same rows would show.
         "batch_hash": trainer.sum_over_data_ranks(rows_hash(share)),
     }

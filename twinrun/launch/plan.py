@@ -10,6 +10,7 @@ from twinrun.errors import InputError
 from twinrun.launch import (
     flags,
     inputs,
+    metrics,
     nudging,
     preparation,
     run_spec,
@@ -85,6 +86,7 @@ def _comparison(name: str, config: Config, shrunken: shrink.Pass | None = None) 
     analysis = Analysis(
         window=config.window or (own_half if baseline.branch else None),
         margin_pct=config.margin,
+        metrics=metrics.declared(config),
         floor=config.floor and str(Path(config.floor).expanduser().resolve()),
         replicates=config.replicates,
         max_replicates=config.max_replicates or config.replicates,

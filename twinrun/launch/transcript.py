@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from twinrun.launch.nan_check import NanCheck
-from twinrun.megatron_output import LOSS, Iteration, parse_iteration
+from twinrun.megatron_output import LOSS, Iteration, parse_evaluation, parse_iteration, parse_peak_memory
 from twinrun.spec import RunSpec
 from twinrun.store import RunFolder
 
@@ -16,6 +16,8 @@ class Transcript:
         self._run, self._stored, self._attempt = run, stored, attempt
         self._offset = 0
         self._seen: list[Iteration] = []
+        self._evaluations: dict[float, dict[str, float]] = {}
+        self._peak_memory = 0.0
         self._count = 0
         self._recorded = stored.last_step(attempt)
         self.reached = 0
@@ -39,12 +41,21 @@ class Transcript:
                 if (iteration := parse_iteration(line)) and not iteration.cut_off:
                     self._seen.append(iteration)
                     self.reached = iteration.step
+                elif evaluation := parse_evaluation(line):
+                    self._evaluations[evaluation["step"]] = evaluation
+                self._peak_memory = max(self._peak_memory, parse_peak_memory(line))
         # The second line needs the event file, which Megatron writes in the background.
-        if self._seen and (is_over or self._count + len(self._seen) > 2):
+        if (self._seen or self._evaluations) and (is_over or self._count + len(self._seen) > 2):
             self._record()
 
     def _record(self) -> None:
         with self._stored.recorder(self._attempt) as record:
+
+            def add_evaluation() -> None:
+                if evaluation := self._evaluations.pop(self._recorded, None):
+                    record(evaluation)
+
+            add_evaluation()
             for iteration in self._seen:
                 self._count += 1
                 row = self._row(iteration)
@@ -58,7 +69,9 @@ class Transcript:
                 if iteration.step > self._recorded:
                     record(row)
                     self._recorded = iteration.step
+                    add_evaluation()
         self._seen.clear()
+        self._evaluations.clear()
 
     def record_final_skips(self) -> None:
         """For ranks that ended well."""
@@ -77,6 +90,9 @@ class Transcript:
         row = iteration.metrics()
         if "samples" in row and "seq-length" in self._run.flags:
             row.setdefault("tokens", row["samples"] * int(str(self._run.flags["seq-length"])))
+        # Megatron reports it after its first steps, and a CPU has none.
+        if self._peak_memory:
+            row["peak_memory_mb"] = self._peak_memory
         # Before 0.21, an attempt's second line is the mean of its first two steps. Without the event file
         # there is no telling whether this one is, so the step then gets no loss rather than a wrong one.
         if self._count == 2 and math.isfinite(row.get("loss", math.nan)):

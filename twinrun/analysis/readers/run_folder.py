@@ -1,11 +1,14 @@
 """The run folders that twinrun itself writes."""
 
+import itertools
 import math
 
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.errors import InputError
 from twinrun.megatron_output import LOSS
 from twinrun.store import FINGERPRINTS, RunFolder
+
+_THROUGHPUT = "tokens per second"
 
 
 def read(folder: RunFolder) -> Log:
@@ -24,6 +27,9 @@ def read(folder: RunFolder) -> Log:
         for key, value in row.items():
             if key != "step":
                 recorder.add(LOSS if key == "loss" else key, row["step"], value)
+    for before, row in itertools.pairwise(rows):
+        if row.get("step_seconds") and "tokens" in row and "tokens" in before:
+            recorder.add(_THROUGHPUT, row["step"], (row["tokens"] - before["tokens"]) / row["step_seconds"])
 
     settings = {
         **manifest.settings,

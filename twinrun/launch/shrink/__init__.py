@@ -1,12 +1,13 @@
 """Make any recipe small enough for a laptop, and keep what faults hide in."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from twinrun.configs.schema import Config, Trainer
 from twinrun.errors import InputError
-from twinrun.launch import flags, machine, parallelism, run_spec, sources, surroundings
+from twinrun.launch import flags, machine, metrics, parallelism, run_spec, sources, surroundings
 from twinrun.launch.shrink import degrees, depth, schedule, widths
 from twinrun.spec import Flags
 
@@ -67,7 +68,9 @@ def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
     ]
     arms = schedule.shrunken(arms, world_sizes, config.steps)
     text = sources.text(config.data.path)
-    shrunken = run_spec.with_flags(config, *(surroundings.on_text(own, text) | _SAVING for own in arms))
+    shrunken = run_spec.with_flags(
+        config, *(surroundings.on_text(own, text) | _SAVING | _evaluation(config, own) for own in arms)
+    )
     has_gpus = config.cluster.name == "slurm" or len(machine.gpus()) >= layout.world_size
     shrunken = dataclasses.replace(
         shrunken,
@@ -80,6 +83,16 @@ def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
     )
     changes = "; ".join([*_changes(whole[1], arms[1]), *widths.lost(whole, arms)])
     return Pass(config=shrunken, layout=layout.name, changes=changes)
+
+
+def _evaluation(config: Config, own: Flags) -> Flags:
+    if metrics.VALIDATION_LOSS not in metrics.declared(config):
+        return {}
+    return {
+        "split": "95,5,0",
+        "eval-iters": 2,
+        "eval-interval": math.gcd(flags.count(own, "train-iters"), 10),
+    }
 
 
 def _with_a_script(config: Config) -> Trainer:
