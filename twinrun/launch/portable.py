@@ -62,6 +62,8 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
     """Real ranks get a script and a corpus, since they are watched inside Megatron's own `pretrain()`."""
     asked = [run.flags for run in runs]
     not_checked, is_cpu = [], runs[0].device == "cpu"
+    if runs[0].id == runs[1].id:
+        not_checked.append("Any change, since the two arms have the same settings.")
     if runs[0].trainer == "megatron":
         not_checked.append("Your data, your tokenizer and the weights that you start from.")
     if not surroundings.knows_vocabulary(asked):

@@ -48,7 +48,8 @@ def covering(arms: Sequence[Flags]) -> list[Layout]:
             is_a_test = placed[0] != placed[1] or arms[0] == arms[1]
             if ranks <= MOST_RANKS and is_a_test and _belong_together(chosen, kinds, full):
                 choices[chosen] = _layout(placed, small, ranks)
-    layouts, waiting = [], set(kinds)
+    layouts: list[Layout] = []
+    waiting = set(kinds)
     while waiting:
         best = max(choices, key=lambda chosen: len(waiting.intersection(chosen)), default=())
         if not waiting.intersection(best):
