@@ -45,3 +45,17 @@ def test_arms_that_would_see_other_data_are_refused(name):
 
 def test_the_usual_loader_gives_any_micro_batch_size_the_same_data():
     check("megatron", {"micro_batch_size": "1"}, {"micro_batch_size": "2"})
+
+
+@pytest.mark.slow
+def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, in_ranks, tmp_path):
+    in_ranks("rank_probes:write_indexed_dataset", prefix=str(tmp_path / "text"))
+    ran = launch(
+        *("trainer=megatron", "optimizer=adam", "baseline=recipe", "arm=single", "vary=rounding"),
+        *("replicates=2", "steps=4", "+flags.tensor-model-parallel-size=4", "+flags.num-query-groups=4"),
+        *("+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=50257", "+flags.num-layers=1"),
+        *("+flags.global-batch-size=2", f"+flags.data-path={tmp_path}/text", "+flags.split='100,0,0'"),
+    )
+    assert ran.status == 0, ran.stderr
+    assert {run.manifest().settings["tensor_model_parallel_size"] for run in ran.runs()} == {"1", "4"}
+    assert ran.comparison["verdict"] == "equivalent"
