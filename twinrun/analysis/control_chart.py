@@ -146,6 +146,10 @@ class Chart:
                 and abs(guard.z(levels[name])) > _GUARD_JUMP
             ):
                 state, cause, delta = "jump", name, levels[name] - guard.mean
+        if state == "steady" and (ending := self.references.get("last_tenth")) and "last_tenth" in levels:
+            rise = levels["last_tenth"] - ending.mean
+            if rise > _GROSS_DELTA and ending.z(levels["last_tenth"]) > _GUARD_JUMP:
+                state, cause, delta = "jump", "last_tenth", rise
         return Reading(state, cause, delta, z, window.mean, (window.at(-_JUMP[-1]), window.at(_JUMP[1])))
 
     def _state(self, z: float) -> State:

@@ -65,7 +65,7 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
     inside = [int(x.searchsorted(last) - x.searchsorted(first, "right")) for x in own]
     at = int(np.argmin(inside))
     # A log that is sparse all along has no hole.
-    usual = float(np.median(np.diff(own[at]))) if own[at].size > 1 else math.inf
+    usual = float(np.quantile(np.diff(own[at]), 0.5, method="lower")) if own[at].size > 1 else math.inf
     if not max(inside) or inside[at] or last - first < _HOLE_INTERVALS * usual:
         return None
     cause = f"run {runs[at].name!r} has no points in most of the window, up to {place(last, aligned.axis)}"

@@ -27,31 +27,50 @@ class Divergence:
 
 
 def divergences(runs: Sequence[Run]) -> list[Divergence]:
-    """Look at the whole of each run, whatever the window."""
+    """Look at the whole of each run, whatever the window, and at its training loss, whatever the metric."""
     found, rises = [], []
     for run in runs:
-        finite = np.isfinite(run.values)
-        broken = run.non_finite_gradient
-        if broken is not None and finite[run.steps < broken].all():
-            found.append(Divergence(run.name, broken, "had a non-finite grad norm"))
-        elif not finite.all():
-            found.append(Divergence(run.name, float(run.steps[finite.argmin()]), "went non-finite"))
-        elif run.kind != "other" and run.values.size > 2 and run.values.min() > 0:
+        if broken := _non_finite(run) or _in_training(run):
+            found.append(broken)
+        elif _can_rise(run):
             rises.append((run, _lasting_rise(run)))
     limit = LONE_BLOW_UP if any(rise is None for _, rise in rises) else BLOW_UP
-    return found + [
-        Divergence(run.name, rise[1], f"blew up and stayed at {rise[0]:.2g}x its best loss or more, starting")
-        for run, rise in rises
-        if rise and rise[0] >= limit
-    ]
+    return found + [_blow_up(run, *rise) for run, rise in rises if rise and rise[0] >= limit]
+
+
+def _non_finite(run: Run) -> Divergence | None:
+    finite, broken = np.isfinite(run.values), run.non_finite_gradient
+    if broken is not None and finite[run.steps < broken].all():
+        return Divergence(run.name, broken, "had a non-finite grad norm")
+    return (
+        None if finite.all() else Divergence(run.name, float(run.steps[finite.argmin()]), "went non-finite")
+    )
+
+
+def _in_training(run: Run) -> Divergence | None:
+    if run.training is None:
+        return None
+    if broken := _non_finite(run.training):
+        return Divergence(run.name, broken.step, f"{broken.cause} in training")
+    rise = _lasting_rise(run.training) if _can_rise(run.training) else None
+    # A rise that the metric was there to see is judged by the metric: it may be a change of data.
+    return _blow_up(run, *rise) if rise and rise[0] >= BLOW_UP and rise[1] > run.steps[-1] else None
+
+
+def _can_rise(run: Run) -> bool:
+    return run.kind != "other" and run.values.size > 2 and bool(run.values.min() > 0)
+
+
+def _blow_up(run: Run, factor: float, step: float) -> Divergence:
+    return Divergence(run.name, step, f"blew up and stayed at {factor:.2g}x its best loss or more, starting")
 
 
 def restarts(runs: Sequence[Run]) -> list[Divergence]:
     """The runs whose curve is finite only because a restart replaced a part of it."""
     return [
-        Divergence(run.name, run.replayed_non_finite[0], "had to be restarted after it went non-finite")
+        Divergence(run.name, min(steps), "had to be restarted after it went non-finite")
         for run in runs
-        if run.replayed_non_finite
+        if (steps := run.replayed_non_finite + (run.training.replayed_non_finite if run.training else ()))
     ]
 
 

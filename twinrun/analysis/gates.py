@@ -99,6 +99,8 @@ def _warning_signs(comparison: "Comparison") -> Iterator[str]:
         return
     if measured.evidence.bars_passing:
         yield measured.evidence.bars_passing
+    if measured.evidence.collapsed:
+        yield "the candidate's loss is too far below the baseline's to be the same measure"
     for name in comparison.failed_guards:
         yield f"the guard {name} moved"
     for name in measured.guards_in_some_runs:

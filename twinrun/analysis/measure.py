@@ -205,6 +205,11 @@ def _evidence_warnings(evidence: Evidence, rows: list[list[int]]) -> list[str]:
             f"The arms are unbalanced ({len(rows[0])} runs against {len(rows[1])}) and are taken to be "
             "equally noisy. If the smaller arm is noisier, false alarms are well above 5 %."
         )
+    if evidence.collapsed:
+        warnings.append(
+            "The candidate's loss is under two thirds of the baseline's. Check for leaked labels, as from a "
+            "broken mask, and that both losses are averaged alike."
+        )
     if evidence.crossing:
         warnings.append(crossing_note(evidence))
     return warnings

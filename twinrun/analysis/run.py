@@ -55,6 +55,8 @@ class Run:
     """The first step of each stretch that was non-finite and that a restart has replaced in `values`."""
     non_finite_gradient: float | None = None
     """The step from which a non-finite grad norm broke the run, whatever its loss was there."""
+    training: "Run | None" = field(default=None, repr=False)
+    """The training loss beside another metric. It shows what befell the run between that metric's points."""
 
     @classmethod
     def from_arrays(

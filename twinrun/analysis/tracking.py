@@ -110,6 +110,8 @@ def _reason(entry: Entry, reading: Reading, metric: str) -> Iterator[str]:
         return
     if entry.accepted:
         yield "Its level is the normal one from now on."
+    elif reading.cause == "last_tenth":
+        yield f"In the last 10 %, {metric} is {amount(percent(reading.delta))} from its normal level."
     elif reading.cause != "window":
         yield f"The guard {reading.cause} is {math.exp(reading.delta):.3g}x its normal level."
     elif not math.isnan(reading.delta):

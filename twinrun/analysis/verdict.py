@@ -1,5 +1,6 @@
 """From estimates to one word."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from twinrun.analysis.coverage import Shortfall
 from twinrun.analysis.curves import Curves, Span
+from twinrun.analysis.divergence import BLOW_UP
 from twinrun.analysis.ending import final_gap
 from twinrun.analysis.estimate import ALPHA, Estimate, Noise, estimate
 from twinrun.analysis.planning import Design
@@ -45,6 +47,12 @@ class Evidence:
     def bars_passing(self) -> str | None:
         """Why nothing good can be said of the candidate, whatever the numbers."""
         return self.shortfall.cause if self.shortfall else self.restarted
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether the loss is so much lower that it most likely measures something else."""
+        lowest = min(self.window.delta, self.last_tenth.delta)
+        return self.lower_is_better and not self.margin.absolute and lowest < -math.log(BLOW_UP)
 
     @property
     def p_different(self) -> float:

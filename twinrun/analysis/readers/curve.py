@@ -1,5 +1,6 @@
 """From a log's records to a Run: one value a step, its axes and guards, and what the user should know."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,8 +23,50 @@ _MOST_RESTARTS_NAMED = 5
 
 
 def build_run(log: Log, metric: str | None) -> Run:
+    chosen = names.choose_metric(log.choices(), metric or log.default_metric, printable(log.name))
+    run, training = _curve(log, chosen), _training_beside(log, chosen)
+    if training is None:
+        return run
+    run = dataclasses.replace(run, training=training)
+    if not _stops_before_training(log, run, training):
+        return run
+    last = float(training.steps[-1])
+    warning = f"{run.metric} ends at step {run.steps[-1]:.15g}, and training goes on to step {last:.15g}."
+    return dataclasses.replace(
+        run,
+        planned_steps=last if run.ended_on_purpose else max(run.planned_steps or 0, last),
+        ended_on_purpose=False,
+        warnings=(*run.warnings, warning),
+    )
+
+
+def _training_beside(log: Log, chosen: str) -> Run | None:
+    found = names.candidates([name for name, each in log.series.items() if each.steps.size], None)
+    if len(found) != 1 or found == [chosen]:
+        return None
+    [name] = found
+    records = log.series[name]
+    if log.any_order:
+        records = non_finite.without_fillers(records, log.series[chosen])
+    try:
+        return _curve(dataclasses.replace(log, series=log.series | {name: records}), name)
+    except InputError:  # It holds no loss, as on a pipeline's first stage, whose other metrics are real.
+        return None
+
+
+def _stops_before_training(log: Log, run: Run, training: Run) -> bool:
+    """Whether the metric lacks a point that was due while the run still trained."""
+    if run.kind == "other" and (run.planned_steps or run.ended_on_purpose):
+        return False  # Some are logged only at the start, as Megatron's peak memory is.
+    interval = np.diff(run.steps[-10:]).max() if run.steps.size > 1 else run.steps[0]
+    # Where each metric has a step of its own, validation is often counted in epochs.
+    if interval <= 1 and log.format.startswith(("TensorBoard", "MLflow", "MLPerf")):
+        return False
+    return bool(run.steps[-1] + interval < training.steps[-1])
+
+
+def _curve(log: Log, chosen: str) -> Run:
     name = printable(log.name)
-    chosen = names.choose_metric(log.choices(), metric or log.default_metric, name)
     records = log.series.get(chosen)
     if records is None or records.steps.size == 0:
         raise InputError(" ".join([f"{name} has no value of {chosen!r}.", *map(printable, log.warnings)]))

@@ -10,6 +10,16 @@ from twinrun.analysis.run import Floats
 _CLOSE_TO_ZERO = 0.01
 
 
+def without_fillers(training: Series, other: Series) -> Series:
+    """Some tables write `nan` for the training loss on an evaluation's row. A real NaN outlasts that row."""
+    if training.places is None or other.places is None:
+        return training
+    broken = ~np.isfinite(training.values)
+    first = broken & ~np.append(False, broken[:-1])
+    kept = ~(first & np.isin(training.places, other.places[np.isfinite(other.values)])) & ~broken.all()
+    return Series(training.steps[kept], training.values[kept], training.places[kept])
+
+
 def with_zeros_as_nan(log: Log, records: Series, grad_norm: Series | None, warnings: list[str]) -> Series:
     """Hugging Face's Trainer leaves NaN losses out of its sum, and so logs 0.0 for an interval of them."""
     values = records.values

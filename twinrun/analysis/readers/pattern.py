@@ -1,5 +1,7 @@
 """Lines that the user describes with a regular expression."""
 
+import itertools
+import math
 import re
 from collections.abc import Iterator
 
@@ -14,19 +16,22 @@ from twinrun.secrets import scrub
 FORMAT = "lines that match the pattern"
 _EXAMPLE = r"'step (?P<step>\d+) loss (?P<loss>\S+)'"
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+(\.\d+)?")
+_NON_FINITE = re.compile(r"-?(?<![a-z])(?:nan|inf)\b", re.IGNORECASE)
+_MOST_NON_FINITE = 100
 _SHOWN = 200
 
 
 def read(file: LogFile, pattern: str, metric: str | None) -> Log:
     compiled = _compile(file, pattern, metric)
     log, recorder = Log(format=FORMAT, series={}), Recorder()
-    planned, length_before = None, 0
+    planned, length_before, last_loss = None, 0, "1.0"
+    losses = [name for name in compiled.groupindex if kind_of(name) != "other"]
     for number, (line, is_whole) in enumerate(_lines(file), 1):
-        for found in compiled.finditer(line):
-            texts = {name: text for name, text in found.groupdict().items() if text is not None}
+        for found, texts in _matches(compiled, line, last_loss):
             if (
                 not is_whole
                 and found.end() == len(line)
+                and found.string == line
                 and len(texts.get(found.lastgroup or "", "")) < length_before
             ):
                 log.warnings.append(CUT_OFF)
@@ -44,6 +49,9 @@ def read(file: LogFile, pattern: str, metric: str | None) -> Log:
                 log.statements.append(Statement(recorder.count, planned_steps=planned))
             for name, value in row.items():
                 recorder.add(name, step, value)
+            last_loss = next(
+                (texts[name] for name in losses if math.isfinite(row.get(name, math.nan))), last_loss
+            )
             log.matched = log.matched or _shown(line)
     log.series = recorder.series()
     if not log.series:
@@ -51,6 +59,24 @@ def read(file: LogFile, pattern: str, metric: str | None) -> Log:
     if not names.candidates(list(log.series), None):
         log.default_metric = "validation_loss"
     return log
+
+
+def _matches(
+    compiled: re.Pattern[str], line: str, stand_in: str
+) -> Iterator[tuple[re.Match[str], dict[str, str]]]:
+    """Each match with its groups. A group of digits alone must not hide the lines on which it is `nan`."""
+    matches = list(compiled.finditer(line))
+    replaced: set[int] = set()
+    if not matches and len(parts := _NON_FINITE.split(line, _MOST_NON_FINITE)) > 1:
+        # The last loss stands in, since the pattern is known to take a number of its shape.
+        ends = itertools.accumulate(len(part) + len(stand_in) for part in parts[:-1])
+        replaced = {end - len(stand_in) for end in ends}
+        matches = list(compiled.finditer(stand_in.join(parts)))
+    for found in matches:
+        texts = {name: text for name, text in found.groupdict().items() if text is not None}
+        hidden = {name: "nan" for name in texts if found.start(name) in replaced}
+        if not replaced or (hidden and not hidden.keys() & {"step", "planned_steps"}):
+            yield found, texts | hidden
 
 
 def _compile(file: LogFile, pattern: str, metric: str | None) -> re.Pattern[str]:

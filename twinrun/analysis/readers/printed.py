@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinrun.analysis.readers import names, printed_steps
+from twinrun.analysis.readers import last_words, names, printed_steps
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log, Series, Statement
 from twinrun.analysis.readers.printed_lines import (
@@ -31,10 +31,11 @@ _JSON = re.compile(r'[\[{ ]*"')
 
 def read(file: LogFile, metric: str | None, *, plainly_only: bool = False) -> list[Log]:
     """No logs where no line has a loss. `plainly_only` is for a file that began like a table or JSON."""
-    collector = Collector(metric)
+    collector, tail = Collector(metric), ""
     try:
         for block in file.blocks():
             collector.read(block)
+            tail = (tail + block[-last_words.TAIL :])[-last_words.TAIL :]
         log = _log([lines for lines in collector.kinds.values() if len(lines)], metric, plainly_only)
     except InputError as error:
         if str(error).startswith(str(file.path)):  # The file's own limits, which no pattern lifts.
@@ -43,6 +44,7 @@ def read(file: LogFile, metric: str | None, *, plainly_only: bool = False) -> li
     if log is None:
         return []
     log.warnings += sorted(collector.warnings)
+    last_words.judge(log, tail)
     return [log]
 
 

@@ -226,7 +226,9 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     if chosen in log.series:
         if _ends_in_a_total(log.series[chosen]):
             raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
-        _judge_empty(log, chosen, steps[np.isin(stepped, run.unexplained.get(chosen, []))])
+        for column in dict.fromkeys([chosen, *training]):
+            if column in log.series and log.series[column].steps.size:
+                _judge_empty(log, column, steps[np.isin(stepped, run.unexplained.get(column, []))])
     return log
 
 

@@ -137,6 +137,9 @@ def _join(segments: list[Run]) -> Run:
     guards = {
         name: joined([run.guards.get(name) for run in segments]) for run in segments for name in run.guards
     }
+    trained = [
+        dataclasses.replace(run.training, metric="loss", sampling=None) for run in segments if run.training
+    ]
     return dataclasses.replace(
         first,
         name=f"{first.name}+{len(segments) - 1}",
@@ -148,6 +151,7 @@ def _join(segments: list[Run]) -> Run:
         step_seconds=joined([run.step_seconds for run in segments]),
         planned_steps=last.planned_steps or first.planned_steps or float(abandoned.max(initial=0)) or None,
         non_finite_gradient=last.non_finite_gradient,
+        training=_join(trained) if trained else None,
         ended_on_purpose=last.ended_on_purpose,
         resolution=max((run.resolution for run in segments if run.resolution), default=None),
         replayed_non_finite=tuple(
