@@ -49,3 +49,11 @@ def test_a_guard_that_one_run_lacks_is_named():
     result = compare(with_guard(arm("a"), STEADY), [*candidate[:2], *changed(candidate[2:], guards={})])
     assert as_json(result)["guards"] == []
     assert warned(result, "grad_norm was not compared: run 'b2'")
+
+
+@pytest.mark.parametrize(("lost", "passes"), [(slice(600, 800), False), (slice(600, 800, 10), True)])
+def test_a_guard_that_is_nan_for_a_long_stretch_passes_no_gate(lost, passes):
+    norms = np.ones(STEPS.size)
+    norms[lost] = np.nan
+    result = compare(with_guard(arm("a"), [1, 1, 1]), arm("b", guards={"grad_norm": norms}))
+    assert result.meets("not-worse") == passes

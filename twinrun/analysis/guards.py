@@ -18,7 +18,7 @@ TOLERANCE = math.log(1.1)
 _LONE_TOLERANCE, _LONE_SDS = math.log(1.5), 6
 # With one degree of freedom, t would let two runs that are 10 % apart explain a factor of 2.
 _FEWEST_DF = 2
-_LAST_TENTH = 0.9
+_LAST_TENTH, _LONGEST_HOLE = 0.9, 0.2
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,17 @@ def guard_levels(
     """Each run's mean logarithm of each guard over the window, and which run lacks each of the others."""
     levels, lacking = {}, {}
     for name in sorted({name for run in runs for name in run.guards}):
-        means, ends = np.transpose([_level(run, name, curves, span or curves.window) for run in runs])
+        means, ends, holes = np.transpose([_level(run, name, curves, span or curves.window) for run in runs])
         if np.isnan(means).all():
             continue
         if np.isnan(means).any():
             lacking[name] = f"run {runs[int(np.isnan(means).argmax())].name!r} has none above 0 in the window"
         elif np.ptp(ends) > 0.5:
             lacking[name] = f"run {runs[int(ends.argmin())].name!r} has none above 0 late in the window"
+        elif np.ptp(holes) > _LONGEST_HOLE:
+            lacking[name] = (
+                f"run {runs[int(holes.argmax())].name!r} has no finite one in a part of the window"
+            )
         else:
             levels[name] = means
     return levels, lacking
@@ -121,10 +125,10 @@ def with_late_moves(guards: Sequence[Guard], in_last_tenth: Sequence[Guard]) -> 
     return tuple(guard if guard.fails else replace(guard, late=far.get(guard.name)) for guard in guards)
 
 
-def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, float]:
-    """The mean logarithm, and the share of the window that lies before the guard's last value."""
+def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, float, float]:
+    """The mean logarithm, and the shares of the window before its last value and in its longest hole."""
     if name not in run.guards:
-        return math.nan, math.nan
+        return math.nan, math.nan, math.nan
     positions = getattr(run, curves.axis)
     start, end = span.start, span.end
     if curves.at_end:
@@ -134,5 +138,6 @@ def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, floa
     # A step that the loss scaler skipped logs a norm of 0, NaN or infinity.
     measured = np.flatnonzero(np.isfinite(values) & (values > 0))
     if not measured.size:
-        return math.nan, math.nan
-    return float(np.log(values[measured]).mean()), (measured[-1] + 1) / values.size
+        return math.nan, math.nan, math.nan
+    hole = np.diff(measured).max(initial=1) - 1
+    return float(np.log(values[measured]).mean()), (measured[-1] + 1) / values.size, hole / values.size
