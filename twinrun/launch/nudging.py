@@ -54,8 +54,9 @@ def prepare(run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> 
             "seed": int(run.id.rpartition("-")[2], 16),
         }
         with contextlib.nullcontext(workers) if workers else Workers() as started:
-            on_cpu = dataclasses.replace(run, device="cpu")
-            started.start(on_cpu, "twinrun.harness.nudge:nudged_copy", request).result(_COPY_SECONDS)
+            started.start_without_a_gpu(run, "twinrun.harness.nudge:nudged_copy", request).result(
+                _COPY_SECONDS
+            )
 
 
 def discard(run: RunSpec, folder: ExperimentFolder) -> None:

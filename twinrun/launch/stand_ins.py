@@ -109,14 +109,18 @@ def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_si
 
 
 def differing_gpu_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
-    return sorted(filter(GPU_VARIABLE.fullmatch, _differing(baseline.env, candidate.env)))
+    return sorted(filter(GPU_VARIABLE.fullmatch, _differing(baseline.variables, candidate.variables)))
 
 
 def idle_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
     """The GPU libraries' variables in which the arms differ, if they differ in nothing else."""
     names = differing_gpu_variables(baseline, candidate)
-    is_all = len(names) == len(_differing(baseline.env, candidate.env))
-    return names if is_all and dataclasses.replace(candidate, env=baseline.env).id == baseline.id else []
+    is_all = len(names) == len(_differing(baseline.variables, candidate.variables))
+    return (
+        names
+        if is_all and dataclasses.replace(candidate, env=baseline.env, unset=baseline.unset).id == baseline.id
+        else []
+    )
 
 
 def left_out(asked: Sequence[Flags], given: Sequence[Flags]) -> list[str]:
