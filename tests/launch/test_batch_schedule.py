@@ -37,7 +37,9 @@ def test_the_length_the_micro_batch_and_the_windows_tokens_follow_the_schedule()
     def checked(window):
         (planned,) = plan(compose([*GROWING, f"window='{window}'"]), []).comparisons
         run = planned.baseline[0]
-        check_declared(planned, {run.id: {"global_batch_size": "4", "seq_length": "8"}})
+        check_declared(
+            planned, {each.id: {"global_batch_size": "4", "seq_length": "8"} for each in planned.runs(1)}
+        )
         return run.last_step, run.flags["micro-batch-size"]
 
     assert checked("6.4K:12.8K") == (50 + 100, 4)

@@ -185,7 +185,12 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(launch):
 
 @pytest.mark.parametrize(
     ("flag", "is_ignored"),
-    [("eod-mask-loss=true", True), ("skip-train=true", True), ("swiglu=true", False), ("clip-grad=2", False)],
+    [
+        ("eod-mask-loss=true", True),
+        ("iterations-to-skip=3", True),
+        ("swiglu=true", False),
+        ("clip-grad=2", False),
+    ],
 )
 def test_arms_may_not_differ_in_a_flag_that_the_built_in_loop_ignores(launch, flag, is_ignored):
     ran = launch("arm=tp1", f"+arm.flags.{flag}", "dry_run=true")

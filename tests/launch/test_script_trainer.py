@@ -81,7 +81,7 @@ def test_init_and_one_launch_find_the_fault_and_clear_the_fix(
 
 @pytest.mark.parametrize("release", ["0.19.2", pytest.param("0.21.0", marks=pytest.mark.slow)])
 def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_path, release):
-    both = (*SMALL, f"code=megatron-{release}", "replicates=1", "vary=rounding")
+    both = (*SMALL, f"code=megatron-{release}", "replicates=1")
     plain = (*both, "arm=tp1", "+arm.flags.adam-beta2=0.99")
     unbroken = losses(launch_script(*plain, "steps=14", out=tmp_path / "unbroken").runs("tp1")[0])
     source = launch_script(*plain, "steps=10", out=tmp_path / "source").runs("tp1")[0].checkpoints
