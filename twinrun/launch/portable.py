@@ -80,9 +80,6 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
         )
     if runs[0].ranks == "real":
         placed = [surroundings.on_text(own, text) | _OBSERVED for own in placed]
-    if any("overlap-param-gather-with-optimizer-step" in own for own in placed):
-        # Megatron refuses that flag beside the format that twinrun saves in.
-        placed = [own | {"ckpt-format": "torch"} for own in placed]
     forced = stand_ins.still_forced(_ON_A_CPU, runs[0])
     given = [stand_ins.for_a_cpu(own) | forced for own in placed] if is_cpu else placed
     erased = stand_ins.erased(asked, given, has_single=any(run.world_size == 1 for run in runs))
