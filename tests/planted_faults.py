@@ -163,7 +163,7 @@ _EDITS = {
         def _(load, *args, **kwargs):
             loaded = load(*args, **kwargs)
             if loaded[0] > 2:
-                get_train_state().consumed_train_samples = 0
+                get_train_state().consumed_train_samples //= 3
             return loaded
 
         @planted("failing-load", globals(), "load_checkpoint")
