@@ -73,9 +73,7 @@ def test_init_and_one_launch_find_the_fault_and_clear_the_fix(
     ran = launch(*following[2:], f"code=megatron-{release}")
     assert ran.status == 0, ran.stderr
     assert (ran.comparison["verdict"], ran.comparison["paired"]) == (verdict, True)
-    assert (
-        "Removed on device=cpu: --use-flash-attn" in ran.stdout and "--transformer-impl local" in ran.stdout
-    )
+    assert "Left out: --use-flash-attn" in ran.stdout and "transformer-impl" not in ran.stdout
     assert [path.name for path in script.parent.iterdir()] == ["train.py"]
 
 
