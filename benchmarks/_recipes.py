@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from twinrun.launch.recipe.sources import init_from_file
+from twinrun.frameworks.megatron.recipe.sources import init_from_file
 
 _FAMILIES = ("gpt", "moe", "mixtral", "hybrid", "nemotron")
 

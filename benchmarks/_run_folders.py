@@ -5,9 +5,9 @@ import random
 import time
 from pathlib import Path
 
-from twinrun.launch import runs
-from twinrun.launch.experiment import Experiment
-from twinrun.store import FINGERPRINTS, ExperimentFolder
+from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.runs import folders
 
 # As many as Megatron resolves.
 SETTINGS = {f"setting_{number}": "False" for number in range(1000)}
@@ -16,7 +16,7 @@ SETTINGS = {f"setting_{number}": "False" for number in range(1000)}
 def record_runs(experiment: Experiment, folder: ExperimentFolder, *, finished: bool) -> None:
     noise = random.Random(0)
     for run in experiment.runs():
-        runs.create(run, stored := folder.run(run.id), SETTINGS, experiment.launched_at)
+        folders.create(run, stored := folder.run(run.id), SETTINGS, experiment.launched_at)
         with stored.recorder(stored.begin_attempt()) as record:
             for step in range(1, run.last_step + 1):
                 loss = (2 + 1 / step) * noise.gauss(1, 1e-3)

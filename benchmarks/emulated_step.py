@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
-from twinrun.launch.workers import Workers
-from twinrun.spec import RunSpec
+from twinrun.configs.compose import compose
+from twinrun.formats.spec import RunSpec
+from twinrun.launch.plan.planner import first_runs
+from twinrun.processes.workers import Workers
 
 ROUNDS = 3
 STEPS = 30

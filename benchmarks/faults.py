@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from twinrun.analysis.tensors.names import grouped
-from twinrun.launch.workers import Workers
+from twinrun.processes.workers import Workers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import planted_faults

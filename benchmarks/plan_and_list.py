@@ -16,10 +16,10 @@ from _run_folders import record_runs, seconds_to_parse
 from rich.console import Console
 
 from twinrun.cli._slurm import SlurmLaunch
-from twinrun.launch.compose import compose
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.plan import plan
-from twinrun.store import ExperimentFolder
+from twinrun.configs.compose import compose
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.plan.planner import plan
 
 OVERRIDES = ["arm=gtp64", "optimizer=muon", "cluster=slurm", "replicates=500", "dry_run=true"]
 

@@ -9,11 +9,11 @@ import numpy as np
 from verdicts import DATA, NO_MARGIN, Reruns, load
 
 import twinrun
-from twinrun.analysis.calibration import splits_of
-from twinrun.analysis.curves import curves_of
-from twinrun.analysis.public_noise import TABLE, public_floor, public_sets
-from twinrun.analysis.verdict import DIFFERENT
-from twinrun.analysis.window import END, parse_window
+from twinrun.analysis.curves.scaled import curves_of
+from twinrun.analysis.curves.window import END, parse_window
+from twinrun.analysis.stats.calibration import splits_of
+from twinrun.analysis.stats.public_noise import TABLE, public_floor, public_sets
+from twinrun.analysis.stats.verdict import DIFFERENT
 
 HEAD = """\
 # Run-to-run noise in public reruns, which differ by seed and all finished. One row a set of reruns.
@@ -82,7 +82,7 @@ def main() -> None:
         return
     sets, series = load(arguments.data), series_of(arguments.data)
     if arguments.write:
-        Path(str(files("twinrun.analysis") / TABLE)).write_text(table(sets, series), encoding="utf-8")
+        Path(str(files("twinrun.analysis.stats") / TABLE)).write_text(table(sets, series), encoding="utf-8")
         return
     print("| Left out | Compared | False alarms % | In the worst set % | Finds 5 % |\n|---|---|---|---|---|")
     for left_out, at in (("series", None), ("family", None), ("series", END)):

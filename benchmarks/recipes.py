@@ -14,11 +14,11 @@ from pathlib import Path
 from _measure import observe
 from _recipes import checkout, overrides_after_init, recipes
 
-from twinrun.cli._audit import audit
+from twinrun.configs.compose import compose
 from twinrun.errors import TwinrunError
-from twinrun.launch.compose import compose
-from twinrun.launch.portable import arms_to_audit
-from twinrun.launch.workers import Workers
+from twinrun.frameworks.megatron.probes.portable import arms_to_audit
+from twinrun.processes.workers import Workers
+from twinrun.workflows.audit import audit
 
 SAMPLE, SEED = 30, 0
 MOST_SECONDS, MOST_MEGABYTES = 120, 4000

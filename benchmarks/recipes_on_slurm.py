@@ -20,7 +20,7 @@ from _recipes import checkout, overrides_after_init, recipes
 
 from twinrun.cli import launch, main
 from twinrun.errors import TwinrunError
-from twinrun.launch.workers import Workers
+from twinrun.processes.workers import Workers
 
 ON_SLURM = ("cluster=slurm", "cluster.gpus_per_node=8", "cluster.container.image=pytorch", "dry_run=true")
 CHOSEN = {"seed": 1, "tokenizer-type": "HuggingFaceTokenizer"}

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from twinrun import Run, compare
-from twinrun.analysis.report import write_report
 from twinrun.analysis.result import result_json
-from twinrun.stored_files import write_json
+from twinrun.formats.stored_files import write_json
+from twinrun.report import write_report
 
 RUNS_AN_ARM, POINTS = 10, 1_000_000
 SPIKE_STEP, SPIKE_LOSS = 777_777, 6.0

@@ -6,8 +6,8 @@ from pathlib import Path
 from _measure import measure
 from _run_folders import record_runs, seconds_to_parse
 
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.configs.compose import compose
+from twinrun.launch.plan.planner import plan
 
 # Runs an arm, steps, comparisons.
 TRAINED = [(3, 100, 1), (30, 100, 1), (3, 1000, 1), (3, 10, 10), (3, 10, 100)]

@@ -13,11 +13,11 @@ from scipy import stats
 
 import twinrun
 from twinrun import Comparison, Run
-from twinrun.analysis.contrast import contrast
-from twinrun.analysis.family import holm
-from twinrun.analysis.looks import FIRST_LOOK
 from twinrun.analysis.result import result_json
-from twinrun.analysis.verdict import DIFFERENT
+from twinrun.analysis.stats.contrast import contrast
+from twinrun.analysis.stats.family import holm
+from twinrun.analysis.stats.looks import FIRST_LOOK
+from twinrun.analysis.stats.verdict import DIFFERENT
 
 SD = 5e-4
 # With this margin nothing is `equivalent`, so a false alarm cannot hide inside it.

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from twinrun.cli import main
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
-from twinrun.launch.ranks import Ranks
-from twinrun.launch.workers import Workers
-from twinrun.store import RunFolder
+from twinrun.configs.compose import compose
+from twinrun.formats.store import RunFolder
+from twinrun.launch.plan.planner import first_runs
+from twinrun.processes.ranks import Ranks
+from twinrun.processes.workers import Workers
 
 RANK_SECONDS = 300
 

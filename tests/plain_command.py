@@ -6,11 +6,12 @@ import subprocess
 import time
 
 from twinrun.configs.cluster_schema import Cluster
-from twinrun.launch import preparation, runs
-from twinrun.launch.attempt import Attempt
-from twinrun.launch.compose import compose
-from twinrun.launch.inheritance import Inheritance
-from twinrun.launch.plan import plan
+from twinrun.configs.compose import compose
+from twinrun.launch.plan import preparation
+from twinrun.launch.plan.inheritance import Inheritance
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.runs import folders
+from twinrun.launch.runs.attempt import Attempt
 
 STEP = "print(' iteration {0}/ 3 | consumed samples: {0} | lm loss: 5.0 | loss scale: 1.0 |', flush=True)\n"
 ALL_STEPS = "".join(STEP.format(step) for step in (1, 2, 3))
@@ -39,7 +40,7 @@ class Bench:
         experiment, folder = self.plan()
         run = experiment.runs()[arm]
         for job in (*experiment.preparations()[-1], run):
-            runs.create(job, folder.run(job.id), {}, "")
+            folders.create(job, folder.run(job.id), {}, "")
         attempt = Attempt(run, folder, inheritance=experiment.inheritance, **options)
         _follow(attempt, {})
         return attempt
@@ -49,7 +50,7 @@ def preflight_error(out, *overrides):
     """Run the candidate's preflight job with the real Megatron. None if it passes."""
     experiment = plan(compose(["device=cuda", "ranks=real", *overrides]), [])
     job, folder = preparation.preflight_job(experiment.runs()[1]), experiment.folder(out)
-    runs.create(job, folder.run(job.id), {}, "")
+    folders.create(job, folder.run(job.id), {}, "")
     attempt = Attempt(job, folder, inheritance=experiment.inheritance)
     _follow(attempt, {"RANK": "0", "LOCAL_RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     manifest = attempt.stored.manifest()

@@ -10,9 +10,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrun.cli._diff import diff
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
+from twinrun.configs.compose import compose
+from twinrun.launch.plan.planner import first_runs
+from twinrun.workflows.diff import diff
 
 _SWITCH = '''
 import functools

@@ -5,9 +5,9 @@ import zlib
 
 import torch
 
+from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import emulation, weights
 from twinrun.harness.ranks import build_trainer
-from twinrun.spec import RunSpec
 
 
 def _digest(tensor):

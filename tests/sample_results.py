@@ -8,9 +8,9 @@ from synthetic_runs import STEPS, arm, edited, pct
 
 from twinrun import compare
 from twinrun.analysis.result import provenance, result_json
-from twinrun.launch import runs
-from twinrun.launch.experiment import Analysis, Experiment, Mirror, PlannedComparison
-from twinrun.spec import RunSpec, Source
+from twinrun.formats.spec import RunSpec, Source
+from twinrun.launch.plan.experiment import Analysis, Experiment, Mirror, PlannedComparison
+from twinrun.launch.runs import folders
 
 TOKENS_A_STEP = 16.8e6
 VERDICTS = ("worse", "equivalent", "inconclusive", "diverged")
@@ -106,7 +106,7 @@ def loss_of(run, step, attempt=1):
 def record_attempt(experiment, folder, run, first=1, last=None):
     """Write what one attempt at the run would. It finishes if it reaches the last step."""
     last, run_folder = last or run.last_step, folder.run(run.id)
-    runs.create(run, run_folder, {}, experiment.launched_at)
+    folders.create(run, run_folder, {}, experiment.launched_at)
     run_folder.update(fingerprints={"init": "same", "data": "same"})
     attempt = run_folder.begin_attempt()
     with run_folder.recorder(attempt) as record:

@@ -13,13 +13,13 @@ from synthetic_runs import arm, write_csv
 
 from twinrun import InputError, compare
 from twinrun.cli import main
-from twinrun.cli._verdict import look
-from twinrun.launch.compose import compose
-from twinrun.launch.dashboard.outbox import Outbox
-from twinrun.launch.experiment import Experiment, Mirror
-from twinrun.launch.plan import plan
+from twinrun.configs.compose import compose
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment, Mirror
+from twinrun.launch.plan.planner import plan
 from twinrun.launch.slurm.records import ArmSettings
-from twinrun.store import ExperimentFolder
+from twinrun.launch.wandb.outbox import Outbox
+from twinrun.workflows.verdict import look
 
 FROZEN = Path(__file__).parent / "frozen/v1"
 EXPERIMENT, RUN = "experiments/gtp2-muon-4a843856", "runs/42e7de5366825b0e"

@@ -12,8 +12,8 @@ import pytest
 from sample_logs import MEGATRON_DONE, megatron_log
 
 from twinrun.cli import COMMANDS, main
-from twinrun.launch import sources
-from twinrun.launch.compose import compose
+from twinrun.configs.compose import compose
+from twinrun.frameworks.megatron.arms import sources
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

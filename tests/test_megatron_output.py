@@ -2,7 +2,7 @@ import math
 
 from sample_logs import megatron_arguments, megatron_line
 
-from twinrun.megatron_output import parse_arguments, parse_iteration
+from twinrun.formats.megatron_output import parse_arguments, parse_iteration
 
 
 def test_iteration_line_becomes_a_row_of_metrics():

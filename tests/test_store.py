@@ -4,9 +4,9 @@ import math
 import pytest
 
 from twinrun.errors import InputError
-from twinrun.launch import checkpoints
-from twinrun.store import Manifest, RunFolder
-from twinrun.stored_files import write_json
+from twinrun.formats.store import Manifest, RunFolder
+from twinrun.formats.stored_files import write_json
+from twinrun.frameworks.megatron.attempts import checkpoints
 
 
 @pytest.fixture

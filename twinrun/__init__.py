@@ -7,10 +7,10 @@ from twinrun.errors import InputError, TwinrunError
 
 if TYPE_CHECKING:
     from twinrun.analysis.comparison import Comparison
-    from twinrun.analysis.floor import Floor, noise_floor
+    from twinrun.analysis.curves.run import Run
     from twinrun.analysis.procedure import compare
     from twinrun.analysis.readers import read
-    from twinrun.analysis.run import Run
+    from twinrun.analysis.stats.floor import Floor, noise_floor
 
 __version__ = "0.1.0"
 __all__ = ["Comparison", "Floor", "InputError", "Run", "TwinrunError", "compare", "noise_floor", "read"]
@@ -18,10 +18,10 @@ __all__ = ["Comparison", "Floor", "InputError", "Run", "TwinrunError", "compare"
 # Imported on first use, so that `twinrun --help` and training jobs do not wait for SciPy.
 _MODULES = {
     "Comparison": "comparison",
-    "Floor": "floor",
-    "Run": "run",
+    "Floor": "stats.floor",
+    "Run": "curves.run",
     "compare": "procedure",
-    "noise_floor": "floor",
+    "noise_floor": "stats.floor",
     "read": "readers",
 }
 

@@ -66,4 +66,4 @@ def test_nightly_alarms_and_the_public_floor_on_real_reruns(monkeypatch):
     false_alarms, jumps, _ = nightly.alarm_rates(large, 100)[0]
     assert false_alarms <= 1.5 and jumps >= 90
     assert public.false_alarms(sets, series, "series", None, 5)[:, 0].mean() <= 5
-    assert public.table(sets, series) == (public.files("twinrun.analysis") / public.TABLE).read_text()
+    assert public.table(sets, series) == (public.files("twinrun.analysis.stats") / public.TABLE).read_text()

@@ -7,7 +7,7 @@ from statsmodels.stats.weightstats import CompareMeans, DescrStatsW, ttost_ind
 from synthetic_runs import as_json, curve
 
 from twinrun import Run, compare
-from twinrun.analysis.estimate import Noise, estimate
+from twinrun.analysis.stats.estimate import Noise, estimate
 
 
 def noisy_arm(random, runs, steps, sd):

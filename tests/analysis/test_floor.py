@@ -7,8 +7,8 @@ import pytest
 from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, run, shortened, warned, with_guard
 
 from twinrun import Floor, InputError, compare, noise_floor
-from twinrun.analysis.estimate import Noise
-from twinrun.analysis.floor import combine
+from twinrun.analysis.stats.estimate import Noise
+from twinrun.analysis.stats.floor import combine
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "floor.json"
 RERUNS = arm("f", runs=6)

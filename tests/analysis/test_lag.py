@@ -4,7 +4,7 @@ from scipy.optimize import isotonic_regression
 from synthetic_runs import STEPS, arm, as_json, curve, pct
 
 from twinrun import compare
-from twinrun.analysis.lag import falling_fit
+from twinrun.analysis.curves.lag import falling_fit
 
 
 @pytest.mark.parametrize("steps", [STEPS[99:], STEPS[124::125]])

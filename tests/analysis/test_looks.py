@@ -4,8 +4,8 @@ from scipy import stats
 from synthetic_runs import SD, arm, pct, run
 
 from twinrun import InputError, compare, noise_floor
-from twinrun.analysis.family import holm
-from twinrun.analysis.looks import LEVELS, level_of
+from twinrun.analysis.stats.family import holm
+from twinrun.analysis.stats.looks import LEVELS, level_of
 
 
 @pytest.mark.parametrize("most", LEVELS)

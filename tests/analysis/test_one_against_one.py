@@ -3,8 +3,8 @@ import pytest
 from synthetic_runs import STEPS, arm, as_json, curve, edited, pct, run
 
 from twinrun import InputError, Run, compare
-from twinrun.analysis.other_metrics import movements
-from twinrun.analysis.public_noise import public_sets
+from twinrun.analysis.checks.other_metrics import movements
+from twinrun.analysis.stats.public_noise import public_sets
 
 RESTARTED = ("Restart: the step goes back from 650 to 601. A replayed step takes its last value.",)
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.power import TTestIndPower, TTestPower
 
-from twinrun.analysis.planning import Design
+from twinrun.analysis.stats.planning import Design
 
 
 @pytest.mark.parametrize(

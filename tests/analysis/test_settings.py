@@ -1,7 +1,7 @@
 import pytest
 
-from twinrun.analysis.run import kind_of
-from twinrun.analysis.settings import Difference, compare_settings
+from twinrun.analysis.checks.settings import Difference, compare_settings
+from twinrun.analysis.curves.run import kind_of
 
 BASE = {
     "hidden_size": "64",

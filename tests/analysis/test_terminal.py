@@ -10,10 +10,10 @@ from rich.console import Console
 from synthetic_runs import STEPS, arm, edited, pct, run, with_guard
 
 from twinrun import compare
-from twinrun.analysis.contrast import contrast
-from twinrun.analysis.family import holm
 from twinrun.analysis.result import result_json
-from twinrun.analysis.terminal import print_result
+from twinrun.analysis.stats.contrast import contrast
+from twinrun.analysis.stats.family import holm
+from twinrun.report.terminal import print_result
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "comparison.json"
 
@@ -83,7 +83,7 @@ def test_names_stay_text(copies):
 
 def test_a_stored_result_of_the_first_format_is_shown_without_numpy():
     script = (
-        "import json, sys; from twinrun.analysis.terminal import print_result; "
+        "import json, sys; from twinrun.report.terminal import print_result; "
         "print_result(json.load(sys.stdin)); sys.exit('numpy' in sys.modules)"
     )
     done = subprocess.run(

@@ -2,8 +2,8 @@ import pytest
 from synthetic_runs import STEPS, arm, as_json, warned
 
 from twinrun import InputError, compare, noise_floor
+from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.procedure import check_declaration
-from twinrun.analysis.window import parse_window
 
 ARMS = arm("a", tokens=STEPS * 16.8e6), arm("b", tokens=STEPS * 16.8e6)
 

@@ -11,7 +11,7 @@ from sample_logs import megatron_log, write
 from synthetic_runs import SD, STEPS, arm, as_json, changed, curve, pct, run, shortened, warned, with_guard
 
 from twinrun import InputError, Run, compare, noise_floor, read
-from twinrun.analysis.contrast import contrast
+from twinrun.analysis.stats.contrast import contrast
 
 GATES = ("equivalent", "not-worse")
 STEADY = [1.0, 1.01, 0.99]

@@ -2,10 +2,10 @@ import functools
 
 import pytest
 
-from twinrun.cli._audit import audits_before_launch
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.launch.plan.planner import plan
+from twinrun.workflows.audit import audits_before_launch
 
 QKV = "decoder.layers.[0-1].self_attention.linear_qkv.weight"
 FC1 = "decoder.layers.[0-1].mlp.linear_fc1.weight"

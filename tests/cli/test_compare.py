@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from synthetic_runs import STEPS, arm, edited, pct, run, with_guard, write_csv
 
-from twinrun import store
 from twinrun.cli import main
+from twinrun.formats import store
 
 
 @pytest.fixture

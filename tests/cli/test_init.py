@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from sample_logs import PUBLIC_DATA, needs_public_data
 
 from twinrun.cli import main
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
-from twinrun.launch.recipe.config import Recipe
-from twinrun.launch.recipe.job_script import read_job_script
-from twinrun.launch.resolve import resolve
-from twinrun.megatron_output import parse_arguments
+from twinrun.formats.megatron_output import parse_arguments
+from twinrun.frameworks.megatron.recipe.config import Recipe
+from twinrun.frameworks.megatron.recipe.job_script import read_job_script
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.plan.resolve import resolve
 
 SHARED_LOG = PUBLIC_DATA / "megatron-0.21/tp1_log1/rank0.log"
 

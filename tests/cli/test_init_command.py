@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from twinrun.cli import main
-from twinrun.launch.compose import compose
+from twinrun.configs.compose import compose
 
 FLAGS = "--num-layers 2 --name other --out=x --bf16 --tag '$HOME *' --save ckpt --hf-token hunter2"
 

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from twinrun.errors import InputError
-from twinrun.launch.recipe.job_script import recipe_in_script
-from twinrun.launch.recipe.sources import recipe_in_command
+from twinrun.frameworks.megatron.recipe.job_script import recipe_in_script
+from twinrun.frameworks.megatron.recipe.sources import recipe_in_command
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
@@ -176,7 +176,7 @@ def test_a_secret_variable_is_dropped_under_any_flag():
 
 
 def test_functions_that_multiply_the_work_are_refused(monkeypatch):
-    monkeypatch.setattr("twinrun.launch.recipe.shell_reader._MOST_WORK", 100_000)
+    monkeypatch.setattr("twinrun.frameworks.megatron.recipe.shell_reader._MOST_WORK", 100_000)
     script = "".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40))
     with pytest.raises(InputError, match="too long to follow"):
         recipe_in_script(f"{script}f0\npython t.py --a 1")

@@ -2,9 +2,9 @@
 
 import pytest
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.recipe.sources import init_from_file
+from twinrun.frameworks.megatron.recipe.sources import init_from_file
 
 RECIPE = r"""
 ENV_VARS:

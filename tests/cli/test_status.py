@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from twinrun.cli import main
-from twinrun.launch import runs
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.configs.compose import compose
+from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.runs import folders
 from twinrun.launch.slurm.records import ArmSettings, Stop, Submission, Usage
-from twinrun.store import ExperimentFolder, RunFolder
 
 FROZEN = Path(__file__).parents[1] / "frozen/v1"
 VERDICTS = re.compile(r"\b(worse|better|equivalent|identical|inconclusive)\b")
@@ -33,7 +33,7 @@ def folder(experiment, tmp_path):
 def record(experiment, folder):
     def write(name, losses, **changes):
         (run,) = (run for run in experiment.runs() if run.name == name)
-        runs.create(run, stored := folder.run(run.id), {}, "")
+        folders.create(run, stored := folder.run(run.id), {}, "")
         with stored.recorder(stored.begin_attempt()) as append:
             for step, loss in enumerate(losses, 1):
                 append({"step": step, "loss": loss})

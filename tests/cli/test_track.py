@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def track(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("twinrun.analysis.report.history_chart.history_figure", lambda result: b"")
+    monkeypatch.setattr("twinrun.report.history_chart.history_figure", lambda result: b"")
 
     def call(folder, night=None, *flags):
         status = main(

@@ -4,9 +4,9 @@ import planted_faults
 import pytest
 from planted_faults import HARMLESS, PLANTED, RELEASED, named, signatures
 
+from twinrun.configs.compose import compose
 from twinrun.errors import RunFailedError
-from twinrun.launch.compose import compose
-from twinrun.launch.diff_plan import plan_diff
+from twinrun.frameworks.megatron.probes.diff_plan import plan_diff
 
 CASES = {case.kind: case for case in (*RELEASED, *PLANTED, *HARMLESS)}
 

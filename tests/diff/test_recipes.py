@@ -2,8 +2,8 @@
 
 import pytest
 
-from twinrun.cli._diff import diff
-from twinrun.launch.compose import compose
+from twinrun.configs.compose import compose
+from twinrun.workflows.diff import diff
 
 SMALL = "optimizer=adam +flags.num-attention-heads=4 +flags.num-query-groups=2 +flags.kv-channels=16"
 SMALL += " +flags.global-batch-size=8 +flags.micro-batch-size=2 +flags.seq-length=16"

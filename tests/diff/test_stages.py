@@ -6,7 +6,7 @@ import pytest
 from twinrun.analysis.tensors.section import Arms
 from twinrun.analysis.tensors.stages import compare_stages
 from twinrun.errors import InputError
-from twinrun.trace import STAGES, Piece, Section, Trace
+from twinrun.formats.trace import STAGES, Piece, Section, Trace
 
 QKV, FC1 = "decoder.layers.0.self_attention.linear_qkv.weight", "decoder.layers.0.mlp.linear_fc1.weight"
 SHAPE = (24, 16)

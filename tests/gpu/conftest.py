@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from twinrun.launch import machine
+from twinrun.processes import machine
 
 IS_PRETENDED = bool(os.environ.get("PRETEND_GPU"))
 

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.sources import megatron
+from twinrun.frameworks.megatron.arms.sources import megatron
 
 RELEASES = ["0.19.2", "0.21.0"]
 

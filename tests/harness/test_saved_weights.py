@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from twinrun.formats.spec import digest_of
 from twinrun.harness import saved_weights
-from twinrun.spec import digest_of
 
 EMBEDDING, FC1, NORM = (
     "embedding.word_embeddings.weight",

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from twinrun.cli._verdict import check_declared
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.batch_schedule import BatchSchedule
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.frameworks.megatron.arms.batch_schedule import BatchSchedule
+from twinrun.launch.plan.planner import plan
+from twinrun.workflows.verdict import check_declared
 
 GROWING = (
     *("trainer=megatron", "arm=tp1", "+flags.global-batch-size=null", "+flags.train-samples=1600"),

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import sources
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.frameworks.megatron.arms import sources
+from twinrun.launch.plan.planner import plan
 
 
 def planned(*overrides, **options):

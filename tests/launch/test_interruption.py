@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from twinrun.store import RunFolder
+from twinrun.formats.store import RunFolder
 
 JOB = ("arm=gtp8", "steps=30", "replicates=1", "+flags.num-layers=1", "+flags.save-interval=4")
 SECONDS = 300

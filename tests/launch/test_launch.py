@@ -155,7 +155,7 @@ def test_bad_input_is_refused_before_any_training(launch, overrides, message):
 
 
 def test_more_real_ranks_than_the_machine_can_run_are_refused(launch, monkeypatch):
-    monkeypatch.setattr("twinrun.launch.machine.cores", lambda: 2)
+    monkeypatch.setattr("twinrun.processes.machine.cores", lambda: 2)
     ran = launch("arm=gtp64", "ranks=real", "device=cpu")
     assert (ran.status, ran.out.exists()) == (2, False)
     assert "64 rank processes" in ran.stderr

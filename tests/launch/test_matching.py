@@ -2,10 +2,10 @@
 
 import pytest
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import matching
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.launch.plan import matching
+from twinrun.launch.plan.planner import plan
 
 SHORT = ("arm=tp1", "steps=4", "replicates=2", "+flags.num-layers=1", "+arm.flags.bf16=true")
 

@@ -3,11 +3,11 @@
 import pytest
 
 import twinrun
-from twinrun.launch import runs
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
-from twinrun.launch.transcript import Transcript
-from twinrun.store import RunFolder
+from twinrun.configs.compose import compose
+from twinrun.formats.store import RunFolder
+from twinrun.frameworks.megatron.attempts.transcript import Transcript
+from twinrun.launch.plan.planner import first_runs
+from twinrun.launch.runs import folders
 
 SCRIPTED = ("trainer=megatron", "+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=256")
 MEMORY = (
@@ -29,7 +29,7 @@ def evaluation_line(step, suffix=""):
 @pytest.mark.parametrize("restarts", [False, True], ids=["one supervisor", "a new one for each line"])
 def test_evaluations_and_the_peak_memory_join_their_steps(tmp_path, restarts):
     run, _ = first_runs(compose([*SCRIPTED, "arm=tp1", "+flags.mock-data=true", "steps=6"]).shared)
-    runs.create(run, stored := RunFolder(tmp_path), {}, "2026-01-01T00:00:00")
+    folders.create(run, stored := RunFolder(tmp_path), {}, "2026-01-01T00:00:00")
     attempt = stored.begin_attempt()
     lines = [step_line(1), MEMORY.format(0, 70.5), MEMORY.format(1, 90.25), *map(step_line, (2, 3))]
     lines += [evaluation_line(3), *map(step_line, (4, 5, 6)), evaluation_line(6)]

@@ -8,10 +8,10 @@ from plain_command import Bench
 from rich.console import Console
 
 from twinrun.cli._plan_view import print_jobs
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
-from twinrun.launch.workers import Workers
+from twinrun.launch.plan.planner import plan
+from twinrun.processes.workers import Workers
 
 
 def test_a_variable_that_an_arm_unsets_is_neither_inherited_nor_given_a_default(tmp_path, monkeypatch):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from plain_command import preflight_error
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
-from twinrun.launch.resolve import resolve
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.plan.resolve import resolve
 
 pytestmark = pytest.mark.slow
 

@@ -11,13 +11,13 @@ from plain_command import ALL_STEPS, Bench
 from synthetic_runs import arm
 
 import twinrun
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import reuse, runs
-from twinrun.launch.compose import compose
-from twinrun.launch.ingredients import Ingredients
-from twinrun.launch.plan import plan
+from twinrun.formats.store import RunFolder
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.runs import folders, reuse
+from twinrun.launch.runs.ingredients import Ingredients
 from twinrun.launch.slurm.snapshot import Snapshot
-from twinrun.store import RunFolder
 
 SHORT = ("steps=4", "+flags.num-layers=1")
 READS_MUCH = """import importlib, pathlib, sys
@@ -105,7 +105,7 @@ def test_arms_between_which_a_shared_file_changed_get_no_verdict(tmp_path):
     reuse.check_alike("c", experiment.runs(), experiment, folder)
 
     bench.write("settings.yaml", "b")
-    runs.set_aside(experiment.runs()[1:], folder)
+    folders.set_aside(experiment.runs()[1:], folder)
     bench.attempt(1)
     with pytest.raises(InputError, match=r"settings\.yaml changed between tp1-0 and tp1-changed-0"):
         reuse.check_alike("c", experiment.runs(), experiment, folder)

@@ -70,7 +70,7 @@ def test_a_nan_that_does_not_come_again_is_no_divergence(launch_with, tmp_path):
 
 
 def test_a_nan_is_a_divergence_only_if_another_gpu_has_it_too(launch_with, tmp_path, monkeypatch):
-    monkeypatch.setattr("twinrun.launch.script_outcome.has_gpus", lambda _: True)
+    monkeypatch.setattr("twinrun.frameworks.megatron.attempts.script_outcome.has_gpus", lambda _: True)
     job = (FAULTY.format(folder=str(tmp_path)), "world_size=2")
     (tmp_path / "gpu1").touch()
     failed = launch_with(*job)

@@ -8,9 +8,9 @@ from importlib.resources import files
 import pytest
 
 from twinrun.cli import main
-from twinrun.launch import checkpoints
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.configs.compose import compose
+from twinrun.frameworks.megatron.attempts import checkpoints
+from twinrun.launch.plan.planner import plan
 
 OUR_SCRIPT = files("twinrun") / "harness/megatron/scripts/pretrain_gpt.py"
 SCRIPTED = ("trainer=megatron", "+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=256")

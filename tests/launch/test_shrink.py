@@ -2,12 +2,12 @@
 
 import pytest
 
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import corpus, sources
-from twinrun.launch.compose import compose
-from twinrun.launch.diff_plan import plan_diffs
-from twinrun.launch.plan import plan
-from twinrun.launch.recipe.sources import init_from_file
+from twinrun.frameworks.megatron.arms import corpus, sources
+from twinrun.frameworks.megatron.probes.diff_plan import plan_diffs
+from twinrun.frameworks.megatron.recipe.sources import init_from_file
+from twinrun.launch.plan.planner import plan
 
 RECIPE = """
 ENV_VARS:

@@ -12,17 +12,17 @@ from sample_results import declare_experiment, finished_experiment, loss_of, rec
 from wandb_checks import have_ended, offline_history, wait_for
 
 from twinrun.cli._publish import publish
-from twinrun.cli._verdict import look
-from twinrun.launch.dashboard.outbox import Outbox, group_name, run_name
-from twinrun.launch.mirror import mirroring
+from twinrun.launch.wandb.mirror import mirroring
+from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
+from twinrun.workflows.verdict import look
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "wandb-receipt.json"
 LAUNCH = """
 import sys, time
 from pathlib import Path
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.mirror import mirroring
-from twinrun.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.wandb.mirror import mirroring
+from twinrun.formats.store import ExperimentFolder
 
 folder = ExperimentFolder(Path(sys.argv[1]))
 experiment = Experiment.load(folder)

@@ -5,8 +5,8 @@ from sample_results import declare_experiment, finished_experiment, loss_of, rec
 from wandb_checks import wait_for
 
 from twinrun.cli import main
-from twinrun.launch.dashboard.outbox import run_name
-from twinrun.launch.mirror import mirroring
+from twinrun.launch.wandb.mirror import mirroring
+from twinrun.launch.wandb.outbox import run_name
 
 SECRET = "correct-horse-battery-staple"
 

@@ -10,8 +10,8 @@ from wandb_checks import have_ended, wait_for
 
 from twinrun.cli import main
 from twinrun.cli._publish import publish
-from twinrun.cli._verdict import look
-from twinrun.launch import mirror
+from twinrun.launch.wandb import mirror
+from twinrun.workflows.verdict import look
 
 
 def launch_and_expect_one_warning(out, capsys):

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from sample_results import VERDICTS, comparison, stored
 
-from twinrun.analysis.family import holm
-from twinrun.analysis.report import write_report
+from twinrun.analysis.stats.family import holm
+from twinrun.report import write_report
 
 pytestmark = pytest.mark.slow
 

@@ -12,10 +12,10 @@ from synthetic_runs import STEPS, arm, pct, write_csv
 from twinrun.cli import main
 from twinrun.cli._experiment_dir import find_experiment
 from twinrun.cli._publish import publish
-from twinrun.cli._verdict import look
 from twinrun.errors import InputError
+from twinrun.formats.stored_files import read_json, write_json
 from twinrun.secrets import redacted
-from twinrun.stored_files import read_json, write_json
+from twinrun.workflows.verdict import look
 
 SECRET = "correct-horse-battery-staple"
 

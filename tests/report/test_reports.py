@@ -12,12 +12,12 @@ from sample_results import comparison, stored
 from synthetic_runs import STEPS, arm, changed, edited, pct, run, shortened
 
 from twinrun import compare
-from twinrun.analysis.contrast import contrast
-from twinrun.analysis.family import holm
-from twinrun.analysis.report import content, figures, markdown, write_report
-from twinrun.analysis.report.charts import delta, run_curves
-from twinrun.analysis.wording import printable
-from twinrun.stored_files import read_json
+from twinrun.analysis.stats.contrast import contrast
+from twinrun.analysis.stats.family import holm
+from twinrun.formats.stored_files import read_json
+from twinrun.report import content, figures, markdown, write_report
+from twinrun.report.charts import delta, run_curves
+from twinrun.wording import printable
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 HOSTILE = '_</title><script>x</script> $a^{$ | `b` **c** [d](e) @f &lt; "\x1b\n日本'

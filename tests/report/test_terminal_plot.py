@@ -6,8 +6,8 @@ from sample_results import stored
 from synthetic_runs import STEPS, arm, pct, run
 
 from twinrun import compare
-from twinrun.analysis.terminal import print_result
-from twinrun.analysis.terminal_plot import delta_plot
+from twinrun.report.terminal import print_result
+from twinrun.report.terminal_plot import delta_plot
 
 
 def rising(sign):

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from twinrun import store
 from twinrun.cli._slurm import SlurmLaunch
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import runs
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.formats import store
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.runs import folders
 from twinrun.launch.slurm import endings
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.snapshot import Snapshot
@@ -116,7 +116,11 @@ def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_
         *[f"--container-workdir={tmp_path}", "--mpi=pmix"],
     ]
     assert words[shell + 4 : shell + 14] == [
-        *[f"{snapshot.twinrun}/twinrun/witness:{code}:{script}", "NCCL_ALGO=Ring", "PYTHONSAFEPATH=1"],
+        *[
+            f"{snapshot.twinrun}/twinrun/harness/witness:{code}:{script}",
+            "NCCL_ALGO=Ring",
+            "PYTHONSAFEPATH=1",
+        ],
         f"TWINRUN_NOTES={tmp_path}/outputs/runs/{run.id}/.notes-001-",
         *["WORLD_SIZE=16", "MASTER_ADDR=FIRST_NODE", "MASTER_PORT=PORT"],
         *["python", "-u", f"{script}/pretrain_gpt.py"],
@@ -197,7 +201,7 @@ def test_the_estimate_goes_by_the_best_step_time_there_is():
 
     _, experiment, folder = planned(*guessed)
     for run in experiment.runs()[:2]:
-        runs.create(run, stored := folder.run(run.id), {}, "")
+        folders.create(run, stored := folder.run(run.id), {}, "")
         with stored.recorder(stored.begin_attempt()) as record:
             for step, seconds in enumerate([500, 18, 18], 1):
                 record({"step": step, "loss": 1, "step_seconds": seconds})

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from private_slurm import ON_SLURM, curves, until
 
-from twinrun.launch import sources
+from twinrun.frameworks.megatron.arms import sources
 from twinrun.launch.slurm.records import Usage
 
 pytestmark = pytest.mark.slurm

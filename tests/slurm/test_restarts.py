@@ -6,10 +6,11 @@ import threading
 import pytest
 
 from twinrun.configs.cluster_schema import Budget, Cluster
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch import preparation, runs, stages
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import plan
+from twinrun.launch.plan import phases, preparation
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.runs import folders
 from twinrun.launch.slurm import stage
 from twinrun.launch.slurm.batch import job_log
 from twinrun.launch.slurm.records import Setup, Submission, Tries, Usage
@@ -31,7 +32,7 @@ def after(experiment, tmp_path):
 
     def build(saved_steps, *, has_crashed=False, gpu_hours=None):
         folder, run = experiment.folder(tmp_path), experiment.runs()[0]
-        runs.create(run, stored := folder.run(run.id), {}, "")
+        folders.create(run, stored := folder.run(run.id), {}, "")
         spent = Usage(experiment=folder.path.name, job_id="7", gpus=1, seconds=3600, saved_step=0)
         for step in saved_steps:
             usage = dataclasses.replace(spent, saved_step=step, has_crashed=has_crashed)
@@ -91,16 +92,16 @@ def test_only_a_job_that_the_cluster_ended_is_submitted_again(after, saved_steps
 
 def test_the_runs_follow_smoke_runs_that_finished_and_not_one_that_diverged(experiment, tmp_path):
     folder, smokes = experiment.folder(tmp_path), preparation.smoke_jobs(experiment.arms(), 3)
-    assert stages.smoke_stage(experiment.runs(), experiment, folder, 3) == smokes
+    assert phases.smoke_stage(experiment.runs(), experiment, folder, 3) == smokes
     for job in smokes:
-        runs.create(job, stored := folder.run(job.id), {}, "")
+        folders.create(job, stored := folder.run(job.id), {}, "")
         stored.begin_attempt()
         stored.update(state="finished")
-    assert stages.smoke_stage(experiment.runs(), experiment, folder, 3) == []
+    assert phases.smoke_stage(experiment.runs(), experiment, folder, 3) == []
 
     stored.update(state="diverged")
     with pytest.raises(InputError, match="Arm gtp2 diverged in its smoke run"):
-        stages.smoke_stage(experiment.runs(), experiment, folder, 3)
+        phases.smoke_stage(experiment.runs(), experiment, folder, 3)
 
 
 def test_of_the_cluster_keys_only_the_image_can_be_swept():

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from private_slurm import ON_SLURM, PATIENCE_SECONDS, SMALL, curves
 
+from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.stored_files import read_json
 from twinrun.launch.slurm.records import Submission, Usage
-from twinrun.store import ExperimentFolder
-from twinrun.stored_files import read_json
 
 pytestmark = pytest.mark.slurm
 

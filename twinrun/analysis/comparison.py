@@ -3,22 +3,22 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from twinrun.analysis.divergence import Divergence
-from twinrun.analysis.floor import Floor
+from twinrun.analysis.checks.divergence import Divergence
+from twinrun.analysis.checks.guards import Guard
+from twinrun.analysis.checks.other_metrics import Movement
+from twinrun.analysis.checks.settings import SettingsComparison
+from twinrun.analysis.checks.step_time import StepTime
+from twinrun.analysis.checks.variation import Varied
+from twinrun.analysis.curves.lag import Lag
+from twinrun.analysis.curves.parting import Parting
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.scale import Margin
+from twinrun.analysis.curves.window import Window
 from twinrun.analysis.gates import Requirement, objections
-from twinrun.analysis.guards import Guard
-from twinrun.analysis.lag import Lag
-from twinrun.analysis.onset import Bin
-from twinrun.analysis.other_metrics import Movement
-from twinrun.analysis.parting import Parting
-from twinrun.analysis.public_noise import Scale
-from twinrun.analysis.run import Run
-from twinrun.analysis.scale import Margin
-from twinrun.analysis.settings import SettingsComparison
-from twinrun.analysis.step_time import StepTime
-from twinrun.analysis.variation import Varied
-from twinrun.analysis.verdict import Decision, Evidence, Tests, Verdict
-from twinrun.analysis.window import Window
+from twinrun.analysis.stats.floor import Floor
+from twinrun.analysis.stats.onset import Bin
+from twinrun.analysis.stats.public_noise import Scale
+from twinrun.analysis.stats.verdict import Decision, Evidence, Tests, Verdict
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
-from twinrun.analysis.wording import amount
 from twinrun.errors import InputError
+from twinrun.wording import amount
 
 if TYPE_CHECKING:
     from twinrun.analysis.comparison import Comparison

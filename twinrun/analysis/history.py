@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from twinrun.analysis import replicates
-from twinrun.analysis.align import AXES
-from twinrun.analysis.control_chart import Night, Reading, Reference, replay
-from twinrun.analysis.coverage import END_SHARE
-from twinrun.analysis.curves import curves_of
-from twinrun.analysis.divergence import divergences, restarts
-from twinrun.analysis.floor import FLOOR_FILE, Floor, FloorRun, digest, lengths_of
-from twinrun.analysis.guards import guard_levels
-from twinrun.analysis.run import Run
-from twinrun.analysis.variation import Varied, seeds_of
-from twinrun.analysis.window import parse_window
-from twinrun.analysis.wording import count
+from twinrun.analysis.checks import replicates
+from twinrun.analysis.checks.divergence import divergences, restarts
+from twinrun.analysis.checks.guards import guard_levels
+from twinrun.analysis.checks.variation import Varied, seeds_of
+from twinrun.analysis.curves.align import AXES
+from twinrun.analysis.curves.coverage import END_SHARE
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.scaled import curves_of
+from twinrun.analysis.curves.window import parse_window
+from twinrun.analysis.stats.control_chart import Night, Reading, Reference, replay
+from twinrun.analysis.stats.floor import FLOOR_FILE, Floor, FloorRun, digest, lengths_of
 from twinrun.errors import InputError
+from twinrun.formats.spec import digest_of
+from twinrun.formats.stored_files import read_as, write_json
 from twinrun.secrets import scrub
-from twinrun.spec import digest_of
-from twinrun.stored_files import read_as, write_json
+from twinrun.wording import count
 
 HISTORY_FILE = "history.json"
 NIGHT_LIMIT = 10_000

@@ -4,27 +4,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from twinrun.analysis import replicates
+from twinrun.analysis.checks import replicates
+from twinrun.analysis.checks.divergence import restarts
+from twinrun.analysis.checks.guards import GUARDS, compare_guards, guard_levels, with_late_moves
+from twinrun.analysis.checks.mixed_arm import mixed_arm_warnings
+from twinrun.analysis.checks.spikes import spike_warnings
+from twinrun.analysis.checks.step_time import compare_step_time
+from twinrun.analysis.checks.variation import emulated
 from twinrun.analysis.comparison import Comparison, Measurement, Stretch
-from twinrun.analysis.coverage import ragged
-from twinrun.analysis.curves import Curves, Span, curves_of
-from twinrun.analysis.divergence import restarts
-from twinrun.analysis.estimate import Estimate
-from twinrun.analysis.floor import check_runs
-from twinrun.analysis.guards import GUARDS, compare_guards, guard_levels, with_late_moves
-from twinrun.analysis.lag import lag_of
-from twinrun.analysis.looks import FIRST_LOOK, level_of
-from twinrun.analysis.mixed_arm import mixed_arm_warnings
-from twinrun.analysis.onset import bins_of
-from twinrun.analysis.parting import first_difference
-from twinrun.analysis.precision import agree_closely, hidden_by_rounding
-from twinrun.analysis.public_noise import Scale, scale_of
-from twinrun.analysis.run import Floats, Run
-from twinrun.analysis.spikes import spike_warnings
-from twinrun.analysis.step_time import compare_step_time
-from twinrun.analysis.variation import emulated
-from twinrun.analysis.verdict import Decision, Evidence, crossing_note, decide, tests_of, weigh
-from twinrun.analysis.wording import amount, plural
+from twinrun.analysis.curves.coverage import ragged
+from twinrun.analysis.curves.lag import lag_of
+from twinrun.analysis.curves.parting import first_difference
+from twinrun.analysis.curves.precision import agree_closely, hidden_by_rounding
+from twinrun.analysis.curves.run import Floats, Run
+from twinrun.analysis.curves.scaled import Curves, Span, curves_of
+from twinrun.analysis.stats.estimate import Estimate
+from twinrun.analysis.stats.floor import check_runs
+from twinrun.analysis.stats.looks import FIRST_LOOK, level_of
+from twinrun.analysis.stats.onset import bins_of
+from twinrun.analysis.stats.public_noise import Scale, scale_of
+from twinrun.analysis.stats.verdict import Decision, Evidence, crossing_note, decide, tests_of, weigh
+from twinrun.wording import amount, plural
 
 
 def measure(

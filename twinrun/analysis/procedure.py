@@ -6,24 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from twinrun.analysis import replicates
+from twinrun.analysis.checks import replicates
+from twinrun.analysis.checks.divergence import divergences, restarts
+from twinrun.analysis.checks.guards import without_guards
+from twinrun.analysis.checks.independence import refuse_one_run
+from twinrun.analysis.checks.settings import compare_settings
+from twinrun.analysis.checks.variation import Varied, check_matching, emulated, what_varied
 from twinrun.analysis.comparison import Comparison, Replicate
-from twinrun.analysis.curves import curves_of
-from twinrun.analysis.divergence import divergences, restarts
-from twinrun.analysis.floor import Floor, check_fit
-from twinrun.analysis.guards import without_guards
-from twinrun.analysis.independence import refuse_one_run
-from twinrun.analysis.looks import level_of
+from twinrun.analysis.curves.parting import Parting, first_difference
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT, Margin
+from twinrun.analysis.curves.scaled import curves_of
+from twinrun.analysis.curves.thinning import whole_curves
+from twinrun.analysis.curves.window import parse_window, window_or_end
 from twinrun.analysis.measure import measure
-from twinrun.analysis.parting import Parting, first_difference
-from twinrun.analysis.public_noise import PUBLIC, public_floor
-from twinrun.analysis.run import Run
-from twinrun.analysis.scale import DEFAULT_MARGIN_PCT, Margin
-from twinrun.analysis.settings import compare_settings
-from twinrun.analysis.thinning import whole_curves
-from twinrun.analysis.variation import Varied, check_matching, emulated, what_varied
-from twinrun.analysis.verdict import Decision
-from twinrun.analysis.window import parse_window, window_or_end
+from twinrun.analysis.stats.floor import Floor, check_fit
+from twinrun.analysis.stats.looks import level_of
+from twinrun.analysis.stats.public_noise import PUBLIC, public_floor
+from twinrun.analysis.stats.verdict import Decision
 from twinrun.errors import InputError
 
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from twinrun.analysis.comparison import Comparison, Measurement, Replicate
-from twinrun.analysis.estimate import ALPHA, Estimate
+from twinrun.analysis.curves.scale import percent
+from twinrun.analysis.curves.thinning import thinned_curves
 from twinrun.analysis.gates import REQUIREMENTS, largest_regression
-from twinrun.analysis.onset import first_detectable
-from twinrun.analysis.scale import percent
-from twinrun.analysis.thinning import thinned_curves
-from twinrun.analysis.verdict import runs_to_settle
-from twinrun.stored_files import FORMAT_VERSION
+from twinrun.analysis.stats.estimate import ALPHA, Estimate
+from twinrun.analysis.stats.onset import first_detectable
+from twinrun.analysis.stats.verdict import runs_to_settle
+from twinrun.formats.stored_files import FORMAT_VERSION
 
 Json = dict[str, Any]
 _ARMS = ("baseline", "candidate")

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from twinrun.analysis import replicates
+from twinrun.analysis.checks import replicates
 from twinrun.analysis.comparison import Comparison
-from twinrun.analysis.family import holm
-from twinrun.analysis.floor import Floor
+from twinrun.analysis.curves.run import Run
 from twinrun.analysis.procedure import compare
-from twinrun.analysis.run import Run
-from twinrun.analysis.verdict import Decision, Verdict
+from twinrun.analysis.stats.family import holm
+from twinrun.analysis.stats.floor import Floor
+from twinrun.analysis.stats.verdict import Decision, Verdict
 from twinrun.errors import InputError
 
 Arm = Sequence[Sequence[Run]]

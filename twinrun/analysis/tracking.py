@@ -8,16 +8,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from twinrun.analysis import history
-from twinrun.analysis.control_chart import LEARNING_NIGHTS, Reading
-from twinrun.analysis.floor import FLOOR_FILE
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.scale import percent
+from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.history import Entry, History
 from twinrun.analysis.result import plain
-from twinrun.analysis.run import Run
-from twinrun.analysis.scale import percent
-from twinrun.analysis.window import parse_window
-from twinrun.analysis.wording import amount
+from twinrun.analysis.stats.control_chart import LEARNING_NIGHTS, Reading
+from twinrun.analysis.stats.floor import FLOOR_FILE
 from twinrun.errors import InputError
-from twinrun.stored_files import write_whole
+from twinrun.formats.stored_files import write_whole
+from twinrun.wording import amount
 
 CHART_FILE = "history.png"
 _LOCK_FILE, _LOCK_SECONDS = ".lock", 600
@@ -36,7 +36,7 @@ def track(
             raise InputError(f"A history would replace {folder / FLOOR_FILE}. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
     # Imported before the lock is taken, since matplotlib is slow to load.
-    from twinrun.analysis.report.history_chart import history_figure
+    from twinrun.report.history_chart import history_figure
 
     try:
         with FileLock(folder / _LOCK_FILE, timeout=_LOCK_SECONDS):

@@ -8,17 +8,17 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.wording import plural
-from twinrun.cli import _verdict
 from twinrun.cli._plan_view import STAGES
 from twinrun.cli._publish import publish
 from twinrun.errors import InputError, TwinrunError
-from twinrun.launch import stages
-from twinrun.launch.experiment import Experiment
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan import phases
+from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm import budget, queue, stage
 from twinrun.launch.slurm.records import Setup, Stop, Submission
 from twinrun.secrets import scrub
-from twinrun.store import ExperimentFolder
+from twinrun.wording import plural
+from twinrun.workflows import verdict
 
 
 def analyse(experiment_dir: str) -> None:
@@ -62,15 +62,15 @@ def advance(experiment: Experiment, folder: ExperimentFolder) -> dict[str, Any] 
     return look.result
 
 
-def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> _verdict.Look:
+def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> verdict.Look:
     """As `look`, with smoke runs before the runs, and no run beyond the budget."""
-    look = _verdict.look(experiment, folder)
+    look = verdict.look(experiment, folder)
     if look.result is not None:
         return look
-    needed = stages.smoke_stage(look.needed, experiment, folder, setup.cluster.smoke_steps) or look.needed
+    needed = phases.smoke_stage(look.needed, experiment, folder, setup.cluster.smoke_steps) or look.needed
     estimate = budget.estimate(needed, experiment, folder, setup)
     if (refusal := budget.refusal(estimate, budget.used(experiment, folder, setup), setup)) is None:
-        return _verdict.Look(needed)
-    if stages.next_stage(experiment, folder, experiment.first_look()):
+        return verdict.Look(needed)
+    if phases.next_stage(experiment, folder, experiment.first_look()):
         raise InputError(f"{refusal} Raise the budget and launch again: what has been trained is kept.")
-    return _verdict.look(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")
+    return verdict.look(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from twinrun.errors import InputError
-from twinrun.store import ExperimentFolder
+from twinrun.formats.store import ExperimentFolder
 
 _DEFAULT_OUT = "outputs"
 

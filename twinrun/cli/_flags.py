@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from twinrun.formats.stored_files import FORMAT_VERSION
 from twinrun.secrets import redacted
-from twinrun.stored_files import FORMAT_VERSION
 
 
 def add_window_argument(parser: argparse.ArgumentParser) -> None:

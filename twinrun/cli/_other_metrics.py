@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from twinrun.analysis.curves.run import Run, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.formats import read_logs
-from twinrun.analysis.run import Run, kind_of
 from twinrun.cli._sources import read_arm
 from twinrun.errors import InputError
 

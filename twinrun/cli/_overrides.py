@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from twinrun.configs.compose import compose
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
 
 
 def add_override_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 
 from rich.console import Console
 
-from twinrun.analysis.settings import compare_settings
-from twinrun.analysis.terminal import print_line, print_table
-from twinrun.analysis.wording import plural
-from twinrun.launch import jobs
-from twinrun.launch.experiment import Experiment, PlannedComparison
-from twinrun.launch.resolve import Settings
-from twinrun.launch.runs import has_ended
-from twinrun.spec import RunSpec, command_line
-from twinrun.store import ExperimentFolder
+from twinrun.analysis.checks.settings import compare_settings
+from twinrun.formats.spec import RunSpec, command_line
+from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.megatron.attempts import commands
+from twinrun.launch.plan.experiment import Experiment, PlannedComparison
+from twinrun.launch.plan.resolve import Settings
+from twinrun.launch.runs.folders import has_ended
+from twinrun.report.terminal import print_line, print_table
+from twinrun.wording import plural
 
 STAGES = {
     "preflight": "Judging each arm on one GPU",
@@ -64,9 +64,9 @@ def print_jobs(
         print_line(console, f"{run.name} ({run.id}): {'finished' if done else _size(run)}", "bold")
         if run.script or run.purpose == "preflight":
             attempt = 1 if is_redone else max(folder.run(run.id).attempts(), default=0) + 1
-            command = jobs.job(run, folder, attempt, {})
-            if isinstance(command, jobs.Call):
-                command = jobs.script_command(run, command.arguments["flags"])
+            command = commands.job(run, folder, attempt, {})
+            if isinstance(command, commands.Call):
+                command = commands.script_command(run, command.arguments["flags"])
             env = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
             env += [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
             print_line(console, f"  {' '.join(env)} {shlex.join(command.words)}")

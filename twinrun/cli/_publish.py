@@ -4,14 +4,14 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.report import MARKDOWN, PAGE, is_current, write_report
-from twinrun.analysis.terminal import print_line, print_result
-from twinrun.analysis.wording import plural
-from twinrun.cli._verdict import look
 from twinrun.errors import InputError
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.mirror import mirror_result
-from twinrun.store import ExperimentFolder
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.wandb.mirror import mirror_result
+from twinrun.report import MARKDOWN, PAGE, is_current, write_report
+from twinrun.report.terminal import print_line, print_result
+from twinrun.wording import plural
+from twinrun.workflows.verdict import look
 
 
 def publish(

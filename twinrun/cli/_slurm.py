@@ -9,24 +9,25 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.terminal import print_line, print_plain
-from twinrun.analysis.wording import plural
 from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
 from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
-from twinrun.launch import jobs, runs
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.resolve import Settings
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.stored_files import read_json
+from twinrun.frameworks.megatron.attempts import commands
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.plan.resolve import Settings
+from twinrun.launch.runs import folders
 from twinrun.launch.slurm import allocation, budget, checks, queue, srun, stage
 from twinrun.launch.slurm.batch import Batch, job_log
 from twinrun.launch.slurm.records import Setup, Stop, Submission
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.snapshot import Snapshot
 from twinrun.launch.slurm.step import exit_flags
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
-from twinrun.stored_files import read_json
+from twinrun.report.terminal import print_line, print_plain
+from twinrun.wording import plural
 
 _POLL_SECONDS = (1, 30)
 
@@ -83,7 +84,7 @@ class SlurmLaunch:
         folder, cluster = self._folder, self._config.cluster
         for job in self._experiment.jobs(cluster.smoke_steps):
             is_redone = job.id in self._stale or (self._config.fresh and job.purpose == "train")
-            if runs.has_ended(folder.run(job.id)) and not is_redone:
+            if folders.has_ended(folder.run(job.id)) and not is_redone:
                 continue
             script = [] if cluster.job_id else Batch(job, folder, self._setup).script().splitlines()
             ranks = f"# Its ranks: {shlex.join(self._srun_line(job))}"
@@ -129,7 +130,7 @@ class SlurmLaunch:
             raise stop.error()
         log = job_log(folder, str(Submission.load(folder).analysis_job_id))
         where = f"Its log is {log}" if log.exists() else "It was cancelled, or could not write its log"
-        raise RunFailedError(f"The analysis job ended without a result. {where}\n{runs.HOW_TO_RESUME}")
+        raise RunFailedError(f"The analysis job ended without a result. {where}\n{folders.HOW_TO_RESUME}")
 
     def _train_in_allocation(self, experiment: Experiment) -> dict[str, Any]:
         with noting_errors(self._folder):
@@ -176,8 +177,8 @@ class SlurmLaunch:
     def _srun_line(self, planned: RunSpec) -> list[str]:
         run, cluster = self._setup.snapshot.relocated(planned), self._config.cluster
         attempt = max(self._folder.run(run.id).attempts(), default=0) + 1
-        job = jobs.job(run, self._folder, attempt, exit_flags(run, cluster, 60 * cluster.time_minutes))
-        command = jobs.as_command(job, run, self._folder.run(run.id).job(attempt))
+        job = commands.job(run, self._folder, attempt, exit_flags(run, cluster, 60 * cluster.time_minutes))
+        command = commands.as_command(job, run, self._folder.run(run.id).job(attempt))
         return srun.srun_line(
             run, command, self._folder, self._setup, master=("FIRST_NODE", "PORT"), place={}
         )

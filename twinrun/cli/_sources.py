@@ -5,12 +5,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
+from twinrun.analysis.curves.run import Run
 from twinrun.analysis.readers import attempts, segments
 from twinrun.analysis.readers.curve import build_run
 from twinrun.analysis.readers.formats import read_logs
-from twinrun.analysis.run import Run
-from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
+from twinrun.wording import printable
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:

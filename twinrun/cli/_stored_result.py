@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from twinrun.errors import InputError
-from twinrun.store import ExperimentFolder
-from twinrun.stored_files import DamagedError, read_json
+from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.stored_files import DamagedError, read_json
 
 
 @contextlib.contextmanager

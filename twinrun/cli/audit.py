@@ -4,12 +4,12 @@ import argparse
 
 from rich.console import Console
 
-from twinrun.analysis.tensors.terminal import print_audit
-from twinrun.cli._audit import audit
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments, one_comparison
-from twinrun.launch.portable import arms_to_audit
-from twinrun.launch.workers import Workers
+from twinrun.frameworks.megatron.probes.portable import arms_to_audit
+from twinrun.processes.workers import Workers
+from twinrun.report.tensors import print_audit
+from twinrun.workflows.audit import audit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

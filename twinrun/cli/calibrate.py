@@ -5,12 +5,12 @@ import dataclasses
 
 from rich.console import Console
 
-from twinrun.analysis.calibration import calibrate
-from twinrun.analysis.floor import Floor
-from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
-from twinrun.analysis.terminal import print_line, print_table, print_warnings
+from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
+from twinrun.analysis.stats.calibration import calibrate
+from twinrun.analysis.stats.floor import Floor
 from twinrun.cli._flags import add_json_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
+from twinrun.report.terminal import print_line, print_table, print_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 
-from twinrun.analysis.wording import plural
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
 from twinrun.errors import InputError, RunFailedError
 from twinrun.launch.slurm import queue
 from twinrun.launch.slurm.records import Stop, Submission
+from twinrun.wording import plural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,22 +5,18 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from twinrun import store
 from twinrun.analysis import history
+from twinrun.analysis.checks.other_metrics import movements
+from twinrun.analysis.checks.replicates import implied_name
 from twinrun.analysis.comparison import Comparison
-from twinrun.analysis.family import holm
-from twinrun.analysis.floor import Floor
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.gates import REQUIREMENTS, apply_gate
-from twinrun.analysis.other_metrics import movements
-from twinrun.analysis.public_noise import PUBLIC
-from twinrun.analysis.replicates import implied_name
-from twinrun.analysis.report import PAGE, write_report
 from twinrun.analysis.result import provenance, result_json
-from twinrun.analysis.run import Run
-from twinrun.analysis.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.several import compare_candidates, compare_metrics
-from twinrun.analysis.terminal import print_result
-from twinrun.analysis.wording import printable
+from twinrun.analysis.stats.family import holm
+from twinrun.analysis.stats.floor import Floor
+from twinrun.analysis.stats.public_noise import PUBLIC
 from twinrun.cli._flags import (
     add_at_argument,
     add_json_argument,
@@ -31,8 +27,12 @@ from twinrun.cli._flags import (
 from twinrun.cli._other_metrics import read_metric, read_other_metrics
 from twinrun.cli._sources import add_source_arguments
 from twinrun.errors import InputError
+from twinrun.formats import store
+from twinrun.formats.stored_files import write_json
+from twinrun.report import PAGE, write_report
+from twinrun.report.terminal import print_result
 from twinrun.secrets import redacted
-from twinrun.stored_files import write_json
+from twinrun.wording import printable
 
 REQUIREMENT_FAILED = 1
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from twinrun.analysis.tensors.terminal import print_diff
-from twinrun.cli._diff import diff
-from twinrun.cli._diff_checkpoints import diff_checkpoints
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments, one_comparison
 from twinrun.errors import InputError
-from twinrun.launch.workers import Workers
+from twinrun.processes.workers import Workers
+from twinrun.report.tensors import print_diff
+from twinrun.workflows.diff import diff
+from twinrun.workflows.diff_checkpoints import diff_checkpoints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

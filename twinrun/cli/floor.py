@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from twinrun.analysis.floor import Floor, noise_floor
-from twinrun.analysis.planning import POWER, Design
-from twinrun.analysis.terminal import print_line, print_warnings
-from twinrun.analysis.wording import plural
+from twinrun.analysis.stats.floor import Floor, noise_floor
+from twinrun.analysis.stats.planning import POWER, Design
 from twinrun.cli._flags import add_at_argument, add_varied_argument, add_window_argument
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
+from twinrun.report.terminal import print_line, print_warnings
+from twinrun.wording import plural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,19 +10,19 @@ from pathlib import Path
 from rich.console import Console
 
 from twinrun.analysis.readers.files import LogFile
-from twinrun.analysis.terminal import print_line, print_warnings
-from twinrun.analysis.wording import plural
-from twinrun.launch import surroundings
-from twinrun.launch.recipe.config import Recipe
-from twinrun.launch.recipe.sources import (
+from twinrun.formats.spec import SHARDS
+from twinrun.frameworks.megatron.arms import surroundings
+from twinrun.frameworks.megatron.recipe.config import Recipe
+from twinrun.frameworks.megatron.recipe.sources import (
     config_path,
     recipe_in_command,
     recipe_in_file,
     recipe_in_log,
     write_config,
 )
-from twinrun.launch.recipe.unknowns import UNKNOWN
-from twinrun.spec import SHARDS
+from twinrun.frameworks.megatron.recipe.unknowns import UNKNOWN
+from twinrun.report.terminal import print_line, print_warnings
+from twinrun.wording import plural
 
 _LOG_HEAD_BLOCKS = 64
 _CHECKOUTS_SCRIPTS = ("pretrain_gpt.py", "pretrain_hybrid.py", "pretrain_mamba.py")

@@ -9,23 +9,26 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.tensors.terminal import print_audit
-from twinrun.analysis.wording import plural
-from twinrun.cli import _plan_view, _verdict
-from twinrun.cli._audit import audits_before_launch, store_audits
+from twinrun.cli import _plan_view
 from twinrun.cli._publish import publish
 from twinrun.cli._slurm import SlurmLaunch
-from twinrun.launch import machine, matching, ranks, reuse, runs
-from twinrun.launch.compose import compose
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.inheritance import Inheritance
-from twinrun.launch.local import LocalCluster
-from twinrun.launch.mirror import mirroring
-from twinrun.launch.plan import plan
-from twinrun.launch.resolve import Settings, resolve
-from twinrun.launch.workers import Workers
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
+from twinrun.configs.compose import compose
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.local.cluster import LocalCluster
+from twinrun.launch.plan import matching
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.plan.inheritance import Inheritance
+from twinrun.launch.plan.planner import plan
+from twinrun.launch.plan.resolve import Settings, resolve
+from twinrun.launch.runs import folders, reuse
+from twinrun.launch.wandb.mirror import mirroring
+from twinrun.processes import machine, ranks
+from twinrun.processes.workers import Workers
+from twinrun.report.tensors import print_audit
+from twinrun.wording import plural
+from twinrun.workflows import verdict
+from twinrun.workflows.audit import audits_before_launch, store_audits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         settings = resolve(experiment, remembered, workers)
         for planned in experiment.comparisons:
             matching.check_settings(planned, settings)
-            _verdict.check_declared(planned, settings)
+            verdict.check_declared(planned, settings)
         audits = audits_before_launch(workers, experiment, remembered)
         for planned in experiment.comparisons:
             _plan_view.print_comparison_plan(console, planned, settings)
@@ -100,7 +103,7 @@ def _declare(
     *,
     fresh: bool,
 ) -> Experiment:
-    runs.set_aside([*stale, *(experiment.runs() if fresh else ())], folder)
+    folders.set_aside([*stale, *(experiment.runs() if fresh else ())], folder)
     declared = experiment.declare(folder, anew=fresh)
     store_audits(audits, folder)
     return declared
@@ -114,9 +117,9 @@ def _train(
     stall_minutes: float | None,
 ) -> dict[str, object]:
     cluster = LocalCluster(experiment, folder, settings, workers, stall_minutes)
-    if reused := sum(runs.has_ended(folder.run(each.id)) for each in experiment.runs()):
+    if reused := sum(folders.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
-    while (look := _verdict.look(experiment, folder)).result is None:
+    while (look := verdict.look(experiment, folder)).result is None:
         print(
             f"{_plan_view.STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.",
             file=sys.stderr,

@@ -7,12 +7,12 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.terminal import print_line, print_table
 from twinrun.cli._flags import add_json_argument, print_json
+from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.compose import compose
-from twinrun.launch.plan import first_runs
-from twinrun.launch.workers import Workers
+from twinrun.launch.plan.planner import first_runs
+from twinrun.processes.workers import Workers
+from twinrun.report.terminal import print_line, print_table
 
 MOST_VALUES = 50_000_000
 MOST_STEPS = 100

@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.console import Console
 
-from twinrun.analysis.floor import Floor
-from twinrun.analysis.planning import MOST_RUNS, POWER, Design
-from twinrun.analysis.scale import Margin
-from twinrun.analysis.terminal import print_line, print_table
-from twinrun.analysis.wording import plural
+from twinrun.analysis.curves.scale import Margin
+from twinrun.analysis.stats.floor import Floor
+from twinrun.analysis.stats.planning import MOST_RUNS, POWER, Design
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.errors import InputError
+from twinrun.report.terminal import print_line, print_table
+from twinrun.wording import plural
 
 _RUNS_SHOWN = (1, 2, 3, 5, 10)
 

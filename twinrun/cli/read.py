@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.readers import segments
 from twinrun.analysis.readers.curve import RESTART, build_run
 from twinrun.analysis.readers.formats import read_logs
 from twinrun.analysis.readers.log import Log
-from twinrun.analysis.run import Floats, Run
-from twinrun.analysis.wording import printable
 from twinrun.cli._flags import print_json
 from twinrun.cli._sources import add_source_arguments
 from twinrun.secrets import redacted
+from twinrun.wording import printable
 
 _MOST_METRICS_SHOWN = 20
 _SAMPLING = {"single_step": ", single steps", "interval_mean": ", means over the log interval", None: ""}

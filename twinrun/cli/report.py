@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from twinrun.analysis.report import FIGURE, MARKDOWN, PAGE, write_report
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
 from twinrun.cli._publish import require_result
 from twinrun.cli._stored_result import showing_result
-from twinrun.store import ExperimentFolder
+from twinrun.formats.store import ExperimentFolder
+from twinrun.report import FIGURE, MARKDOWN, PAGE, write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from twinrun.analysis.terminal import print_line, print_plain, print_result, print_table
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._provisional import provisional
 from twinrun.cli._stored_result import showing_result
-from twinrun.launch.experiment import Experiment
+from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm.budget import hours
 from twinrun.launch.survey import Row, Survey, survey
+from twinrun.report.terminal import print_line, print_plain, print_result, print_table
+from twinrun.workflows.provisional import provisional
 
 _LONGEST_TABLE = 100
 

@@ -3,12 +3,12 @@
 import argparse
 import os
 
-from twinrun.analysis.report import PAGE, is_current, write_report
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
 from twinrun.cli._publish import require_result
 from twinrun.cli._stored_result import showing_result
-from twinrun.launch.experiment import Experiment, Mirror
-from twinrun.launch.mirror import sync
+from twinrun.launch.plan.experiment import Experiment, Mirror
+from twinrun.launch.wandb.mirror import sync
+from twinrun.report import PAGE, is_current, write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

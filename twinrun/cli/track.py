@@ -8,15 +8,15 @@ from typing import Any
 from rich.console import Console
 
 from twinrun.analysis import history
+from twinrun.analysis.curves.run import Run, kind_of
+from twinrun.analysis.curves.window import window_or_end
 from twinrun.analysis.readers.names import is_side_loss
-from twinrun.analysis.run import Run, kind_of
-from twinrun.analysis.terminal import print_line, print_table, print_warnings
 from twinrun.analysis.tracking import CHART_FILE, track
-from twinrun.analysis.window import window_or_end
-from twinrun.analysis.wording import amount
 from twinrun.cli._flags import add_at_argument, add_json_argument, add_window_argument, print_json
 from twinrun.cli._sources import add_source_arguments, read_arm
 from twinrun.errors import InputError
+from twinrun.report.terminal import print_line, print_table, print_warnings
+from twinrun.wording import amount
 
 ALARM = 1
 _NIGHTS_SHOWN = 10

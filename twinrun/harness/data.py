@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from twinrun.errors import InputError
-from twinrun.spec import Source, file_digest
+from twinrun.formats.spec import Source, file_digest
 
 BYTE_VALUES = 256
 _HASH_BYTES = 4

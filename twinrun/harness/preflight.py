@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import RunSpec
 from twinrun.harness.data import BYTE_VALUES
 from twinrun.harness.megatron import arguments, elsewhere, script
-from twinrun.spec import RunSpec
 
 # The built-in trainer has its own data and a constant batch, so it would ignore these.
 _NOT_BUILT_IN = (

@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 
 from twinrun.errors import RunFailedError
+from twinrun.formats.spec import Flags, RunSpec
+from twinrun.formats.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, whole
 from twinrun.harness.data import Text
 from twinrun.harness.megatron import attach, cpu_pretrain, cpu_torch, holdings
 from twinrun.harness.megatron.facts import facts
@@ -27,8 +29,6 @@ from twinrun.harness.megatron.holdings import Holding, Place
 from twinrun.harness.megatron.trainer import Trainer
 from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.ranks import build_trainer, join_ranks
-from twinrun.spec import Flags, RunSpec
-from twinrun.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, whole
 
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6

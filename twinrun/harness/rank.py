@@ -9,10 +9,10 @@ import pkgutil
 import sys
 from pathlib import Path
 
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.stored_files import read_json
 from twinrun.harness.megatron import source
-from twinrun.spec import RunSpec
-from twinrun.stored_files import read_json
-from twinrun.witness.sitecustomize import Witness
+from twinrun.harness.witness.sitecustomize import Witness
 
 
 def main(job_file: str) -> None:

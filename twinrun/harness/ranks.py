@@ -6,8 +6,8 @@ import os
 import torch
 import torch.distributed as dist
 
+from twinrun.formats.spec import Flags, RunSpec
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.spec import Flags, RunSpec
 
 _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=10)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from twinrun.errors import InputError
+from twinrun.formats.trace import MASTER, PART
 from twinrun.harness.saved_tensors import SavedTensors
-from twinrun.trace import MASTER, PART
 
 _STATE = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(\w+)\.(.+)")
 _STACKED_LAYERS = re.compile(r"(?<=\blayers\.)(?!\d)")

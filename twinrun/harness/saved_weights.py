@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import digest_of
 from twinrun.harness.saved_tensors import SavedTensors
-from twinrun.spec import digest_of
 
 _PIECE_ELEMENTS = 1 << 22
 _BY_TOKEN = ("word_embeddings.weight", "output_layer.weight", "output_layer.bias")

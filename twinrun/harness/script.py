@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from twinrun.formats.spec import Flags, RunSpec
 from twinrun.harness.megatron import cpu_pretrain, script
 from twinrun.harness.ranks import join_ranks
-from twinrun.spec import Flags, RunSpec
 
 
 def train(spec: dict[str, Any], flags: Flags, cache: str, rendezvous: str) -> None:

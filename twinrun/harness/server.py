@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from twinrun.errors import InputError, TwinrunError
+from twinrun.formats.spec import Device
 from twinrun.harness.megatron import source
-from twinrun.spec import Device
-from twinrun.witness.sitecustomize import Witness
+from twinrun.harness.witness.sitecustomize import Witness
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from twinrun.formats.spec import Flags, RunSpec, digest_of
+from twinrun.formats.store import RunFolder
 from twinrun.harness.data import Text, rows_hash
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.trainer import Trainer
 from twinrun.harness.ranks import build_trainer
-from twinrun.spec import Flags, RunSpec, digest_of
-from twinrun.store import RunFolder
 
 
 def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, rendezvous: str) -> None:

@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from twinrun.spec import RunSpec
+from twinrun.formats.spec import RunSpec
 
 
 class RunProgress:

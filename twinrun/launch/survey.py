@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from filelock import Timeout
 
-from twinrun.launch.experiment import Experiment
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm import budget, endings, queue, stage
 from twinrun.launch.slurm.records import Stop, Submission
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder, RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from sample_logs import warned
 
 from twinrun.analysis.readers import read
 from twinrun.errors import InputError
-from twinrun.store import Manifest, RunFolder
+from twinrun.formats.store import Manifest, RunFolder
 
 
 def record(path, state, steps=(1, 2)):

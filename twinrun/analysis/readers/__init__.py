@@ -2,9 +2,9 @@
 
 import os
 
+from twinrun.analysis.curves.run import Run
 from twinrun.analysis.readers.curve import build_run
 from twinrun.analysis.readers.formats import read_logs
-from twinrun.analysis.run import Run
 
 
 def read(path: str | os.PathLike[str], metric: str | None = None, *, pattern: str | None = None) -> list[Run]:

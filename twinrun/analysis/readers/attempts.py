@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrun.analysis.curves.run import Floats
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.curve import last_records, usual_gap
 from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series
-from twinrun.analysis.run import Floats
-from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
+from twinrun.wording import printable
 
 # An attempt that ends before this share of the next one, and did not finish, was a false start.
 _FALSE_START_BELOW = 0.9

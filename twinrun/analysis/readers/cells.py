@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrun.analysis.run import Floats
+from twinrun.analysis.curves.run import Floats
 from twinrun.errors import InputError
 
 _NOT_LOGGED = {"", "-", "na", "n/a", "#n/a", "null", "none"}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import cells, names, records
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
-from twinrun.analysis.run import Floats, kind_of
 
 _COMPUTED = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"

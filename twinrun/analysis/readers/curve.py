@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrun.analysis.curves.rounding import resolution_of
+from twinrun.analysis.curves.run import Floats, Run, Sampling, kind_of
 from twinrun.analysis.readers import mlperf, names, non_finite, torchtitan
 from twinrun.analysis.readers.log import Log, Series, name_steps
-from twinrun.analysis.rounding import resolution_of
-from twinrun.analysis.run import Floats, Run, Sampling, kind_of
-from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
+from twinrun.wording import printable
 
 RESTART = "Restart:"
 """Opens each warning that reports one."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinrun.analysis.run import Floats
+from twinrun.analysis.curves.run import Floats
 
 COUNTED_ON = "The step starts again with each epoch, so the steps are counted on through the epochs."
 

@@ -18,9 +18,9 @@ from twinrun.analysis.readers import (
 from twinrun.analysis.readers import pattern as by_pattern
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log
-from twinrun.analysis.wording import printable
 from twinrun.errors import InputError
-from twinrun.store import RunFolder
+from twinrun.formats.store import RunFolder
+from twinrun.wording import printable
 
 FORMATS = (
     "twinrun reads: the standard output of Megatron, torchtitan and NeMo; Megatron's golden-value JSON; "

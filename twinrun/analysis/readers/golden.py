@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import cells
 from twinrun.analysis.readers.log import Log, Recorder
-from twinrun.analysis.run import kind_of
 from twinrun.errors import InputError
 
 _NUMBERED = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import Log, Series
-from twinrun.megatron_output import strip_colours
+from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
 
 TAIL = 2**16

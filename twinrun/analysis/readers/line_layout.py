@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
-from twinrun.analysis.run import kind_of
 
 _DECIMAL = r"[-+]?+(?:(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++|\.(?![\w.]))?+|\.\d++)(?:e[-+]?\d++)?+"
 _CLOCK = r"\d{4}-\d\d-\d\d(?:T[\d:.]++)?+|\d++(?::\d\d(?!\d))++(?:[.,]\d++)?+"

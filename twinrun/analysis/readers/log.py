@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twinrun.analysis.run import Floats, Kind, Sampling
+from twinrun.analysis.curves.run import Floats, Kind, Sampling
 
 Axis = Literal["step", "samples", "tokens", "epoch"]
 RUN_LIMIT = 1000

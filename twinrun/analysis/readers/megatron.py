@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from twinrun.analysis.checks.settings import changed_settings
+from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, name_steps
 from twinrun.analysis.readers.megatron_lines import SCALE, AlikeLines, is_plain_nan
-from twinrun.analysis.run import Floats, kind_of
-from twinrun.analysis.settings import changed_settings
-from twinrun.megatron_output import (
+from twinrun.formats.megatron_output import (
     ITERATION,
     LOSS,
     NAN_ABORT,

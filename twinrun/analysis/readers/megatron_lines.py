@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from twinrun.analysis.run import Floats
-from twinrun.megatron_output import ITERATION, Iteration, field_name
+from twinrun.analysis.curves.run import Floats
+from twinrun.formats.megatron_output import ITERATION, Iteration, field_name
 
 SCALE = "loss scale"
 _NANS = "number of nan iterations"

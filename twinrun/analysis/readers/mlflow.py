@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
 from twinrun.analysis.readers.log import UNNAMED, Log, Series
-from twinrun.analysis.run import kind_of
 from twinrun.errors import InputError
 
 FORMAT = "MLflow metrics"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from twinrun.analysis.curves.run import Kind, kind_of
 from twinrun.analysis.readers import cells, names
 from twinrun.analysis.readers.log import Axis, Log, Recorder
-from twinrun.analysis.run import Kind, kind_of
 
 FORMAT = "MLPerf log"
 MARK = re.compile(r':::MLLOG [^\n]{0,200}"key": "(?:train_loss|eval_accuracy|tracked_stats)"')

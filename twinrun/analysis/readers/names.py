@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
-from twinrun.analysis.run import Sampling, kind_of
+from twinrun.analysis.curves.run import Sampling, kind_of
 from twinrun.errors import InputError
 
 _MOST_LISTED = 40

@@ -7,7 +7,7 @@ import numpy as np
 
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import Log, Recorder, Series
-from twinrun.megatron_output import strip_colours
+from twinrun.formats.megatron_output import strip_colours
 
 FORMAT = "NeMo output"
 MARK = re.compile(r"Training epoch \d+, iteration -?\d+/(?:(\d{1,15})|-\d+) \||, global_step=\d")

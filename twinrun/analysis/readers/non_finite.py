@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from twinrun.analysis.curves.run import Floats
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import Log, Series, name_steps
-from twinrun.analysis.run import Floats
 
 # A loss that is printed with four decimals reaches 0 honestly only from close by.
 _CLOSE_TO_ZERO = 0.01

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Iterator
 
+from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
 from twinrun.analysis.readers.log import Log, Recorder, Statement
-from twinrun.analysis.run import kind_of
 from twinrun.errors import InputError
-from twinrun.megatron_output import strip_colours
+from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
 
 FORMAT = "lines that match the pattern"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import last_words, names, printed_steps
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log, Series, Statement
@@ -18,7 +19,6 @@ from twinrun.analysis.readers.printed_lines import (
     Lines,
     merged,
 )
-from twinrun.analysis.run import kind_of
 from twinrun.errors import InputError
 from twinrun.secrets import scrub
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from twinrun.analysis.curves.run import Floats, Kind, kind_of
 from twinrun.analysis.readers import line_layout, names
 from twinrun.analysis.readers.files import CUT_OFF
 from twinrun.analysis.readers.line_layout import Field, Layout
-from twinrun.analysis.run import Floats, Kind, kind_of
 from twinrun.errors import InputError
-from twinrun.megatron_output import strip_colours
+from twinrun.formats.megatron_output import strip_colours
 
 PLACE, STEP, PLANNED, EPOCH, EPOCHS = "#place", "#step", "#planned", "#epoch", "#epochs"
 GRAD_NORMS = ("norm", "grad", "gn")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from twinrun.analysis.curves.run import Floats
 from twinrun.analysis.readers import epochs
 from twinrun.analysis.readers.log import Log, Series, Statement
 from twinrun.analysis.readers.printed_lines import EPOCH, EPOCHS, PLACE, PLANNED, STEP, Lines, merged
-from twinrun.analysis.run import Floats
 from twinrun.errors import InputError
 
 _MOST_PLANS = 10_000

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import cells, epochs, names
 from twinrun.analysis.readers.log import RUN_LIMIT, Axis, Log, Series, Statement, name_steps
-from twinrun.analysis.run import Floats, kind_of
 from twinrun.errors import InputError
 
 Row = tuple[int, Sequence[str], Sequence[Any]]

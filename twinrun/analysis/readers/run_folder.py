@@ -5,8 +5,8 @@ import math
 
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.errors import InputError
-from twinrun.megatron_output import LOSS
-from twinrun.store import FINGERPRINTS, RunFolder
+from twinrun.formats.megatron_output import LOSS
+from twinrun.formats.store import FINGERPRINTS, RunFolder
 
 _THROUGHPUT = "tokens per second"
 

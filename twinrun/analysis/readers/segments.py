@@ -8,6 +8,8 @@ from pathlib import PurePath
 
 import numpy as np
 
+from twinrun.analysis.checks.settings import changed_settings
+from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.readers.curve import (
     RESTART,
     abandoned_warning,
@@ -17,8 +19,6 @@ from twinrun.analysis.readers.curve import (
     usual_gap,
 )
 from twinrun.analysis.readers.log import Series
-from twinrun.analysis.run import Floats, Run
-from twinrun.analysis.settings import changed_settings
 from twinrun.errors import InputError
 
 # Skipped steps and sampled exports make a replicate start a little late: this share of its length.

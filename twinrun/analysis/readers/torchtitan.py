@@ -8,7 +8,7 @@ import numpy as np
 
 from twinrun.analysis.readers import line_layout, names
 from twinrun.analysis.readers.log import Log, Recorder, Series, Statement
-from twinrun.megatron_output import strip_colours
+from twinrun.formats.megatron_output import strip_colours
 
 FORMAT = "torchtitan output"
 _GAP = r"(?: |\x1b\[[0-9;]*+m)++"

@@ -12,7 +12,7 @@ from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.tensors.section import LEAST_TOLERANCE, VOCABULARY, Compared
 from twinrun.analysis.tensors.stages import findings, summary
 from twinrun.errors import InputError
-from twinrun.trace import PART, Section, qkv_rows
+from twinrun.formats.trace import PART, Section, qkv_rows
 
 _VALUES_AT_ONCE = 1 << 22
 _SAVED = Section(0, "state")

@@ -11,7 +11,7 @@ from twinrun.analysis.tensors import signatures
 from twinrun.analysis.tensors.distance import EPSILON, Pair, norm, replica_spread
 from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.errors import InputError
-from twinrun.trace import LOSS, MASTER, PART, TOKEN_LOSSES, Piece, Section, Trace, whole
+from twinrun.formats.trace import LOSS, MASTER, PART, TOKEN_LOSSES, Piece, Section, Trace, whole
 
 LEAST_TOLERANCE = 1e-5
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")

@@ -9,7 +9,7 @@ from typing import Any
 from twinrun.analysis.tensors.names import grouped, pattern
 from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
 from twinrun.analysis.tensors.tolerance import Tolerances
-from twinrun.trace import MASTER, PART, STAGES, Section, Stage, Trace
+from twinrun.formats.trace import MASTER, PART, STAGES, Section, Stage, Trace
 
 # Beyond this, reruns lie so far apart that a real fault could pass.
 _BLIND_TOLERANCE = 0.25

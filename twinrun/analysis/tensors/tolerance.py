@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from twinrun.analysis.tensors.distance import Pair
-from twinrun.trace import Section, Trace, whole
+from twinrun.formats.trace import Section, Trace, whole
 
 MARGIN = 5
 """A tolerance is this many times the farthest that any rerun lay from the baseline."""

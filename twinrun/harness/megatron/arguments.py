@@ -16,8 +16,8 @@ from megatron.training import argument_utils, global_vars, training
 from megatron.training import arguments as megatron_arguments
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import Flags, command_line
 from twinrun.harness.megatron.scripts.pretrain_gpt import model_config
-from twinrun.spec import Flags, command_line
 
 
 def has_typed_models() -> bool:

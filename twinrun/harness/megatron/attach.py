@@ -9,11 +9,11 @@ from unittest import mock
 from megatron.training import get_args, training
 
 from twinrun.errors import InputError, RunFailedError, TwinrunError
+from twinrun.formats.spec import Flags, RunSpec
 from twinrun.harness.megatron import cpu_pretrain, script
 from twinrun.harness.megatron.arguments import described, refusals_as_errors
 from twinrun.harness.megatron.padding import gtp_padding
 from twinrun.harness.megatron.training_state import StepResult, TrainingState
-from twinrun.spec import Flags, RunSpec
 
 Forward = Callable[..., Any]
 """A script's function for one micro-batch. It takes the data and one chunk of the model."""

@@ -18,8 +18,8 @@ from megatron.core import datasets
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import file_digest
 from twinrun.harness.megatron.patching import replace, returning, wrap
-from twinrun.spec import file_digest
 
 _HELPERS = "megatron.core.datasets.helpers_cpp"
 _COMPILE_SECONDS = 600

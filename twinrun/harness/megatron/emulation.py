@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import SHARDS, Flags
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.shard_update import ShardedUpdate
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.spec import SHARDS, Flags
 
 _STORAGE = ("save", "load", "pretrained-checkpoint")
 

@@ -6,8 +6,8 @@ from typing import Any
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
+from twinrun.formats.trace import qkv_rows
 from twinrun.harness.megatron.training_state import TrainingState
-from twinrun.trace import qkv_rows
 
 _OWN_STREAMS = ("model-parallel-rng", "expert-parallel-rng")
 

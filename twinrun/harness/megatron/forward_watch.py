@@ -11,10 +11,10 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import get_attr_wrapped_model, unwrap_model
 
+from twinrun.formats.trace import TOKEN_LOSSES, Piece
 from twinrun.harness.cpu.attention import thd_get_partitioned_indices
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.holdings import Place
-from twinrun.trace import TOKEN_LOSSES, Piece
 
 Pieces = list[tuple[str, Piece]]
 

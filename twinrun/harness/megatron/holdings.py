@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from megatron.core.utils import unwrap_model
 
+from twinrun.formats.trace import MASTER, PART, Piece
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.layout import PADDING, layouts
 from twinrun.harness.megatron.training_state import TrainingState
-from twinrun.trace import MASTER, PART, Piece
 
 
 @dataclass(frozen=True)

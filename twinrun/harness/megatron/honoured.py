@@ -16,9 +16,9 @@ from megatron.training import argument_utils, initialize, training
 from megatron.training import arguments as megatron_arguments
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import Flags, command_line
 from twinrun.harness.megatron.arguments import refusals_as_errors
 from twinrun.harness.megatron.scripts.pretrain_gpt import model_config
-from twinrun.spec import Flags, command_line
 
 _PARTS_THAT_RUN = ("model", "optimizer", "ddp", "scheduler", "dist", "rng", "checkpoint")
 _READ_BY_OUR_LOOP = {"global_batch_size", "micro_batch_size", "seq_length", "train_iters", "vocab_size"}

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from twinrun.errors import InputError
+from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import attach
 from twinrun.harness.megatron.arguments import described
 from twinrun.harness.megatron.training_state import TrainingState
-from twinrun.spec import RunSpec
 
 _FACTORIES = ("empty", "full", "ones", "rand", "randn", "zeros")
 _FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not supported", re.IGNORECASE)

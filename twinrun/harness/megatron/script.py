@@ -12,9 +12,9 @@ from unittest import mock
 from megatron.training import arguments as megatron_arguments
 
 from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.spec import Flags, command_line
 from twinrun.harness.megatron.arguments import refusals_as_errors
 from twinrun.harness.megatron.padding import gtp_padding
-from twinrun.spec import Flags, command_line
 
 
 class _Validated(BaseException):

@@ -7,8 +7,8 @@ import types
 from pathlib import Path
 
 from twinrun.errors import InputError
-from twinrun.spec import Device
-from twinrun.witness import twinrun_bridge
+from twinrun.formats.spec import Device
+from twinrun.harness.witness import twinrun_bridge
 
 
 def load(code: str, device: Device, *, stand_in: bool = False) -> None:

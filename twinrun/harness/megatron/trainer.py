@@ -18,11 +18,11 @@ from megatron.core.utils import get_model_config
 from megatron.training import checkpointing, initialize, training
 from megatron.training.utils import calc_params_l2_norm
 
+from twinrun.formats.spec import Flags
 from twinrun.harness.megatron import arguments
 from twinrun.harness.megatron.padding import gtp_padding
 from twinrun.harness.megatron.scripts import pretrain_gpt
 from twinrun.harness.megatron.training_state import StepResult, TrainingState
-from twinrun.spec import Flags
 
 
 class Trainer(TrainingState):

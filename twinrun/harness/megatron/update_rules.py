@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import meta, weights
 from twinrun.harness.megatron.arguments import described
 from twinrun.harness.megatron.layout import layouts
 from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.step_trace import trace_step
-from twinrun.spec import RunSpec
 
 Owners = dict[torch.Tensor, tuple[torch.optim.Optimizer, int]]
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from twinrun.spec import digest_of
+from twinrun.formats.spec import digest_of
 
 Model = Sequence[torch.nn.Module]
 Item = TypeVar("Item")

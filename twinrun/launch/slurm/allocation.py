@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 
 from twinrun.errors import InputError, RunFailedError
-from twinrun.launch import runs
-from twinrun.launch.experiment import Experiment
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.progress import RunProgress
+from twinrun.launch.runs import folders
 from twinrun.launch.slurm import queue, stage
 from twinrun.launch.slurm.records import Setup, Stop, Submission
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.step import Step, exit_flags
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
 
 _WATCH_SECONDS = 1
 
@@ -51,7 +51,7 @@ def train(needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
                 held = queue.allocation(str(setup.cluster.job_id))
                 if held is None or _is_about_to_end(held, run, setup):
                     raise RunFailedError(
-                        f"Job {setup.cluster.job_id} has ended, or is about to. {runs.HOW_TO_RESUME}"
+                        f"Job {setup.cluster.job_id} has ended, or is about to. {folders.HOW_TO_RESUME}"
                     )
                 own = dataclasses.replace(held, nodes=group[: shape_of(run, setup.cluster).nodes])
                 if not step.attempt(own, is_own_job=False):
@@ -76,7 +76,7 @@ def train(needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
             stop.set()
     if errors:
         raise errors[0]
-    runs.raise_failures(needed, folder)
+    folders.raise_failures(needed, folder)
 
 
 def _is_about_to_end(held: queue.Allocation, run: RunSpec, setup: Setup) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, JobPaths, environment_variables
 
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.slurm import queue, srun
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
 
 _ANALYSIS_MINUTES = 30
 _PREFLIGHT_MINUTES = 30

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from twinrun.errors import InputError
-from twinrun.launch import checkpoints, preparation
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.runs import has_ended
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.frameworks.megatron.attempts import checkpoints
+from twinrun.launch.plan import preparation
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm.records import Setup, Usage
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder, RunFolder
 
 _BASES = ("the arms' own step times", "budget.step_seconds", "one full time limit a run")
 

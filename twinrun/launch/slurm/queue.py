@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from twinrun.errors import InputError
-from twinrun.spec import RunSpec, digest_of
-from twinrun.store import ExperimentFolder
+from twinrun.formats.spec import RunSpec, digest_of
+from twinrun.formats.store import ExperimentFolder
 
 _Answer = TypeVar("_Answer")
 _ANSWER_SECONDS = 300

@@ -7,10 +7,10 @@ from typing import Self
 
 from twinrun.configs.cluster_schema import Budget, Cluster
 from twinrun.errors import InputError, RunFailedError, TwinrunError
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.formats.stored_files import read_as, write_json
 from twinrun.launch.slurm.snapshot import Snapshot
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder, RunFolder
-from twinrun.stored_files import read_as, write_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from twinrun.configs.cluster_schema import Cluster
 from twinrun.errors import InputError
-from twinrun.spec import Flags, RunSpec
+from twinrun.formats.spec import Flags, RunSpec
 
 _USUAL_GPUS_PER_NODE = 8
 

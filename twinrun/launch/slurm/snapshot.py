@@ -14,8 +14,8 @@ from typing import Self
 
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
-from twinrun.launch import inputs, sources
-from twinrun.spec import RunSpec, Source, digest_of, file_digest
+from twinrun.formats.spec import RunSpec, Source, digest_of, file_digest
+from twinrun.frameworks.megatron.arms import inputs, sources
 
 _PACKAGE = Path(str(importlib.resources.files("twinrun")))
 

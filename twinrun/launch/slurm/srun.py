@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.errors import InputError
-from twinrun.launch import inputs, jobs
-from twinrun.launch.inheritance import device_connections
-from twinrun.launch.jobs import Command
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.megatron.arms import inputs
+from twinrun.frameworks.megatron.attempts import commands
+from twinrun.frameworks.megatron.attempts.commands import Command
+from twinrun.launch.plan.inheritance import device_connections
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
 
 # Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
 # Variables that are set here win over the image's, which pyxis lets win over the job's.
@@ -50,8 +51,8 @@ def srun_line(
         **_container_flags(run, folder, setup),
         **cluster.srun,
     }
-    if jobs.is_plain(run):
-        path = [str(setup.snapshot.twinrun / "twinrun/witness"), *jobs.import_folders(run)]
+    if commands.is_plain(run):
+        path = [str(setup.snapshot.twinrun / "twinrun/harness/witness"), *commands.import_folders(run)]
     else:
         path = [str(setup.snapshot.twinrun)]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
@@ -59,7 +60,7 @@ def srun_line(
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     python = cluster.container.python if run.container else command.words[0]
-    ours, copied = (f"{each}/twinrun/harness/" for each in (jobs.PACKAGES, setup.snapshot.twinrun))
+    ours, copied = (f"{each}/twinrun/harness/" for each in (commands.PACKAGES, setup.snapshot.twinrun))
     words = [copied + word.removeprefix(ours) if word.startswith(ours) else word for word in command.words]
     return [
         *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],

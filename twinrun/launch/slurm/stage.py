@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from twinrun.errors import InputError, RunFailedError
-from twinrun.launch import runs
-from twinrun.launch.attempt import log_tail
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.resolve import Settings
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.plan.resolve import Settings
+from twinrun.launch.runs import folders
+from twinrun.launch.runs.attempt import log_tail
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.batch import Batch, job_log
 from twinrun.launch.slurm.records import ArmSettings, Setup, Submission, Tries, Usage
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.supervisor import supervise
 from twinrun.secrets import scrub
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder, RunFolder
 
 
 def begin(
@@ -50,7 +50,7 @@ def prepare(
         stored = folder.run(job.id)
         if not stored.exists():
             with stored.claim():
-                runs.create(job, stored, settings.get(job.id, {}), experiment.launched_at)
+                folders.create(job, stored, settings.get(job.id, {}), experiment.launched_at)
         submission.runs.setdefault(job.id, Tries(earlier_attempts=len(stored.attempts())))
 
 
@@ -70,7 +70,7 @@ def submit(
     awaited = {run.id: by_work[key] for run in needed if (key := queue.work_key(folder, run)) in by_work}
     due = [run for run in needed if run.id not in awaited and is_due(run, folder, submission)]
     # One that ended since the caller looked is for the next analysis job to find.
-    if not due and not awaited and not any(runs.has_ended(folder.run(run.id)) for run in needed):
+    if not due and not awaited and not any(folders.has_ended(folder.run(run.id)) for run in needed):
         raise _failure(needed, folder, submission)
     prepare(due, experiment, folder, submission)
 
@@ -137,7 +137,7 @@ def _in_its_way(earlier: Sequence[str], taken_over: int, at_once: int) -> Sequen
 def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bool:
     """Whether it has had no job yet, or the cluster ended its job without a requeue."""
     stored, tries = folder.run(run.id), submission.runs.get(run.id)
-    if runs.has_ended(stored):
+    if folders.has_ended(stored):
         return False
     if tries is None or not tries.job_ids:
         return True
@@ -156,10 +156,10 @@ def _is_stuck(ending: str | None, stored: RunFolder) -> bool:
 
 def _failure(failed: Sequence[RunSpec], folder: ExperimentFolder, submission: Submission) -> Exception:
     lines = [
-        f"{runs.failure_of(run)}: {cause(run, folder, submission)}\n"
+        f"{folders.failure_of(run)}: {cause(run, folder, submission)}\n"
         f"Its log is {log_of(run, folder, submission)}"
         for run in failed
     ]
     if all(run.purpose != "train" and folder.run(run.id).manifest().state == "failed" for run in failed):
         return InputError("\n".join(lines))
-    return RunFailedError("\n".join([*lines, runs.HOW_TO_RESUME]))
+    return RunFailedError("\n".join([*lines, folders.HOW_TO_RESUME]))

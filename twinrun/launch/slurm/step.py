@@ -12,17 +12,19 @@ from filelock import Timeout
 
 from twinrun.configs.cluster_schema import Cluster
 from twinrun.errors import InputError
-from twinrun.launch import checkpoints, machine, matching
-from twinrun.launch.attempt import Attempt
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.mirror import mirroring
-from twinrun.launch.runs import has_ended
+from twinrun.formats.spec import Flags, RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.megatron.attempts import checkpoints
+from twinrun.launch.plan import matching
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.runs.attempt import Attempt
+from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm import budget, endings, queue, srun
 from twinrun.launch.slurm.queue import Allocation
 from twinrun.launch.slurm.records import Setup, Submission, Usage
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.spec import Flags, RunSpec
-from twinrun.store import ExperimentFolder
+from twinrun.launch.wandb.mirror import mirroring
+from twinrun.processes import machine
 
 _POLL_SECONDS = 0.5
 _USAGE_SECONDS = 10

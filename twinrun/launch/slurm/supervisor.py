@@ -10,13 +10,13 @@ from typing import Any
 import pydantic
 
 from twinrun.errors import RunFailedError, TwinrunError
-from twinrun.launch.experiment import Experiment
-from twinrun.launch.runs import has_ended
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.records import Setup, Stop
 from twinrun.launch.slurm.step import ClaimedError, Step
-from twinrun.spec import RunSpec
-from twinrun.store import ExperimentFolder
 
 
 def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) -> None:

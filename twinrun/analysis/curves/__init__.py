@@ -1,0 +1,1 @@
+"""Runs as curves: brought onto one grid and one scale, and averaged over a window."""

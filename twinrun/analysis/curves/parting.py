@@ -1,0 +1,115 @@
+"""Where two arms' curves first differ, and what that place suggests."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from twinrun.analysis.curves.run import Floats, Run
+from twinrun.analysis.curves.scaled import Curves
+from twinrun.analysis.readers.curve import RESTART
+
+Pattern = Literal["first_step", "first_update", "rounding", "resume", "logging", "sudden", "already_apart"]
+
+SUGGESTIONS: dict[Pattern, str] = {
+    "first_step": "no update has been made yet, so the init, the data or the forward pass differs",
+    "first_update": "the forward pass agrees until the weights first move, so the backward pass, "
+    "the optimizer or the learning rate differs",
+    "rounding": "it begins as small as rounding, as between reruns; a small fault can begin that way too",
+    "resume": "it follows a resume, so some state was not restored: weights, optimizer, schedule, "
+    "data position or random numbers",
+    "logging": "the runs are equal again after it, which training that differed would not be, "
+    "so it is a fault in logging, not in training",
+    "sudden": "the runs are equal before it, so something sets in there: a schedule, other data, "
+    "a skipped step or a resume",
+    "already_apart": "the runs already differ at the first point that both logged; "
+    "log the first steps to see where it begins",
+}
+
+# Relative to the loss. One forward pass rounds less than several updates do.
+_EARLY_ROUNDING, _LATER_ROUNDING = 1e-5, 1e-4
+_OUR_ROUNDING = 1e-13
+# With a warm-up from 0 the first update moves nothing, so the third loss can be the first to differ.
+_POINTS_AFTER = 2
+_RESUMED_AT = re.compile(r"from \d+ to (\d+)|\(steps (\d+) to")
+
+
+@dataclass(frozen=True)
+class Parting:
+    step: float
+    delta: float
+    """On the scale of the estimates; NaN where a run went non-finite there."""
+    pattern: Pattern | None = None
+    """Only for one run against one: replicates differ among themselves from the start."""
+    detail: str = ""
+
+    @property
+    def suggests(self) -> str | None:
+        return self.pattern and SUGGESTIONS[self.pattern] + self.detail
+
+
+def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolute: bool) -> Parting | None:
+    """The first point at which the arms' means differ by more than their printed digits explain."""
+    ours, theirs = curves.values[:split].mean(axis=0), curves.values[split:].mean(axis=0)
+    delta, levels = theirs - ours, np.abs(ours) if absolute else np.exp(ours)
+    unit = _units(runs, levels) / (1 if absolute else levels)
+    slack = unit * 0.501 + _OUR_ROUNDING * np.abs(ours)
+    if curves.doubt is not None and runs[0].kind == "validation_loss":
+        slack = slack + np.ptp(curves.doubt, axis=0)
+    differs = np.flatnonzero(np.abs(delta) > slack)
+    if not differs.size:
+        return None
+    at, steps = int(differs[0]), curves.steps
+    if steps is None:
+        steps = np.interp(curves.positions, getattr(runs[0], curves.axis), runs[0].steps)
+    if len(runs) > 2:
+        return Parting(float(steps[at]), float(delta[at]))
+    size = abs(delta[at]) / (max(levels[at], 1e-300) if absolute else 1)
+    last_digit = abs(delta[at]) <= 1.5 * unit[at]
+    if differs.size == 1 and at + _POINTS_AFTER < steps.size and size > _LATER_ROUNDING and not last_digit:
+        detail = _mean_of_two(curves.values if absolute else np.exp(curves.values), steps, at)
+        return Parting(float(steps[at]), float(delta[at]), "logging", detail)
+    return Parting(float(steps[at]), float(delta[at]), _pattern(runs, steps, at, 0 if last_digit else size))
+
+
+def _units(runs: Sequence[Run], levels: Floats) -> Floats:
+    """One unit of the coarsest log's last digit, at each point."""
+    resolutions = [run.resolution or 0.0 for run in runs]
+    units = np.full(levels.size, max(resolutions))
+    if min(resolutions) == max(resolutions) or not levels.all():
+        return units
+    # A log of so many significant digits rounds its larger, early values more coarsely.
+    return units * 10 ** (np.floor(np.log10(levels)) - math.floor(math.log10(levels[-1]))).clip(min=0)
+
+
+def _pattern(runs: Sequence[Run], steps: Floats, at: int, size: float) -> Pattern:
+    step, from_the_start = steps[at], steps[0] <= 1
+    early = from_the_start and step - steps[0] <= _POINTS_AFTER
+    if any(0 <= at - steps.searchsorted(resumed) <= _POINTS_AFTER for resumed in _resumes(runs)):
+        return "resume" if size > _EARLY_ROUNDING else "rounding"
+    if size <= (_EARLY_ROUNDING if early else _LATER_ROUNDING):
+        return "rounding"
+    if at == 0:
+        return "first_step" if from_the_start else "already_apart"
+    return "first_update" if early or (at == 1 and from_the_start) else "sudden"
+
+
+def _resumes(runs: Sequence[Run]) -> list[float]:
+    """The first step of each attempt that began at a checkpoint."""
+    early, late = sorted(runs, key=lambda run: run.steps[0])
+    interval = late.steps[1] - late.steps[0] if late.steps.size > 1 else 1
+    steps = [float(late.steps[0])] if late.steps[0] - early.steps[0] > interval else []
+    notes = [warning for run in runs for warning in run.warnings if warning.startswith(RESTART)]
+    named = [float(back or start) for note in notes for back, start in _RESUMED_AT.findall(note)]
+    return [step for step in steps + named if step > early.steps[0]]
+
+
+def _mean_of_two(values: Floats, steps: Floats, at: int) -> str:
+    """A running sum that is not reset after the first step of a job gives this."""
+    for odd, sound in (values, values[::-1]) if at else ():
+        if math.isclose(odd[at], sound[at - 1 : at + 1].mean(), abs_tol=0.01 * abs(odd[at] - sound[at])):
+            return f": the value is the mean of steps {steps[at - 1]:.15g} and {steps[at]:.15g}"
+    return ""

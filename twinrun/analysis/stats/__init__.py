@@ -1,0 +1,1 @@
+"""Statistics of one number a run: intervals, verdicts, floors and power."""

@@ -1,0 +1,139 @@
+"""Differences between arms, from one number a run.
+
+The distributions come from scipy.special: scipy.stats and statsmodels take several times as long to import.
+The tests hold these functions to statsmodels.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from twinrun.analysis.curves.run import Floats
+
+ALPHA = 0.05
+FLOOR_CHECK_ALPHA = 0.01
+# A spread this small, relative to the numbers, is the rounding of our own sums.
+_ROUNDING = 1e-13
+
+Method = Literal["pooled", "welch", "paired", "none"]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A standard deviation between runs, and the degrees of freedom behind it."""
+
+    sd: float
+    df: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Candidate less baseline. With the method `none` the noise is unknown, and all but `delta` is NaN."""
+
+    delta: float
+    method: Method = "none"
+    se: float = math.nan
+    df: float = math.nan
+    sd: float = math.nan
+    """Of one run, or of one pair's difference."""
+    floor_df: float = 0.0
+    floor_dropped: bool = False
+
+    @property
+    def tested(self) -> bool:
+        return self.method != "none"
+
+    def half_width(self, alpha: float = ALPHA) -> float:
+        return float(special.stdtrit(self.df, 1 - alpha / 2)) * self.se
+
+    def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
+        half_width = self.half_width(alpha)
+        return self.delta - half_width, self.delta + half_width
+
+    @property
+    def p_value(self) -> float:
+        """Two-sided, against no difference."""
+        return 2 * min(self.p_below(0), self.p_above(0)) if self.tested else 1.0
+
+    def p_below(self, limit: float) -> float:
+        """Small when the true delta is shown to be below `limit`."""
+        return float(special.stdtr(self.df, (self.delta - limit) / self.se)) if self.tested else 1.0
+
+    def p_above(self, limit: float) -> float:
+        return float(special.stdtr(self.df, (limit - self.delta) / self.se)) if self.tested else 1.0
+
+
+def estimate(
+    baseline: Floats,
+    candidate: Floats,
+    *,
+    paired: bool = False,
+    floor: Noise | None = None,
+    rounding_error: float = 0.0,
+) -> Estimate:
+    """Compare two arms of shape (runs,). The floor is dropped where the arms are noisier than it.
+
+    `rounding_error` is a standard error of the delta that the arms' spread does not show.
+    """
+    delta = float(candidate.mean() - baseline.mean())
+    sizes = baseline.size, candidate.size
+    own = spread(candidate, less=baseline) if paired else pool([spread(baseline), spread(candidate)])
+    dropped = floor is not None and noisier(own, floor)
+    if dropped:
+        floor = None
+    noise = pool([own, floor]) if floor else own
+    if noise.sd == 0:
+        return Estimate(delta)
+    method: Method = "paired" if paired else "pooled"
+    se, df = noise.sd * math.sqrt(1 / sizes[0] + (0 if paired else 1 / sizes[1])), noise.df
+    if not paired and floor is None and min(sizes) >= (5 if sizes[0] == sizes[1] else 3):
+        method = "welch"
+        errors = satterthwaite([standard_error(baseline), standard_error(candidate)])
+        se, df = errors.sd, errors.df
+    elif not paired and floor is None and min(sizes) == 2 < max(sizes):
+        method = "welch"
+        errors = _two_against_more(*sorted((baseline, candidate), key=len))
+        se, df = errors.sd, errors.df
+    se = math.hypot(se, rounding_error)
+    return Estimate(delta, method, se, df, noise.sd, floor.df if floor else 0.0, dropped)
+
+
+def _two_against_more(two: Floats, more: Floats) -> Noise:
+    """Two noisy runs often land close together, and Welch's test then takes them for a quiet arm."""
+    errors = [standard_error(two), standard_error(more)]
+    sd = max(spread(two).sd, spread(more).sd)
+    return Noise(math.hypot(sd / math.sqrt(2), errors[1].sd), min(2.0, satterthwaite(errors).df))
+
+
+def spread(values: Floats, less: Floats | None = None) -> Noise:
+    """The sample sd of `values`, or of `values - less`."""
+    if values.size < 2:
+        return Noise(0.0, 0)
+    sd = float(np.std(values if less is None else values - less, ddof=1))
+    return Noise(sd if sd > _ROUNDING * np.abs(values).max() else 0.0, values.size - 1)
+
+
+def standard_error(values: Floats) -> Noise:
+    noise = spread(values)
+    return Noise(noise.sd / math.sqrt(values.size), noise.df)
+
+
+def pool(noises: Sequence[Noise]) -> Noise:
+    """Combine several estimates of one variance."""
+    df = sum(noise.df for noise in noises)
+    return Noise(math.sqrt(sum(noise.df * noise.sd**2 for noise in noises) / df) if df else 0.0, df)
+
+
+def satterthwaite(errors: Sequence[Noise]) -> Noise:
+    """The standard error of a sum of independent terms whose variances may differ."""
+    total = math.hypot(*(error.sd for error in errors))
+    return Noise(total, 1 / sum((error.sd / total) ** 4 / error.df for error in errors if error.sd))
+
+
+def noisier(own: Noise, floor: Noise) -> bool:
+    """One-sided F-test."""
+    return own.df > 0 and bool(special.fdtrc(own.df, floor.df, (own.sd / floor.sd) ** 2) < FLOOR_CHECK_ALPHA)

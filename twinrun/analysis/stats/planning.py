@@ -1,0 +1,67 @@
+"""The runs needed to find an effect or to show a margin. Effects are on the scale of the sd."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from twinrun.analysis.stats.estimate import ALPHA
+
+POWER = 0.8
+MOST_RUNS = 10_000
+_QUANTILES = (np.arange(256) + 0.5) / 256
+
+
+@dataclass(frozen=True)
+class Design:
+    sd: float
+    """Of one run, or of one pair's difference."""
+    floor_df: float = 0.0
+    paired: bool = False
+    alpha: float = ALPHA
+
+    @property
+    def fewest_runs(self) -> int:
+        return 1 if self.floor_df else 2
+
+    def power_to_find(self, effect: float, runs: int) -> float:
+        """The chance that the two-sided test rejects, by the noncentral t."""
+        se, df = self._error(runs)
+        critical, shift = special.stdtrit(df, 1 - self.alpha / 2), min(abs(effect) / se, 1e3)
+        # SciPy gives NaN for a tail too small to compute.
+        below = np.nan_to_num(special.nctdtr(df, shift, [critical, -critical]))
+        return float(1 - below[0] + below[1])
+
+    def power_to_show(self, limits: tuple[float, float], runs: int, effect: float = 0.0) -> float:
+        """The chance that both one-sided tests reject. Their shared estimate of sd is integrated out."""
+        se, df = self._error(runs)
+        reach = special.stdtrit(df, 1 - self.alpha) * np.sqrt(special.chdtri(df, _QUANTILES) / df)
+        low, high = ((limit - effect) / se for limit in limits)
+        return float(np.maximum(special.ndtr(high - reach) - special.ndtr(low + reach), 0).mean())
+
+    def runs_to_find(self, effect: float, power: float = POWER) -> int | None:
+        """Runs an arm; None if more than MOST_RUNS."""
+        return _fewest(lambda runs: self.power_to_find(effect, runs) >= power, self.fewest_runs)
+
+    def runs_to_show(
+        self, limits: tuple[float, float], effect: float = 0.0, power: float = POWER
+    ) -> int | None:
+        return _fewest(lambda runs: self.power_to_show(limits, runs, effect) >= power, 2)
+
+    def smallest_effect(self, runs: int, power: float = POWER) -> float:
+        from scipy.optimize import brentq
+
+        return self.sd * brentq(lambda sds: self.power_to_find(sds * self.sd, runs) - power, 0, 1e3)
+
+    def _error(self, runs: int) -> tuple[float, float]:
+        arms = 1 if self.paired else 2
+        return self.sd * math.sqrt(arms / runs), self.floor_df + arms * (runs - 1)
+
+
+def _fewest(enough: Callable[[int], bool], least: int) -> int | None:
+    if not enough(MOST_RUNS):
+        return None
+    return least + bisect.bisect_left(range(least, MOST_RUNS), True, key=enough)

@@ -1,0 +1,105 @@
+"""The noise of public reruns, for a sense of scale where a recipe's own is unknown.
+
+`public_noise.csv` states the method and the credits, and `benchmarks/public_noise.py` writes it.
+"""
+
+import csv
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+
+from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.window import Window, parse_window
+from twinrun.analysis.stats.estimate import Noise
+from twinrun.analysis.stats.floor import MOST_BORROWED_DF, Floor
+from twinrun.errors import InputError
+
+PUBLIC = "public"
+TABLE = "public_noise.csv"
+_CAUTIOUS_QUANTILE = 0.9
+# Two reruns are within this many sd of each other 95 times in 100.
+_GAP_SDS = 1.96 * math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class PublicSet:
+    """One set of reruns. Each sd is that of a run's mean log loss."""
+
+    family: str
+    series: str
+    kind: str
+    window: float
+    last_tenth: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How a delta stands beside the gaps between two public reruns, on the scale of the estimates."""
+
+    sets: int
+    exceeded: int
+    """The sets in which two reruns are closer than the delta 95 times in 100."""
+    quietest: float
+    median: float
+    noisiest: float
+
+
+@functools.cache
+def public_sets() -> tuple[PublicSet, ...]:
+    lines = (files(__package__) / TABLE).read_text(encoding="utf-8").splitlines()
+    _, *rows = csv.reader(line for line in lines if not line.startswith("#"))
+    return tuple(
+        PublicSet(family, series, kind, *(float(sd) / 100 for sd in sds))
+        for family, series, kind, *sds in rows
+    )
+
+
+def scale_of(delta: float, kind: str, window: Window) -> Scale | None:
+    """None for a metric that is no loss."""
+    if kind == "other":
+        return None
+    # Window means are about as noisy for either loss. A last training loss is one batch's, and far noisier.
+    sds = (
+        [each.end for each in public_sets() if each.kind == kind]
+        if window.at_end
+        else [each.window for each in public_sets()]
+    )
+    gaps = _GAP_SDS * np.array(sds)
+    return Scale(gaps.size, int((gaps < abs(delta)).sum()), *np.quantile(gaps, [0, 0.5, 1]).tolist())
+
+
+def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = None) -> Floor:
+    """A floor for runs like this one: the 90th percentile of the noisiest family of recipes."""
+    alike = [each for each in (public_sets() if sets is None else sets) if each.kind == run.kind]
+    if not alike:
+        raise InputError(
+            f"The public floor is for losses, and {run.metric!r} is none. Use reruns of your own."
+        )
+    if not window.at_end and window != parse_window(None):
+        raise InputError(
+            f"The public floor is for the default window and for --at end, not for {window.text}. "
+            "Leave out --window, or make a floor of your own with `twinrun floor`."
+        )
+
+    def cautious(part: str) -> Noise:
+        families = {each.family for each in alike}
+        sds = ([getattr(each, part) for each in alike if each.family == family] for family in families)
+        return Noise(max(float(np.quantile(own, _CAUTIOUS_QUANTILE)) for own in sds), MOST_BORROWED_DF)
+
+    return Floor(
+        metric=run.metric,
+        window=window.text,
+        varied="seed",
+        paired=False,
+        absolute=False,
+        sets=len(alike),
+        noise={part: cautious("end" if window.at_end else part) for part in ("window", "last_tenth")},
+        lengths={},
+        window_points=0,
+        runs=(),
+    )

@@ -1,0 +1,166 @@
+"""From command-line overrides to one typed config for each comparison."""
+
+import contextlib
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from twinrun.configs.schema import Config
+from twinrun.errors import InputError
+from twinrun.frameworks.megatron.arms.flags import UNKNOWN
+
+MOST_COMPARISONS = 1000
+
+_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.path")
+# Whether a flag is set already is not for the user to know, so `+` makes no difference.
+_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|sbatch|analysis_sbatch|srun)\..+")
+# What users type, and the name that Hydra has for it.
+_GROUP_KEYS = {
+    "baseline": "arm@baseline",
+    "arm.code": "+code@arm.code",
+    "baseline.code": "+code@baseline.code",
+}
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+@dataclass(frozen=True)
+class Composed:
+    """An experiment as configured. A single comparison and a sweep are experiments too."""
+
+    name: str
+    shared: Config
+    """Holds the settings that belong to the whole launch, such as `out`."""
+    comparisons: dict[str, Config]
+    contrasts: dict[str, list[str]]
+
+
+def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path | None = None) -> Composed:
+    with _hydra_errors(), hydra.initialize_config_module("twinrun.configs", version_base="1.3"):
+        points = _expand(overrides, sweep=sweep)
+        fixed = [] if config_dir is None else [_search_path(config_dir)]
+        comparisons: dict[str, Config] = {}
+        contrasts: dict[str, list[str]] = {}
+        for label, chosen in points.items():
+            shared = _config(fixed + chosen)
+            if defaults := [
+                each for each in shared.experiment.overrides if _key(each) not in map(_key, chosen)
+            ]:
+                chosen = [*map(_for_hydra, defaults), *chosen]
+                shared = _config(fixed + chosen)
+            for name, own in shared.experiment.comparisons.items():
+                _refuse_conflicts(name, chosen, own)
+                comparisons[f"{name} {label}".strip()] = _config(fixed + chosen + [*map(_for_hydra, own)])
+            for name, pair in shared.experiment.contrasts.items():
+                if (
+                    len(set(pair)) != 2
+                    or len(pair) != 2
+                    or not shared.experiment.comparisons.keys() >= set(pair)
+                ):
+                    raise InputError(f"The contrast `{name}` must name two of the experiment's comparisons.")
+                contrasts[f"{name} {label}".strip()] = [f"{part} {label}".strip() for part in pair]
+            if not shared.experiment.comparisons:
+                comparisons[label or f"{shared.arm.name} vs {shared.baseline.name}"] = shared
+    default_name = "sweep" if len(points) > 1 else f"{shared.arm.name}-{shared.optimizer.name}"
+    return Composed(shared.experiment.name or default_name, shared, comparisons, contrasts)
+
+
+def _config(overrides: list[str]) -> Config:
+    # Hydra lets `+key=value` add any key. Merging into the schema again refuses those it lacks.
+    composed = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("config", overrides)))
+    # `audit`, `diff` and `shrink` do without a recipe's paths, so a flag may still lack its value.
+    recipe = composed["model"]["flags"]
+    recipe |= {name: UNKNOWN for name, value in recipe.items() if value == MISSING}
+    return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+
+
+def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
+    """The overrides of each point of a sweep, under a label that names what was swept."""
+    axes = []
+    for typed in overrides:
+        override = OverridesParser.create().parse_overrides([_for_hydra(typed)])[0]
+        key = typed.partition("=")[0]
+        if not override.is_sweep_override():
+            axes.append([("", cast(str, override.input_line))])
+        elif not sweep:
+            raise InputError(f"`{typed}` has several values. Add -m to sweep over them, or quote the value.")
+        elif key in ("out", "dry_run", "fresh", "wait") or not override.is_discrete_sweep():
+            raise InputError(f"`{typed}` cannot be swept. Give it one value.")
+        else:
+            values = itertools.islice(override.sweep_string_iterator(), MOST_COMPARISONS + 1)
+            axes.append([(f"{key}={value}", f"{override.get_key_element()}={value}") for value in values])
+    if not 0 < math.prod(map(len, axes)) <= MOST_COMPARISONS:
+        raise InputError(f"A sweep needs between 1 and {MOST_COMPARISONS} comparisons.")
+    return {
+        " ".join(label for label, _ in point if label): [override for _, override in point]
+        for point in itertools.product(*axes)
+    }
+
+
+def _for_hydra(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not key.strip("+~"):
+        raise InputError(f"`{override}` names no key. Write KEY=VALUE, with no space around the `=`.")
+    # Hydra's grammar would read much of a path as syntax. Commas still make a sweep.
+    if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
+        paths = [value] if key == "out" or Path(value).exists() else value.split(",")
+        value = ",".join(map(_quoted, paths))
+    if equals and _OPEN_KEY.fullmatch(key):
+        key = f"++{key.lstrip('+')}"
+    return f"{_GROUP_KEYS.get(key, key)}{equals}{value}"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
+
+
+def _search_path(config_dir: Path) -> str:
+    if not config_dir.is_dir():
+        raise InputError(f"--config-dir: {config_dir} is not a folder.")
+    return f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"
+
+
+def _key(override: str) -> str:
+    return _for_hydra(override).partition("=")[0].lstrip("+~")
+
+
+def _refuse_conflicts(name: str, typed: list[str], own: list[str]) -> None:
+    for key in sorted({*map(_key, typed)} & {*map(_key, own)}):
+        raise InputError(f"The experiment's comparison `{name}` sets `{key}` itself. Leave `{key}=` out.")
+
+
+@contextlib.contextmanager
+def _hydra_errors() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(_explained(error)) from None
+
+
+def _explained(error: BaseException) -> str:
+    message = str(error).partition("Config search path:")[0].partition("See https://")[0].strip()
+    if unknown := re.match(r"(?:Could not override|Key) '([^']*)'(?:\.| not in)", message):
+        key = unknown[1]
+        return f"Unknown key `{key}`. docs/launch.md lists the keys; a Megatron flag is +flags.NAME=VALUE."
+    if isinstance(error, MissingMandatoryValue):
+        return f"`{error.full_key}` has no value yet. Add {error.full_key}=VALUE, or edit its config."
+    if isinstance(error.__cause__, OmegaConfBaseException):
+        message += f": {str(error.__cause__).splitlines()[0]}"
+    return re.sub(r"\s*\n\s*", "; ", message).replace(":;", ":")

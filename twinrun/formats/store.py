@@ -1,0 +1,301 @@
+"""The stored formats of runs and experiments. No other code knows their files.
+
+OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/,
+                            and ingredients.json
+OUT/preparations/ID/        the same, for the jobs that save and check a shared init
+OUT/experiments/NAME/       experiment.json, result.json, and slurm/ for its jobs
+OUT/snapshots/              copies of the code that queued jobs run
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from filelock import FileLock
+
+from twinrun.formats.stored_files import (
+    FORMAT_VERSION,
+    DamagedError,
+    json_object,
+    read_json,
+    tail,
+    versioned,
+    write_json,
+)
+
+FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
+"""What runs do whose fingerprints of that kind agree."""
+_TAIL_BYTES = 4096
+
+State = Literal["planned", "running", "finished", "diverged", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a run is, and how far it has come."""
+
+    id: str
+    arm: str
+    replicate: int
+    config: dict[str, Any]
+    """All that decides the run's result; `id` is its hash."""
+    first_step: int
+    """0, unless it continues a checkpoint. Its record begins with the step after this."""
+    last_step: int
+    settings: dict[str, str] = field(default_factory=dict)
+    """Megatron's resolved arguments."""
+    versions: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the initial weights and the data order, as the run itself measured them."""
+    launched_at: str = ""
+    """When the launch that created it began. The runs of one launch are interleaved."""
+    state: State = "planned"
+    error: str | None = None
+    doubted_step: int | None = None
+    """A step whose NaN Megatron has yet to repeat on other GPUs."""
+    incidents: list[str] = field(default_factory=list)
+    """What befell the run that a reader of its verdict should know."""
+
+    def __post_init__(self) -> None:
+        # By hand, since ranks read it too: see `read_as`.
+        mappings = (self.settings, self.versions, self.fingerprints)
+        kinds = {
+            int: (self.replicate, self.first_step, self.last_step, self.doubted_step or 0),
+            list: (self.incidents,),
+            dict: (self.config, *mappings),
+            str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
+        }
+        has_kinds = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
+        has_text = has_kinds and all(isinstance(text, str) for each in mappings for text in each.values())
+        if not has_text or self.state not in get_args(State):
+            raise TypeError("a value is not of its key's kind")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """One run on disk."""
+
+    path: Path
+
+    def exists(self) -> bool:
+        return self._manifest_path.is_file()
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def ingredients(self) -> Path:
+        return self.path / "ingredients.json"
+
+    def notes_prefix(self, attempt: int) -> Path:
+        """With a rank's number added, where it notes what it reads. That then goes into `ingredients`."""
+        return self.path / f".notes-{attempt:03d}-"
+
+    def notes(self) -> list[Path]:
+        return sorted(self.path.glob(".notes-*"))
+
+    def claim(self) -> FileLock:
+        """The lock to hold while writing this run. The system frees it when its holder dies."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path.with_name(f".{self.path.name}.lock"))
+
+    def create(self, manifest: Manifest) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self._manifest_path, dataclasses.asdict(manifest))
+
+    def manifest(self) -> Manifest:
+        try:
+            return Manifest(**read_json(self._manifest_path))
+        except TypeError as error:
+            raise DamagedError(self._manifest_path, error) from None
+
+    def update(self, **changes: Any) -> None:
+        self.create(dataclasses.replace(self.manifest(), **changes))
+
+    def set_aside(self) -> None:
+        """Keep this run under another name, so that it can be trained again."""
+        self.path.rename(self.path.with_name(f"{self.path.name}.replaced-{time.time_ns()}"))
+
+    def attempts(self) -> list[int]:
+        return self._numbered("attempt-", ".log")
+
+    def begin_attempt(self) -> int:
+        # Logs may have been cleaned away, and an earlier attempt's metrics must not be added to.
+        attempt = max([0, *self.attempts(), *self._recorded_attempts()]) + 1
+        self.log(attempt).touch()
+        self.update(state="running", error=None)
+        return attempt
+
+    def log(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt:03d}.log"
+
+    def job(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt:03d}.json"
+
+    def usage(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt:03d}.usage.json"
+
+    def events(self, attempt: int) -> Path:
+        return self.path / f"tensorboard-{attempt:03d}"
+
+    @contextlib.contextmanager
+    def recorder(self, attempt: int) -> Iterator[Callable[[Mapping[str, float]], None]]:
+        """Yield a function that appends one step's metrics. A non-finite number is stored as null."""
+        path = self._metrics_path(attempt)
+        with path.open("a", encoding="utf-8", buffering=1) as file:
+            # A row that a kill cut off would spoil the next one.
+            kept = file.truncate(path.stat().st_size - len(tail(path, _TAIL_BYTES).rpartition(b"\n")[2]))
+
+            def record(row: Mapping[str, float]) -> None:
+                finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+                file.write(json.dumps(finite) + "\n")
+
+            if not kept:
+                record({"format_version": FORMAT_VERSION})
+            yield record
+        self.flush(attempt)
+
+    def flush(self, attempt: int) -> None:
+        """Make the steps recorded so far outlast a crash of the machine."""
+        with self._metrics_path(attempt).open("ab") as file:
+            os.fsync(file.fileno())
+
+    def metrics(self) -> list[dict[str, float]]:
+        """One row a step, in order. A later attempt replaces all from the step at which it resumed.
+
+        Keys: `step`, `loss` and, where measured, `tokens`, `samples`, `grad_norm`, `param_norm`,
+        `learning_rate`, `step_seconds`, `validation_loss`, `peak_memory_mb` and `batch_hash`.
+        A value that was not finite is NaN.
+        """
+        rows: list[dict[str, float]] = []
+        for number in self._recorded_attempts():
+            attempt = _metric_rows(self._metrics_path(number))
+            while attempt and rows and rows[-1]["step"] >= attempt[0]["step"]:
+                rows.pop()
+            for row in attempt:
+                # An evaluation is printed after its step, and recorded as a second row for it.
+                if rows and rows[-1]["step"] == row["step"]:
+                    rows[-1] |= row
+                else:
+                    rows.append(row)
+        return rows
+
+    def unbroken_until(self) -> int:
+        """The step up to which every step is recorded."""
+        reached = self.manifest().first_step
+        for row in self.metrics():
+            if row["step"] != reached + 1:
+                break
+            reached += 1
+        return reached
+
+    def last_step(self, attempt: int | None = None) -> int:
+        """The step that an attempt, by default the latest with any, recorded last. 0 if there is none."""
+        for number in reversed(self._recorded_attempts()) if attempt is None else [attempt]:
+            path = self._metrics_path(number)
+            if path.exists() and (lines := tail(path, _TAIL_BYTES).split(b"\n")[1:-1]):
+                return int(_metric_row(path, lines[-1])["step"])
+        return 0
+
+    def _recorded_attempts(self) -> list[int]:
+        return self._numbered("metrics-", ".jsonl")
+
+    def _numbered(self, prefix: str, suffix: str) -> list[int]:
+        numbers = (path.stem.removeprefix(prefix) for path in self.path.glob(f"{prefix}*{suffix}"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def _metrics_path(self, attempt: int) -> Path:
+        return self.path / f"metrics-{attempt:03d}.jsonl"
+
+    @property
+    def _manifest_path(self) -> Path:
+        return self.path / "manifest.json"
+
+
+@dataclass(frozen=True)
+class ExperimentFolder:
+    """One experiment on disk. Its runs lie beside those of every other experiment in the same `out`."""
+
+    path: Path
+
+    @classmethod
+    def under(cls, out: Path, name: str) -> Self:
+        return cls(out / "experiments" / name)
+
+    @property
+    def out(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def data_cache(self) -> Path:
+        return self.out / "data-cache"
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "experiment.json"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit.json"
+
+    def floor(self, digest: str) -> Path:
+        """The copy of a floor that a launch declared."""
+        return self.path / f"floor-{digest}.json"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.out / "snapshots"
+
+    @property
+    def submission(self) -> Path:
+        return self.path / "slurm" / "submission.json"
+
+    @property
+    def arm_settings(self) -> Path:
+        return self.path / "slurm" / "settings.json"
+
+    @property
+    def stop(self) -> Path:
+        return self.path / "slurm" / "stop.json"
+
+    @property
+    def job_logs(self) -> Path:
+        return self.path / "slurm" / "jobs"
+
+    def submitting(self) -> FileLock:
+        """The lock to hold while submitting or cancelling. It is one for all experiments that share runs."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.out / ".submitting.lock")
+
+    def run(self, run_id: str) -> RunFolder:
+        # The id of a job that only prepares runs begins with its purpose and a hyphen.
+        return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
+
+
+def _metric_rows(path: Path) -> list[dict[str, float]]:
+    # What follows the last newline is a row that a kill cut off; its step is trained again on resume.
+    lines = path.read_bytes().split(b"\n")[:-1]
+    if lines:
+        versioned(path, lines[0])
+    return [_metric_row(path, line) for line in lines[1:]]
+
+
+def _metric_row(path: Path, line: bytes) -> dict[str, float]:
+    row = {key: math.nan if value is None else value for key, value in json_object(path, line).items()}
+    if not isinstance(row.get("step"), int) or not all(
+        isinstance(each, int | float) for each in row.values()
+    ):
+        raise DamagedError(path, "each row should hold a step and numbers only")
+    return row

@@ -1,0 +1,1 @@
+"""What the launcher must know of a trainer, behind one protocol."""

@@ -1,0 +1,1 @@
+"""From a config to the flags, code and data of two arms."""

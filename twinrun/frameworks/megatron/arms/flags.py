@@ -1,0 +1,208 @@
+"""Merge an arm's Megatron flags, and work out the ranks that they need."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from twinrun.configs.schema import Arm, Config
+from twinrun.errors import InputError
+from twinrun.formats.spec import SHARDS, Device, Flags
+from twinrun.frameworks.megatron.arms import batch_schedule, parallelism
+from twinrun.frameworks.megatron.arms.owned_flags import OWNED as OWNED
+from twinrun.secrets import is_secret, scrub
+
+MEGATRON_DEFAULT_SEED = 1234
+UNKNOWN = "<no value yet>"
+"""Stands for `???` in a config. It is an error only if the flag is used."""
+
+# Megatron takes one flag of each set, so a later one replaces an earlier one.
+_ALTERNATIVES = (
+    {"lr-warmup-fraction", "lr-warmup-iters", "lr-warmup-samples"},
+    {"train-iters", "train-samples"},
+    {"mock-data", "data-path", "train-data-path", "data-args-path", "per-split-data-args-path"},
+)
+
+
+def layered(config: Config, arm: Arm) -> Flags:
+    """The arm's flags, unchecked. Each layer wins over those before it."""
+    layers: list[Mapping[str, Any]] = [
+        config.trainer.flags,
+        {"seed": MEGATRON_DEFAULT_SEED},
+        config.model.flags,
+        config.optimizer.flags,
+        config.model.flags_by_optimizer.get(config.optimizer.name, {}),
+        config.flags,
+    ]
+    flags = functools.reduce(_overlaid, layers, dict[str, Any]())
+    if not arm.parallel:
+        flags = parallelism.without_any(flags)
+    return without_unset(_overlaid(_overlaid(flags, _shorthands(config, flags)), arm.flags))
+
+
+def merged(config: Config, arm: Arm) -> Flags:
+    kept = layered(config, arm)
+    for name, value in kept.items():
+        _check(name, value)
+    if not kept.keys() & {"global-batch-size", "step-batch-size-schedule"}:
+        raise InputError(
+            "global-batch-size is not set, and Megatron would derive another one for each layout. "
+            "Add +flags.global-batch-size=N."
+        )
+    return kept
+
+
+def refuse_unknown(flags: Flags) -> None:
+    for name, value in flags.items():
+        if UNKNOWN in (value if isinstance(value, list) else [value]):
+            key = f"model.flags.{name}"
+            raise InputError(f"`{key}` has no value yet. Add {key}=VALUE, or edit its config.")
+
+
+def forced(config: Config, device: Device) -> dict[str, Any]:
+    trainer = config.trainer
+    return _overlaid(dict(trainer.forced_flags), trainer.forced_cpu_flags if device == "cpu" else {})
+
+
+def without_unset(flags: Mapping[str, Any]) -> Flags:
+    return {name: value for name, value in sorted(flags.items()) if value is not None and value is not False}
+
+
+def environment(config: Config, arm: Arm) -> dict[str, str]:
+    variables = {
+        str(name): str(value) for name, value in (config.model.env | arm.env).items() if value is not None
+    }
+    for name, value in variables.items():
+        _refuse_secret(name, value)
+    return variables
+
+
+def unset_variables(config: Config, arm: Arm) -> list[str]:
+    return sorted(str(name) for name, value in (config.model.env | arm.env).items() if value is None)
+
+
+def fewest_ranks(flags: Flags) -> int:
+    """The smallest world size that holds this layout."""
+    tensor = count(flags, "tensor-model-parallel-size")
+    dense = count(flags, SHARDS, tensor) * count(flags, "context-parallel-size")
+    expert_tensor = count(flags, "expert-tensor-parallel-size", tensor)
+    expert_shards = count(flags, "expert-tensor-parallel-num-weight-shards", expert_tensor)
+    experts = expert_shards * count(flags, "expert-model-parallel-size")
+    return math.lcm(dense, experts, tensor) * count(flags, "pipeline-model-parallel-size")
+
+
+def model_ranks(flags: Flags) -> int:
+    """How many ranks work on the same sequences."""
+    degrees = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT)
+    return math.prod(count(flags, degree) for degree in degrees)
+
+
+def schedule(flags: Flags) -> batch_schedule.BatchSchedule:
+    return batch_schedule.BatchSchedule.parse(flags.get(batch_schedule.FLAG), count(flags, "seq-length"))
+
+
+def first_batch(flags: Flags) -> int:
+    """The global batch size of the first step."""
+    return count(flags, "global-batch-size") if "global-batch-size" in flags else schedule(flags).stages[0][1]
+
+
+def with_micro_batch(flags: Flags, world_size: int) -> Flags:
+    """Check that the ranks can share the global batch. Unless set, each takes its share in one pass."""
+    if world_size % (needed := fewest_ranks(flags)):
+        raise InputError(f"Its layout needs a multiple of {needed} ranks, and world_size is {world_size}.")
+    data_ranks = world_size // model_ranks(flags)
+    batch, micro_batch = first_batch(flags), count(flags, "micro-batch-size")
+    if batch % (data_ranks * micro_batch):
+        raise InputError(
+            f"A global batch of {batch} cannot be divided among {data_ranks} data ranks in micro-batches of "
+            f"{micro_batch}. Make global-batch-size a multiple of {data_ranks * micro_batch}."
+        )
+    if batch_schedule.FLAG in flags:
+        batch = math.gcd(*(size for _, size in schedule(flags).stages if size % data_ranks == 0), batch)
+    return {"micro-batch-size": batch // data_ranks, **flags}
+
+
+def seed(flags: Flags) -> int:
+    return count(flags, "seed", MEGATRON_DEFAULT_SEED)
+
+
+def last_step(flags: Flags, first_step: int) -> int:
+    """Where Megatron will stop."""
+    ends = []
+    if "exit-interval" in flags:
+        interval = count(flags, "exit-interval")
+        ends.append((first_step // interval + 1) * interval)
+    if (length := _length(flags)) is not None:
+        ends.append(length)
+    if not ends:
+        raise InputError("Nothing says how long to train, or the batch size changes on the way. Set steps=N.")
+    if min(ends) <= first_step or int(str(flags.get("exit-interval", first_step + 1))) <= first_step:
+        raise InputError(
+            f"The branch is at step {first_step}. Make `steps`, the last step, larger than that."
+        )
+    return min(ends)
+
+
+def _length(flags: Flags) -> int | None:
+    if "train-iters" in flags:
+        return count(flags, "train-iters")
+    if "train-samples" in flags and batch_schedule.FLAG in flags:
+        return schedule(flags).steps_for(count(flags, "train-samples"))
+    if "train-samples" in flags and "rampup-batch-size" not in flags:
+        return count(flags, "train-samples") // count(flags, "global-batch-size")
+    return None
+
+
+def _overlaid(flags: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    own = {normal(name): value for name, value in layer.items()}
+    replaced = {rival for names in _ALTERNATIVES if names & without_unset(own).keys() for rival in names}
+    return {**{name: value for name, value in flags.items() if name not in replaced}, **own}
+
+
+def _shorthands(config: Config, flags: Mapping[str, Any]) -> dict[str, int]:
+    chosen = {"seed": config.seed}
+    # A lower `train-iters` would change a recipe's learning-rate schedule and its data order.
+    scheduled = without_unset(flags)
+    stops_early = (
+        config.trainer.name == "megatron"
+        and config.steps
+        and scheduled.keys() & {"train-iters", "train-samples"}
+        and config.steps <= (_length(scheduled) or config.steps)
+    )
+    chosen["exit-interval" if stops_early else "train-iters"] = config.steps
+    for name in map(normal, config.flags):
+        if chosen.get(name) is not None:
+            raise InputError(f"{name} is set twice, as a flag and as `steps` or `seed`. Keep one.")
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def normal(name: object) -> str:
+    """`num_layers` is `num-layers`. A name with its dashes is taken as it stands."""
+    return str(name)[2:] if str(name).startswith("--") else str(name).replace("_", "-")
+
+
+def _check(name: str, value: object) -> None:
+    if name in OWNED:
+        raise InputError(f"twinrun sets --{name} itself ({OWNED[name]}). Remove that flag.")
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, bool | int | float | str) or (
+            isinstance(item, float) and not math.isfinite(item)
+        ):
+            raise InputError(f"The flag {name} must be a finite number, a word, true or a list of those.")
+        _refuse_secret(name, str(item))
+
+
+def _refuse_secret(name: str, value: str) -> None:
+    if is_secret(name) or scrub(value) != value:
+        raise InputError(
+            f"{name} holds a secret, and a config is stored with its runs. Export it in your shell instead: "
+            "runs inherit the environment."
+        )
+
+
+def count(flags: Flags, name: str, default: int = 1) -> int:
+    value = flags.get(name, default)
+    refuse_unknown({name: value})
+    if isinstance(value, bool) or not str(value).isdecimal() or int(str(value)) < 1:
+        raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+    return int(str(value))

@@ -1,0 +1,256 @@
+"""From a typed config to the first run of each arm."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, cast
+
+from twinrun.configs.schema import Arm, Code, Config
+from twinrun.errors import InputError
+from twinrun.formats.spec import Device, Flags, RunSpec, Source, digest_of
+from twinrun.frameworks.megatron.arms import flags, inputs, parallelism, releases, scripts, sources, stand_ins
+from twinrun.processes import machine
+
+MOST_REPLICATES = 1000
+
+
+@contextlib.contextmanager
+def about(arm: str) -> Iterator[None]:
+    """Name the arm in an error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Arm {arm}: {error}") from None
+
+
+def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
+    """The arms as they train: with the flags that their device forces, and their files found."""
+    _check(config)
+    asked = _arms(config)
+    forced, is_cpu = flags.forced(config, device(config)), device(config) == "cpu"
+    forced = stand_ins.still_forced(forced, asked[0])
+    given = [flags.without_unset({**run.flags, **forced}) for run in asked]
+    kept = list(map(stand_ins.for_a_cpu, given)) if is_cpu else given
+    has_single = not (config.arm.parallel and config.baseline.parallel)
+    erased = stand_ins.erased([run.flags for run in asked], kept, has_single=has_single)
+    with_unset = [dataclasses.replace(run, env=run.variables, unset=[]) for run in asked]
+    if is_cpu:
+        erased += stand_ins.idle_variables(*with_unset)
+    if erased:
+        raise InputError(
+            f"The arms differ in {', '.join(erased)}, which twinrun has to force or leave out in both with "
+            f"trainer={config.trainer.name} and device={device(config)}. That change cannot be tested here."
+        )
+    dropped = stand_ins.left_out(given, kept)
+    caveats = [stand_ins.caveat(dropped)] if is_cpu and (dropped or asked[0].stand_in) else []
+    if is_cpu and (idle := stand_ins.differing_gpu_variables(*with_unset)):
+        caveats.append(
+            f"The arms' difference in {', '.join(idle)} has no effect on a CPU, and was not tested."
+        )
+    # A bf16 arm holds the rounding of what an fp32 arm holds.
+    rounded = config.trainer.name == "builtin" and ("bf16" in kept[0]) != ("bf16" in kept[1])
+    baseline, candidate = (
+        _located(dataclasses.replace(run, flags=own, caveats=caveats, rounded_fingerprint=rounded), config)
+        for run, own in zip(asked, kept, strict=True)
+    )
+    return baseline, candidate
+
+
+def arms_as_asked(config: Config) -> tuple[RunSpec, RunSpec]:
+    """The arms with their own flags, for commands that need neither their data nor their length."""
+    _check(config)
+    return _arms(config)
+
+
+def with_flags(config: Config, baseline: Flags, candidate: Flags) -> Config:
+    """The config whose arms have these flags, and no others."""
+
+    def having(arm: Arm, own: Flags) -> Arm:
+        return dataclasses.replace(arm, flags={**dict.fromkeys(config.trainer.flags), **own})
+
+    return dataclasses.replace(
+        config,
+        model=dataclasses.replace(config.model, flags={}, flags_by_optimizer={}),
+        optimizer=dataclasses.replace(config.optimizer, flags={}),
+        flags={},
+        steps=None,
+        seed=None,
+        baseline=having(config.baseline, baseline),
+        arm=having(config.arm, candidate),
+    )
+
+
+def arm_flags(config: Config) -> list[Flags]:
+    config = stand_ins.with_fitting_layers(config, device(config))
+    chosen = []
+    for arm in (config.baseline, config.arm):
+        with about(arm.name):
+            chosen.append(flags.merged(config, arm))
+    return chosen
+
+
+def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
+    arms, chosen, needed = (config.baseline, config.arm), arm_flags(config), []
+    for arm, own in zip(arms, chosen, strict=True):
+        with about(arm.name):
+            needed.append(flags.fewest_ranks(own))
+    # GTP ranks each take their own data, so real arms share a world size. An emulated arm has no use for
+    # ranks beyond its own layout, which lets comparisons of several layouts share one baseline.
+    shared = config.world_size or math.lcm(*needed)
+    world_sizes = [
+        shared if arm.parallel and ranks(config) != "emulated" else own
+        for arm, own in zip(arms, needed, strict=True)
+    ]
+    chosen = _with_micro_batches(arms, chosen, world_sizes)
+    stand_in, varied = stand_ins.are_needed(config, chosen), _varied(config, chosen)
+    baseline, candidate = (
+        dataclasses.replace(_run(config, arm, own, size, varied), stand_in=stand_in)
+        for arm, own, size in zip(arms, chosen, world_sizes, strict=True)
+    )
+    return baseline, candidate
+
+
+def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: list[int]) -> list[Flags]:
+    sized = []
+    for arm, own, size in zip(arms, chosen, world_sizes, strict=True):
+        with about(arm.name):
+            sized.append(flags.with_micro_batch(own, size))
+    if not any("num-experts" in own for own in chosen):
+        return sized
+    # A router's loss depends on the micro-batch, so sizes of our choosing would be a difference of ours.
+    common = math.gcd(*(flags.count(own, "micro-batch-size") for own in sized))
+    return [{"micro-batch-size": common, **own} for own in chosen]
+
+
+def ranks(config: Config) -> str:
+    """A script has no emulated ranks, whatever the model's default is. Nor has context parallelism."""
+    if config.ranks:
+        return config.ranks
+    arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
+    cuts = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT, parallelism.EXPERT)
+    is_cut = any(own.get(degree, 1) != 1 for own in arms for degree in cuts)
+    is_real = config.trainer.name == "megatron" or (is_cut and stand_ins.exceeds_own_layers(config))
+    return "real" if is_real else config.model.ranks
+
+
+def device(config: Config) -> Device:
+    if config.device is None:
+        has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
+        return "cuda" if ranks(config) == "real" and has_gpus else "cpu"
+    return cast(Device, config.device)
+
+
+def reruns_are_equal(config: Config, *chosen: Flags) -> bool:
+    """The built-in trainer varies the order of its sums. A script on the CPU has nothing that varies."""
+    is_deterministic = device(config) == "cpu" or any("deterministic-mode" in each for each in chosen)
+    return config.trainer.name == "megatron" and is_deterministic
+
+
+def _varied(config: Config, chosen: list[Flags]) -> Literal["rounding", "seed"]:
+    if config.vary:
+        return cast(Literal["rounding", "seed"], config.vary)
+    # A new seed would take a branch off its run's data order, so that is left for the user to ask.
+    return "seed" if reruns_are_equal(config, *chosen) and not config.branch_from else "rounding"
+
+
+def _run(
+    config: Config, arm: Arm, own: Flags, world_size: int, varied: Literal["rounding", "seed"]
+) -> RunSpec:
+    versions = sources.package_versions()
+    code, image = _code(config.code, arm.code), config.cluster.container.image
+    with about(arm.name):
+        releases.check(code)
+        branch, first_step = inputs.branch(config.branch_from) if config.branch_from else (None, 0)
+        run = RunSpec(
+            arm=arm.name,
+            replicate=0,
+            flags=own,
+            env=flags.environment(config, arm),
+            unset=flags.unset_variables(config, arm),
+            trainer="builtin",
+            ranks=cast(Literal["real", "emulated"], ranks(config)),
+            device=device(config),
+            world_size=world_size,
+            varied=varied,
+            code=sources.megatron(code),
+            pad_for_alignment=code.pad_for_alignment,
+            # An image has its own packages, whatever this machine has.
+            versions={} if image else versions,
+            container=_container(image) if image else None,
+            branch=branch,
+            first_step=first_step,
+            last_step=first_step,
+        )
+        if config.trainer.name == "builtin":
+            return dataclasses.replace(run, data=sources.text(config.data.path))
+        named = config.trainer.script or (code.path and str(scripts.of_checkout(Path(code.path), own)))
+        return dataclasses.replace(
+            run,
+            trainer="megatron",
+            script=inputs.script(named, code),
+            check_script=config.trainer.check_script,
+        )
+
+
+def _located(run: RunSpec, config: Config) -> RunSpec:
+    with about(run.arm):
+        flags.refuse_unknown(run.flags)
+        env = stand_ins.environment_on_a_cpu(run.env) if run.device == "cpu" and run.stand_in else run.env
+        run = dataclasses.replace(run, env=env, last_step=flags.last_step(run.flags, run.first_step))
+        if run.script is None:
+            return run
+        is_ours = run.script.name == inputs.BUNDLED_SCRIPT
+        if run.device == "cuda" and run.pad_for_alignment is not None and not is_ours:
+            raise InputError(
+                "On GPUs your script runs as it is, so nothing can set GTP's padding for it. "
+                "Add code.pad_for_alignment=null."
+            )
+        absolute, digests = inputs.located(run.flags)
+        return dataclasses.replace(run, flags=absolute, inputs=digests)
+
+
+def _container(image: str) -> Source:
+    """As pyxis tells them apart, an image is a file or else a name in a registry."""
+    if not image.startswith(("/", "./", "../", "~")) and not image.endswith(".sqsh"):
+        return Source(name=image, path=image, digest=digest_of(image))
+    file = Path(image).expanduser().resolve()
+    if not file.is_file():
+        raise InputError(f"cluster.container.image: {file} is not a file.")
+    return Source(name=str(file), path=str(file), digest=inputs.sampled_digest(file))
+
+
+def _code(shared: Code, own: Code) -> Code:
+    if own.release or own.path:
+        return own
+    if own.pad_for_alignment is None:
+        return shared
+    return dataclasses.replace(shared, pad_for_alignment=own.pad_for_alignment)
+
+
+def _check(config: Config) -> None:
+    choices = {
+        "ranks": (ranks(config), ("real", "emulated")),
+        "vary": (config.vary or "seed", ("rounding", "seed")),
+        "device": (config.device or "cpu", ("cpu", "cuda")),
+        "wandb": (config.wandb, ("online", "offline", "off")),
+        "trainer.name": (config.trainer.name, ("builtin", "megatron")),
+    }
+    for key, (value, allowed) in choices.items():
+        if value not in allowed:
+            raise InputError(f"{key} must be {' or '.join(allowed)}, not {value!r}.")
+    for key in ("steps", "seed", "world_size", "replicates", "max_replicates"):
+        if (number := getattr(config, key)) is not None and number < 1:
+            raise InputError(f"{key} must be 1 or more, not {number}.")
+    if not config.replicates <= (config.max_replicates or config.replicates) <= MOST_REPLICATES:
+        raise InputError(f"Keep replicates <= max_replicates <= {MOST_REPLICATES}.")
+    is_emulated = ranks(config) == "emulated"
+    if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
+        raise InputError("trainer.script and branch_from need trainer=megatron.")
+    if config.trainer.name == "megatron" and is_emulated:
+        raise InputError("trainer=megatron runs your script in real processes. Use ranks=real.")
+    if config.trainer.name == "megatron" and config.data.path:
+        raise InputError("data.path is text for trainer=builtin. A script takes +flags.data-path=PREFIX.")
+    if is_emulated and (config.world_size or config.device == "cuda"):
+        raise InputError("Emulated ranks run on the CPU at each layout's own size. Add ranks=real.")

@@ -1,0 +1,138 @@
+"""Find, and fingerprint, the Megatron and the text that a config names."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from twinrun.configs.schema import Code
+from twinrun.errors import InputError
+from twinrun.formats.spec import Source, digest_of, file_digest
+from twinrun.formats.stored_files import write_whole
+
+SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
+_NUMERICAL_PACKAGES = ("torch", "emerging-optimizers")
+_INSTALL_SECONDS = 600
+
+
+def cache() -> Path:
+    return Path(os.environ.get("TWINRUN_CACHE") or platformdirs.user_cache_path("twinrun")).resolve()
+
+
+@functools.cache
+def package_versions() -> dict[str, str]:
+    try:
+        return {name: importlib.metadata.version(name) for name in _NUMERICAL_PACKAGES}
+    except importlib.metadata.PackageNotFoundError as missing:
+        raise missing_extra(str(missing.name)) from None
+
+
+def missing_extra(package: str) -> InputError:
+    return InputError(
+        f"This command needs {package}, which is not installed. Install twinrun with its `train` extra, "
+        "twinrun[train] (`pip install '.[train]'` in a checkout), on Linux with Python 3.12 or later."
+    )
+
+
+def megatron(code: Code) -> Source:
+    if code.path is not None:
+        folder = Path(code.path).expanduser().resolve()
+        return _megatron_in(folder, str(folder))
+    if not re.fullmatch(r"\d[\w.]*", code.release or ""):
+        raise InputError(f"code.release must be a version of megatron-core, not {code.release!r}.")
+    return _megatron_in(_release(str(code.release)), f"megatron-{code.release}")
+
+
+def text(path: str | None) -> Source:
+    file = _embedded_text() if path is None else Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise InputError(f"data.path: {file} is not a file.")
+    return _text_in(file, "embedded text" if path is None else str(file))
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Also those behind links to folders, which `rglob` passes over and an import does not."""
+    for parent, inner, names in os.walk(folder, followlinks=True):
+        if links := [name for name in inner if Path(parent, name).is_symlink()]:
+            above = {each.resolve() for each in Path(parent, "_").parents}
+            inner[:] = [
+                name for name in inner if name not in links or Path(parent, name).resolve() not in above
+            ]
+        yield from (file for name in names if (file := Path(parent, name)).is_file())
+
+
+def forget() -> None:
+    """Read the files again at the next call. Within one plan, each is hashed once."""
+    _megatron_in.cache_clear()
+    _text_in.cache_clear()
+
+
+@functools.cache
+def _text_in(file: Path, name: str) -> Source:
+    return Source(name=name, path=str(file), digest=file_digest(file))
+
+
+@functools.cache
+def _megatron_in(folder: Path, name: str) -> Source:
+    for part in ("core", "training"):
+        if not (folder / "megatron" / part).is_dir():
+            raise InputError(
+                f"code.path: {folder} has no megatron/{part}. Name the folder that holds `megatron/`, "
+                "such as a Megatron-LM checkout."
+            )
+    files = (file for file in files_under(folder / "megatron") if file.suffix in SOURCE_SUFFIXES)
+    digests = {str(file.relative_to(folder)): file_digest(file) for file in files}
+    return Source(name=name, path=str(folder), digest=digest_of(digests))
+
+
+def _release(version: str) -> Path:
+    for installed in importlib.metadata.distributions(name="megatron-core"):
+        folder = Path(str(installed.locate_file("")))
+        if installed.version == version and (folder / "megatron" / "core").is_dir():
+            return folder
+    folder = cache() / f"megatron-core-{version}"
+    if not folder.is_dir():
+        cache().mkdir(parents=True, exist_ok=True)
+        with FileLock(cache() / "install.lock"):
+            if not folder.is_dir():
+                _install(version, folder)
+    return folder
+
+
+def _install(version: str, folder: Path) -> None:
+    print(f"Installing megatron-core {version} into {folder}, once.", file=sys.stderr)
+    with tempfile.TemporaryDirectory(dir=cache()) as scratch:
+        target = Path(scratch) / "release"
+        pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary", ":all:"]
+        command = [*pip, "--target", str(target), f"megatron-core=={version}"]
+        try:
+            subprocess.run(command, capture_output=True, text=True, timeout=_INSTALL_SECONDS, check=True)
+        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            failed = isinstance(error, subprocess.CalledProcessError)
+            reason = str(error.stderr).strip().rpartition("\n")[2] if failed else "pip timed out"
+            raise InputError(
+                f"Could not install megatron-core {version}: {reason}\n"
+                "Without a package index, unpack that release anywhere and name it with code.path=DIR."
+            ) from None
+        target.rename(folder)
+
+
+def _embedded_text() -> Path:
+    from pydoc_data.topics import topics
+
+    content = "\n".join(topics[topic] for topic in sorted(topics)).encode()
+    # The text changes with Python's version, so each version of it gets its own file.
+    file = cache() / f"text-{hashlib.sha256(content).hexdigest()[:16]}.txt"
+    if not file.is_file():
+        cache().mkdir(parents=True, exist_ok=True)
+        write_whole(file, content)
+    return file

@@ -1,0 +1,75 @@
+"""Take a recipe away from its data, its tokenizer and its cluster's services, which are not here."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinrun.formats.spec import Flags, RunSpec, Source
+from twinrun.frameworks.megatron.arms import corpus, flags, parallelism, releases
+
+STAND_IN_VOCABULARY = 32768
+
+_SURROUNDINGS = re.compile(
+    r"(.*-)?data-(args-|cache-)?path|mock-data|split|per-dataset-sequences-path|object-storage-cache-path"
+    r"|(vocab|merge)-file|(.*-)?(tokenizer|tiktoken).*|vocab-extra-ids|fim-.*|sft|no-mmap-bin-files"
+    r"|dataloader-(type|fast-cache-load|defer-npy-index-mmap)|num-workers|num-dataset-builder-threads"
+    r"|eval-.*|full-validation|multiple-validation-sets|phase-transition-iterations"
+    r"|(wandb|profile).*|.*tensorboard.*|log-(progress|straggler)|record-memory-history|check-weight-hash.*"
+    r"|load|save|save-.*|pretrained-checkpoint|finetune|exit-.*|use-checkpoint-args|non-persistent-.*"
+    r"|async-.*|use-persistent-ckpt-worker|verify-integrity|enable-ft-package|error-injection-.*|rerun-mode"
+)
+_DEFAULT_VOCABULARY_STEP = 128
+
+
+def without(own: Flags) -> Flags:
+    kept = {name: value for name, value in own.items() if not _SURROUNDINGS.fullmatch(name)}
+    return kept | ({"seed": flags.MEGATRON_DEFAULT_SEED} if own.get("seed") == flags.UNKNOWN else {})
+
+
+def knows_vocabulary(arms: Sequence[Flags]) -> bool:
+    return all(_vocabulary(own) for own in arms)
+
+
+def with_vocabulary(arms: Sequence[Flags]) -> list[Flags]:
+    """Where only the tokenizer knows its size, one that neither arm pads."""
+    step = math.lcm(*map(vocabulary_step, arms))
+    stand_in = -(-STAND_IN_VOCABULARY // step) * step
+    return [{**own, "vocab-size": _vocabulary(own) or stand_in} for own in arms]
+
+
+def vocabulary_step(own: Flags) -> int:
+    """Megatron pads the vocabulary to a multiple of this."""
+    step = flags.count(own, "make-vocab-size-divisible-by", _DEFAULT_VOCABULARY_STEP)
+    return step * flags.count(own, parallelism.TENSOR)
+
+
+def on_text(own: Flags, text: Source) -> Flags:
+    """`own` has a `vocab-size`."""
+    return without(own) | {
+        "tokenizer-type": "NullTokenizer",
+        "data-path": corpus.indexed(text, flags.count(own, "vocab-size")),
+        "split": "100,0,0",
+        "num-workers": 0,
+        "eval-iters": 0,
+        "eval-interval": 10**9,
+        "rerun-mode": "disabled",
+        "no-one-logger": True,
+    }
+
+
+def with_exact_vocabulary(run: RunSpec) -> RunSpec:
+    """For a run whose tokenizer is of our choosing, so that `vocab-size` is the size that it gets."""
+    if not releases.counts_a_token_more(Path(run.code.path)):
+        return run
+    return dataclasses.replace(
+        run, flags=run.flags | {"vocab-size": flags.count(run.flags, "vocab-size") - 1}
+    )
+
+
+def _vocabulary(own: Flags) -> int | None:
+    known = (
+        name for name in ("vocab-size", "padded-vocab-size") if own.get(name, flags.UNKNOWN) != flags.UNKNOWN
+    )
+    return next((flags.count(own, name) for name in known), None)

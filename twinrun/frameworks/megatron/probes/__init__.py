@@ -1,0 +1,1 @@
+"""The short runs that `audit` and `diff` look into."""

@@ -1,0 +1,155 @@
+"""Choose the ranks and the steps with which `diff` runs two arms."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from twinrun.configs.schema import Config
+from twinrun.errors import InputError
+from twinrun.formats.spec import SHARDS, Flags, RunSpec
+from twinrun.frameworks.megatron import shrink
+from twinrun.frameworks.megatron.arms import flags, run_spec, surroundings
+from twinrun.frameworks.megatron.probes.portable import Portable, arms_here, portable
+from twinrun.frameworks.megatron.shrink import degrees
+from twinrun.processes import machine, ranks
+
+MOST_PARAMETERS = {"cpu": 30_000_000, "cuda": 300_000_000}
+MOST_CPU_WORK = 10**11
+"""Parameters times the tokens of a step."""
+
+_LEAST_SCHEDULE_STEPS = 100
+_DROPOUT = ("attention-dropout", "hidden-dropout")
+_MOST_INDEXED_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class DiffPlan:
+    arms: Portable
+    fewer_shards: Portable | None = None
+    """For an emulated layout, the same arms on two real GTP ranks, which do communicate."""
+    shrunken: shrink.Pass | None = None
+
+    def to_audit(self) -> list[RunSpec]:
+        """The audit runs on the CPU, whatever the arms do."""
+        return portable([dataclasses.replace(run, device="cpu", ranks="real") for run in self.arms.runs]).runs
+
+
+def plan_diffs(config: Config) -> list[DiffPlan]:
+    """One plan, or one for each pass over a shrunken recipe's kinds of parallelism."""
+    # A short schedule would end within the steps taken, and leave nothing to compare at a rate of 0.
+    config = dataclasses.replace(config, steps=config.steps and max(config.steps, _LEAST_SCHEDULE_STEPS))
+    if not shrink.is_wanted(config, default="false" if config.ranks == "emulated" else "auto"):
+        return [plan_diff(config)]
+    passes = shrink.passes(dataclasses.replace(config, branch_from=None))
+    return [
+        DiffPlan(
+            _prepared(list(map(surroundings.with_exact_vocabulary, arms_here(each.config)))), shrunken=each
+        )
+        for each in passes
+    ]
+
+
+def plan_diff(config: Config) -> DiffPlan:
+    """Real ranks, unless emulated ones are asked for or the layout has too many for this machine."""
+    if config.ranks not in (None, "real"):
+        return DiffPlan(_prepared(arms_here(config)))
+    device = config.device if machine.gpus() or config.trainer.name == "builtin" else "cpu"
+    config = dataclasses.replace(config, device=device)
+    fewest = degrees.world_size(run_spec.arm_flags(config))
+    for world_size in dict.fromkeys([config.world_size or fewest, fewest]):
+        runs = arms_here(config, ranks="real", world_size=world_size)
+        if all(map(_fits, runs)):
+            arms = _prepared(runs)
+            if config.world_size not in (None, world_size):
+                arms.not_checked.append(f"world_size={config.world_size}: the arms ran at {world_size}.")
+            return DiffPlan(arms)
+    smaller = arms_here(_with_two_shards(config), ranks="real", world_size=None)
+    if config.ranks == "real" or config.trainer.name != "builtin" or not all(map(_fits, smaller)):
+        for run in runs:
+            ranks.check_fits(run)
+    emulated = arms_here(config, ranks="emulated", world_size=None, device="cpu")
+    return DiffPlan(_prepared(emulated), _prepared(smaller))
+
+
+def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
+    count, tokens = _parameters(observed), observed["tokens_per_step"]
+    if count > MOST_PARAMETERS[run.device]:
+        excess = f"has {count:,} parameters, and diff takes {MOST_PARAMETERS[run.device]:,}"
+    elif run.device == "cpu" and count * tokens > MOST_CPU_WORK:
+        excess = f"has {tokens:,} tokens a step, and at its size diff takes {MOST_CPU_WORK // count:,}"
+    else:
+        return
+    raise InputError(
+        f"Arm {run.arm} {excess} on device={run.device}. Add shrink=true. `twinrun audit` works at full size."
+    )
+
+
+def steps(baseline: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Four steps, from what the audit observed of the baseline.
+
+    A first update under warm-up is 0, so the schedule jumps into the warm-up, and later into the decay.
+    The two random gradients lie on either side of the clipping threshold.
+    """
+    at_threshold = (baseline["clip"] or 1) / math.sqrt(_parameters(baseline))
+    in_warm_up = int(baseline["warm_up_samples"]) // 2
+    planned = [
+        (in_warm_up, None),
+        (in_warm_up, at_threshold * 4),
+        (in_warm_up, at_threshold / 4),
+        (in_warm_up + int(baseline["decay_samples"]) // 2, None),
+    ]
+    return [
+        {"number": number, "skipped_samples": skipped, "random_gradient_sd": sd}
+        for number, (skipped, sd) in enumerate(planned, 1)
+    ]
+
+
+def _parameters(observed: Mapping[str, Any]) -> int:
+    own = sum(math.prod(rule["shape"]) for rule in observed["parameters"].values())
+    experts = sum(
+        math.prod(rule["shape"]) for name, rule in observed["parameters"].items() if ".experts." in name
+    )
+    return int(own + experts * (observed["expert_ranks"] - 1))
+
+
+def _fits(run: RunSpec) -> bool:
+    try:
+        ranks.check_fits(run)
+    except InputError:
+        return False
+    return True
+
+
+def _with_two_shards(config: Config) -> Config:
+    def shrunk(arm: Any) -> Any:
+        merged = flags.merged(config, arm)
+        two = 2 * int(str(merged.get("tensor-model-parallel-size", 1)))
+        fewer = {SHARDS: two} if int(str(merged.get(SHARDS, 1))) > two else {}
+        return dataclasses.replace(arm, flags={**arm.flags, **fewer})
+
+    return dataclasses.replace(config, arm=shrunk(config.arm), baseline=shrunk(config.baseline))
+
+
+def _prepared(runs: Sequence[RunSpec]) -> Portable:
+    arms = portable(runs)
+    baseline, candidate = (run.flags for run in arms.runs)
+    not_checked = list(arms.not_checked)
+    # Two layouts draw other masks, which would hide everything else.
+    no_dropout = {name: 0.0 for name in _DROPOUT if baseline.get(name) == candidate.get(name) != 0}
+    if no_dropout:
+        not_checked.append("Dropout, which was turned off in both arms.")
+    changed = [
+        dataclasses.replace(run, flags=run.flags | no_dropout | _short_index(run.flags)) for run in arms.runs
+    ]
+    return Portable(changed, not_checked, arms.erased)
+
+
+def _short_index(own: Flags) -> Flags:
+    """Megatron indexes the data of the whole training first. The learning rate keeps its schedule."""
+    unit = "samples" if "train-samples" in own else "iters"
+    length = flags.count(own, f"train-{unit}", _LEAST_SCHEDULE_STEPS)
+    a_step = flags.first_batch(own) if unit == "samples" else 1
+    kept = min(max(length, _LEAST_SCHEDULE_STEPS * a_step), _MOST_INDEXED_STEPS * a_step)
+    return {f"train-{unit}": kept, f"lr-decay-{unit}": own.get(f"lr-decay-{unit}", max(length, kept))}

@@ -1,0 +1,134 @@
+"""Make any recipe small enough for a laptop, and keep what faults hide in."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from twinrun.configs.schema import Config, Trainer
+from twinrun.errors import InputError
+from twinrun.formats.spec import Flags
+from twinrun.frameworks.megatron.arms import flags, parallelism, run_spec, sources, surroundings
+from twinrun.frameworks.megatron.shrink import degrees, depth, schedule, widths
+from twinrun.launch.plan import metrics
+from twinrun.processes import machine
+
+_SAVING: Flags = {"save-interval": 50}
+_MOST_PARAMETERS, _MOST_WORK = 30_000_000, 10**11
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """Both arms, shrunken, with as many of their kinds of parallelism as fit together."""
+
+    config: Config
+    layout: str
+    """Such as `TP2 x PP2`."""
+    changes: str
+
+    @property
+    def caveat(self) -> str:
+        return (
+            f"This is the shrunken recipe ({self.layout}), on plain text. It can show a fault of the full "
+            "one, but not its size, nor one that needs more ranks, nor its speed."
+        )
+
+
+def is_wanted(config: Config, *, default: str) -> bool:
+    choice = str(config.shrink or default).lower()
+    if choice not in ("true", "false", "auto"):
+        raise InputError(f"shrink must be true, false or auto, not {config.shrink!r}.")
+    if choice != "auto":
+        return choice == "true"
+    arms = surroundings.with_vocabulary(run_spec.arm_flags(config))
+    on_a_cpu = not machine.gpus() or config.device == "cpu"
+    if on_a_cpu and any(_is_large(own) for own in arms):
+        return True
+    # The built-in trainer has emulation for a layout of many ranks.
+    can_emulate = config.trainer.name == "builtin" and all(map(degrees.is_only_gtp, arms))
+    most = degrees.MOST_RANKS if on_a_cpu else len(machine.gpus())
+    return not can_emulate and degrees.world_size(arms) > most
+
+
+def passes(config: Config) -> list[Pass]:
+    if config.branch_from or config.ranks == "emulated":
+        raise InputError("A shrunken recipe trains on real ranks from its own init. Add shrink=false.")
+    asked = run_spec.arm_flags(config)
+    whole = surroundings.with_vocabulary(list(map(surroundings.without, asked)))
+    made = [_pass(config, whole, layout) for layout in degrees.covering(whole)]
+    _refuse_erasure(asked, [run_spec.arm_flags(each.config) for each in made])
+    return made
+
+
+def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
+    arms = layout.arms
+    for part in (depth.shrunken, widths.shrunken):
+        arms = [flags.without_unset(own | new) for own, new in zip(arms, part(whole, arms), strict=True)]
+    world_sizes = [
+        layout.world_size if arm.parallel else flags.fewest_ranks(own)
+        for arm, own in zip((config.baseline, config.arm), arms, strict=True)
+    ]
+    arms = schedule.shrunken(arms, world_sizes, config.steps)
+    text = sources.text(config.data.path)
+    shrunken = run_spec.with_flags(
+        config, *(surroundings.on_text(own, text) | _SAVING | _evaluation(config, own) for own in arms)
+    )
+    has_gpus = config.cluster.name == "slurm" or len(machine.gpus()) >= layout.world_size
+    shrunken = dataclasses.replace(
+        shrunken,
+        trainer=_with_a_script(config),
+        data=dataclasses.replace(config.data, path=None),
+        world_size=layout.world_size,
+        device=config.device if has_gpus else "cpu",
+        ranks="real",
+        shrink="false",
+    )
+    changes = "; ".join([*_changes(whole[1], arms[1]), *widths.lost(whole, arms)])
+    return Pass(config=shrunken, layout=layout.name, changes=changes)
+
+
+def _evaluation(config: Config, own: Flags) -> Flags:
+    if metrics.VALIDATION_LOSS not in metrics.declared(config):
+        return {}
+    return {
+        "split": "95,5,0",
+        "eval-iters": 2,
+        "eval-interval": math.gcd(flags.count(own, "train-iters"), 10),
+    }
+
+
+def _with_a_script(config: Config) -> Trainer:
+    if config.trainer.name == "megatron":
+        return config.trainer
+    # The arms' flags already hold all that the built-in trainer had added.
+    return dataclasses.replace(
+        config.trainer, name="megatron", forced_flags={"log-interval": 1}, forced_cpu_flags={}
+    )
+
+
+def _changes(old: Flags, new: Flags) -> Iterator[str]:
+    for name in sorted(old.keys() | new.keys()):
+        if name not in new:
+            yield f"no {name}"
+        elif old.get(name) != new[name]:
+            yield f"{name} {f'{old[name]} -> ' if name in old else ''}{new[name]}"
+
+
+def _refuse_erasure(asked: Sequence[Flags], shrunken: Sequence[Sequence[Flags]]) -> None:
+    def differing(baseline: Flags, candidate: Flags) -> set[str]:
+        return {name for name in baseline | candidate if baseline.get(name) != candidate.get(name)}
+
+    kept = set().union(*(differing(*pair) for pair in shrunken))
+    # A degree of 1 is the same as none. Kinds of parallelism are kept by the choice of passes.
+    lost = {name for name in differing(*asked) - kept if not degrees.is_idle(name, asked)}
+    if lost := lost - {name for name in parallelism.PATTERNS if degrees.same_layers(name, asked)}:
+        raise InputError(
+            f"The arms differ in {', '.join(f'--{name}' for name in sorted(lost))}, and shrunken they would "
+            "not. Add shrink=false, with sizes that fit this machine as +flags.NAME=VALUE."
+        )
+
+
+def _is_large(own: Flags) -> bool:
+    parameters = widths.rough_parameters(own, depth.layer_count(own))
+    tokens = flags.first_batch(own) * flags.count(own, "seq-length")
+    return parameters > _MOST_PARAMETERS or parameters * tokens > _MOST_WORK

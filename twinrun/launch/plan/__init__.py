@@ -1,0 +1,1 @@
+"""From configs to an experiment, and what it needs next."""

@@ -1,0 +1,1 @@
+"""One run's folder: creating it, training into it, and reusing it."""

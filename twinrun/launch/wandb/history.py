@@ -1,0 +1,86 @@
+"""One run folder as one W&B run."""
+
+import contextlib
+
+import wandb
+from filelock import Timeout
+
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import RunFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.wandb import client
+from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
+
+
+class History:
+    """Call `catch_up` whenever the folder may have grown, and `close` at the end."""
+
+    def __init__(self, experiment: Experiment, spec: RunSpec, stored: RunFolder, outbox: Outbox) -> None:
+        self._experiment, self._spec, self._stored, self._outbox = experiment, spec, stored, outbox
+        self._claim = contextlib.ExitStack()
+        self._run: wandb.Run | None = None
+        self._next_step = 0
+        self._seen: tuple[int, int, str] | None = None
+
+    def catch_up(self) -> None:
+        if not self._stored.exists() or self._seen == (now := self._progress()):
+            return
+        attempt, step, state = now
+        if self._seen and attempt != self._seen[0] and self._outbox.mirror.mode == "offline":
+            # The new attempt replaces the steps since its checkpoint, and offline files can follow suit.
+            self.close()
+        if not step and state != "diverged":
+            return
+        if not (run := self._run or self._open()):
+            return
+        self._seen = now
+        for row in self._stored.metrics():
+            if row["step"] >= self._next_step:
+                values = {key: value for key, value in row.items() if key not in ("step", "batch_hash")}
+                run.log(values, step=int(row["step"]), commit=True)
+                self._next_step = int(row["step"]) + 1
+        if state != "running":
+            self.close()
+
+    def close(self) -> None:
+        if self._run is None or self._seen is None:
+            return
+        run, self._run, state = self._run, None, self._seen[2]
+        url = None if run.offline else run.url
+        run.summary["state"] = state
+        client.close_run(run, failed=state != "finished")
+        if has_ended(self._stored) and self._seen == self._progress():
+            self._outbox.note_sent(run_name(self._stored), url)
+        self._claim.close()
+
+    def _progress(self) -> tuple[int, int, str]:
+        # The state first: if it says finished, the rows that are read after it are all there.
+        state, stored = self._stored.manifest().state, self._stored
+        latest = next((each for each in reversed(stored.attempts()) if stored.last_step(each)), 0)
+        return latest, stored.last_step(latest), state
+
+    def _open(self) -> wandb.Run | None:
+        """None while another process is sending this run."""
+        spec, manifest, name = self._spec, self._stored.manifest(), run_name(self._stored)
+        try:
+            self._claim.enter_context(self._outbox.claim(name))
+        except Timeout:
+            return None
+        comparisons = [
+            each.name
+            for each in self._experiment.comparisons
+            if spec.id in (run.id for run in each.baseline + each.candidate)
+        ]
+        self._run = client.open_run(
+            self._outbox,
+            name,
+            name=spec.name,
+            group=group_name(spec),
+            kind="train",
+            tags=list(dict.fromkeys([self._experiment.name, *comparisons])),
+            config={**manifest.config, "arm": spec.arm, "run_id": spec.id, "versions": manifest.versions},
+        )
+        self._run.define_metric("*", step_metric="tokens")
+        self._next_step = self._run.step
+        return self._run

@@ -1,0 +1,67 @@
+"""An experiment's result as one more W&B run: the verdicts, the delta curves and the report."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.stored_files import read_json
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.wandb import client
+from twinrun.launch.wandb.outbox import Outbox, summary_name
+
+_COLUMNS = ["comparison", "verdict", "delta_pct", "ci_low_pct", "ci_high_pct", "reason", "warnings"]
+
+
+def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbox, page: Path) -> None:
+    result = read_json(folder.result)
+    comparisons = [*result["comparisons"], *result["contrasts"]]
+    run = client.open_run(
+        outbox,
+        summary_name(folder),
+        name=f"{experiment.name} summary",
+        group=summary_group(folder),
+        kind="summary",
+        tags=[experiment.name],
+        config={"experiment": experiment.name, "command": result.get("command")},
+    )
+    run.define_metric("delta_pct/*", step_metric="tokens")
+    rows = _delta_rows(result["comparisons"])
+    first = run.step
+    for step, row in enumerate(rows[first:], first):
+        run.log(row, step=step, commit=True)
+    if first <= len(rows):
+        table = wandb.Table(columns=list(_COLUMNS), data=[_verdict_row(c) for c in comparisons])
+        report = wandb.Html(page.read_text(encoding="utf-8"), inject=False, data_is_not_path=True)
+        run.log({"verdicts": table, "report": report}, step=len(rows), commit=True)
+    run.summary.update({key: comparisons[0][key] for key in ("verdict", "delta_pct", "ci_pct")})
+    url = None if run.offline else run.url
+    client.close_run(run)
+    outbox.note_sent(summary_name(folder), url)
+
+
+def summary_group(folder: ExperimentFolder) -> str:
+    return f"summary-{folder.path.name}"
+
+
+def delta_keys(names: list[str]) -> list[str]:
+    """W&B reads dots and stars in a key, so those go; a number keeps apart the names that then meet."""
+    keys = [re.sub(r"[^\w-]", "_", name) for name in names]
+    return [f"delta_pct/{key}{f'-{i}' * (keys.count(key) > 1)}" for i, key in enumerate(keys, 1)]
+
+
+def _delta_rows(comparisons: list[dict[str, Any]]) -> list[dict[str, float]]:
+    rows: dict[float, dict[str, float]] = defaultdict(dict)
+    for key, c in zip(delta_keys([c["name"] for c in comparisons]), comparisons, strict=True):
+        if (curves := c.get("curves")) and (delta := curves["delta"]):
+            for position, value in zip(delta["x"], delta["mean"], strict=True):
+                rows[position] |= {curves["axis"]: position, key: value}
+    return [rows[position] for position in sorted(rows)]
+
+
+def _verdict_row(c: dict[str, Any]) -> list[Any]:
+    low, high = c["ci_pct"] or (None, None)
+    return [c["name"], c["verdict"], c["delta_pct"], low, high, c["reason"], " ".join(c["warnings"])]

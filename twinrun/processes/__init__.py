@@ -1,0 +1,1 @@
+"""Starting and ending processes on this machine. Nothing here imports torch."""

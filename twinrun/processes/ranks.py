@@ -1,0 +1,97 @@
+"""Start one run's rank processes on this machine."""
+
+import concurrent.futures
+import functools
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.spec import RunSpec
+from twinrun.frameworks.megatron.attempts.commands import Command
+from twinrun.processes import machine
+from twinrun.processes.workers import Workers
+
+MOST_RANKS_ON_FEW_CORES = 8
+"""Sixty-four rank processes on two cores hang the machine for minutes."""
+
+
+def check_fits(run: RunSpec) -> None:
+    if run.device == "cuda" and run.processes > len(machine.gpus()):
+        raise InputError(
+            f"Arm {run.arm} needs {run.processes} GPUs, and this machine has {len(machine.gpus())}. "
+            "Use a smaller layout, device=cpu or ranks=emulated."
+        )
+    if run.device == "cpu" and run.processes > (most := max(machine.cores(), MOST_RANKS_ON_FEW_CORES)):
+        raise InputError(
+            f"Arm {run.arm} needs {run.processes} rank processes, and this machine can run {most}. "
+            "Use a smaller layout, or ranks=emulated."
+        )
+
+
+class Ranks:
+    """A command, or a call of `target(spec, rendezvous, **arguments)`, in each process of a run."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        run: RunSpec,
+        target: str | Command,
+        arguments: Mapping[str, object],
+        *,
+        log: Path | None = None,
+        gpus: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        shift: int = 0,
+    ) -> None:
+        """`shift` moves each rank on by that many GPUs."""
+        shared = {**(env or {}), "WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
+        if gpus:
+            shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if isinstance(target, Command):
+            shared |= {**target.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
+            start = functools.partial(workers.start_command, run, target.words)
+        else:
+            meeting = {"spec": run.to_json(), "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}"}
+            start = functools.partial(workers.start, run, target, {**arguments, **meeting})
+        self.error: BaseException | None = None
+        """Why the first rank that failed did."""
+        self.tasks = [
+            start(
+                log=log, env={**shared, "RANK": str(rank), "LOCAL_RANK": str((rank + shift) % run.processes)}
+            )
+            for rank in range(run.processes)
+        ]
+        for task in self.tasks:
+            task.future.add_done_callback(lambda future: self._note(future.exception()))
+
+    def have_ended(self) -> bool:
+        done = [task.future for task in self.tasks if task.future.done()]
+        for future in done:
+            self._note(future.exception())
+        return len(done) == len(self.tasks)
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether every rank ended in time."""
+        concurrent.futures.wait([task.future for task in self.tasks], seconds)
+        return self.have_ended()
+
+    def results(self, seconds: float) -> list[Any]:
+        """What each rank returned, or the first error."""
+        if not self.wait(seconds):
+            self.kill()
+            raise RunFailedError(f"The ranks did not answer within {seconds:g} s.")
+        if self.error:
+            raise self.error
+        return [task.future.result() for task in self.tasks]
+
+    def kill(self) -> None:
+        for task in self.tasks:
+            task.kill()
+
+    def _note(self, error: BaseException | None) -> None:
+        if error and not self.error:
+            self.error = error
+            # The other ranks would wait for this one until their collective timed out.
+            self.kill()

@@ -1,0 +1,17 @@
+"""Compare two saved checkpoints. This needs torch, and neither Megatron nor ranks."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from twinrun.analysis.tensors.checkpoints import compare_checkpoints
+from twinrun.frameworks.megatron.arms.sources import missing_extra
+
+
+def diff_checkpoints(baseline: Path, candidate: Path) -> dict[str, Any]:
+    if importlib.util.find_spec("torch") is None:
+        raise missing_extra("torch")
+    from twinrun.harness.saved_model import SavedModel
+
+    result = compare_checkpoints(SavedModel(baseline), SavedModel(candidate))
+    return {"baseline": str(baseline), "candidate": str(candidate), **result}
