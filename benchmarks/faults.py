@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from twinrun.analysis.tensors.names import grouped
+from twinrun.formats.tensor_names import grouped
 from twinrun.processes.workers import Workers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -37,12 +37,12 @@ def print_faults(cases: list[planted_faults.Case], workers: Workers, copy: Path)
     for case in cases:
         started, cpu = time.perf_counter(), cpu_seconds()
         results.append(result := case.run(workers, copy))
-        sizes = [each["relative_difference"] or 0 for each in result["findings"] if "step" in each]
+        sizes = [each.relative_difference or 0 for each in result.findings if not each.is_block]
         row = [
             case.kind,
             case.stage,
-            result["stage"] or "missed",
-            ", ".join(grouped(sorted(planted_faults.named(result)))),
+            result.stage or "missed",
+            ", ".join(grouped(sorted(result.parameters))),
             len(case.innocent(result)),
             f"{max(sizes, default=0):.3g}",
             planted_faults.signatures(result).partition(" | ")[0],
@@ -59,8 +59,8 @@ def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Pat
     for case in cases:
         cpu = cpu_seconds()
         results = [case.run(workers, copy, f"seed={seed}") for seed in range(1, seeds + 1)]
-        alarms = sum(bool(result["findings"]) for result in results)
-        nearest = max(stage["nearest_to_tolerance"] for result in results for stage in result["stages"])
+        alarms = sum(bool(result.findings) for result in results)
+        nearest = max(stage.nearest_to_tolerance for result in results for stage in result.stages)
         print(
             f"| {case.kind} | {alarms} of {seeds} | {nearest:.0%} | {(cpu_seconds() - cpu) / seeds:.0f} |",
             flush=True,
@@ -70,15 +70,15 @@ def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Pat
 
 
 def largest_difference(result: dict[str, Any]) -> float:
-    sizes = [each["relative_difference"] for each in result["findings"]]
-    sizes += [stage["largest_within_tolerance"] for stage in result["stages"]]
+    sizes = [each.relative_difference for each in result.findings]
+    sizes += [stage.largest_within_tolerance for stage in result.stages]
     return max(math.inf if size is None else size for size in sizes)
 
 
 def print_beside_peer(faulty: Results, harmless: Results) -> None:
     """The peer holds the same tensors to one relative tolerance."""
     print("| Tolerance | Faults found | Harmless runs flagged |")
-    counts = [f"{sum(bool(each['findings']) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)]
+    counts = [f"{sum(bool(each.findings) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)]
     print(f"| twinrun's, from reruns | {' | '.join(counts)} |")
     for tolerance in FIXED_TOLERANCES:
         flagged = [sum(largest_difference(each) > tolerance for each in kind) for kind in (faulty, harmless)]

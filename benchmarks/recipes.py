@@ -14,9 +14,7 @@ from pathlib import Path
 from _measure import observe
 from _recipes import checkout, overrides_after_init, recipes
 
-from twinrun.configs.compose import compose
 from twinrun.errors import TwinrunError
-from twinrun.frameworks.megatron.probes.portable import arms_to_audit
 from twinrun.processes.workers import Workers
 from twinrun.workflows.audit import audit
 
@@ -30,15 +28,15 @@ def audit_all(megatron: Path, configs: Path) -> None:
     with Workers() as workers:
         for name, file in chosen.items():
             try:
-                composed = compose(overrides_after_init(name, file, configs, megatron), config_dir=configs)
-                findings = audit(workers, *arms_to_audit(composed.shared))["findings"]
+                overrides = overrides_after_init(name, file, configs, megatron)
+                findings = audit(*overrides, config_dir=configs, workers=workers).findings
             except TwinrunError as error:
                 print(f"{name}: no answer: {str(error)[:LONGEST_REASON]}", flush=True)
                 continue
             answered += 1
             for each in findings:
-                rules = f"{each['rule']} is {each['candidate']}, and {each['baseline']} on one rank"
-                print(f"{name}: {each['parameter']}: {rules}", flush=True)
+                rules = f"{each.rule} is {each.candidate}, and {each.baseline} on one rank"
+                print(f"{name}: {each.parameter}: {rules}", flush=True)
     print(f"audit answered on {answered} of {len(chosen)} recipes, in {time.perf_counter() - started:.0f} s")
 
 

@@ -210,18 +210,14 @@ class Case:
             overrides.append(f"code.path={copy}")
         if self.edit:
             overrides.append(f"+arm.flags.app-tag-run-name={self.edit}")
-        return diff(workers, compose(overrides).shared)
+        return diff(*overrides, workers=workers)
 
     def innocent(self, result):
-        return sorted({name for name in named(result) if not re.search(self.guilty, name)})
-
-
-def named(result):
-    return {finding["parameter"] for finding in result["findings"]}
+        return sorted({name for name in result.parameters if not re.search(self.guilty, name)})
 
 
 def signatures(result):
-    return " | ".join(dict.fromkeys(filter(None, (each.get("signature") for each in result["findings"]))))
+    return " | ".join(dict.fromkeys(filter(None, (each.signature for each in result.findings))))
 
 
 QKV = r"linear_qkv\.weight"

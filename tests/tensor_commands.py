@@ -23,5 +23,5 @@ class Answer:
 @pytest.fixture
 def command(workers, monkeypatch, capsys):
     for module in ("audit", "diff", "newton_schulz"):
-        monkeypatch.setattr(f"twinrun.cli.{module}.Workers", lambda: contextlib.nullcontext(workers))
+        monkeypatch.setattr(f"twinrun.workflows.{module}.started", lambda _: contextlib.nullcontext(workers))
     return lambda *words: Answer(main(list(map(str, words))), *capsys.readouterr())

@@ -153,7 +153,7 @@ def test_a_model_that_cannot_be_built_here_blocks_only_a_launch_that_would_run_h
             audits()
     else:
         (result,) = audits().values()
-        assert result["parameters_compared"] == 0 and "cannot be built here" in result["not_checked"][0]
+        assert result.parameters_compared == 0 and "cannot be built here" in result.not_checked[0]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-from twinrun.analysis.tensors.names import grouped
+from twinrun.formats.tensor_names import grouped
 
 
 def test_layers_and_experts_are_grouped_into_ranges():

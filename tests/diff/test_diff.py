@@ -2,7 +2,7 @@
 
 import planted_faults
 import pytest
-from planted_faults import HARMLESS, PLANTED, RELEASED, named, signatures
+from planted_faults import HARMLESS, PLANTED, RELEASED, signatures
 
 from twinrun.configs.compose import compose
 from twinrun.errors import RunFailedError
@@ -20,7 +20,9 @@ def test_the_split_that_tensor_parallelism_loses_is_named(command):
     answer = command("diff", "arm=tp2", "optimizer=muon", "--json")
     result = answer.json
     assert (answer.status, result["stage"]) == (1, "update")
-    assert named(result) == {f"decoder.layers.{n}.self_attention.linear_qkv.weight" for n in (0, 1)}
+    assert {each["parameter"] for each in result["findings"]} == {
+        f"decoder.layers.{n}.self_attention.linear_qkv.weight" for n in (0, 1)
+    }
     assert {"q", "k", "v"} <= {each["block"] for each in result["findings"]}
     (update,) = (stage for stage in result["stages"] if stage["stage"] == "update")
     assert update["bitwise_equal"] == update["tensors"] - 2
@@ -56,7 +58,7 @@ def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(com
 def test_a_fault_is_found_at_its_stage_and_nothing_innocent_is_named(workers, copy, kind):
     case = CASES[kind]
     result = case.run(workers, copy)
-    assert (result["stage"], case.innocent(result)) == (case.stage, [])
+    assert (result.stage, case.innocent(result)) == (case.stage, [])
     assert case.signature in signatures(result)
 
 
@@ -66,8 +68,8 @@ def test_a_fault_is_found_at_its_stage_and_nothing_innocent_is_named(workers, co
 )
 def test_a_harmless_change_has_no_finding(workers, copy, kind):
     result = CASES[kind].run(workers, copy)
-    assert result["findings"] == []
-    assert not any("resuming" in gap or "too far apart" in gap for gap in result["not_checked"])
+    assert result.findings == []
+    assert not any("resuming" in gap or "too far apart" in gap for gap in result.not_checked)
 
 
 @pytest.mark.parametrize(

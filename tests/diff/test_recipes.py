@@ -2,7 +2,6 @@
 
 import pytest
 
-from twinrun.configs.compose import compose
 from twinrun.workflows.diff import diff
 
 SMALL = "optimizer=adam +flags.num-attention-heads=4 +flags.num-query-groups=2 +flags.kv-channels=16"
@@ -25,15 +24,15 @@ def difference(workers, both, candidate, *more):
         *(f"+flags.{flag}" for flag in both.split()),
         *(f"+arm.flags.{flag}" for flag in candidate.split()),
     ]
-    return diff(workers, compose(overrides).shared)
+    return diff(*overrides, workers=workers)
 
 
 def assert_equal_to_rounding(result):
-    assert result["findings"] == []
-    stages = {each["stage"]: each for each in result["stages"]}
-    assert stages["forward"]["tensors"] >= 7
-    assert max(stages[stage]["largest_within_tolerance"] for stage in ("forward", "gradient")) < 2e-5
-    assert any("stand-ins in plain torch" in gap for gap in result["not_checked"])
+    assert result.findings == []
+    stages = {each.stage: each for each in result.stages}
+    assert stages["forward"].tensors >= 7
+    assert max(stages[stage].largest_within_tolerance for stage in ("forward", "gradient")) < 2e-5
+    assert any("stand-ins in plain torch" in gap for gap in result.not_checked)
 
 
 def slow(*values, id):
@@ -55,7 +54,7 @@ def test_the_stand_in_gives_the_loss_and_gradients_of_megatrons_own_layers(worke
     result = difference(workers, both, candidate)
     assert_equal_to_rounding(result)
     # Arms that ran the very same code would be equal to the bit.
-    assert any(each["largest_within_tolerance"] for each in result["stages"])
+    assert any(each.largest_within_tolerance for each in result.stages)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +76,13 @@ def test_the_stand_in_gives_the_loss_and_gradients_of_megatrons_own_layers(worke
 def test_a_parallel_layout_gives_the_loss_and_gradients_of_one_rank(workers, both, candidate):
     result = difference(workers, both, candidate)
     assert_equal_to_rounding(result)
-    assert "on 1 real rank" not in result["method"]
+    assert "on 1 real rank" not in result.method
 
 
 @pytest.mark.slow
 def test_a_change_of_the_model_on_the_stand_in_is_found(workers):
     result = difference(workers, "", "window-size='4,0'")
-    assert (result["stage"], result["findings"][0]["parameter"]) == (
+    assert (result.stage, result.findings[0].parameter) == (
         "forward",
         "decoder.layers.0.self_attention",
     )
@@ -92,12 +91,12 @@ def test_a_change_of_the_model_on_the_stand_in_is_found(workers):
 @pytest.mark.slow
 def test_a_mask_of_the_loss_is_run_and_not_left_out(workers):
     result = difference(workers, "", "eod-mask-loss=true", "+flags.seq-length=128")
-    assert result["stage"] == "forward"
+    assert result.stage == "forward"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("codes", ["code=megatron-0.17.1", "code=megatron-0.18.2 arm.code=megatron-0.21.0"])
 def test_older_releases_and_two_releases_are_compared(workers, codes):
-    result = diff(workers, compose(["arm=tp2", *SMALL.split(), *codes.split()]).shared)
-    assert result["findings"] == []
-    assert all(each["tensors"] for each in result["stages"])
+    result = diff("arm=tp2", *SMALL.split(), *codes.split(), workers=workers)
+    assert result.findings == []
+    assert all(each.tensors for each in result.stages)

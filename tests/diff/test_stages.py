@@ -55,54 +55,54 @@ def compare(tmp_path):
 
 def test_equal_tensors_in_another_layout_are_bitwise_equal_and_need_no_rerun(compare):
     result = compare(noisy(0, 0), reruns=[noisy(0.01, 1)], replicated=True)
-    assert (result["stage"], result["reruns"]) == (None, 0)
-    assert all(stage["bitwise_equal"] == stage["tensors"] == 2 for stage in result["stages"])
+    assert (result.stage, result.reruns) == (None, 0)
+    assert all(stage.bitwise_equal == stage.tensors == 2 for stage in result.stages)
 
 
 @pytest.mark.parametrize(("rerun_noise", "stage"), [(0.01, None), (0.0001, "update")])
 def test_the_reruns_decide_whether_one_difference_is_a_finding(compare, rerun_noise, stage):
-    assert compare(noisy(0.01, 0), reruns=[noisy(rerun_noise, 1)])["stage"] == stage
+    assert compare(noisy(0.01, 0), reruns=[noisy(rerun_noise, 1)]).stage == stage
 
 
 def test_one_tensors_noise_does_not_excuse_another(compare):
     result = compare(only("update", FC1, lambda tensor, _: tensor * 1.01), reruns=[noisy(0.01, 1)])
-    assert {each["parameter"] for each in result["findings"]} == {FC1}
+    assert {each.parameter for each in result.findings} == {FC1}
 
 
 def test_a_tolerance_that_could_hide_a_fault_is_listed_as_not_checked(compare):
     result = compare(noisy(0.1, 0), reruns=[noisy(0.1, 1)])
-    assert result["stage"] is None
-    assert [QKV in gap for gap in result["not_checked"]] == [True]
+    assert result.stage is None
+    assert [QKV in gap for gap in result.not_checked] == [True]
 
 
 def test_only_the_first_stage_is_named(compare):
     result = compare(
         lambda stage, name, tensor, rank: tensor * 2 if stage in ("gradient", "update") else tensor
     )
-    assert {each["stage"] for each in result["findings"]} == {"gradient"}
-    assert result["findings"][0]["signature"] == "same direction, 2.00x the size, equal to the GTP degree"
+    assert {each.stage for each in result.findings} == {"gradient"}
+    assert result.findings[0].signature == "same direction, 2.00x the size, equal to the GTP degree"
 
 
 def test_the_block_is_named_across_query_groups(compare):
     in_k = np.isin(np.arange(SHAPE[0]), K_ROWS)[:, None]
     result = compare(only("update", QKV, lambda tensor, _: tensor + in_k), replicated=True)
-    assert [each["block"] for each in result["findings"]] == [None, "k"]
-    assert result["findings"][0]["signature"] is None
+    assert [each.block for each in result.findings] == [None, "k"]
+    assert result.findings[0].signature is None
 
 
 def test_the_shard_is_named(compare):
     result = compare(only("update", FC1, lambda tensor, rank: tensor + rank))
-    assert [each["block"] for each in result["findings"]] == [None, "shard 1"]
+    assert [each.block for each in result.findings] == [None, "shard 1"]
 
 
 def test_one_wrong_replica_is_found_though_the_other_is_right(compare):
     result = compare(only("gradient", FC1, lambda tensor, rank: tensor + (rank == 0)), replicated=True)
-    assert "its replicas disagree" in result["findings"][0]["signature"]
+    assert "its replicas disagree" in result.findings[0].signature
 
 
 def test_a_nan_is_a_finding_without_a_size(compare):
-    finding = compare(only("gradient", FC1, lambda tensor, _: tensor * np.nan))["findings"][0]
-    assert (finding["relative_difference"], finding["signature"].split(";")[0]) == (None, "not finite")
+    finding = compare(only("gradient", FC1, lambda tensor, _: tensor * np.nan)).findings[0]
+    assert (finding.relative_difference, finding.signature.split(";")[0]) == (None, "not finite")
 
 
 def test_a_baseline_that_is_not_finite_gives_no_answer(tmp_path):
@@ -114,17 +114,17 @@ def test_a_baseline_that_is_not_finite_gives_no_answer(tmp_path):
 @pytest.mark.parametrize(("factor", "stage"), [(1, None), (2, "init")])
 def test_other_draws_must_still_have_the_same_spread(compare, factor, stage):
     redrawn = only("init", FC1, lambda *_: factor * np.random.default_rng(9).standard_normal(SHAPE))
-    assert compare(redrawn, is_drawn_alike=False)["stage"] == stage
+    assert compare(redrawn, is_drawn_alike=False).stage == stage
 
 
 @pytest.mark.parametrize(("earlier", "following"), [(1.001, [QKV]), (1.5, [])])
 def test_a_faint_error_before_a_wrong_gradient_only_follows_from_it(compare, earlier, following):
     factors = {("gradient", QKV): earlier, ("gradient", FC1): 2}
     result = compare(lambda stage, name, tensor, rank: tensor * factors.get((stage, name), 1))
-    assert result["following"] == following
+    assert result.following == following
 
 
 def test_updates_of_zero_are_not_taken_for_equal_ones(tmp_path):
     still = record(tmp_path, lambda stage, name, tensor, rank: tensor * (stage != "update"))
     result = compare_stages(Arms(baseline=still, candidate=still, facts=FACTS, is_drawn_alike=True), 1, [])
-    assert ["no weight of the baseline moved" in gap for gap in result["not_checked"]] == [True]
+    assert ["no weight of the baseline moved" in gap for gap in result.not_checked] == [True]

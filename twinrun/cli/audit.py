@@ -5,9 +5,7 @@ import argparse
 from rich.console import Console
 
 from twinrun.cli._flags import add_json_argument, print_json
-from twinrun.cli._overrides import add_override_arguments, one_comparison
-from twinrun.frameworks.megatron.probes.portable import arms_to_audit
-from twinrun.processes.workers import Workers
+from twinrun.cli._overrides import add_override_arguments
 from twinrun.report.tensors import print_audit
 from twinrun.workflows.audit import audit
 
@@ -18,11 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    baseline, candidate = arms_to_audit(one_comparison(arguments))
-    with Workers() as workers:
-        result = audit(workers, baseline, candidate)
+    result = audit(*arguments.overrides, config_dir=arguments.config_dir)
     if arguments.json:
-        print_json(result)
+        print_json(result.to_json())
     else:
         print_audit(Console(), result)
-    return int(bool(result["findings"]))
+    return int(bool(result.findings))

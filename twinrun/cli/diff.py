@@ -6,10 +6,9 @@ from pathlib import Path
 from rich.console import Console
 
 from twinrun.cli._flags import add_json_argument, print_json
-from twinrun.cli._overrides import add_override_arguments, one_comparison
+from twinrun.cli._overrides import add_override_arguments
 from twinrun.errors import InputError
-from twinrun.processes.workers import Workers
-from twinrun.report.tensors import print_diff
+from twinrun.report.diff import print_diff
 from twinrun.workflows.diff import diff
 from twinrun.workflows.diff_checkpoints import diff_checkpoints
 
@@ -24,15 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.checkpoints:
-        config = one_comparison(arguments)
-        with Workers() as workers:
-            result = diff(workers, config)
+        result = diff(*arguments.overrides, config_dir=arguments.config_dir)
     elif arguments.overrides or arguments.config_dir:
         raise InputError("--checkpoints compares what was saved, and takes no overrides. Leave them out.")
     else:
         result = diff_checkpoints(*arguments.checkpoints)
     if arguments.json:
-        print_json(result)
+        print_json(result.to_json())
     else:
         print_diff(Console(), result)
-    return int(result["stage"] is not None)
+    return int(result.stage is not None)

@@ -1,57 +1,58 @@
 """Run two arms for a few steps, and find where they first differ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.tensors.rules import STEP, compare_rules
 from twinrun.analysis.tensors.section import Arms
 from twinrun.analysis.tensors.stages import combined, compare_stages
-from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.audit import RuleFinding
+from twinrun.formats.diff import Diff, Finding, Shrunken
+from twinrun.formats.tensor_names import grouped
 from twinrun.formats.trace import STAGES, TOKEN_LOSSES
 from twinrun.frameworks.megatron.probes import diff_plan
 from twinrun.frameworks.megatron.probes.diff_runs import Tracer
 from twinrun.frameworks.megatron.probes.portable import Portable, name_weights_differently
-from twinrun.processes.workers import Workers
+from twinrun.processes.workers import Workers, started
 from twinrun.wording import plural
-from twinrun.workflows.audit import observe, refuse_silence
+from twinrun.workflows.audit import observe, one_comparison, refuse_if_the_change_was_left_out
 
-_NEVER_CHECKED = ("Differences within the tolerances, and any that needs more steps to show.",)
+_NEVER_CHECKED = "Differences within the tolerances, and any that needs more steps to show."
 _EMULATED_STAGES = STAGES[STAGES.index("update") :]
 
 
-def diff(workers: Workers, config: Config) -> dict[str, Any]:
-    """With several passes, the first that finds a difference is the answer."""
-    results = []
-    for plan in diff_plan.plan_diffs(config):
-        results.append(_one_pass(workers, plan))
-        if results[-1]["stage"]:
-            break
-    if len(results) == 1:
-        return results[0]
-    return {
-        **results[-1],
-        "stages": results[-1]["stages"]
-        if results[-1]["stage"]
-        else combined([each["stages"] for each in results]),
-        "method": "\n".join(each["method"] for each in results),
-        "shrunken": [one for each in results for one in each["shrunken"]],
-        "not_checked": list(dict.fromkeys(gap for each in results for gap in each["not_checked"])),
-    }
+def diff(*overrides: str, config_dir: str | Path | None = None, workers: Workers | None = None) -> Diff:
+    """Find the first stage at which two arms differ. The overrides are those of `launch`."""
+    plans, passes = diff_plan.plan_diffs(one_comparison(overrides, config_dir)), []
+    with started(workers) as running:
+        for plan in plans:
+            passes.append(_one_pass(running, plan))
+            if passes[-1].stage:
+                break
+    last = passes[-1]
+    return replace(
+        last,
+        stages=last.stages if last.stage else combined([each.stages for each in passes]),
+        method="\n".join(each.method for each in passes),
+        shrunken=[one for each in passes for one in each.shrunken],
+        not_checked=list(dict.fromkeys(gap for each in passes for gap in each.not_checked)),
+    )
 
 
-def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
+def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
     baseline, candidate = plan.arms.runs
     observed = observe(workers, plan.to_audit())
     for run, arm in zip(plan.arms.runs, observed, strict=True):
         diff_plan.check_size(run, arm)
     steps = diff_plan.steps(observed[0])
-    rules = compare_rules(*observed)["findings"]
+    rules = compare_rules(*observed).findings
     try:
         result = _compare(workers, plan.arms, steps)
     except RunFailedError:
-        if not (raising := [rule for rule in rules if rule["rule"] == STEP]):
+        if not (raising := [rule for rule in rules if rule.rule == STEP]):
             raise
         result = _of_a_step_that_raises(raising)
     except InputError as error:
@@ -63,24 +64,30 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> dict[str, Any]:
             result, _compare(workers, plan.fewer_shards, steps), candidate.world_size
         )
     elif baseline.ranks == "emulated":
-        result["not_checked"].append(
+        result = result.also_not_checked(
             "All communication, since the ranks were emulated. Leave out ranks=emulated."
         )
-    refuse_silence(plan.arms, result["findings"])
+    if not result.findings:
+        refuse_if_the_change_was_left_out(plan.arms)
 
-    _explain(result["findings"], rules)
-    result["not_checked"] += [*_unseen(result, rules), *plan.arms.not_checked, *_NEVER_CHECKED]
+    result = replace(
+        result,
+        baseline=baseline.arm,
+        candidate=candidate.arm,
+        findings=[_with_the_audits_reasons(finding, rules) for finding in result.findings],
+    ).also_not_checked(*_seen_by_the_audit_alone(result, rules), *plan.arms.not_checked, _NEVER_CHECKED)
     if baseline.device == "cpu":
-        result["not_checked"].append("GPU kernels and NCCL: the arms ran on the CPU.")
-    result["shrunken"] = []
+        result = result.also_not_checked("GPU kernels and NCCL: the arms ran on the CPU.")
     if plan.shrunken:
-        result["shrunken"].append({"layout": plan.shrunken.layout, "changes": plan.shrunken.changes})
-        result["method"] = f"{plan.shrunken.layout}: {result['method']}"
-        result["not_checked"].append("The recipe's full sizes and degrees, since it was shrunk.")
-    return {"baseline": baseline.arm, "candidate": candidate.arm, **result}
+        result = replace(
+            result,
+            shrunken=[Shrunken(plan.shrunken.layout, plan.shrunken.changes)],
+            method=f"{plan.shrunken.layout}: {result.method}",
+        ).also_not_checked("The recipe's full sizes and degrees, since it was shrunk.")
+    return result
 
 
-def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> Diff:
     baseline, candidate = arms.runs
     with Tracer(workers, steps, name_weights_differently(arms.runs)) as tracer:
         expected, baseline_facts = tracer.baseline(baseline)
@@ -88,84 +95,84 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> d
         moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
         traces = Arms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
         result = compare_stages(traces, len(steps), tracer.reruns(baseline))
-    if tracer.resume_failure and not result["stage"]:
+    if tracer.resume_failure and not result.stage:
         raise RunFailedError(
             "An unbroken run shows no difference, but saving and resuming failed, so there is no answer. "
             f"{tracer.resume_failure}"
         )
     if tracer.resume_failure:
-        result["not_checked"].append(f"Saving and resuming, which failed. {tracer.resume_failure}")
+        result = result.also_not_checked(f"Saving and resuming, which failed. {tracer.resume_failure}")
     vocabularies = [each["draws"]["padded vocabulary"] for each in (facts, baseline_facts)]
-    for finding in result["findings"] if len(set(vocabularies)) > 1 else ():
-        if finding["parameter"] == TOKEN_LOSSES:
-            padding = "Megatron pads the vocabulary to {}, and to {} in the baseline, and masks no padding"
-            finding["signature"] = "; ".join(
-                filter(None, [finding["signature"], padding.format(*vocabularies)])
-            )
+    if len(set(vocabularies)) > 1:
+        padding = "Megatron pads the vocabulary to {}, and to {} in the baseline, and masks no padding"
+        findings = [
+            _also_signed(each, padding.format(*vocabularies)) if each.parameter == TOKEN_LOSSES else each
+            for each in result.findings
+        ]
+        result = replace(result, findings=findings)
     if moved:
-        result["not_checked"].append(
+        result = result.also_not_checked(
             f"Initial weights, beyond their spread and their replicas: with another {moved[0]}, Megatron "
             "draws other numbers from the same seed. The candidate was given the baseline's."
         )
     method = f"{len(steps)} steps on {plural(candidate.world_size, f'{candidate.ranks} rank')}"
-    if result["reruns"]:
-        method += f", with tolerances from {result['reruns']} reruns of the baseline"
-    return {**result, "method": f"{method}."}
+    if result.reruns:
+        method += f", with tolerances from {result.reruns} reruns of the baseline"
+    return replace(result, method=f"{method}.")
 
 
-def _of_a_step_that_raises(rules: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """An arm failed, and the audit knows at which weights. `_explain` adds its words."""
-    finding = {"stage": "update", "block": None, "relative_difference": None, "tolerance": 0.0, "step": 1}
-    return {
-        "stage": "update",
-        "findings": [
-            {**finding, "parameter": name, "signature": None} for rule in rules for name in rule["parameters"]
+def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
+    """An arm failed, and the audit knows at which weights."""
+    return Diff(
+        stage="update",
+        findings=[
+            Finding(stage="update", parameter=name, relative_difference=None, tolerance=0.0, step=1)
+            for rule in rules
+            for name in rule.parameters
         ],
-        "reruns": 0,
-        "following": [],
-        "stages": [],
-        "method": "One arm could not take its first step. The audit names the weights at which it stops.",
-        "not_checked": ["Every other stage, since that arm recorded no whole step."],
-    }
+        stages=[],
+        method="One arm could not take its first step. The audit names the weights at which it stops.",
+        not_checked=["Every other stage, since that arm recorded no whole step."],
+    )
 
 
-def _with_communication(emulated: dict[str, Any], real: dict[str, Any], ranks: int) -> dict[str, Any]:
+def _with_communication(emulated: Diff, real: Diff, ranks: int) -> Diff:
     """The update rule is that of the full layout. The stages before it also count on fewer, real ranks."""
 
-    def place(result: Mapping[str, Any]) -> int:
-        return STAGES.index(result["stage"]) if result["stage"] else len(STAGES)
+    def place(result: Diff) -> int:
+        return STAGES.index(result.stage) if result.stage else len(STAGES)
 
-    is_earlier = place(real) < place(emulated) and real["stage"] not in _EMULATED_STAGES
+    is_earlier = place(real) < place(emulated) and real.stage not in _EMULATED_STAGES
     gaps = [f"Communication among all {ranks} ranks, which is more than this machine can run."]
-    if real["stage"] in _EMULATED_STAGES and not emulated["stage"]:
-        names = grouped(dict.fromkeys(finding["parameter"] for finding in real["findings"]))
-        gaps.append(
-            f"Why the {real['stage']} of {', '.join(names)} differs on the real ranks alone. Try arm=gtp2."
-        )
-    return {
-        **(real if is_earlier else emulated),
-        "stages": [
-            (full if full["stage"] in _EMULATED_STAGES or full["differing"] else few)
-            for full, few in zip(emulated["stages"], real["stages"], strict=True)
+    if real.stage in _EMULATED_STAGES and not emulated.stage:
+        names = ", ".join(grouped(real.parameters))
+        gaps.append(f"Why the {real.stage} of {names} differs on the real ranks alone. Try arm=gtp2.")
+    return replace(
+        real if is_earlier else emulated,
+        stages=[
+            (full if full.stage in _EMULATED_STAGES or full.differing else few)
+            for full, few in zip(emulated.stages, real.stages, strict=True)
         ],
-        "method": f"{emulated['method']} For communication, the same with GTP at 2: {real['method']}",
-        "not_checked": list(dict.fromkeys([*gaps, *emulated["not_checked"], *real["not_checked"]])),
-    }
+        method=f"{emulated.method} For communication, the same with GTP at 2: {real.method}",
+        not_checked=list(dict.fromkeys([*gaps, *emulated.not_checked, *real.not_checked])),
+    )
 
 
-def _explain(findings: Sequence[dict[str, Any]], rules: Sequence[Mapping[str, Any]]) -> None:
-    """Add the audit's reason for a different update to its signature."""
-    for finding in findings:
-        if finding["stage"] == "update" and "signature" in finding:
-            reasons = [
-                f"{rule['rule']} is {rule['candidate']!r}, and {rule['baseline']!r} in the baseline"
-                for rule in rules
-                if finding["parameter"] in rule["parameters"]
-            ]
-            finding["signature"] = "; ".join(filter(None, [finding["signature"], *reasons])) or None
+def _with_the_audits_reasons(finding: Finding, rules: Sequence[RuleFinding]) -> Finding:
+    reasons = [
+        f"{rule.rule} is {rule.candidate!r}, and {rule.baseline!r} in the baseline"
+        for rule in rules
+        if finding.stage == "update" and finding.parameter in rule.parameters
+    ]
+    return _also_signed(finding, *reasons)
 
 
-def _unseen(result: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    if not result["stage"] and rules:
-        kinds = ", ".join(dict.fromkeys(rule["rule"] for rule in rules))
+def _also_signed(finding: Finding, *signatures: str) -> Finding:
+    joined = "; ".join(filter(None, [finding.signature, *signatures]))
+    return finding if finding.is_block else replace(finding, signature=joined or None)
+
+
+def _seen_by_the_audit_alone(result: Diff, rules: Sequence[RuleFinding]) -> Iterator[str]:
+    if not result.stage and rules:
+        kinds = ", ".join(dict.fromkeys(rule.rule for rule in rules))
         yield f"What `twinrun audit` finds, which did not show in these steps: another {kinds}."

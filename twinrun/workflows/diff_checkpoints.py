@@ -1,17 +1,18 @@
 """Compare two saved checkpoints. This needs torch, and neither Megatron nor ranks."""
 
+import dataclasses
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 from twinrun.analysis.tensors.checkpoints import compare_checkpoints
+from twinrun.formats.diff import Diff
 from twinrun.frameworks.megatron.arms.sources import missing_extra
 
 
-def diff_checkpoints(baseline: Path, candidate: Path) -> dict[str, Any]:
+def diff_checkpoints(baseline: Path, candidate: Path) -> Diff:
     if importlib.util.find_spec("torch") is None:
         raise missing_extra("torch")
     from twinrun.harness.saved_model import SavedModel
 
     result = compare_checkpoints(SavedModel(baseline), SavedModel(candidate))
-    return {"baseline": str(baseline), "candidate": str(candidate), **result}
+    return dataclasses.replace(result, baseline=str(baseline), candidate=str(candidate))

@@ -96,7 +96,7 @@ def _stored(
     audits = stored_audits(folder)
     further = [each for each in experiment.comparisons for _ in each.analysis.metrics[1:]]
     for planned, entry in zip([*experiment.comparisons, *further], result["comparisons"], strict=True):
-        entry["audit"] = audits.get(planned.name)
+        entry["audit"] = audits[planned.name].to_json() if planned.name in audits else None
         entry["arms"] = {arm: _arm(getattr(planned, arm)[0], folder) for arm in _ARMS}
         for arm in _ARMS:
             for run, described in zip(getattr(planned, arm), entry[arm], strict=False):

@@ -8,10 +8,11 @@ import numpy as np
 
 from twinrun.analysis.tensors import signatures
 from twinrun.analysis.tensors.distance import Pair, block_of_rows, ratio_of_norms
-from twinrun.analysis.tensors.names import grouped
 from twinrun.analysis.tensors.section import LEAST_TOLERANCE, VOCABULARY, Compared
 from twinrun.analysis.tensors.stages import findings, summary
 from twinrun.errors import InputError
+from twinrun.formats.diff import Diff
+from twinrun.formats.tensor_names import grouped
 from twinrun.formats.trace import PART, Section, qkv_rows
 
 _VALUES_AT_ONCE = 1 << 22
@@ -26,7 +27,7 @@ class Saved(Protocol):
     def read(self, name: str) -> np.ndarray: ...
 
 
-def compare_checkpoints(baseline: Saved, candidate: Saved) -> dict[str, Any]:
+def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
     blocks = _check_same_model(baseline, candidate)
     compared, unmatched = [], []
     kept_rows: dict[str, list[np.ndarray | slice]] = {}
@@ -43,14 +44,13 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> dict[str, Any]:
     differing = sorted(
         (each for each in compared if each.differs), key=lambda each: (PART in each.name, -each.distance)
     )
-    return {
-        "stage": "state" if differing else None,
-        "findings": [finding for each in differing for finding in findings(each)],
-        "following": [],
-        "stages": [summary("state", compared)],
-        "method": "Saved tensors, without their padding. The weights that differ most come first.",
-        "not_checked": list(_gaps(baseline, candidate, unmatched, blocks)),
-    }
+    return Diff(
+        stage="state" if differing else None,
+        findings=[finding for each in differing for finding in findings(each)],
+        stages=[summary("state", compared)],
+        method="Saved tensors, without their padding. The weights that differ most come first.",
+        not_checked=list(_gaps(baseline, candidate, unmatched, blocks)),
+    )
 
 
 def _check_same_model(baseline: Saved, candidate: Saved) -> Mapping[str, int]:

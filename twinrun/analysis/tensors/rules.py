@@ -4,11 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from twinrun.analysis.tensors.names import grouped, pattern
+from twinrun.formats.audit import Audit, LogRecord, RuleFinding
+from twinrun.formats.tensor_names import grouped, pattern
 
 Json = Mapping[str, Any]
+Role = Literal["baseline", "candidate"]
 Difference = tuple[str, str, str]
 """A rule, and what the baseline and the candidate have for it."""
 
@@ -26,9 +28,9 @@ _NEVER_CHECKED = (
 )
 
 
-def compare_rules(baseline: Json, candidate: Json) -> dict[str, Any]:
+def compare_rules(baseline: Json, candidate: Json) -> Audit:
     """The audit of two arms, each as the harness observed it."""
-    arms = {"baseline": baseline, "candidate": candidate}
+    arms: dict[Role, Json] = {"baseline": baseline, "candidate": candidate}
     ours, theirs = baseline["parameters"], candidate["parameters"]
     if baseline["expert_ranks"] != candidate["expert_ranks"]:
         ours, theirs = _with_experts_of(ours, theirs), _with_experts_of(theirs, ours)
@@ -37,17 +39,19 @@ def compare_rules(baseline: Json, candidate: Json) -> dict[str, Any]:
     for name in names:
         for difference in _differences(ours.get(name), theirs.get(name)):
             named.setdefault(difference, []).append(name)
-    return {
-        "findings": [
-            {"parameter": heading, "rule": rule, "baseline": old, "candidate": new, "parameters": members}
+    return Audit(
+        baseline=baseline["name"],
+        candidate=candidate["name"],
+        findings=[
+            RuleFinding(heading, rule, old, new, members)
             for (rule, old, new), group in named.items()
             for heading, members in grouped(group).items()
         ],
-        "parameters_compared": len(names),
-        "notes": list(_notes(ours, theirs)),
-        "records": [record for role, arm in arms.items() for record in _records(role, arm)],
-        "not_checked": [*(gap for role, arm in arms.items() for gap in _gaps(role, arm)), *_NEVER_CHECKED],
-    }
+        parameters_compared=len(names),
+        notes=list(_notes(ours, theirs)),
+        records=[record for role, arm in arms.items() for record in _records(role, arm)],
+        not_checked=[*(gap for role, arm in arms.items() for gap in _gaps(role, arm)), *_NEVER_CHECKED],
+    )
 
 
 def _with_experts_of(own: Json, other: Json) -> Json:
@@ -149,12 +153,12 @@ def _notes(baseline: Json, candidate: Json) -> Iterator[str]:
             yield f"The {role} pads {heading} with {rules[members[0]]['padding_rows']} rows."
 
 
-def _records(role: str, arm: Json) -> Iterator[dict[str, Any]]:
+def _records(role: Role, arm: Json) -> Iterator[LogRecord]:
     alike: dict[str, list[Json]] = {}
     for record in arm["records"]:
         alike.setdefault(pattern(record["message"]), []).append(record)
     for records in alike.values():
-        yield {"arm": role, **records[0], "count": len(records)}
+        yield LogRecord(role, records[0]["level"], records[0]["message"], len(records))
 
 
 def _gaps(role: str, arm: Json) -> Iterator[str]:

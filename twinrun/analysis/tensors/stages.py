@@ -1,14 +1,13 @@
 """Find the first stage at which two recorded runs differ, and the tensors that do."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-from twinrun.analysis.tensors.names import grouped, pattern
 from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
 from twinrun.analysis.tensors.tolerance import Tolerances
+from twinrun.formats.diff import Diff, Finding, StageSummary
+from twinrun.formats.tensor_names import grouped, pattern
 from twinrun.formats.trace import MASTER, PART, STAGES, Section, Stage, Trace
 
 # Beyond this, reruns lie so far apart that a real fault could pass.
@@ -17,7 +16,7 @@ _MINOR_SHARE = 0.1
 _MOST = 0.75
 
 
-def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str, Any]:
+def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
     """`reruns` is read only if some tensor exceeds its least tolerance, since reruns can only widen it."""
     trained = [Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]]
     resumed = [Section(step, "state", resumed=True) for step in range(1, steps)]
@@ -38,17 +37,17 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> dict[str,
     _blame_state(by_stage)
     first = next((stage for stage in STAGES if any(each.differs for each in by_stage[stage])), None)
     named, following = _causes(by_stage[first]) if first else ([], [])
-    return {
-        "stage": first,
-        "findings": [finding for each in named for finding in findings(each)],
-        "reruns": tolerances.reruns,
-        "following": [each.name for each in following],
-        "stages": [summary(stage, compared) for stage, compared in by_stage.items()],
-        "not_checked": [
+    return Diff(
+        stage=first,
+        findings=[finding for each in named for finding in findings(each)],
+        reruns=tolerances.reruns,
+        following=[each.name for each in following],
+        stages=[summary(stage, compared) for stage, compared in by_stage.items()],
+        not_checked=[
             *(gap for stage, tensors in by_stage.items() for gap in _blind_spots(stage, tensors)),
             *_standstill(arms.baseline, trained),
         ],
-    }
+    )
 
 
 def _standstill(baseline: Trace, sections: Sequence[Section]) -> Iterator[str]:
@@ -127,59 +126,63 @@ def _downstream(differing: list[Compared], compared: Sequence[Compared]) -> Iter
             yield each.name
 
 
-def findings(compared: Compared) -> Iterator[dict[str, Any]]:
+def findings(compared: Compared) -> Iterator[Finding]:
     """One for the tensor, with the details, and one for each of its blocks that differs."""
     section = compared.section
     parameter, _, part = compared.name.partition(PART)
     signatures = [*compared.signatures, *["after a resume, against an unbroken run"] * section.resumed]
+    yield Finding(
+        stage=section.stage,
+        parameter=parameter,
+        block=part or None,
+        relative_difference=_finite(compared.distance),
+        tolerance=_finite(compared.tolerance),
+        step=section.step,
+        signature="; ".join(signatures) or None,
+    )
+    for block, distance in compared.blocks.items():
+        yield Finding(
+            stage=section.stage,
+            parameter=parameter,
+            block=f"{part} {block}".strip(),
+            relative_difference=_finite(distance),
+        )
 
-    def finding(block: str, distance: float) -> dict[str, Any]:
-        return {
-            "stage": section.stage,
-            "parameter": parameter,
-            "block": f"{part} {block}".strip() or None,
-            "relative_difference": _finite(distance),
-        }
 
-    details = {
-        "tolerance": _finite(compared.tolerance),
-        "step": section.step,
-        "signature": "; ".join(signatures) or None,
-    }
-    yield finding("", compared.distance) | details
-    yield from itertools.starmap(finding, compared.blocks.items())
-
-
-def summary(stage: Stage, compared: Sequence[Compared]) -> dict[str, Any]:
+def summary(stage: Stage, compared: Sequence[Compared]) -> StageSummary:
     names = {each.name for each in compared}
     differing = {each.name for each in compared if each.differs}
     inexact = {each.name for each in compared if not each.is_bitwise_equal}
-    passed = [each for each in compared if each.name not in differing]
-    return {
-        "stage": stage,
-        "tensors": len(names),
-        "bitwise_equal": len(names - inexact),
-        "differing": len(differing),
-        "largest_within_tolerance": _finite(max((each.distance for each in passed), default=0)),
-        "nearest_to_tolerance": max(
-            (each.distance / each.tolerance for each in passed if each.distance), default=0
-        ),
-        "largest_tolerance": _finite(max((each.tolerance for each in passed if each.distance), default=0)),
-    }
+    passed = [each for each in compared if each.name not in differing and each.distance]
+    return StageSummary(
+        stage=stage,
+        tensors=len(names),
+        bitwise_equal=len(names - inexact),
+        differing=len(differing),
+        largest_within_tolerance=_largest(each.distance for each in passed),
+        nearest_to_tolerance=max((each.distance / each.tolerance for each in passed), default=0),
+        largest_tolerance=_largest(each.tolerance for each in passed),
+    )
 
 
-def combined(passes: Sequence[Sequence[dict[str, Any]]]) -> list[dict[str, Any]]:
+def combined(passes: Sequence[Sequence[StageSummary]]) -> list[StageSummary]:
     """The summaries of several passes as one: the counts add up, and of each size the largest stands."""
+    return [
+        StageSummary(
+            stage=alike[0].stage,
+            tensors=sum(each.tensors for each in alike),
+            bitwise_equal=sum(each.bitwise_equal for each in alike),
+            differing=sum(each.differing for each in alike),
+            largest_within_tolerance=_largest(each.largest_within_tolerance for each in alike),
+            nearest_to_tolerance=max(each.nearest_to_tolerance for each in alike),
+            largest_tolerance=_largest(each.largest_tolerance for each in alike),
+        )
+        for alike in zip(*passes, strict=True)
+    ]
 
-    def one(alike: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        counts = {key: sum(each[key] for each in alike) for key in ("tensors", "bitwise_equal", "differing")}
-        sizes = {
-            key: _finite(max(math.inf if each[key] is None else each[key] for each in alike))
-            for key in alike[0].keys() - counts.keys() - {"stage"}
-        }
-        return {**alike[0], **counts, **sizes}
 
-    return [one(alike) for alike in zip(*passes, strict=True)]
+def _largest(sizes: Iterable[float | None]) -> float | None:
+    return _finite(max((math.inf if size is None else size for size in sizes), default=0))
 
 
 def _sharpest(compared: Sequence[Compared]) -> dict[str, float]:

@@ -3,16 +3,15 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from emerging_optimizers.utils import fp32_matmul_precision
 from megatron.core.optimizer.emerging_optimizers import TensorParallelMuon
 from torch.overrides import TorchFunctionMode
 
+from twinrun.formats.newton_schulz import Precision
 from twinrun.harness.megatron.arguments import refusals_as_errors
-
-Precision = Literal["tf32", "fp32", "bf16"]
 
 _TF32_DROPPED_BITS = 13
 

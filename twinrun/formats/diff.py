@@ -1,0 +1,83 @@
+"""The result of a diff: the first stage at which two arms differ, and the tensors that do."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from twinrun.formats.trace import Stage
+
+_OF_A_WHOLE_TENSOR = ("step", "tolerance", "signature")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A tensor that differs, or one block of the tensor before it in the list."""
+
+    stage: Stage
+    parameter: str
+    block: str | None = None
+    """Such as `q`, `shard 1`, or the optimizer's `exp_avg`."""
+    relative_difference: float | None
+    """The norm of the difference over the baseline's norm. None if that is not finite."""
+    tolerance: float | None = None
+    step: int | None = None
+    """0 is before training. A block has None here, and no tolerance or signature."""
+    signature: str | None = None
+    """The pattern of the difference in words, where it has one."""
+
+    @property
+    def is_block(self) -> bool:
+        return self.step is None
+
+    def to_json(self) -> dict[str, Any]:
+        left_out = _OF_A_WHOLE_TENSOR if self.is_block else ()
+        return {key: value for key, value in dataclasses.asdict(self).items() if key not in left_out}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSummary:
+    """A size of None is not finite."""
+
+    stage: Stage
+    tensors: int
+    bitwise_equal: int
+    differing: int
+    largest_within_tolerance: float | None
+    nearest_to_tolerance: float
+    """The largest share of its tolerance that a tensor which passed has used."""
+    largest_tolerance: float | None
+
+
+@dataclass(frozen=True)
+class Shrunken:
+    """One pass over a recipe that was made small."""
+
+    layout: str
+    changes: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diff:
+    baseline: str = "baseline"
+    candidate: str = "candidate"
+    stage: Stage | None
+    """The first that differs."""
+    findings: list[Finding]
+    following: list[str] = field(default_factory=list)
+    """Tensors of that stage which differ too, and seem only to inherit the error."""
+    stages: list[StageSummary]
+    reruns: int = 0
+    method: str = ""
+    shrunken: list[Shrunken] = field(default_factory=list)
+    not_checked: list[str]
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names in `findings`, each once."""
+        return list(dict.fromkeys(finding.parameter for finding in self.findings))
+
+    def also_not_checked(self, *gaps: str) -> "Diff":
+        return dataclasses.replace(self, not_checked=list(dict.fromkeys([*self.not_checked, *gaps])))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "findings": [finding.to_json() for finding in self.findings]}

@@ -1,0 +1,97 @@
+"""Show a diff on the terminal."""
+
+import itertools
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from twinrun.formats.diff import Diff, Finding, StageSummary
+from twinrun.formats.tensor_names import grouped
+from twinrun.report.tensors import print_not_checked
+from twinrun.report.terminal import print_line, print_table
+
+_MOST_PARAMETERS = 24
+
+
+def print_diff(console: Console, result: Diff) -> None:
+    title = f"{result.candidate} against {result.baseline}"
+    if result.stage:
+        print_line(console, f"{title}: the first stage that differs is {result.stage}", "bold red")
+    else:
+        print_line(console, f"{title}: no findings", "bold")
+        print_line(console, "That does not show that the arms train alike.")
+    print_line(console, result.method, "dim")
+    _print_shrunken(console, result)
+    console.print()
+    print_table(console, ["stage", "tensors", "outcome"], map(_stage_row, result.stages))
+    _print_findings(console, result.findings)
+    if result.following:
+        _print_following(console, result.following)
+    console.print()
+    print_not_checked(console, result.not_checked)
+
+
+def _print_shrunken(console: Console, result: Diff) -> None:
+    for each in result.shrunken:
+        print_line(console, f"Shrunk to {each.layout}: {each.changes}", "dim")
+
+
+def _print_following(console: Console, names: Sequence[str]) -> None:
+    console.print()
+    print_line(
+        console, f"These differ too, and may only follow from that: {', '.join(grouped(names))}", "dim"
+    )
+
+
+def _stage_row(stage: StageSummary) -> list[object]:
+    rest = stage.tensors - stage.differing - stage.bitwise_equal
+    if stage.bitwise_equal == stage.tensors:
+        return [stage.stage, stage.tensors, "bitwise equal"]
+    largest, tolerance = _size(stage.largest_within_tolerance), _size(stage.largest_tolerance)
+    within = f"largest {largest}, tolerance up to {tolerance}"
+    counts = {
+        "differ": stage.differing,
+        "bitwise equal": stage.bitwise_equal,
+        f"within tolerance ({within})": rest,
+    }
+    return [
+        stage.stage,
+        stage.tensors,
+        ", ".join(f"{count} {what}" for what, count in counts.items() if count > 0),
+    ]
+
+
+def _print_findings(console: Console, findings: Sequence[Finding]) -> None:
+    by_parameter: dict[str, list[Finding]] = {}
+    for finding in findings:
+        by_parameter.setdefault(finding.parameter, []).append(finding)
+    if by_parameter:
+        console.print()
+    for parameter, own in list(by_parameter.items())[:_MOST_PARAMETERS]:
+        print_line(console, parameter, "bold")
+        # A tensor's own finding comes first, and those of its blocks follow it.
+        starts = [index for index, each in enumerate(own) if not each.is_block]
+        for start, end in itertools.pairwise([*starts, len(own)]):
+            _print_tensor(console, own[start], own[start + 1 : end])
+    if (more := len(by_parameter) - _MOST_PARAMETERS) > 0:
+        print_line(console, f"and {more} more, which --json lists")
+
+
+def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) -> None:
+    part, step = tensor.block or "", f" at step {tensor.step}" if tensor.step else ""
+    size = f"{_size(tensor.relative_difference)}{step} (tolerance {_size(tensor.tolerance)})"
+    print_line(console, f"  {f'{part} differs'.strip()} by {size}")
+    if blocks:
+        sizes = (
+            f"{str(each.block).removeprefix(part).strip()} {_size(each.relative_difference)}"
+            for each in blocks
+        )
+        print_line(console, f"  by block: {', '.join(sizes)}")
+    if tensor.signature:
+        print_line(console, f"  {tensor.signature}", "yellow")
+
+
+def _size(number: float | None) -> str:
+    if number is None:
+        return "an unbounded amount"
+    return f"{100 * number:.3g} %" if 1e-3 <= number < 9.99 else f"{number:.2g}"
