@@ -10,10 +10,11 @@ from verdicts import DATA, NO_MARGIN, Reruns, load
 
 import twinrun
 from twinrun.analysis.curves.scaled import curves_of
-from twinrun.analysis.curves.window import END, parse_window
+from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.stats.calibration import splits_of
 from twinrun.analysis.stats.public_noise import TABLE, public_floor, public_sets
 from twinrun.analysis.stats.verdict import DIFFERENT
+from twinrun.formats.results import END
 
 HEAD = """\
 # Run-to-run noise in public reruns, which differ by seed and all finished. One row a set of reruns.

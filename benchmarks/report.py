@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from twinrun import Run, compare
-from twinrun.analysis.result import result_json
-from twinrun.formats.stored_files import write_json
+from twinrun.analysis.result import result_of
 from twinrun.report import write_report
 
 RUNS_AN_ARM, POINTS = 10, 1_000_000
@@ -37,15 +36,15 @@ def measure(folder: Path) -> None:
     candidate[3].values[SPIKE_STEP - 1] = SPIKE_LOSS
 
     wall, cpu = time.perf_counter(), time.process_time()
-    result = result_json([compare(baseline, candidate)], curves=True)
-    write_json(folder / "result.json", result)
+    result = result_of([compare(baseline, candidate)], curves=True)
+    result.save(folder / "result.json")
     write_report(result, folder)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
 
     print(f"verdict and reports, with matplotlib's import: {wall:.1f} s wall, {cpu:.1f} s CPU")
     for path in sorted(folder.iterdir()):
         print(f"{path.name}: {path.stat().st_size / 1e6:.2f} MB")
-    drawn = result["comparisons"][0]["curves"]["candidate"][3]["max"]
+    drawn = result.comparisons[0].curves.candidate[3].max
     print(f"the spike of {SPIKE_LOSS:g} is drawn at {max(drawn[len(drawn) // 2 :]):g}")
     seconds, megabytes = plot_every_point([*baseline, *candidate])
     print(f"  peer: matplotlib on every point, one SVG and no verdict: {seconds:.1f} s, {megabytes:.2f} MB")

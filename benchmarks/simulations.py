@@ -13,7 +13,7 @@ from scipy import stats
 
 import twinrun
 from twinrun import Comparison, Run
-from twinrun.analysis.result import result_json
+from twinrun.analysis.result import result_of
 from twinrun.analysis.stats.contrast import contrast
 from twinrun.analysis.stats.family import holm
 from twinrun.analysis.stats.looks import FIRST_LOOK
@@ -115,7 +115,7 @@ def lag_coverage(random: np.random.Generator, trials: int, training: bool, lag: 
             ]
             for behind in (0, lag)
         )
-        low, high = result_json([twinrun.compare(baseline, candidate)])["comparisons"][0]["lag"]["ci"]
+        low, high = result_of([twinrun.compare(baseline, candidate)]).comparisons[0].lag.ci
         covered.append(low is not None and high is not None and low <= lag <= high)
     kind = "training" if training else "validation"
     return (

@@ -1,16 +1,16 @@
 """Results and experiment folders made from arrays, for the tests of the reports and of W&B."""
 
 import dataclasses
-import json
 
 import numpy as np
 from synthetic_runs import STEPS, arm, edited, pct
 
 from twinrun import compare
-from twinrun.analysis.result import provenance, result_json
+from twinrun.analysis.result import result_of, with_command
 from twinrun.formats.spec import RunSpec, Source
 from twinrun.launch.plan.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.runs import folders
+from twinrun.workflows.verdict import judge
 
 TOKENS_A_STEP = 16.8e6
 VERDICTS = ("worse", "equivalent", "inconclusive", "diverged")
@@ -45,11 +45,7 @@ def comparison(verdict, **options):
 
 
 def stored(comparisons, contrasts=()):
-    """As read back from result.json."""
-    result = result_json(comparisons, contrasts, curves=True) | provenance(
-        ["compare", "-a", "old", "-b", "new"]
-    )
-    return json.loads(json.dumps(result, allow_nan=False))
+    return with_command(result_of(comparisons, contrasts, curves=True), ["compare", "-a", "old", "-b", "new"])
 
 
 def declare_experiment(out, *, mode="off", replicates=2, steps=20):
@@ -123,3 +119,10 @@ def finished_experiment(out, **options):
     for run in experiment.runs():
         record_attempt(experiment, folder, run)
     return experiment, folder
+
+
+def judged(experiment, folder):
+    """The experiment's result, stored as a launch would store it."""
+    result = judge(experiment, folder).result
+    result.save(folder.result)
+    return result

@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from twinrun import Run
-from twinrun.analysis.result import result_json
+from twinrun.analysis.result import result_of
+from twinrun.formats import stored_files
 
 STEPS = np.arange(1.0, 1001)
 SD = 2e-4
@@ -60,7 +61,7 @@ def warned(result, words):
 
 
 def as_json(comparison):
-    return result_json([comparison])["comparisons"][0]
+    return stored_files.as_json(result_of([comparison]).comparisons[0])
 
 
 def write_csv(folder, runs):

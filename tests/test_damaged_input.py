@@ -19,7 +19,7 @@ from twinrun.launch.plan.experiment import Experiment, Mirror
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.slurm.records import ArmSettings
 from twinrun.launch.wandb.outbox import Outbox
-from twinrun.workflows.verdict import look
+from twinrun.workflows.verdict import judge
 
 FROZEN = Path(__file__).parent / "frozen/v1"
 EXPERIMENT, RUN = "experiments/gtp2-muon-4a843856", "runs/42e7de5366825b0e"
@@ -60,7 +60,7 @@ def command(*words):
 
 def verdict(out):
     folder = ExperimentFolder(out / EXPERIMENT)
-    look(Experiment.load(folder), folder)
+    judge(Experiment.load(folder), folder)
 
 
 status = command("status", f"/{EXPERIMENT}")

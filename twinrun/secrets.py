@@ -1,5 +1,6 @@
 """Keeps keys, tokens and passwords out of all that twinrun prints or stores."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -87,7 +88,7 @@ def redactor() -> Callable[[str], str]:
 
 
 def redacted(content: Any) -> Any:
-    """JSON data that is about to be shown or shared, without secrets."""
+    """JSON data or a dataclass that is about to be shown or shared, without secrets."""
     hide = redactor()
 
     def clean(item: Any) -> Any:
@@ -95,6 +96,9 @@ def redacted(content: Any) -> Any:
             return {key: clean(value) for key, value in item.items()}
         if isinstance(item, list):
             return [value if isinstance(value, float) else clean(value) for value in item]
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            fields = (field.name for field in dataclasses.fields(item))
+            return dataclasses.replace(item, **{name: clean(getattr(item, name)) for name in fields})
         return hide(item) if isinstance(item, str) else item
 
     return clean(content)

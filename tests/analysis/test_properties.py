@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic_runs import changed, pct, run
+from synthetic_runs import as_json, changed, pct, run
 
 from twinrun import InputError, Run, compare
-from twinrun.analysis.result import result_json
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 MIRROR = {"better": "worse", "worse": "better"}
@@ -83,7 +82,7 @@ def odd_arms(draw):
 @given(odd_arms(), st.sampled_from([None, "0:100%", "2:5"]))
 def test_odd_runs_get_strict_json_or_a_refusal(both, window):
     try:
-        result = result_json([compare(*both, window=window)])
+        result = as_json(compare(*both, window=window))
     except InputError as error:
         assert "run" in str(error).lower()
     else:

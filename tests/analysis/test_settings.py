@@ -1,7 +1,8 @@
 import pytest
 
-from twinrun.analysis.checks.settings import Difference, compare_settings
+from twinrun.analysis.checks.settings import compare_settings
 from twinrun.analysis.curves.run import kind_of
+from twinrun.formats.results import SettingDifference
 
 BASE = {
     "hidden_size": "64",
@@ -20,7 +21,7 @@ def compared(baseline, candidate):
 def test_change_under_test_is_listed_without_noise_or_alarm():
     noise = {"save": "/b", "rank": "7", "tensorboard_dir": "/t", "wandb_exp_name": "b", "hf_token": "sesame"}
     result = compared([{"fn": "<f at 0x1a>"}], [{"lr": "0.2", "fn": "<f at 0x2b>", **noise}])
-    assert (result.differences, result.warnings) == ([Difference("lr", "0.1", "0.2")], [])
+    assert (result.differences, result.warnings) == ([SettingDifference("lr", "0.1", "0.2")], [])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_fingerprints_are_compared_as_sets():
 
 def test_settings_of_one_arm_only():
     assert compared([{}], [{"new": "on", "unused": "None"}]).differences == [
-        Difference("new", "(not set)", "on")
+        SettingDifference("new", "(not set)", "on")
     ]
     [counted] = compared([{}], [{f"new_{index}": "1" for index in range(100)}]).differences
     assert (counted.baseline, counted.candidate) == ("0", "100")

@@ -19,7 +19,7 @@ from synthetic_runs import (
 
 from twinrun import InputError, Run, compare, noise_floor
 from twinrun.analysis.gates import apply_gate
-from twinrun.analysis.result import result_json
+from twinrun.analysis.result import result_of
 from twinrun.analysis.several import compare_candidates, compare_metrics
 
 
@@ -29,9 +29,7 @@ def test_final_values_of_runs_of_any_length():
     expected = 100 * (curve(900) / curve(1000) * 0.999 - 1)
     assert (result.verdict, result.delta_pct, result.warnings) == ("worse", pytest.approx(expected), [])
     assert as_json(result)["final"]["candidate"] == pytest.approx(curve(900) * 0.999)
-    assert result_json([result], curves=True)["comparisons"][0]["curves"]["delta"]["mean"][
-        -1
-    ] == pytest.approx(expected)
+    assert result_of([result], curves=True).comparisons[0].curves.delta.mean[-1] == pytest.approx(expected)
 
 
 def test_final_values_that_tie_are_still_two_runs():

@@ -1,5 +1,4 @@
 import io
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from rich.console import Console
-from synthetic_runs import STEPS, arm, edited, pct, run, with_guard
+from synthetic_runs import STEPS, arm, as_json, edited, pct, run, with_guard
 
 from twinrun import compare
-from twinrun.analysis.result import result_json
+from twinrun.analysis.result import result_of
 from twinrun.analysis.stats.contrast import contrast
 from twinrun.analysis.stats.family import holm
 from twinrun.report.terminal import print_result
@@ -20,7 +19,7 @@ FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "comparison.json"
 
 def shown(comparisons, contrasts=()):
     console = Console(file=io.StringIO(), width=200)
-    print_result(json.loads(json.dumps(result_json(comparisons, contrasts), allow_nan=False)), console)
+    print_result(result_of(comparisons, contrasts), console)
     return console.file.getvalue()
 
 
@@ -56,8 +55,7 @@ def test_every_verdict_is_shown_with_its_reason_and_has_the_same_keys(comparison
     output = shown([comparison])
     assert f"{comparison.name}: {comparison.verdict}\n{comparison.reason}" in output
     assert "None" not in output and "nan" not in output
-    ours, first = result_json([comparison, EVERY_VERDICT[0]])["comparisons"]
-    assert ours.keys() == first.keys()
+    assert as_json(comparison).keys() == as_json(EVERY_VERDICT[0]).keys()
 
 
 def test_several_comparisons_are_one_table_that_loses_no_warning():
@@ -83,12 +81,11 @@ def test_names_stay_text(copies):
 
 def test_a_stored_result_of_the_first_format_is_shown_without_numpy():
     script = (
-        "import json, sys; from twinrun.report.terminal import print_result; "
-        "print_result(json.load(sys.stdin)); sys.exit('numpy' in sys.modules)"
+        "import sys; from twinrun.formats.results import Result; "
+        "from twinrun.report.terminal import print_result; "
+        "print_result(Result.load(sys.argv[1])); sys.exit('numpy' in sys.modules)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", script], input=FROZEN.read_text(), capture_output=True, text=True, timeout=60
-    )
+    done = subprocess.run([sys.executable, "-c", script, FROZEN], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     assert "+0.1731 %" in done.stdout
 

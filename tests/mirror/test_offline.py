@@ -8,13 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 from rich.console import Console
-from sample_results import declare_experiment, finished_experiment, loss_of, record_attempt
+from sample_results import declare_experiment, finished_experiment, judged, loss_of, record_attempt
 from wandb_checks import have_ended, offline_history, wait_for
 
 from twinrun.cli._publish import publish
 from twinrun.launch.wandb.mirror import mirroring
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
-from twinrun.workflows.verdict import look
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "wandb-receipt.json"
 LAUNCH = """
@@ -58,10 +57,10 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
 
 def test_the_verdict_sends_reused_runs_and_the_summary_once(tmp_path, capsys):
     experiment, folder = finished_experiment(tmp_path / "out", mode="offline")
-    publish(experiment, folder, look(experiment, folder).result, Console(width=300))
+    publish(experiment, folder, judged(experiment, folder), Console(width=300))
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")}
     assert sorted("summary" in path.name for path in written) == [False] * 4 + [True]
-    publish(experiment, folder, look(experiment, folder).result, Console(width=300))
+    publish(experiment, folder, judged(experiment, folder), Console(width=300))
     assert {
         path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")
     } == written

@@ -5,13 +5,12 @@ import socket
 import psutil
 import pytest
 from rich.console import Console
-from sample_results import declare_experiment, finished_experiment, record_attempt
+from sample_results import declare_experiment, finished_experiment, judged, record_attempt
 from wandb_checks import have_ended, wait_for
 
 from twinrun.cli import main
 from twinrun.cli._publish import publish
 from twinrun.launch.wandb import mirror
-from twinrun.workflows.verdict import look
 
 
 def launch_and_expect_one_warning(out, capsys):
@@ -22,7 +21,7 @@ def launch_and_expect_one_warning(out, capsys):
         with mirror.mirroring(experiment, folder, stage):
             for spec in stage:
                 record_attempt(experiment, folder, spec)
-    publish(experiment, folder, look(experiment, folder).result, Console())
+    publish(experiment, folder, judged(experiment, folder), Console())
     printed, warned = capsys.readouterr()
     assert "before: worse" in printed and "W&B:" not in printed
     [warning] = warned.splitlines()

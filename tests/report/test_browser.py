@@ -5,6 +5,7 @@ import pytest
 from sample_results import VERDICTS, comparison, stored
 
 from twinrun.analysis.stats.family import holm
+from twinrun.formats.results import SettingDifference
 from twinrun.report import write_report
 
 pytestmark = pytest.mark.slow
@@ -63,7 +64,7 @@ def test_long_and_hostile_names_keep_the_layout(browser, tmp_path):
     name = "<img src=x onerror=alert(1)>" + "long_name" * 30
     family = holm([comparison(verdict, name=name + verdict) for verdict in VERDICTS])
     result = stored([dataclasses.replace(each, runs=()).with_warnings(name) for each in family])
-    result["comparisons"][0]["settings"] = [dict.fromkeys(["name", "baseline", "candidate"], name)]
+    result.comparisons[0].settings.append(SettingDifference(name, name, name))
     write_report(result, tmp_path)
     for width in WIDTHS:
         found, words = faults(browser, tmp_path / "report.html", width)

@@ -6,7 +6,7 @@ import sys
 import pytest
 from report_reading import read_reports
 from rich.console import Console
-from sample_results import declare_experiment, finished_experiment
+from sample_results import declare_experiment, finished_experiment, judged
 from synthetic_runs import STEPS, arm, pct, write_csv
 
 from twinrun.cli import main
@@ -15,7 +15,6 @@ from twinrun.cli._publish import publish
 from twinrun.errors import InputError
 from twinrun.formats.stored_files import read_json, write_json
 from twinrun.secrets import redacted
-from twinrun.workflows.verdict import look
 
 SECRET = "correct-horse-battery-staple"
 
@@ -90,7 +89,7 @@ def test_an_experiments_report_is_drawn_again_only_when_its_result_changes(tmp_p
     experiment, folder = finished_experiment(tmp_path)
 
     def publish_again():
-        publish(experiment, folder, look(experiment, folder).result, Console())
+        publish(experiment, folder, judged(experiment, folder), Console())
         return (folder.path / "report.html").stat().st_mtime_ns
 
     assert publish_again() == publish_again()

@@ -14,7 +14,9 @@ from synthetic_runs import STEPS, arm, changed, edited, pct, run, shortened
 from twinrun import compare
 from twinrun.analysis.stats.contrast import contrast
 from twinrun.analysis.stats.family import holm
-from twinrun.formats.stored_files import read_json
+from twinrun.formats.audit import Audit, RuleFinding
+from twinrun.formats.results import Result
+from twinrun.formats.stored_files import as_json, write_json
 from twinrun.report import content, figures, markdown, write_report
 from twinrun.report.charts import delta, run_curves
 from twinrun.wording import printable
@@ -32,7 +34,8 @@ def test_every_number_comes_from_the_result(tmp_path):
     result = stored([comparison("worse")])
     before, _, _ = reports_of(result, tmp_path)
     figure = (tmp_path / "report.png").read_bytes()
-    [c] = result["comparisons"]
+    edited_json = as_json(result)
+    [c] = edited_json["comparisons"]
     c.update(
         delta=7.0001, ci=[6.0002, 8.0003], ci90=[6.5004, 7.5005], noise_band=[-1.0006, 1.0007], margin=2.75
     )
@@ -48,7 +51,8 @@ def test_every_number_comes_from_the_result(tmp_path):
     expected = """7.0001 6.0002 8.0003 6.5004 7.5005 1.0006 1.0007 ±2.75 91.5x 3.21B 9.87B 4,321 5.0008 4.0009
         6.0011 654M 543M 765M 3.0012 2.0013 4.0014 1,234.5 2,345.6 9.0015"""
 
-    page, *texts = reports_of(result, tmp_path)
+    write_json(tmp_path / "result.json", edited_json)
+    page, *texts = reports_of(Result.load(tmp_path / "result.json"), tmp_path)
     for text in texts:
         assert [number for number in expected.split() if number not in text] == []
         assert "+0.17" not in text
@@ -64,13 +68,12 @@ def test_users_words_stay_text(tmp_path):
         return changed(runs, warnings=(HOSTILE,))
 
     result = stored([compare(hostile("a"), hostile("b"), name=name) for name in (HOSTILE, "$x^{$")])
-    result["command"] = ["twinrun", f"```\n{HOSTILE}"]
-    for c in result["comparisons"]:
-        c["curves"] = c["curves"] if c["name"] == HOSTILE else None
-        c["audit"] = {
-            "findings": [dict.fromkeys(["parameter", "rule", *content.ARMS], HOSTILE)],
-            "not_checked": [],
-        }
+    audit = Audit("a", "b", [RuleFinding(HOSTILE, HOSTILE, HOSTILE, HOSTILE, [])], 1, [], [], [])
+    audited = [
+        dataclasses.replace(c, audit=audit, curves=c.curves if c.name == HOSTILE else None)
+        for c in result.comparisons
+    ]
+    result = dataclasses.replace(result, comparisons=audited, command=["twinrun", f"```\n{HOSTILE}"])
     page, *texts = reports_of(result, tmp_path)
     rendered = as_html((tmp_path / "report.md").read_text(encoding="utf-8"))
     assert all(text.count(printable(HOSTILE)) >= 12 for text in texts)
@@ -142,7 +145,7 @@ def test_odd_results_get_a_whole_report(case, tmp_path):
 @pytest.mark.parametrize("swing", [0, 30])
 def test_a_swing_in_warm_up_is_marked_and_does_not_flatten_the_delta(swing):
     candidate = [edited(each, slice(20), each.values[:20] * (1 + swing / 100)) for each in arm("b", pct(0.2))]
-    [c], limits = stored([compare(arm("a"), candidate)])["comparisons"], []
+    [c], limits = stored([compare(arm("a"), candidate)]).comparisons, []
 
     def chart(axes):
         legend = delta(axes, c)
@@ -153,26 +156,25 @@ def test_a_swing_in_warm_up_is_marked_and_does_not_flatten_the_delta(swing):
     assert -0.3 < limits[0] < -0.1 and 0.2 < limits[1] < 1
 
 
-@pytest.mark.parametrize(
-    ("audit", "words"),
-    [({"parameters_compared": 9}, "No findings"), ({"parameters_compared": 0}, "could not be made")],
-)
-def test_an_audit_that_failed_does_not_read_as_a_clean_one(audit, words):
-    assert words in content.audit_summary({"audit": {"findings": [], **audit}})
+@pytest.mark.parametrize(("compared", "words"), [(9, "No findings"), (0, "could not be made")])
+def test_an_audit_that_failed_does_not_read_as_a_clean_one(compared, words):
+    [c] = Result.load(FROZEN / "result.json").comparisons
+    audit = Audit("a", "b", [], compared, [], [], [])
+    assert words in content.audit_summary(dataclasses.replace(c, audit=audit))
 
 
 @pytest.mark.parametrize("name", ["result.json", "comparison.json"])
 def test_results_of_the_first_format_are_drawn(name, tmp_path):
-    result = read_json(FROZEN / name)
+    result = Result.load(FROZEN / name)
     for text in reports_of(result, tmp_path)[1:]:
-        assert f"{result['comparisons'][0]['delta']:+.4f} %" in text
+        assert f"{result.comparisons[0].delta:+.4f} %" in text
 
 
 @pytest.mark.parametrize("spike", [[], [7777]])
 def test_a_spike_of_one_step_is_drawn_at_its_full_height(spike):
     candidate = edited(run("b", steps=range(1, 10_001)), spike, 6.0)
     [c], axes = (
-        stored([compare(arm("a", steps=range(1, 10_001)), [candidate])])["comparisons"],
+        stored([compare(arm("a", steps=range(1, 10_001)), [candidate])]).comparisons,
         Figure().subplots(),
     )
     run_curves(axes, c, window_only=True)

@@ -16,7 +16,7 @@ def rising(sign):
 
 @pytest.mark.parametrize(("sign", "row", "label"), [(1, 0, "+0.995 %"), (-1, 5, "-0.996 %")])
 def test_the_curve_ends_where_the_delta_does(sign, row, label):
-    lines = delta_plot(rising(sign)["comparisons"][0], Console(width=80)).picture.plain.splitlines()
+    lines = delta_plot(rising(sign).comparisons[0], Console(width=80)).picture.plain.splitlines()
     assert lines[row].strip().startswith(label[:5])
     assert len(lines[row]) == 74 > len(lines[2])
     assert lines[6].strip() == "└" + "─" * 29 + "━" * 31

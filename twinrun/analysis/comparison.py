@@ -8,17 +8,17 @@ from twinrun.analysis.checks.guards import Guard
 from twinrun.analysis.checks.other_metrics import Movement
 from twinrun.analysis.checks.settings import SettingsComparison
 from twinrun.analysis.checks.step_time import StepTime
-from twinrun.analysis.checks.variation import Varied
 from twinrun.analysis.curves.lag import Lag
 from twinrun.analysis.curves.parting import Parting
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.window import Window
-from twinrun.analysis.gates import Requirement, objections
+from twinrun.analysis.gates import objections
 from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.onset import Bin
 from twinrun.analysis.stats.public_noise import Scale
-from twinrun.analysis.stats.verdict import Decision, Evidence, Tests, Verdict
+from twinrun.analysis.stats.verdict import Decision, Evidence, Tests
+from twinrun.formats.results import Axis, Requirement, Varied, Verdict
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Stretch:
 class Measurement:
     """All that is measured on arms in which no run diverged."""
 
-    axis: str
+    axis: Axis
     window: Stretch
     last_tenth: Stretch
     evidence: Evidence

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, get_args
 
 from twinrun.errors import InputError
+from twinrun.formats.results import Requirement
 from twinrun.wording import amount
 
 if TYPE_CHECKING:
     from twinrun.analysis.comparison import Comparison
 
-Requirement = Literal["equivalent", "not-worse", "no-regression"]
 REQUIREMENTS: tuple[Requirement, ...] = get_args(Requirement)
 
 

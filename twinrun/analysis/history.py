@@ -10,7 +10,7 @@ from pathlib import Path
 from twinrun.analysis.checks import replicates
 from twinrun.analysis.checks.divergence import divergences, restarts
 from twinrun.analysis.checks.guards import guard_levels
-from twinrun.analysis.checks.variation import Varied, seeds_of
+from twinrun.analysis.checks.variation import seeds_of
 from twinrun.analysis.curves.align import AXES
 from twinrun.analysis.curves.coverage import END_SHARE
 from twinrun.analysis.curves.run import Run
@@ -19,6 +19,7 @@ from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.stats.control_chart import Night, Reading, Reference, replay
 from twinrun.analysis.stats.floor import FLOOR_FILE, Floor, FloorRun, digest, lengths_of
 from twinrun.errors import InputError
+from twinrun.formats.results import Varied
 from twinrun.formats.spec import digest_of
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.secrets import scrub

@@ -11,7 +11,7 @@ from twinrun.analysis.checks.divergence import divergences, restarts
 from twinrun.analysis.checks.guards import without_guards
 from twinrun.analysis.checks.independence import refuse_one_run
 from twinrun.analysis.checks.settings import compare_settings
-from twinrun.analysis.checks.variation import Varied, check_matching, emulated, what_varied
+from twinrun.analysis.checks.variation import check_matching, emulated, what_varied
 from twinrun.analysis.comparison import Comparison, Replicate
 from twinrun.analysis.curves.parting import Parting, first_difference
 from twinrun.analysis.curves.run import Run
@@ -25,6 +25,7 @@ from twinrun.analysis.stats.looks import level_of
 from twinrun.analysis.stats.public_noise import PUBLIC, public_floor
 from twinrun.analysis.stats.verdict import Decision
 from twinrun.errors import InputError
+from twinrun.formats.results import Varied
 
 
 def compare(

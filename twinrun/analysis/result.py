@@ -1,14 +1,11 @@
-"""Comparisons as JSON. It holds every number that is shown, so a stored result can be shown again.
-
-`delta`, `ci`, `ci90`, `margin`, `noise_band` and `sd` are in the comparison's `unit`: `%` or `absolute`.
-"""
+"""Turn comparisons into a `Result`, which holds every number that is shown and none of the runs."""
 
 import dataclasses
 import importlib.metadata
 import math
 import platform
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict
 
 from twinrun.analysis.comparison import Comparison, Measurement, Replicate
 from twinrun.analysis.curves.scale import percent
@@ -17,172 +14,180 @@ from twinrun.analysis.gates import REQUIREMENTS, largest_regression
 from twinrun.analysis.stats.estimate import ALPHA, Estimate
 from twinrun.analysis.stats.onset import first_detectable
 from twinrun.analysis.stats.verdict import runs_to_settle
-from twinrun.formats.stored_files import FORMAT_VERSION
+from twinrun.formats import results
+from twinrun.formats.results import ComparisonResult, Interval, Result
+from twinrun.formats.stored_files import with_json_numbers
 
-Json = dict[str, Any]
-_ARMS = ("baseline", "candidate")
 
-
-def result_json(
+def result_of(
     comparisons: Sequence[Comparison], contrasts: Sequence[Comparison] = (), *, curves: bool = False
-) -> Json:
+) -> Result:
     """The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "comparisons": [
-            plain(_comparison(each) | ({"curves": thinned_curves(each)} if curves else {}))
-            for each in comparisons
-        ],
-        "contrasts": [plain(_comparison(contrast)) for contrast in contrasts],
-    }
+    return Result(
+        comparisons=[_comparison(each, curves=curves) for each in comparisons],
+        contrasts=[_comparison(each, curves=False) for each in contrasts],
+    )
 
 
-def provenance(command: Sequence[str]) -> Json:
-    """The keys that say how to get a stored result again."""
+def with_command(result: Result, command: Sequence[str]) -> Result:
+    """Add what it takes to get the result again: the words after `twinrun`, and the packages' versions."""
     packages = {name: importlib.metadata.version(name) for name in ("twinrun", "numpy", "scipy")}
-    return {"command": ["twinrun", *command], "versions": {**packages, "python": platform.python_version()}}
+    versions = {**packages, "python": platform.python_version()}
+    return dataclasses.replace(result, command=["twinrun", *command], versions=versions)
 
 
-def plain(value: Any) -> Any:
-    """The same data in JSON's own types, with null for a number that is not finite."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return value
-
-
-def _comparison(comparison: Comparison) -> Json:
+def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
     floor, settings, measured = comparison.floor, comparison.settings, comparison.measurement
     window = measured.evidence.window if measured else Estimate(math.nan)
     shown, half_width = comparison.margin.shown, window.half_width()
     regression = largest_regression(comparison) if comparison.lower_is_better else None
-    return {
-        "name": comparison.name,
-        "metric": comparison.metric,
-        "verdict": comparison.verdict,
-        "reason": comparison.reason,
-        "meets": {
+    result = ComparisonResult(
+        name=comparison.name,
+        metric=comparison.metric,
+        verdict=comparison.verdict,
+        reason=comparison.reason,
+        meets={
             requirement: comparison.meets(requirement)
             for requirement in REQUIREMENTS
             if requirement == "equivalent" or comparison.lower_is_better
         },
-        "delta_pct": comparison.delta_pct,
-        "ci_pct": comparison.ci_pct,
-        "first_difference": _first_difference(comparison),
-        "also_moved": None
+        delta_pct=comparison.delta_pct,
+        ci_pct=comparison.ci_pct,
+        first_difference=_first_difference(comparison),
+        also_moved=None
         if comparison.also_moved is None
-        else [dataclasses.asdict(each) | {"delta_pct": each.delta_pct} for each in comparison.also_moved],
-        "largest_regression": None if regression is None else shown(regression),
-        "rank": comparison.rank,
-        "names": dict(zip(_ARMS, comparison.arm_names, strict=True)),
-        "final": {arm: _final(getattr(comparison, arm)) if comparison.runs else None for arm in _ARMS},
-        "warnings": comparison.warnings,
-        "notes": comparison.notes,
-        "unit": comparison.margin.unit,
-        **_estimate(window, shown),
-        "margin": float(comparison.margin.size),
-        "noise_band": [shown(-half_width), shown(half_width)] if window.tested else None,
-        "noise_multiple": abs(window.delta) / half_width,
-        "sd": window.sd * (1 if comparison.margin.absolute else 100),
-        "df": window.df,
-        "method": window.method,
-        "tests": comparison.tests and dataclasses.asdict(comparison.tests),
-        "family_size": comparison.family_size,
-        "max_runs": comparison.max_runs,
-        "runs_needed": _runs_needed(comparison),
-        "paired": comparison.paired,
-        "varied": comparison.varied,
-        "baseline": [_replicate(run, comparison) for run in comparison.baseline],
-        "candidate": [_replicate(run, comparison) for run in comparison.candidate],
-        "diverged": [dataclasses.asdict(divergence) for divergence in comparison.divergences],
-        "floor": floor
-        and {
-            "sd_pct": floor.sd_pct,
-            "df": floor.df,
-            "runs": len(floor.runs),
-            "public": floor.public,
-            "used": window.floor_df > 0,
-        },
-        "settings": [dataclasses.asdict(item) for item in settings.differences] if settings else [],
-        **(_measurement(measured, comparison) if measured else _nothing_measured(comparison)),
-    }
+        else [
+            results.MovedMetric(**dataclasses.asdict(each), delta_pct=each.delta_pct)
+            for each in comparison.also_moved
+        ],
+        largest_regression=None if regression is None else shown(regression),
+        rank=comparison.rank,
+        names=results.ArmNames(*comparison.arm_names),
+        final=results.FinalValues(_final(comparison.baseline), _final(comparison.candidate))
+        if comparison.runs
+        else results.FinalValues(),
+        warnings=comparison.warnings,
+        notes=comparison.notes,
+        unit=comparison.margin.unit,
+        **_delta(window, shown),
+        margin=float(comparison.margin.size),
+        noise_band=(shown(-half_width), shown(half_width)) if window.tested else None,
+        noise_multiple=abs(window.delta) / half_width,
+        sd=window.sd * (1 if comparison.margin.absolute else 100),
+        df=window.df,
+        method=window.method,
+        tests=results.PValues(**dataclasses.asdict(comparison.tests)) if comparison.tests else None,
+        family_size=comparison.family_size,
+        max_runs=comparison.max_runs,
+        runs_needed=_runs_needed(comparison),
+        paired=comparison.paired,
+        varied=comparison.varied,
+        baseline=[_run(run, comparison) for run in comparison.baseline],
+        candidate=[_run(run, comparison) for run in comparison.candidate],
+        diverged=[results.DivergedRun(each.run, each.step, each.cause) for each in comparison.divergences],
+        floor=results.FloorResult(
+            sd_pct=floor.sd_pct,
+            df=floor.df,
+            runs=len(floor.runs),
+            public=floor.public,
+            used=window.floor_df > 0,
+        )
+        if floor
+        else None,
+        settings=settings.differences if settings else [],
+        axis=None,
+        window=results.WindowResult(text=comparison.window.text, start=None, end=None, points=0),
+        last_tenth=None,
+        bins=[],
+        first_detectable=None,
+        guards=[],
+        lag=None,
+        step_time=None,
+        curves=thinned_curves(comparison) if curves else None,
+    )
+    return with_json_numbers(_with_measurement(result, measured, comparison) if measured else result)
 
 
-def _measurement(measured: Measurement, comparison: Comparison) -> Json:
+def _with_measurement(
+    result: ComparisonResult, measured: Measurement, comparison: Comparison
+) -> ComparisonResult:
     shown, lag, time = comparison.margin.shown, measured.lag, measured.step_time
     scale = measured.public_scale
-    return {
-        "axis": measured.axis,
-        "window": {"text": comparison.window.text, **dataclasses.asdict(measured.window)},
-        "last_tenth": dataclasses.asdict(measured.last_tenth)
-        | _estimate(measured.evidence.last_tenth, shown),
-        "bins": [{"start": b.start, "end": b.end, **_estimate(b.estimate, shown)} for b in measured.bins],
-        "first_detectable": first_detectable(
+    return dataclasses.replace(
+        result,
+        axis=measured.axis,
+        window=results.WindowResult(text=comparison.window.text, **dataclasses.asdict(measured.window)),
+        last_tenth=results.LastTenth(
+            **dataclasses.asdict(measured.last_tenth), **_delta(measured.evidence.last_tenth, shown)
+        ),
+        bins=[
+            results.BinResult(start=each.start, end=each.end, **_delta(each.estimate, shown))
+            for each in measured.bins
+        ],
+        first_detectable=first_detectable(
             measured.bins, comparison.tests.level if comparison.tests else ALPHA
         ),
-        "guards": [
-            {
-                "name": guard.name,
-                "status": guard.status,
-                "fails": guard.fails,
-                **_estimate(guard.estimate, percent),
-            }
+        guards=[
+            results.GuardResult(
+                name=guard.name, status=guard.status, fails=guard.fails, **_delta(guard.estimate, percent)
+            )
             for guard in measured.guards
         ],
-        "guards_in_some_runs": measured.guards_in_some_runs,
-        "guards_not_found": measured.guards_not_found,
-        "public_noise": scale
-        and {"sets": scale.sets, "exceeded": scale.exceeded}
-        | {f"{part}_pct": percent(getattr(scale, part)) for part in ("quietest", "median", "noisiest")},
-        "lag": lag and {"value": lag.value, "ci": lag.interval, "reason": lag.reason},
-        "step_time": time
-        and {
-            "baseline_seconds": time.baseline_seconds,
-            "candidate_seconds": time.candidate_seconds,
-            "verdict": time.verdict,
-            "reason": time.reason,
-            **_estimate(time.estimate, percent),
-        },
-    }
+        guards_in_some_runs=list(measured.guards_in_some_runs),
+        guards_not_found=list(measured.guards_not_found),
+        public_noise=results.PublicNoise(
+            sets=scale.sets,
+            exceeded=scale.exceeded,
+            quietest_pct=percent(scale.quietest),
+            median_pct=percent(scale.median),
+            noisiest_pct=percent(scale.noisiest),
+        )
+        if scale
+        else None,
+        lag=results.LagResult(value=lag.value, ci=lag.interval, reason=lag.reason) if lag else None,
+        step_time=results.StepTimeResult(
+            baseline_seconds=time.baseline_seconds,
+            candidate_seconds=time.candidate_seconds,
+            verdict=time.verdict,
+            reason=time.reason,
+            **_delta(time.estimate, percent),
+        )
+        if time
+        else None,
+    )
 
 
-def _nothing_measured(comparison: Comparison) -> Json:
-    return {
-        **dict.fromkeys(["axis", "last_tenth", "first_detectable", "public_noise", "lag", "step_time"]),
-        "window": {"text": comparison.window.text, "start": None, "end": None, "points": 0},
-        "bins": [],
-        "guards": [],
-        "guards_in_some_runs": [],
-        "guards_not_found": [],
-    }
+class _Delta(TypedDict):
+    delta: float
+    ci: Interval | None
+    ci90: Interval | None
+    p_value: float | None
 
 
-def _estimate(estimate: Estimate, shown: Callable[[float], float]) -> Json:
-    def interval(alpha: float) -> list[float] | None:
-        return [shown(end) for end in estimate.interval(alpha)] if estimate.tested else None
+def _delta(estimate: Estimate, shown: Callable[[float], float]) -> _Delta:
+    def interval(alpha: float) -> Interval | None:
+        low, high = estimate.interval(alpha)
+        return (shown(low), shown(high)) if estimate.tested else None
 
-    return {
-        "delta": shown(estimate.delta),
-        "ci": interval(ALPHA),
-        "ci90": interval(2 * ALPHA),
-        "p_value": estimate.p_value if estimate.tested else None,
-    }
+    return _Delta(
+        delta=shown(estimate.delta),
+        ci=interval(ALPHA),
+        ci90=interval(2 * ALPHA),
+        p_value=estimate.p_value if estimate.tested else None,
+    )
 
 
-def _first_difference(comparison: Comparison) -> Json | None:
+def _first_difference(comparison: Comparison) -> results.FirstDifference | None:
     if (parting := comparison.first_difference) is None:
         return None
     delta = comparison.margin.shown(parting.delta)
-    return {
-        "step": int(parting.step) if parting.step.is_integer() else parting.step,
-        "delta_pct": None if comparison.margin.absolute else delta,
-        "delta": delta,
-        "pattern": parting.pattern,
-        "suggests": parting.suggests,
-    }
+    return results.FirstDifference(
+        step=int(parting.step) if parting.step.is_integer() else parting.step,
+        delta_pct=None if comparison.margin.absolute else delta,
+        delta=delta,
+        pattern=parting.pattern,
+        suggests=parting.suggests,
+    )
 
 
 def _final(arm: Sequence[Replicate]) -> float:
@@ -190,9 +195,9 @@ def _final(arm: Sequence[Replicate]) -> float:
     return sum(finals) / len(finals)
 
 
-def _replicate(run: Replicate, comparison: Comparison) -> Json:
+def _run(run: Replicate, comparison: Comparison) -> results.RunResult:
     mean = run.window_mean if comparison.margin.absolute else math.exp(run.window_mean)
-    return {"name": run.name, "counted": run.counted, "window_mean": mean, "final": run.final}
+    return results.RunResult(name=run.name, counted=run.counted, window_mean=mean, final=run.final)
 
 
 def _runs_needed(comparison: Comparison) -> int | None:

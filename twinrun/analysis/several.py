@@ -10,8 +10,9 @@ from twinrun.analysis.curves.run import Run
 from twinrun.analysis.procedure import compare
 from twinrun.analysis.stats.family import holm
 from twinrun.analysis.stats.floor import Floor
-from twinrun.analysis.stats.verdict import Decision, Verdict
+from twinrun.analysis.stats.verdict import Decision
 from twinrun.errors import InputError
+from twinrun.formats.results import Verdict
 
 Arm = Sequence[Sequence[Run]]
 """For each metric, the arm's runs. The first metric is the primary one."""

@@ -12,11 +12,10 @@ from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import percent
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.history import Entry, History
-from twinrun.analysis.result import plain
 from twinrun.analysis.stats.control_chart import LEARNING_NIGHTS, Reading
 from twinrun.analysis.stats.floor import FLOOR_FILE
 from twinrun.errors import InputError
-from twinrun.formats.stored_files import write_whole
+from twinrun.formats.stored_files import with_json_numbers, write_whole
 from twinrun.wording import amount
 
 CHART_FILE = "history.png"
@@ -126,3 +125,9 @@ def _reason(entry: Entry, reading: Reading, metric: str) -> Iterator[str]:
         yield f"Until the noise is learnt from {LEARNING_NIGHTS} nights, only a gross change alarms."
     elif reading.alarms:
         yield "If that is intended, repeat the command with --accept."
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else with_json_numbers(value)

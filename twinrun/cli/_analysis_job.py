@@ -4,13 +4,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from twinrun.cli._plan_view import STAGES
 from twinrun.cli._publish import publish
 from twinrun.errors import InputError, TwinrunError
+from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan import phases
 from twinrun.launch.plan.experiment import Experiment
@@ -25,7 +25,7 @@ def analyse(experiment_dir: str) -> None:
     """The analysis job. It follows each stage's jobs, however they ended."""
     folder = ExperimentFolder(Path(experiment_dir))
 
-    def carry_on() -> dict[str, Any] | None:
+    def carry_on() -> Result | None:
         with folder.submitting():
             return None if Stop.load(folder) else advance(Experiment.load(folder), folder)
 
@@ -49,7 +49,7 @@ def noting_errors(folder: ExperimentFolder) -> Iterator[None]:
         raise
 
 
-def advance(experiment: Experiment, folder: ExperimentFolder) -> dict[str, Any] | None:
+def advance(experiment: Experiment, folder: ExperimentFolder) -> Result | None:
     """Return the result, or submit what it still needs. The caller holds the submission lock."""
     look = look_within_budget(experiment, folder, Submission.load(folder).setup)
     if look.result is None:
@@ -59,18 +59,20 @@ def advance(experiment: Experiment, folder: ExperimentFolder) -> dict[str, Any] 
             f"{STAGES[look.needed[0].purpose]}: {plural(submitted, 'job')} submitted{already}.",
             file=sys.stderr,
         )
+    else:
+        look.result.save(folder.result)
     return look.result
 
 
-def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> verdict.Look:
-    """As `look`, with smoke runs before the runs, and no run beyond the budget."""
-    look = verdict.look(experiment, folder)
+def look_within_budget(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> verdict.Judgement:
+    """As `judge`, with smoke runs before the runs, and no run beyond the budget."""
+    look = verdict.judge(experiment, folder)
     if look.result is not None:
         return look
     needed = phases.smoke_stage(look.needed, experiment, folder, setup.cluster.smoke_steps) or look.needed
     estimate = budget.estimate(needed, experiment, folder, setup)
     if (refusal := budget.refusal(estimate, budget.used(experiment, folder, setup), setup)) is None:
-        return verdict.Look(needed)
+        return verdict.Judgement(needed)
     if phases.next_stage(experiment, folder, experiment.first_look()):
         raise InputError(f"{refusal} Raise the budget and launch again: what has been trained is kept.")
-    return verdict.look(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")
+    return verdict.judge(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")

@@ -1,22 +1,19 @@
 """Show an experiment's stored result: on the terminal, in its reports, and on W&B."""
 
-from typing import Any
-
 from rich.console import Console
 
 from twinrun.errors import InputError
+from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.wandb.mirror import mirror_result
 from twinrun.report import MARKDOWN, PAGE, is_current, write_report
 from twinrun.report.terminal import print_line, print_result
 from twinrun.wording import plural
-from twinrun.workflows.verdict import look
+from twinrun.workflows.verdict import judge
 
 
-def publish(
-    experiment: Experiment, folder: ExperimentFolder, result: dict[str, Any], console: Console
-) -> None:
+def publish(experiment: Experiment, folder: ExperimentFolder, result: Result, console: Console) -> None:
     try:
         print_result(result, console)
         print_line(console, f"Stored in {folder.result}", "dim")
@@ -31,8 +28,12 @@ def publish(
 
 def require_result(folder: ExperimentFolder) -> None:
     # A launch may have ended between its last run and its verdict.
-    if not folder.result.exists() and (needed := look(Experiment.load(folder), folder).needed):
+    if folder.result.exists():
+        return
+    judgement = judge(Experiment.load(folder), folder)
+    if judgement.result is None:
         raise InputError(
-            f"The experiment in {folder.path} has no result yet: {plural(len(needed), 'job')} must "
+            f"The experiment in {folder.path} has no result yet: {plural(len(judgement.needed), 'job')} must "
             "still end. Wait for them, or repeat its launch to resume."
         )
+    judgement.result.save(folder.result)

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
@@ -13,9 +12,9 @@ from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
 from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.results import Result
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
-from twinrun.formats.stored_files import read_json
 from twinrun.frameworks.megatron.attempts import commands
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.plan.resolve import Settings
@@ -95,9 +94,7 @@ class SlurmLaunch:
         if refusal := self._over_budget():
             raise InputError(refusal)
 
-    def start(
-        self, settings: Mapping[str, Settings], declare: Callable[[], Experiment]
-    ) -> dict[str, Any] | None:
+    def start(self, settings: Mapping[str, Settings], declare: Callable[[], Experiment]) -> Result | None:
         """`declare` stores the plan. Returns the result, unless jobs will bring it later."""
         folder = self._folder
         with folder.submitting():
@@ -116,7 +113,7 @@ class SlurmLaunch:
             print(f"To watch: twinrun status {where}\nTo stop:  twinrun cancel {where}")
         return self._wait() if result is None and self._config.wait else result
 
-    def _wait(self) -> dict[str, Any]:
+    def _wait(self) -> Result:
         folder, started = self._folder, time.monotonic()
         try:
             while any(job.owner == queue.owner_key(folder) for job in queue.patiently(queue.jobs)):
@@ -125,20 +122,21 @@ class SlurmLaunch:
             print("\nStopped waiting. The jobs go on.", file=sys.stderr)
             raise
         if folder.result.exists():
-            return read_json(folder.result)
+            return Result.load(folder.result)
         if stop := Stop.load(folder):
             raise stop.error()
         log = job_log(folder, str(Submission.load(folder).analysis_job_id))
         where = f"Its log is {log}" if log.exists() else "It was cancelled, or could not write its log"
         raise RunFailedError(f"The analysis job ended without a result. {where}\n{folders.HOW_TO_RESUME}")
 
-    def _train_in_allocation(self, experiment: Experiment) -> dict[str, Any]:
+    def _train_in_allocation(self, experiment: Experiment) -> Result:
         with noting_errors(self._folder):
             while (look := look_within_budget(experiment, self._folder, self._setup)).result is None:
                 print(
                     f"{STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.", file=sys.stderr
                 )
                 allocation.train(look.needed, experiment, self._folder)
+        look.result.save(self._folder.result)
         return look.result
 
     def _inherits_otherwise(self) -> bool:

@@ -12,7 +12,7 @@ from twinrun.analysis.comparison import Comparison
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.gates import REQUIREMENTS, apply_gate
-from twinrun.analysis.result import provenance, result_json
+from twinrun.analysis.result import result_of, with_command
 from twinrun.analysis.several import compare_candidates, compare_metrics
 from twinrun.analysis.stats.family import holm
 from twinrun.analysis.stats.floor import Floor
@@ -28,7 +28,7 @@ from twinrun.cli._other_metrics import read_metric, read_other_metrics
 from twinrun.cli._sources import add_source_arguments
 from twinrun.errors import InputError
 from twinrun.formats import store
-from twinrun.formats.stored_files import write_json
+from twinrun.formats.stored_files import as_json
 from twinrun.report import PAGE, write_report
 from twinrun.report.terminal import print_result
 from twinrun.secrets import redacted
@@ -188,17 +188,17 @@ def _prepare(folder: Path) -> None:
 
 
 def _show(comparisons: list[Comparison], arguments: argparse.Namespace) -> None:
-    result = result_json(comparisons, curves=bool(arguments.report) or not arguments.json)
+    result = result_of(comparisons, curves=bool(arguments.report) or not arguments.json)
     try:
         if arguments.json:
-            print_json(result_json(comparisons) if arguments.report else result)
+            print_json(as_json(result_of(comparisons) if arguments.report else result))
         else:
             print_result(redacted(result))
     finally:
         # A reader that stops early, such as `head`, must not cost the report.
         if arguments.report:
-            shared = redacted(result | provenance(_command(arguments)))
-            write_json(store.ExperimentFolder(arguments.report).result, shared)
+            shared = redacted(with_command(result, _command(arguments)))
+            shared.save(store.ExperimentFolder(arguments.report).result)
             write_report(shared, arguments.report)
             print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
 

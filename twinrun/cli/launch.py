@@ -13,6 +13,7 @@ from twinrun.cli import _plan_view
 from twinrun.cli._publish import publish
 from twinrun.cli._slurm import SlurmLaunch
 from twinrun.configs.compose import compose
+from twinrun.formats.results import Result
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.local.cluster import LocalCluster
@@ -115,17 +116,18 @@ def _train(
     settings: dict[str, Settings],
     workers: Workers,
     stall_minutes: float | None,
-) -> dict[str, object]:
+) -> Result:
     cluster = LocalCluster(experiment, folder, settings, workers, stall_minutes)
     if reused := sum(folders.has_ended(folder.run(each.id)) for each in experiment.runs()):
         print(f"Reusing {plural(reused, 'finished run')}.", file=sys.stderr)
-    while (look := verdict.look(experiment, folder)).result is None:
+    while (look := verdict.judge(experiment, folder)).result is None:
         print(
             f"{_plan_view.STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.",
             file=sys.stderr,
         )
         with mirroring(experiment, folder, look.needed):
             cluster.train(look.needed)
+    look.result.save(folder.result)
     return look.result
 
 

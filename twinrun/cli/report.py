@@ -5,7 +5,7 @@ from pathlib import Path
 
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
 from twinrun.cli._publish import require_result
-from twinrun.cli._stored_result import showing_result
+from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
 from twinrun.report import FIGURE, MARKDOWN, PAGE, write_report
 
@@ -20,8 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.experiment_dir and folder.result.is_file()):
         folder = find_experiment(arguments.experiment_dir)
     require_result(folder)
-    with showing_result(folder) as result:
-        write_report(result, folder.path)
+    write_report(Result.load(folder.result), folder.path)
     for name in (PAGE, MARKDOWN, FIGURE):
         print(folder.path / name)
     return 0

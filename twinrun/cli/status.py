@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._stored_result import showing_result
+from twinrun.formats.results import Result
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm.budget import hours
 from twinrun.launch.survey import Row, Survey, survey
@@ -36,8 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             print_line(console, f"  Its log is {row.log}")
     console.print()
     if folder.result.exists():
-        with showing_result(folder) as result:
-            print_result(result, console)
+        print_result(Result.load(folder.result), console)
         return 0
     for planned in experiment.comparisons:
         print_line(console, f"{planned.name}: {provisional(planned, folder)}")

@@ -5,7 +5,7 @@ import os
 
 from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
 from twinrun.cli._publish import require_result
-from twinrun.cli._stored_result import showing_result
+from twinrun.formats.results import Result
 from twinrun.launch.plan.experiment import Experiment, Mirror
 from twinrun.launch.wandb.mirror import sync
 from twinrun.report import PAGE, is_current, write_report
@@ -30,8 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         project=arguments.project or experiment.mirror.project,
         entity=arguments.entity or experiment.mirror.entity,
     )
-    with showing_result(folder) as result:
-        if not is_current(result, folder.path):
-            write_report(result, folder.path)
+    if not is_current(result := Result.load(folder.result), folder.path):
+        write_report(result, folder.path)
     print(f"W&B: {sync(experiment, folder, mirror, folder.path / PAGE)}")
     return 0

@@ -1,14 +1,19 @@
 """How any stored file is written and read: whole, with a format version, and checked before use."""
 
+import dataclasses
+import functools
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from twinrun.errors import InputError
 
 FORMAT_VERSION = 1
+FINITE_NUMBERS = {"allow_inf_nan": False}
+"""As a record's `__pydantic_config__`, it makes `read_as` refuse NaN and infinity."""
 
 _Record = TypeVar("_Record")
 
@@ -50,19 +55,66 @@ def read_json(path: Path) -> dict[str, Any]:
     return versioned(path, path.read_bytes())
 
 
-def read_as(kind: type[_Record], path: Path) -> _Record:
-    """Read a stored dataclass."""
-    # Not at the top: ranks read their job and their run folder, in images that need not have it.
+def read_as(
+    kind: type[_Record], path: Path, *, upgrade: Callable[[dict[str, Any]], None] | None = None
+) -> _Record:
+    """Read a stored dataclass, and check it against its types. `upgrade` first edits an older file's JSON."""
+    # Not at the top: ranks read their run folder, in images that need not have it.
     import pydantic
 
-    versioned(path, text := path.read_bytes())
+    content = versioned(path, text := path.read_bytes())
+    if upgrade:
+        upgrade(content)
+        text = json.dumps(content).encode()
     try:
-        return pydantic.TypeAdapter(kind).validate_json(text, strict=True)
+        return _validator(cast(Hashable, kind)).validate_json(text, strict=True)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise DamagedError(
             path, f"{first['msg']} at {'.'.join(map(str, first['loc'])) or 'its top'}"
         ) from None
+
+
+@functools.cache
+def _validator(kind: Any) -> Any:
+    """Kept, since building one takes far longer than using it."""
+    import pydantic
+
+    return pydantic.TypeAdapter(kind)
+
+
+def only_with(*fields: str) -> dict[str, tuple[str, ...]]:
+    """As a field's metadata: `as_json` leaves its key out unless one of these fields is set."""
+    return {"only_with": fields}
+
+
+def as_json(record: Any) -> Any:
+    """A dataclass, and all inside it, in JSON's own types."""
+    if isinstance(record, list | tuple):
+        return [item if isinstance(item, float) else as_json(item) for item in record]
+    if isinstance(record, dict):
+        return {key: as_json(item) for key, item in record.items()}
+    if not dataclasses.is_dataclass(record):
+        return record
+    return {
+        field.name: as_json(getattr(record, field.name))
+        for field in dataclasses.fields(record)
+        if not field.metadata
+        or any(getattr(record, name) is not None for name in field.metadata["only_with"])
+    }
+
+
+def with_json_numbers(record: Any) -> Any:
+    """A copy with Python's floats for NumPy's, and None for a number that is not finite."""
+    if isinstance(record, float):
+        return float(record) if math.isfinite(record) else None
+    if isinstance(record, list | tuple):
+        return type(record)(map(with_json_numbers, record))
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        return dataclasses.replace(
+            record, **{name: with_json_numbers(item) for name, item in vars(record).items()}
+        )
+    return record
 
 
 def versioned(path: Path, text: bytes) -> dict[str, Any]:

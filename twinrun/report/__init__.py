@@ -1,18 +1,17 @@
 """The reports of a stored result: a page, and Markdown with its figure. They read nothing but the result."""
 
 import importlib.metadata
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from twinrun.formats.results import Result
 from twinrun.formats.spec import digest_of
-from twinrun.formats.stored_files import write_whole
+from twinrun.formats.stored_files import as_json, write_whole
 
 PAGE, MARKDOWN, FIGURE = "report.html", "report.md", "report.png"
 _HEAD_BYTES = 1024
 
 
-def write_report(result: Mapping[str, Any], folder: Path) -> None:
+def write_report(result: Result, folder: Path) -> None:
     # Imported here, so that asking whether a report is current does not wait for matplotlib.
     from twinrun.report import figures, markdown, page
 
@@ -26,7 +25,7 @@ def write_report(result: Mapping[str, Any], folder: Path) -> None:
         write_whole(folder / name, content)
 
 
-def is_current(result: Mapping[str, Any], folder: Path) -> bool:
+def is_current(result: Result, folder: Path) -> bool:
     """Whether the folder holds the reports of this very result."""
     if not all((folder / name).is_file() for name in (PAGE, MARKDOWN, FIGURE)):
         return False
@@ -34,6 +33,5 @@ def is_current(result: Mapping[str, Any], folder: Path) -> bool:
         return _stamp(result).encode() in file.read(_HEAD_BYTES)
 
 
-def _stamp(result: Mapping[str, Any]) -> str:
-    content = {key: value for key, value in result.items() if key != "format_version"}
-    return f"twinrun {importlib.metadata.version('twinrun')}, result {digest_of(content)}"
+def _stamp(result: Result) -> str:
+    return f"twinrun {importlib.metadata.version('twinrun')}, result {digest_of(as_json(result))}"

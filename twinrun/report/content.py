@@ -4,8 +4,8 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
+from twinrun.formats.results import ROLES, ComparisonResult, LaunchedArms, Result, Role, RunResult
 from twinrun.report import statements
-from twinrun.report.statements import ARMS, Json
 from twinrun.wording import amount, between, count, place, plural
 
 SYMBOLS = {
@@ -31,165 +31,162 @@ _NOT_SET = "(not set)"
 _MOST_FLAGS = 2
 
 
-def everything(result: Json) -> list[Json]:
-    return [*result["comparisons"], *result["contrasts"]]
-
-
-def title(result: Json) -> str:
-    first = result["comparisons"][0]
-    if first.get("rank"):
+def title(result: Result) -> str:
+    first = result.comparisons[0]
+    if first.rank:
         return f"candidates against {arm_name(first, 'baseline')}"
-    return str((result.get("experiment") or first)["name"])
+    return (result.experiment or first).name
 
 
-def tone(c: Json) -> str:
-    return "bad" if statements.objection(c) else _TONES.get(c["verdict"], "open")
+def tone(c: ComparisonResult) -> str:
+    return "bad" if statements.objection(c) else _TONES.get(c.verdict, "open")
 
 
-def verdict(c: Json) -> str:
-    return f"{c['verdict']}{statements.objection(c)}"
+def verdict(c: ComparisonResult) -> str:
+    return f"{c.verdict}{statements.objection(c)}"
 
 
-def arm_name(c: Json, arm: str) -> str:
-    return (statements.given_name(c, arm) if "arms" in c or c.get("rank") else None) or f"the {arm}"
+def arm_name(c: ComparisonResult, arm: Role) -> str:
+    return (statements.given_name(c, arm) if c.arms or c.rank else None) or f"the {arm}"
 
 
-def arm_label(c: Json, arm: str) -> str:
+def arm_label(c: ComparisonResult, arm: Role) -> str:
     name = statements.given_name(c, arm)
     return f"{arm} ({name})" if name else arm
 
 
-def matchup(c: Json, primary: Json) -> str:
+def matchup(c: ComparisonResult, primary: ComparisonResult) -> str:
     """The arms, their Megatron, and what else sets this comparison apart from the primary one."""
-    if "arms" not in c:
-        return f"rank {c['rank']}, against {arm_name(c, 'baseline')}" if c.get("rank") else ""
-    ours, theirs, usual = *(c["arms"][arm]["flags"] for arm in ARMS), primary["arms"]["baseline"]["flags"]
+    if not c.arms:
+        return f"rank {c.rank}, against {arm_name(c, 'baseline')}" if c.rank else ""
+    ours, theirs = c.arms.baseline.flags, c.arms.candidate.flags
+    usual = (primary.arms or c.arms).baseline.flags
     apart = [name for name, value in ours.items() if value == theirs.get(name) != usual.get(name)]
     # Another optimizer brings its own learning rate and more, which its name implies.
     named = ["optimizer"] if "optimizer" in apart else apart[:_MOST_FLAGS]
     flags = [name if ours[name] is True else f"{name}={ours[name]}" for name in named]
     arms = f"{arm_name(c, 'candidate')} against {arm_name(c, 'baseline')}"
-    return ", ".join(filter(None, [arms, _code(c), *flags]))
+    return ", ".join(filter(None, [arms, _code(c.arms), *flags]))
 
 
-def _code(c: Json) -> str:
-    names = (c["arms"][arm]["versions"].get("megatron", "") for arm in reversed(ARMS))
+def _code(arms: LaunchedArms) -> str:
+    names = (arms.of(arm).versions.get("megatron", "") for arm in reversed(ROLES))
     return " against ".join(dict.fromkeys(names))
 
 
-def headline(result: Json) -> str:
+def headline(result: Result) -> str:
     """The verdict in a sentence."""
-    comparisons = everything(result)
+    comparisons = result.comparisons_and_contrasts
     if len(comparisons) == 1:
         return claim(comparisons[0])
-    tally = [f"{number} {word}" for word, number in Counter(c["verdict"] for c in comparisons).items()]
+    tally = [f"{number} {word}" for word, number in Counter(c.verdict for c in comparisons).items()]
     moved = sum(statements.short_objection(c) == "guard moved" for c in comparisons)
     guards = f"; a guard moved in {moved}" if moved else ""
     return f"{plural(len(comparisons), 'comparison')}: {', '.join(tally)}{guards}."
 
 
-def claim(c: Json) -> str:
-    baseline, candidate = (arm_name(c, arm) for arm in ARMS)
-    if c["verdict"] == "diverged":
+def claim(c: ComparisonResult) -> str:
+    baseline, candidate = (arm_name(c, arm) for arm in ROLES)
+    if c.verdict == "diverged":
         lost = Counter(
-            arm for arm in ARMS for run in c[arm] for each in c["diverged"] if each["run"] == run["name"]
+            arm for arm in ROLES for run in c.of(arm) for each in c.diverged if each.run == run.name
         )
-        which = " and ".join(f"{lost[arm]} of {plural(len(c[arm]), f'{arm} run')}" for arm in lost)
+        which = " and ".join(f"{lost[arm]} of {plural(len(c.of(arm)), f'{arm} run')}" for arm in lost)
         return f"{which} diverged, so the arms cannot be compared."
-    if c["verdict"] == "inconclusive":
+    if c.verdict == "inconclusive":
         start = f"These runs cannot tell whether {candidate} differs from {baseline}"
     else:
         subject = "The candidate" if candidate == "the candidate" else candidate
-        start = f"{subject} {_CLAIMS[c['verdict']]} {baseline}"
-    size = "" if c["verdict"] == "identical" else f": {amount(c['delta'], c['unit'])}"
-    return f"{start}{size} in {c['metric']}{statements.objection(c)}."
+        start = f"{subject} {_CLAIMS[c.verdict]} {baseline}"
+    size = "" if c.verdict == "identical" else f": {amount(c.delta, c.unit)}"
+    return f"{start}{size} in {c.metric}{statements.objection(c)}."
 
 
-def numbers(c: Json) -> dict[str, str]:
+def numbers(c: ComparisonResult) -> dict[str, str]:
     """One row of the table of verdicts, by heading."""
-    lag = c["lag"]["value"] if statements.has_lag(c) else None
+    lag = ""
+    if (shown := statements.shown_lag(c)) and shown.value and c.axis:
+        lag = f"{count(abs(shown.value), c.axis)} {c.axis} {'behind' if shown.value > 0 else 'ahead'}"
     return {
-        "Final value": " against ".join(filter(None, (statements.final(c, arm) for arm in reversed(ARMS)))),
-        "Delta": "" if c["delta"] is None else amount(c["delta"], c["unit"]),
-        "95 % interval": between(c["ci"], c["unit"]) if c["ci"] else "",
-        "Delta / noise": "" if c["noise_multiple"] is None else f"{c['noise_multiple']:.1f}x",
-        "Lag": f"{count(abs(lag), c['axis'])} {c['axis']} {'behind' if lag > 0 else 'ahead'}" if lag else "",
+        "Final value": " against ".join(filter(None, (statements.final(c, arm) for arm in reversed(ROLES)))),
+        "Delta": "" if c.delta is None else amount(c.delta, c.unit),
+        "95 % interval": between(c.ci, c.unit) if c.ci else "",
+        "Delta / noise": "" if c.noise_multiple is None else f"{c.noise_multiple:.1f}x",
+        "Lag": lag,
     }
 
 
-def differences(c: Json) -> list[tuple[str, str, str]]:
+def differences(c: ComparisonResult) -> list[tuple[str, str, str]]:
     """A name and its value in each arm: first the code and the environment, then the settings."""
     rows = []
-    if "arms" in c:
+    if c.arms:
         ours, theirs = (
-            {"world size": str(arm["world_size"]), **arm["versions"]}
-            | {f"${name}": value for name, value in arm["env"].items()}
-            for arm in (c["arms"][arm] for arm in ARMS)
+            {"world size": str(arm.world_size), **arm.versions}
+            | {f"${name}": value for name, value in arm.env.items()}
+            for arm in (c.arms.of(arm) for arm in ROLES)
         )
         both = ((name, ours.get(name, _NOT_SET), theirs.get(name, _NOT_SET)) for name in ours | theirs)
         rows = [row for row in both if row[1] != row[2]]
     named = {name.replace(" ", "_") for name, _, _ in rows}
     return rows + [
-        (each["name"], each["baseline"], each["candidate"])
-        for each in c["settings"]
-        if each["name"] not in named
+        (each.name, each.baseline, each.candidate) for each in c.settings if each.name not in named
     ]
 
 
-def setup(c: Json) -> str:
-    if "arms" not in c:
+def setup(c: ComparisonResult) -> str:
+    if not c.arms:
         return ""
-    arm = c["arms"]["baseline"]
-    parts = [_code(c), f"trainer={arm['trainer']}", f"ranks={arm['ranks']}", arm["device"]]
+    arm = c.arms.baseline
+    parts = [_code(c.arms), f"trainer={arm.trainer}", f"ranks={arm.ranks}", arm.device]
     return ", ".join(filter(None, parts))
 
 
-def audit_summary(c: Json) -> str | None:
+def audit_summary(c: ComparisonResult) -> str | None:
     """None where no audit was asked for. One that could not be made must not read as a clean one."""
-    if not (audit := c.get("audit")):
+    if not (audit := c.audit):
         return None
-    if audit["findings"]:
-        return f"The update rules differ: {plural(len(audit['findings']), 'finding')}."
-    if audit.get("parameters_compared") == 0:
+    if audit.findings:
+        return f"The update rules differ: {plural(len(audit.findings), 'finding')}."
+    if audit.parameters_compared == 0:
         return "The audit could not be made."
     return "No findings in the update rules. That does not show that the arms train alike."
 
 
-def findings(c: Json) -> list[tuple[str, ...]]:
-    listed = c["audit"]["findings"] if c.get("audit") else []
-    return [tuple(str(each[key]) for key in ("parameter", "rule", *ARMS)) for each in listed]
+def findings(c: ComparisonResult) -> list[tuple[str, ...]]:
+    listed = c.audit.findings if c.audit else []
+    return [(each.parameter, each.rule, each.baseline, each.candidate) for each in listed]
 
 
-def runs(c: Json) -> list[tuple[str, str, str]]:
+def runs(c: ComparisonResult) -> list[tuple[str, str, str]]:
     """Each run's name, its arm, and its mean in the window or why it has none."""
-    causes = {each["run"]: f"{each['cause']} at {place(each['step'], 'steps')}" for each in c["diverged"]}
+    causes = {each.run: f"{each.cause} at {place(each.step, 'steps')}" for each in c.diverged}
 
-    def outcome(run: Json) -> str:
-        if run["window_mean"] is None:
-            return causes.get(run["name"], "not measured")
-        return f"{run['window_mean']:.7g}{'' if run['counted'] else ', not counted: it repeats another run'}"
+    def outcome(run: RunResult) -> str:
+        if run.window_mean is None:
+            return causes.get(run.name, "not measured")
+        return f"{run.window_mean:.7g}{'' if run.counted else ', not counted: it repeats another run'}"
 
     return [
-        (f"{run['name']} ({run['id']})" if "id" in run else run["name"], arm, outcome(run))
-        for arm in ARMS
-        for run in c[arm]
+        (f"{run.name} ({run.id})" if run.id else run.name, arm, outcome(run))
+        for arm in ROLES
+        for run in c.of(arm)
     ]
 
 
-def command(result: Json) -> str:
-    return shlex.join(result.get("command", []))
+def command(result: Result) -> str:
+    return shlex.join(result.command or [])
 
 
-def versions(result: Json) -> dict[str, str]:
+def versions(result: Result) -> dict[str, str]:
     """Of what trained the runs, and of what analysed them."""
-    arms = [c["arms"][arm] for c in result["comparisons"] if "arms" in c for arm in ARMS]
-    stages = {
-        "Trained with": _merged([arm["versions"] for arm in arms]),
-        "Analysed with": _merged([result.get("versions", {})]),
+    arms = [c.arms.of(arm) for c in result.comparisons if c.arms for arm in ROLES]
+    uses = {
+        "Trained with": _merged([arm.versions for arm in arms]),
+        "Analysed with": _merged([result.versions or {}]),
     }
-    return {stage: listed for stage, listed in stages.items() if listed}
+    return {use: listed for use, listed in uses.items() if listed}
 
 
-def _merged(sets: Sequence[Json]) -> str:
+def _merged(sets: Sequence[dict[str, str]]) -> str:
     pairs = dict.fromkeys((name, version) for each in sets for name, version in each.items())
     return ", ".join(sorted(v if v.startswith(name) else f"{name} {v}" for name, v in pairs))

@@ -10,9 +10,9 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
+from twinrun.formats.results import ComparisonResult, Result
 from twinrun.report import charts, content
 from twinrun.report.charts import INK, MUTED, NOISE, Legend
-from twinrun.report.statements import Json
 
 WIDE, NARROW, HEIGHT = 8.6, 4.2, 3.0
 """In inches. Two narrow figures fill a desktop's page, and one is still legible on a phone."""
@@ -64,18 +64,18 @@ def png(chart: Chart) -> bytes:
         return _saved(figure, format="png", dpi=_PNG_DPI)
 
 
-def forest_height(result: Json) -> float:
+def forest_height(result: Result) -> float:
     return 1.0 + 0.52 * len(charts.forest_rows(result))
 
 
-def main_figure(result: Json) -> bytes:
+def main_figure(result: Result) -> bytes:
     """The PNG for a pull request: the intervals beside the delta, or the curves where a run diverged."""
-    primary, panels = result["comparisons"][0], list[Chart]()
+    primary, panels = result.comparisons[0], list[Chart]()
     if charts.forest_rows(result):
         panels.append(lambda axes: charts.forest(axes, result))
-    elif primary.get("curves"):
+    elif primary.curves:
         panels.append(lambda axes: charts.run_curves(axes, primary))
-    drawn = [c for c in result["comparisons"] if c.get("curves") and c["curves"]["delta"]]
+    drawn = [c for c in result.comparisons if c.curves and c.curves.delta]
     if len(drawn) > 1:
         # One frame has one axis, window and margin.
         alike = [c for c in drawn if _frame(c) == _frame(drawn[0])]
@@ -92,8 +92,8 @@ def main_figure(result: Json) -> bytes:
         return _saved(figure, format="png", dpi=_PNG_DPI, metadata={"Title": ascii(content.headline(result))})
 
 
-def _frame(c: Json) -> tuple[object, ...]:
-    return c["curves"]["axis"], c["window"]["text"], c["metric"], c["margin"]
+def _frame(c: ComparisonResult) -> tuple[object, ...]:
+    return c.curves and c.curves.axis, c.window.text, c.metric, c.margin
 
 
 def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> None:

@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 
 from twinrun.report import figures
 from twinrun.report.charts import INK, MUTED, NOISE, TONES, Legend, label_of
-from twinrun.report.statements import Json
 
 _MARKS: dict[str, dict[str, Any]] = {
     "learning": {"marker": "o", "color": MUTED, "markerfacecolor": "white", "ms": 4},
@@ -20,11 +19,11 @@ _MARKS: dict[str, dict[str, Any]] = {
 }
 
 
-def history_figure(result: Json) -> bytes:
+def history_figure(result: dict[str, Any]) -> bytes:
     return figures.png(partial(_draw, result=result))
 
 
-def _draw(axes: Axes, result: Json) -> Legend:
+def _draw(axes: Axes, result: dict[str, Any]) -> Legend:
     nights = result["nights"]
     x = np.arange(1, len(nights) + 1)
     values, normal, limits = (

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from twinrun.formats.results import ROLES, ComparisonResult, Result
 from twinrun.report import content, statements
-from twinrun.report.statements import Json
 from twinrun.wording import printable
 
 _MOST_ROWS = 8
@@ -17,22 +17,20 @@ _LIST_NUMBER = re.compile(r"^(\d+)(?=[.)] )")
 _LINKED = re.compile(r"(@|#(?=\d)|:(?=[\w+-]+:|//)|www(?=\.))")
 
 
-def render(result: Json, figure: str) -> str:
-    comparisons = content.everything(result)
+def render(result: Result, figure: str) -> str:
+    comparisons = result.comparisons_and_contrasts
     several, primary = len(comparisons) > 1, comparisons[0]
     blocks = [f"### {_text(content.title(result))}", f"**{_text(content.headline(result))}**"]
     if several:
         blocks += [_verdicts(comparisons), *map(_text, statements.open_questions(comparisons))]
     else:
-        blocks += [f"Verdict: **{_text(content.verdict(primary))}**. {_text(primary['reason'])}"]
+        blocks += [f"Verdict: **{_text(content.verdict(primary))}**. {_text(primary.reason)}"]
     if warnings := statements.warnings(comparisons):
         blocks += ["**Warnings**", _list(warnings)]
     blocks.append(f"![The deltas, their intervals and the curves]({figure})")
     if several:
         blocks.append(_list(statements.family_notes(comparisons)))
-        details = [
-            block for c in result["comparisons"] for block in (f"#### {_text(c['name'])}", *_details(c))
-        ]
+        details = [block for c in result.comparisons for block in (f"#### {_text(c.name)}", *_details(c))]
         blocks += _folded("Each comparison in full", details)
     else:
         blocks += [*_details(primary), _list(list(statements.notes(primary)))]
@@ -40,10 +38,10 @@ def render(result: Json, figure: str) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _verdicts(comparisons: Sequence[Json]) -> str:
+def _verdicts(comparisons: Sequence[ComparisonResult]) -> str:
     rows = [
         [
-            _code(c["name"]),
+            _code(c.name),
             _text(content.matchup(c, comparisons[0])),
             f"**{_text(content.verdict(c))}**",
             *content.numbers(c).values(),
@@ -53,8 +51,8 @@ def _verdicts(comparisons: Sequence[Json]) -> str:
     return _table(["Comparison", "Arms", "Verdict", *content.numbers(comparisons[0])], rows)
 
 
-def _details(c: Json) -> Iterator[str]:
-    arms = [_text(content.arm_label(c, arm)) for arm in content.ARMS]
+def _details(c: ComparisonResult) -> Iterator[str]:
+    arms = [_text(content.arm_label(c, arm)) for arm in ROLES]
     yield _text(content.setup(c))
     yield _table(["Measurement", "Value"], [map(_text, fact) for fact in statements.facts(c)])
     yield from _short_table(["Setting that differs", *arms], content.differences(c))
@@ -63,11 +61,11 @@ def _details(c: Json) -> Iterator[str]:
         yield from _short_table(["Parameter", "Rule", *arms], content.findings(c))
 
 
-def _provenance(result: Json) -> Iterator[str]:
+def _provenance(result: Result) -> Iterator[str]:
     if command := printable(content.command(result)):
         fence = "``" + _ticks_for(command)
         yield f"{fence}sh\n{command}\n{fence}"
-    yield _list([f"{stage} {listed}" for stage, listed in content.versions(result).items()])
+    yield _list([f"{use} {listed}" for use, listed in content.versions(result).items()])
 
 
 def _short_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -8,8 +8,8 @@ from functools import partial
 import jinja2
 from markupsafe import Markup, escape
 
+from twinrun.formats.results import ComparisonResult, Result
 from twinrun.report import charts, content, figures, statements
-from twinrun.report.statements import Json
 from twinrun.wording import printable
 
 
@@ -20,7 +20,7 @@ class _Picture:
     address: str
 
 
-def render(result: Json, stamp: str) -> str:
+def render(result: Result, stamp: str) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -50,26 +50,26 @@ def _unbroken(words: str) -> Markup:
     return escape(printable(words)).replace(" %", Markup("&nbsp;%"))
 
 
-def _pictures(c: Json) -> Iterator[_Picture]:
+def _pictures(c: ComparisonResult) -> Iterator[_Picture]:
     def picture(title: str, caption: str, chart: figures.Chart) -> _Picture:
         return _Picture(title, caption, _address(figures.svg(chart)))
 
-    curves, window = c.get("curves"), c["window"]
+    curves, window = c.curves, c.window
     if not curves:
         return
     yield picture("Every run", "Each replicate, over all of training.", partial(charts.run_curves, c=c))
     if (
-        window["points"]
-        and not statements.at_end(c)
-        and sum(window["start"] <= x <= window["end"] for x in curves["baseline"][0]["x"]) > 1
+        window.ends
+        and not c.window.at_end
+        and sum(window.ends[0] <= x <= window.ends[1] for x in curves.baseline[0].x) > 1
     ):
         zoomed = partial(charts.run_curves, c=c, window_only=True)
         yield picture("The window, enlarged", "The stretch that the verdict is about.", zoomed)
-    if curves["delta"]:
-        against = "its partner" if c["paired"] else "the baseline's mean"
-        title = "Delta until the first divergence" if c["diverged"] else f"Delta over {curves['axis']}"
+    if curves.delta:
+        against = "its partner" if c.paired else "the baseline's mean"
+        title = "Delta until the first divergence" if c.diverged else f"Delta over {curves.axis}"
         yield picture(title, f"Thin lines are each run against {against}.", partial(charts.delta, c=c))
-    if window["points"]:
+    if window.points:
         caption = "The verdict compares these numbers."
         yield picture("One number a run", caption, partial(charts.window_means, c=c))
 

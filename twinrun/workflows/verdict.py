@@ -9,16 +9,24 @@ from twinrun.analysis.comparison import Comparison
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.procedure import check_declaration
 from twinrun.analysis.readers import read
-from twinrun.analysis.result import provenance, result_json
+from twinrun.analysis.result import result_of, with_command
 from twinrun.analysis.several import compare_metrics
 from twinrun.analysis.stats.contrast import contrast
 from twinrun.analysis.stats.family import holm
 from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.looks import UNDECLARED_LOOK
+from twinrun.formats.audit import Audit
 from twinrun.formats.megatron_output import LOSS
+from twinrun.formats.results import (
+    ComparisonResult,
+    ExperimentName,
+    LaunchedArm,
+    LaunchedArms,
+    Result,
+    RunResult,
+)
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
-from twinrun.formats.stored_files import write_json
 from twinrun.frameworks.megatron.arms import batch_schedule, flags
 from twinrun.launch.plan import metrics
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
@@ -28,15 +36,13 @@ from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
 from twinrun.workflows.audit import stored_audits
 
-_ARMS = ("baseline", "candidate")
-
 
 @dataclass(frozen=True)
-class Look:
-    """Where an experiment stands: the runs that its next look needs, or else its stored result."""
+class Judgement:
+    """Where an experiment stands: the runs that its next look needs, or else its result."""
 
     needed: list[RunSpec]
-    result: dict[str, Any] | None = None
+    result: Result | None = None
 
 
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
@@ -56,8 +62,8 @@ def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings])
     )
 
 
-def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str | None = None) -> Look:
-    """Take every declared look that the run folders allow, from the first, and store the last one's result.
+def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str | None = None) -> Judgement:
+    """Take every declared look that the run folders allow, from the first. It writes nothing.
 
     Nothing but the folders is consulted, so a launch that was interrupted stops at the same look.
     `no_more_runs` is a reason to end at the last look that can be taken, even if it is not clear.
@@ -77,47 +83,60 @@ def look(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str 
         comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
         # Only the primary metric asks for more runs.
         if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
-            return Look([], _stored(comparisons, contrasts, experiment, folder))
+            return Judgement([], _result(comparisons, contrasts, experiment, folder))
         replicates = experiment.next_look(replicates, unclear)
     if not (no_more_runs and comparisons):
-        return Look(needed)
+        return Judgement(needed)
     warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
-    return Look([], _stored(warned, contrasts, experiment, folder))
+    return Judgement([], _result(warned, contrasts, experiment, folder))
 
 
-def _stored(
+def _result(
     comparisons: list[Comparison],
     contrasts: list[Comparison],
     experiment: Experiment,
     folder: ExperimentFolder,
-) -> dict[str, Any]:
-    result = result_json(comparisons, contrasts, curves=True) | provenance(["launch", *experiment.command])
-    result["experiment"] = {"name": experiment.name}
+) -> Result:
+    result = with_command(result_of(comparisons, contrasts, curves=True), ["launch", *experiment.command])
     audits = stored_audits(folder)
     further = [each for each in experiment.comparisons for _ in each.analysis.metrics[1:]]
-    for planned, entry in zip([*experiment.comparisons, *further], result["comparisons"], strict=True):
-        entry["audit"] = audits[planned.name].to_json() if planned.name in audits else None
-        entry["arms"] = {arm: _arm(getattr(planned, arm)[0], folder) for arm in _ARMS}
-        for arm in _ARMS:
-            for run, described in zip(getattr(planned, arm), entry[arm], strict=False):
-                described["id"] = run.id
-    result = redacted(result)
-    write_json(folder.result, result)
-    return result
+    described = [
+        _with_arms(comparison, planned, audits.get(planned.name), folder)
+        for planned, comparison in zip([*experiment.comparisons, *further], result.comparisons, strict=True)
+    ]
+    return redacted(
+        dataclasses.replace(result, comparisons=described, experiment=ExperimentName(experiment.name))
+    )
 
 
-def _arm(run: RunSpec, folder: ExperimentFolder) -> dict[str, Any]:
-    """What a reader needs to know of an arm, beyond Megatron's settings."""
-    return {
-        "name": run.arm,
-        "trainer": run.trainer,
-        "ranks": run.ranks,
-        "device": run.device,
-        "world_size": run.world_size,
-        "flags": run.flags,
-        "env": run.env,
-        "versions": folder.run(run.id).manifest().versions,
-    }
+def _with_arms(
+    comparison: ComparisonResult, planned: PlannedComparison, audit: Audit | None, folder: ExperimentFolder
+) -> ComparisonResult:
+    """Add what only an experiment knows: how its arms were launched, their audit, and the runs' ids."""
+
+    def with_ids(runs: list[RunResult], specs: list[RunSpec]) -> list[RunResult]:
+        return [dataclasses.replace(run, id=spec.id) for run, spec in zip(runs, specs, strict=False)]
+
+    return dataclasses.replace(
+        comparison,
+        baseline=with_ids(comparison.baseline, planned.baseline),
+        candidate=with_ids(comparison.candidate, planned.candidate),
+        audit=audit,
+        arms=LaunchedArms(_arm(planned.baseline[0], folder), _arm(planned.candidate[0], folder)),
+    )
+
+
+def _arm(run: RunSpec, folder: ExperimentFolder) -> LaunchedArm:
+    return LaunchedArm(
+        name=run.arm,
+        trainer=run.trainer,
+        ranks=run.ranks,
+        device=run.device,
+        world_size=run.world_size,
+        flags=run.flags,
+        env=run.env,
+        versions=folder.run(run.id).manifest().versions,
+    )
 
 
 def _compare(
@@ -146,7 +165,7 @@ def _compare(
     warned = primary.with_warnings(
         *incidents,
         *_later_changes(planned),
-        *_emptiness(planned),
+        *_emulation_warnings(planned),
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
     )
@@ -187,7 +206,7 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
         yield UNDECLARED_LOOK
 
 
-def _emptiness(planned: PlannedComparison) -> Iterator[str]:
+def _emulation_warnings(planned: PlannedComparison) -> Iterator[str]:
     baseline, candidate = planned.runs(1)
     sharded = candidate.ranks == "emulated" and baseline.world_size != candidate.world_size
     if sharded and "muon" not in (baseline.flags.get("optimizer"), candidate.flags.get("optimizer")):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from twinrun.formats.megatron_settings import DECIDE_THE_BATCH_SIZE, DECIDE_THE_SAMPLES
+from twinrun.formats.results import SettingDifference
 from twinrun.formats.store import FINGERPRINTS
 from twinrun.secrets import scrub, without_secrets
 
@@ -24,12 +26,13 @@ _ESSENTIAL = {
         r"|untie_embeddings_and_output_weights|tie_word_embeddings|multi_latent_attention|(q|kv)_lora_rank"
         r"|hybrid_(layer|override)_pattern|add_(bias_linear|qkv_bias)|submission_benchmark"
     ),
+    # Megatron's names, then those of other trainers.
     "data": re.compile(
-        r"(train_|valid_)?data_(args_)?path|per_split_data_args_path|data_dir|dataset(_name|_path)?|split"
-        r"|mock_data|tokenizer_(type|model|name_or_path)|vocab_file|merge_file"
-        r"|seq_len(gth)?|max_sequence_length|block_size"
+        "|".join(DECIDE_THE_SAMPLES)
+        + r"|valid_data_path|(train|valid)_data_args_path|data_dir|dataset(_name|_path)?"
+        r"|tokenizer_name_or_path|seq_len|max_sequence_length|block_size"
     ),
-    "batch size": re.compile(r"(global_|train_|rampup_)?batch_size|step_batch_size_schedule|tokens_per_step"),
+    "batch size": re.compile("|".join(DECIDE_THE_BATCH_SIZE) + r"|(train_)?batch_size|tokens_per_step"),
 }
 _NOISE = re.compile(
     r"(.*_)?(dir|path|file|folder|filename|host|hostname|port|addr|job_id|timestamp)|save|load"
@@ -43,17 +46,8 @@ _FINGERPRINTS = {f"twinrun.{kind}_fingerprint": meaning for kind, meaning in FIN
 
 
 @dataclass(frozen=True)
-class Difference:
-    """One setting, with its value in each arm."""
-
-    name: str
-    baseline: str
-    candidate: str
-
-
-@dataclass(frozen=True)
 class SettingsComparison:
-    differences: list[Difference]
+    differences: list[SettingDifference]
     warnings: list[str]
 
 
@@ -66,7 +60,7 @@ def compare_settings(
         name for name in baseline.keys() & candidate.keys() if baseline[name] != candidate[name]
     )
     differences = [
-        Difference(name, _shown(baseline[name]), _shown(candidate[name]))
+        SettingDifference(name, _shown(baseline[name]), _shown(candidate[name]))
         for name in differing
         if name not in _FINGERPRINTS
     ]
@@ -132,7 +126,7 @@ def _mixed_arm(arm: str, values: dict[str, set[str]]) -> list[str]:
     ]
 
 
-def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) -> list[Difference]:
+def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) -> list[SettingDifference]:
     """Settings that one arm alone has. Two releases differ by hundreds, which are only counted."""
     off = {"None", "False"}
     only_baseline, only_candidate = (
@@ -140,9 +134,11 @@ def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) ->
         for own, other in ((baseline, candidate), (candidate, baseline))
     )
     if len(only_baseline) + len(only_candidate) > _MOST_ONE_SIDED:
-        return [Difference("(settings in one arm only)", str(len(only_baseline)), str(len(only_candidate)))]
-    return [Difference(name, _shown(baseline[name]), ABSENT) for name in only_baseline] + [
-        Difference(name, ABSENT, _shown(candidate[name])) for name in only_candidate
+        return [
+            SettingDifference("(settings in one arm only)", str(len(only_baseline)), str(len(only_candidate)))
+        ]
+    return [SettingDifference(name, _shown(baseline[name]), ABSENT) for name in only_baseline] + [
+        SettingDifference(name, ABSENT, _shown(candidate[name])) for name in only_candidate
     ]
 
 

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
 from twinrun.analysis.curves.run import Run
 from twinrun.errors import InputError
-
-Varied = Literal["rounding", "seed", "unknown"]
+from twinrun.formats.results import Varied
 
 _FINGERPRINTS = {"twinrun.init_fingerprint": "initial weights", "twinrun.data_fingerprint": "data order"}
 _SEED = re.compile(r"(.*[_.-])?seed", re.IGNORECASE)

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.errors import InputError
+from twinrun.formats.results import Axis
 from twinrun.wording import place, plural
 
-Axis = Literal["tokens", "samples", "steps"]
 AXES: tuple[Axis, ...] = ("tokens", "samples", "steps")
 
 # Packed batches hold slightly different token counts from run to run; within this share they are one pace.

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Margin:
             raise InputError(f"The margin must be {limits}, not {self.size!r}.")
 
     @property
-    def unit(self) -> str:
+    def unit(self) -> Literal["%", "absolute"]:
         return "absolute" if self.absolute else "%"
 
     @property

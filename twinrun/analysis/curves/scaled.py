@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import Aligned, Axis, align, align_ends
+from twinrun.analysis.curves.align import Aligned, align, align_ends
 from twinrun.analysis.curves.coverage import END_SHARE, Shortfall, missing_end, missing_stretch, unfinished
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.window import Bound, Window
 from twinrun.errors import InputError
+from twinrun.formats.results import Axis
 from twinrun.wording import place
 
 _ROUNDING = 1e-12

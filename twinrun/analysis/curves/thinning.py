@@ -8,18 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrun.analysis.comparison import Comparison
-from twinrun.analysis.curves.align import AXES, Axis, positions_on
+from twinrun.analysis.curves.align import AXES, positions_on
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.errors import InputError
+from twinrun.formats.results import Axis, DeltaCurve, Number, PlotCurves, RunCurve
 
 RUN_POINTS = 300
 DELTA_POINTS = 100
 _DIGITS = 7
 
 
-def thinned_curves(comparison: Comparison) -> dict[str, Any] | None:
+def thinned_curves(comparison: Comparison) -> PlotCurves | None:
     """Each run's own curve, and the delta. None for a contrast, which has no runs of its own."""
     if not (runs := comparison.runs):
         return None
@@ -27,12 +28,7 @@ def thinned_curves(comparison: Comparison) -> dict[str, Any] | None:
     diverged = {each.run: each.step for each in comparison.divergences}
     own = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
     split = len(comparison.baseline)
-    return {
-        "axis": axis,
-        "baseline": own[:split],
-        "candidate": own[split:],
-        "delta": _delta(comparison),
-    }
+    return PlotCurves(axis=axis, baseline=own[:split], candidate=own[split:], delta=_delta(comparison))
 
 
 def whole_curves(comparison: Comparison) -> Curves | None:
@@ -51,27 +47,26 @@ def _axis(runs: Sequence[Run]) -> Axis:
     return next(axis for axis in AXES if all(positions_on(run, axis) is not None for run in runs))
 
 
-def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> dict[str, Any]:
+def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
     """The mean of each stretch, with its extremes: a mean alone would hide a spike of one step."""
     positions, values = getattr(run, axis), run.values
     diverged_at = None if diverged_step is None else float(np.interp(diverged_step, run.steps, positions))
     if not (finite := np.isfinite(values)).all():
         positions, values = positions[finite], values[finite]
-    curve = {"x": positions, "mean": values}
-    if positions.size > RUN_POINTS:
-        starts = _stretches(positions, RUN_POINTS)
-        sizes = np.diff(starts, append=positions.size)
-        curve = {
-            "x": np.add.reduceat(positions, starts) / sizes,
-            "mean": np.add.reduceat(values, starts) / sizes,
-            "min": np.minimum.reduceat(values, starts),
-            "max": np.maximum.reduceat(values, starts),
-        }
-    rounded = {key: _rounded(column) for key, column in curve.items()}
-    return {"min": None, "max": None, **rounded, "diverged_at": diverged_at}
+    if positions.size <= RUN_POINTS:
+        return RunCurve(x=_rounded(positions), mean=[*_rounded(values)], diverged_at=diverged_at)
+    starts = _stretches(positions, RUN_POINTS)
+    sizes = np.diff(starts, append=positions.size)
+    return RunCurve(
+        x=_rounded(np.add.reduceat(positions, starts) / sizes),
+        mean=[*_rounded(np.add.reduceat(values, starts) / sizes)],
+        min=[*_rounded(np.minimum.reduceat(values, starts))],
+        max=[*_rounded(np.maximum.reduceat(values, starts))],
+        diverged_at=diverged_at,
+    )
 
 
-def _delta(comparison: Comparison) -> dict[str, Any] | None:
+def _delta(comparison: Comparison) -> DeltaCurve | None:
     """Each run against the baseline's mean, or against its partner; averaged as the verdict averages."""
     if (curves := whole_curves(comparison)) is None:
         return None
@@ -81,8 +76,8 @@ def _delta(comparison: Comparison) -> dict[str, Any] | None:
     def means(row: Floats) -> Floats:
         return np.add.reduceat(row * weights, starts) / np.add.reduceat(weights, starts)
 
-    def shown(row: Floats) -> list[float]:
-        return _rounded([comparison.margin.shown(value) for value in row.tolist()])
+    def shown(row: Floats) -> list[Number]:
+        return [*_rounded([comparison.margin.shown(value) for value in row.tolist()])]
 
     split = len(comparison.baseline)
     x, table = means(curves.positions), np.array([means(row) for row in curves.values])
@@ -99,14 +94,14 @@ def _delta(comparison: Comparison) -> dict[str, Any] | None:
         rows[[run.counted for run in arm]].mean(axis=0)
         for rows, arm in ((ours, comparison.baseline), (theirs, comparison.candidate))
     )
-    return {
-        "start": float(curves.positions[0]),
-        "end": end,
-        "x": _rounded(x),
-        "mean": shown(theirs_mean - ours_mean),
-        "baseline": [] if comparison.paired else [shown(row) for row in ours - ours_mean],
-        "candidate": [shown(row) for row in theirs - (ours if comparison.paired else ours_mean)],
-    }
+    return DeltaCurve(
+        start=float(curves.positions[0]),
+        end=end,
+        x=_rounded(x),
+        mean=shown(theirs_mean - ours_mean),
+        baseline=[] if comparison.paired else [shown(row) for row in ours - ours_mean],
+        candidate=[shown(row) for row in theirs - (ours if comparison.paired else ours_mean)],
+    )
 
 
 def _before_divergence(comparison: Comparison, axis: Axis) -> Sequence[Run]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from twinrun.errors import InputError
+from twinrun.formats.results import END
 from twinrun.wording import MULTIPLIERS
 
 _BOUND = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?)\s*([%KMBT]?)")
-END = "end"
 _FARTHEST = 1e30
 _FORMS = "Write START:END in tokens (4B:16.8B), in steps (1000:5000) or in percent (50%:100%)."
 

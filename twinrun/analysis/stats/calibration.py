@@ -17,8 +17,9 @@ from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.stats.estimate import Noise, spread
 from twinrun.analysis.stats.floor import Floor, check_fit, check_runs
-from twinrun.analysis.stats.verdict import DIFFERENT, Evidence, Verdict, decide, tests_of, weigh
+from twinrun.analysis.stats.verdict import DIFFERENT, Evidence, decide, tests_of, weigh
 from twinrun.errors import InputError
+from twinrun.formats.results import Verdict
 
 ARM_SIZES = (1, 2, 3, 5)
 EFFECT_SDS = 3

@@ -15,7 +15,7 @@ from twinrun.analysis.checks import replicates
 from twinrun.analysis.checks.divergence import divergences
 from twinrun.analysis.checks.guards import guard_levels
 from twinrun.analysis.checks.independence import refuse_one_run
-from twinrun.analysis.checks.variation import Varied, check_matching, what_varied
+from twinrun.analysis.checks.variation import check_matching, what_varied
 from twinrun.analysis.curves.align import AXES, positions_on
 from twinrun.analysis.curves.coverage import ragged, unfinished
 from twinrun.analysis.curves.run import Run
@@ -23,6 +23,7 @@ from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import Window, parse_window, window_or_end
 from twinrun.analysis.stats.estimate import Noise, pool, spread
 from twinrun.errors import InputError
+from twinrun.formats.results import Varied
 from twinrun.formats.stored_files import DamagedError, read_as, write_json
 from twinrun.wording import count
 

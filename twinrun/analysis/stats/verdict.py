@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
@@ -15,9 +14,9 @@ from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.scaled import Curves, Span
 from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, estimate
 from twinrun.analysis.stats.planning import Design
+from twinrun.formats.results import Verdict
 from twinrun.wording import amount
 
-Verdict = Literal["diverged", "identical", "equivalent", "better", "worse", "higher", "lower", "inconclusive"]
 DIFFERENT = ("better", "worse", "higher", "lower")
 
 

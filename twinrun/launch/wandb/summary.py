@@ -7,8 +7,8 @@ from typing import Any
 
 import wandb
 
+from twinrun.formats.results import ComparisonResult, Result
 from twinrun.formats.store import ExperimentFolder
-from twinrun.formats.stored_files import read_json
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.wandb import client
 from twinrun.launch.wandb.outbox import Outbox, summary_name
@@ -17,8 +17,8 @@ _COLUMNS = ["comparison", "verdict", "delta_pct", "ci_low_pct", "ci_high_pct", "
 
 
 def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbox, page: Path) -> None:
-    result = read_json(folder.result)
-    comparisons = [*result["comparisons"], *result["contrasts"]]
+    result = Result.load(folder.result)
+    comparisons = result.comparisons_and_contrasts
     run = client.open_run(
         outbox,
         summary_name(folder),
@@ -26,10 +26,10 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
         group=summary_group(folder),
         kind="summary",
         tags=[experiment.name],
-        config={"experiment": experiment.name, "command": result.get("command")},
+        config={"experiment": experiment.name, "command": result.command},
     )
     run.define_metric("delta_pct/*", step_metric="tokens")
-    rows = _delta_rows(result["comparisons"])
+    rows = _delta_rows(result.comparisons)
     first = run.step
     for step, row in enumerate(rows[first:], first):
         run.log(row, step=step, commit=True)
@@ -37,7 +37,9 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
         table = wandb.Table(columns=list(_COLUMNS), data=[_verdict_row(c) for c in comparisons])
         report = wandb.Html(page.read_text(encoding="utf-8"), inject=False, data_is_not_path=True)
         run.log({"verdicts": table, "report": report}, step=len(rows), commit=True)
-    run.summary.update({key: comparisons[0][key] for key in ("verdict", "delta_pct", "ci_pct")})
+    primary = comparisons[0]
+    ci_pct = primary.ci_pct and list(primary.ci_pct)
+    run.summary.update({"verdict": primary.verdict, "delta_pct": primary.delta_pct, "ci_pct": ci_pct})
     url = None if run.offline else run.url
     client.close_run(run)
     outbox.note_sent(summary_name(folder), url)
@@ -53,15 +55,15 @@ def delta_keys(names: list[str]) -> list[str]:
     return [f"delta_pct/{key}{f'-{i}' * (keys.count(key) > 1)}" for i, key in enumerate(keys, 1)]
 
 
-def _delta_rows(comparisons: list[dict[str, Any]]) -> list[dict[str, float]]:
-    rows: dict[float, dict[str, float]] = defaultdict(dict)
-    for key, c in zip(delta_keys([c["name"] for c in comparisons]), comparisons, strict=True):
-        if (curves := c.get("curves")) and (delta := curves["delta"]):
-            for position, value in zip(delta["x"], delta["mean"], strict=True):
-                rows[position] |= {curves["axis"]: position, key: value}
+def _delta_rows(comparisons: list[ComparisonResult]) -> list[dict[str, float | None]]:
+    rows: dict[float, dict[str, float | None]] = defaultdict(dict)
+    for key, c in zip(delta_keys([c.name for c in comparisons]), comparisons, strict=True):
+        if (curves := c.curves) and (delta := curves.delta):
+            for position, value in zip(delta.x, delta.mean, strict=True):
+                rows[position] |= {curves.axis: position, key: value}
     return [rows[position] for position in sorted(rows)]
 
 
-def _verdict_row(c: dict[str, Any]) -> list[Any]:
-    low, high = c["ci_pct"] or (None, None)
-    return [c["name"], c["verdict"], c["delta_pct"], low, high, c["reason"], " ".join(c["warnings"])]
+def _verdict_row(c: ComparisonResult) -> list[Any]:
+    low, high = c.ci_pct or (None, None)
+    return [c.name, c.verdict, c.delta_pct, low, high, c.reason, " ".join(c.warnings)]
