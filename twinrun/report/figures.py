@@ -13,6 +13,7 @@ from matplotlib.figure import Figure, SubFigure
 from twinrun.formats.results import ComparisonResult, Result
 from twinrun.report import charts, content
 from twinrun.report.charts import INK, MUTED, NOISE, Legend
+from twinrun.report.svg import as_svg
 
 WIDE, NARROW, HEIGHT = 8.6, 4.2, 3.0
 """In inches. Two narrow figures fill a desktop's page, and one is still legible on a phone."""
@@ -54,7 +55,7 @@ def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
     with _styled():
         figure = Figure((width, height), layout="constrained")
         _draw(figure, chart, width)
-        return _saved(figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
+        return as_svg(figure)
 
 
 def png(chart: Chart) -> bytes:
