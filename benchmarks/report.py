@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from twinrun import Run, compare
-from twinrun.analysis.result import result_of
+from twinrun.analysis.comparing.result import result_of
 from twinrun.report import write_report
 
 RUNS_AN_ARM, POINTS = 10, 1_000_000

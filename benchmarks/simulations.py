@@ -13,9 +13,9 @@ from scipy import stats
 
 import twinrun
 from twinrun import Comparison, Run
-from twinrun.analysis.result import result_of
-from twinrun.analysis.stats.contrast import contrast
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.family import holm
+from twinrun.analysis.comparing.result import result_of
 from twinrun.analysis.stats.looks import FIRST_LOOK
 from twinrun.analysis.stats.verdict import DIFFERENT
 

@@ -6,7 +6,7 @@ import numpy as np
 from synthetic_runs import STEPS, arm, edited, pct
 
 from twinrun import compare
-from twinrun.analysis.result import result_of, with_command
+from twinrun.analysis.comparing.result import result_of, with_command
 from twinrun.formats.spec import RunSpec, Source
 from twinrun.launch.plan.experiment import Analysis, Experiment, Mirror, PlannedComparison
 from twinrun.launch.runs import folders

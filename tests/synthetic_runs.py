@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from twinrun import Run
-from twinrun.analysis.result import result_of
+from twinrun.analysis.comparing.result import result_of
 from twinrun.formats import stored_files
 
 STEPS = np.arange(1.0, 1001)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from twinrun.errors import InputError, TwinrunError
 
 if TYPE_CHECKING:
-    from twinrun.analysis.comparison import Comparison
+    from twinrun.analysis.comparing.comparison import Comparison
+    from twinrun.analysis.comparing.procedure import compare
     from twinrun.analysis.curves.run import Run
-    from twinrun.analysis.procedure import compare
     from twinrun.analysis.readers import read
     from twinrun.analysis.stats.floor import Floor, noise_floor
 
@@ -17,10 +17,10 @@ __all__ = ["Comparison", "Floor", "InputError", "Run", "TwinrunError", "compare"
 
 # Imported on first use, so that `twinrun --help` and training jobs do not wait for SciPy.
 _MODULES = {
-    "Comparison": "comparison",
+    "Comparison": "comparing.comparison",
     "Floor": "stats.floor",
     "Run": "curves.run",
-    "compare": "procedure",
+    "compare": "comparing.procedure",
     "noise_floor": "stats.floor",
     "read": "readers",
 }

@@ -61,9 +61,13 @@ def scrub(text: str) -> str:
     return "".join(parts) + text[kept_from:]
 
 
+# Hundreds of runs can share a thousand settings each.
+_scrub_setting = functools.lru_cache(maxsize=8192)(scrub)
+
+
 def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     """Leave out the settings that are secrets, and scrub the rest."""
-    return {name: scrub(value) for name, value in settings.items() if not is_secret(name)}
+    return {name: _scrub_setting(value) for name, value in settings.items() if not is_secret(name)}
 
 
 def redactor() -> Callable[[str], str]:

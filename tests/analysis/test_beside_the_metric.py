@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import twinrun
-from twinrun.analysis.readers import segments
-from twinrun.analysis.readers.curve import build_run
+from twinrun.analysis.nightly.control_chart import Night, replay
 from twinrun.analysis.readers.log import Log, Series
-from twinrun.analysis.stats.control_chart import Night, replay
+from twinrun.analysis.readers.runs import segments
+from twinrun.analysis.readers.runs.curve import build_run
 
 NAN = math.nan
 FORMATS = ["log", "csv", "jsonl"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from twinrun.analysis.stats.control_chart import Night, replay
+from twinrun.analysis.nightly.control_chart import Night, replay
 
 SD = 1e-3
 CALM = [0.0, 1, -1, 0.5, -0.5, 1.2, -1.2, 0, 0.3, -0.3, 0.8, -0.8]

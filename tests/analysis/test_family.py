@@ -7,8 +7,8 @@ from statsmodels.stats.multitest import multipletests
 from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, run
 
 from twinrun import InputError, compare
-from twinrun.analysis.stats.contrast import contrast
-from twinrun.analysis.stats.family import holm, holm_adjusted
+from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.family import holm, holm_adjusted
 
 TIGHT = {"margin_pct": 0.001}
 

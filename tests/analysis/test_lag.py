@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-from scipy.optimize import isotonic_regression
 from synthetic_runs import STEPS, arm, as_json, curve, pct
 
 from twinrun import compare
-from twinrun.analysis.curves.lag import falling_fit
 
 
 @pytest.mark.parametrize("steps", [STEPS[99:], STEPS[124::125]])
@@ -30,8 +28,9 @@ def test_a_lag_is_not_extrapolated():
     assert (lag["value"], "larger" in lag["reason"]) == (None, True)
 
 
-def test_the_monotone_fit_is_scipys():
-    random = np.random.default_rng(0)
-    values, weights = random.normal(-np.arange(40) / 5), random.uniform(1, 3, 40)
-    expected = isotonic_regression(values, weights=weights, increasing=False).x
-    assert falling_fit(values, weights) == pytest.approx(expected)
+def test_a_bump_in_the_curve_does_not_turn_the_lag_around():
+    bump = np.where((STEPS > 600) & (STEPS < 650), 0.02, 0)
+    smooth, bumpy = (
+        as_json(compare(arm("a", own), arm("b", own + 0.002)))["lag"]["value"] for own in (0, bump)
+    )
+    assert bumpy == pytest.approx(smooth, rel=0.25)

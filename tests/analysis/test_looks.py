@@ -4,7 +4,7 @@ from scipy import stats
 from synthetic_runs import SD, arm, pct, run
 
 from twinrun import InputError, compare, noise_floor
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.comparing.family import holm
 from twinrun.analysis.stats.looks import LEVELS, level_of
 
 

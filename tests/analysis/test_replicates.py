@@ -6,7 +6,7 @@ from twinrun import InputError, compare, noise_floor
 
 def test_the_same_run_twice_is_refused():
     baseline = arm("a")
-    for candidate in ([baseline[0]], changed(arm("b"), source="one.log")):
+    for candidate in ([baseline[0]], changed(arm("b"), location="one.log")):
         with pytest.raises(InputError, match=r"'[ab]\d' is given twice"):
             compare(baseline, candidate)
 

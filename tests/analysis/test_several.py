@@ -18,9 +18,9 @@ from synthetic_runs import (
 )
 
 from twinrun import InputError, Run, compare, noise_floor
-from twinrun.analysis.gates import apply_gate
-from twinrun.analysis.result import result_of
-from twinrun.analysis.several import compare_candidates, compare_metrics
+from twinrun.analysis.comparing.gates import apply_gate
+from twinrun.analysis.comparing.result import result_of
+from twinrun.analysis.comparing.several import compare_candidates, compare_metrics
 
 
 def test_final_values_of_runs_of_any_length():
@@ -109,7 +109,7 @@ def test_several_metrics_with_one_that_never_varies(memory, verdict):
         lambda apart: [*arm("p", runs=4), *arm("q", 50 * SD * apart, runs=4)],
         lambda apart: [*arm("p", planned_steps=1000), *arm("q", planned_steps=1000 + 10 * apart)],
         lambda apart: [
-            changed([each], source=f"/{name}/{each.name}")[0]
+            changed([each], location=f"/{name}/{each.name}")[0]
             for name, shift in (("p", 0), ("q", 4 * SD), ("r", 8 * SD))
             for each in arm(name, shift * apart)
         ],

@@ -9,9 +9,9 @@ from rich.console import Console
 from synthetic_runs import STEPS, arm, as_json, edited, pct, run, with_guard
 
 from twinrun import compare
-from twinrun.analysis.result import result_of
-from twinrun.analysis.stats.contrast import contrast
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.family import holm
+from twinrun.analysis.comparing.result import result_of
 from twinrun.report.terminal import print_result
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "comparison.json"

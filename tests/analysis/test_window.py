@@ -2,8 +2,8 @@ import pytest
 from synthetic_runs import STEPS, arm, as_json, warned
 
 from twinrun import InputError, compare, noise_floor
+from twinrun.analysis.comparing.procedure import check_declaration
 from twinrun.analysis.curves.window import parse_window
-from twinrun.analysis.procedure import check_declaration
 
 ARMS = arm("a", tokens=STEPS * 16.8e6), arm("b", tokens=STEPS * 16.8e6)
 
@@ -59,7 +59,7 @@ def test_a_window_that_rounds_up_the_last_point_is_covered():
         ({"window": "50:300"}, "does not fit"),
         ({"window": "4B:16.8B"}, "holds no points"),
         ({"margin_pct": 0}, "margin"),
-        ({"max_runs": 7}, "from 2 to 6"),
+        ({"max_runs": 7}, "one of 2, 3, 4, 5, 6, not 7"),
         ({"varied": "seed"}, "differ by rounding"),
     ],
 )

@@ -11,7 +11,7 @@ from sample_logs import megatron_log, write
 from synthetic_runs import SD, STEPS, arm, as_json, changed, curve, pct, run, shortened, warned, with_guard
 
 from twinrun import InputError, Run, compare, noise_floor, read
-from twinrun.analysis.stats.contrast import contrast
+from twinrun.analysis.comparing.contrast import contrast
 
 GATES = ("equivalent", "not-worse")
 STEADY = [1.0, 1.01, 0.99]
@@ -192,7 +192,7 @@ def test_python_refuses_segments_as_the_command_does():
 @pytest.mark.parametrize(
     ("ranks", "replicates"),
     [
-        (lambda i: {"source": f"/job/rank_{i}.csv"}, lambda i: {"source": f"/job{i}/rank_{i}.csv"}),
+        (lambda i: {"location": f"/job/rank_{i}.csv"}, lambda i: {"location": f"/job{i}/rank_{i}.csv"}),
         (lambda i: {"settings": {"rank": str(i)}}, lambda i: {"settings": {"rank": "0"}}),
         (lambda i: {"guards": {"grad_norm": STEPS}}, lambda i: {"guards": {"grad_norm": STEPS + i}}),
     ],

@@ -9,7 +9,7 @@ import pytest
 from synthetic_runs import SD, STEPS, arm, edited, run, with_guard, write_csv
 
 from twinrun import Floor
-from twinrun.analysis import history
+from twinrun.analysis.nightly import history
 from twinrun.cli import main
 
 FROZEN = Path(__file__).parents[1] / "frozen/v1/history"
@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def track(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("twinrun.report.history_chart.history_figure", lambda result: b"")
+    monkeypatch.setattr("twinrun.report.drawing.history_chart.history_figure", lambda result: b"")
 
     def call(folder, night=None, *flags):
         status = main(

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from sample_results import VERDICTS, comparison, stored
 
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.comparing.family import holm
 from twinrun.formats.results import SettingDifference
 from twinrun.report import write_report
 

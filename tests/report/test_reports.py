@@ -12,13 +12,16 @@ from sample_results import comparison, stored
 from synthetic_runs import STEPS, arm, changed, edited, pct, run, shortened
 
 from twinrun import compare
-from twinrun.analysis.stats.contrast import contrast
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.family import holm
 from twinrun.formats.audit import Audit, RuleFinding
 from twinrun.formats.results import Result
 from twinrun.formats.stored_files import as_json, write_json
-from twinrun.report import content, figures, markdown, write_report
-from twinrun.report.charts import delta, run_curves
+from twinrun.report import write_report
+from twinrun.report.documents import markdown
+from twinrun.report.drawing import figures
+from twinrun.report.drawing.charts import delta, run_curves
+from twinrun.report.words import content
 from twinrun.wording import printable
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
@@ -180,3 +183,14 @@ def test_a_spike_of_one_step_is_drawn_at_its_full_height(spike):
     run_curves(axes, c, window_only=True)
     lines = [each for each in axes.collections if isinstance(each, LineCollection)]
     assert [segment[1, 1] for each in lines for segment in each.get_segments()] == [6.0] * len(spike)
+
+
+def test_a_chart_is_what_savefig_would_write():
+    [c] = stored([comparison("worse")]).comparisons
+    with figures._styled():
+        figure = Figure((figures.NARROW, figures.HEIGHT), layout="constrained")
+        figures._draw(figure, lambda axes: delta(axes, c), figures.NARROW)
+        expected = figures._saved(
+            figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
+        )
+    assert figures.svg(lambda axes: delta(axes, c)) == expected

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import io
 import json
 import subprocess
@@ -11,11 +12,12 @@ from sample_results import VERDICTS, comparison, finished_experiment, stored
 from synthetic_runs import STEPS, run
 
 from twinrun import InputError, compare
-from twinrun.analysis.stats.contrast import contrast
+from twinrun.analysis.comparing.contrast import contrast
 from twinrun.cli import main
 from twinrun.formats.results import Result
+from twinrun.formats.store import RunFolder
 from twinrun.formats.stored_files import as_json
-from twinrun.report import markdown
+from twinrun.report.documents import markdown
 from twinrun.report.terminal import print_result
 from twinrun.workflows.verdict import judge
 
@@ -41,9 +43,18 @@ def test_judging_writes_nothing_and_only_an_experiment_has_arms_and_an_audit(tmp
     assert launched["baseline"][0].keys() - compared["baseline"][0].keys() == {"id"}
 
 
+def test_a_shared_baseline_is_read_once(tmp_path, monkeypatch):
+    experiment, folder = finished_experiment(tmp_path)
+    [planned], opened, metrics = experiment.comparisons, [], RunFolder.metrics
+    twice = dataclasses.replace(experiment, comparisons=[planned, dataclasses.replace(planned, name="again")])
+    monkeypatch.setattr(RunFolder, "metrics", lambda run: opened.append(run.path.name) or metrics(run))
+    assert [each.name for each in judge(twice, folder).result.comparisons] == ["before", "again"]
+    assert sorted(opened) == sorted(run.id for run in experiment.runs())
+
+
 def test_a_renderers_fault_is_not_blamed_on_the_file(tmp_path, monkeypatch, capsys):
     stored([comparison("worse")]).save(tmp_path / "result.json")
-    monkeypatch.setattr("twinrun.report.figures.main_figure", lambda result: {}["missing"])
+    monkeypatch.setattr("twinrun.report.drawing.figures.main_figure", lambda result: {}["missing"])
     assert main(["report", str(tmp_path)]) == 4
     assert "a fault in twinrun" in capsys.readouterr().err
 

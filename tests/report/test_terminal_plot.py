@@ -7,7 +7,7 @@ from synthetic_runs import STEPS, arm, pct, run
 
 from twinrun import compare
 from twinrun.report.terminal import print_result
-from twinrun.report.terminal_plot import delta_plot
+from twinrun.report.terminal.plots import delta_plot
 
 
 def rising(sign):

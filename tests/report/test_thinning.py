@@ -5,7 +5,7 @@ import pytest
 from synthetic_runs import STEPS, arm, edited, pct, run, shortened
 
 from twinrun import compare
-from twinrun.analysis.curves.thinning import DELTA_POINTS, RUN_POINTS, thinned_curves
+from twinrun.analysis.comparing.thinning import DELTA_POINTS, RUN_POINTS, thinned_curves
 
 LONG = np.arange(1.0, 100_001)
 

@@ -9,6 +9,14 @@ from twinrun.formats.stored_files import FORMAT_VERSION
 from twinrun.secrets import redacted
 
 
+def add_log_arguments(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--metric", metavar="NAME", help="the metric to read (default: the training loss)")
+    parser.add_argument(
+        "--pattern", metavar="REGEX", help="the lines to read, with the named groups `step` and `loss`"
+    )
+    parser.add_argument("--stitch", action="store_true", help="join the files of one requeued run")
+
+
 def add_window_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window",

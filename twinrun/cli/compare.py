@@ -2,37 +2,24 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-from twinrun.analysis import history
-from twinrun.analysis.checks.other_metrics import movements
-from twinrun.analysis.checks.replicates import implied_name
-from twinrun.analysis.comparison import Comparison
-from twinrun.analysis.curves.run import Run
+from twinrun.analysis.comparing.gates import REQUIREMENTS
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
-from twinrun.analysis.gates import REQUIREMENTS, apply_gate
-from twinrun.analysis.result import result_of, with_command
-from twinrun.analysis.several import compare_candidates, compare_metrics
-from twinrun.analysis.stats.family import holm
-from twinrun.analysis.stats.floor import Floor
-from twinrun.analysis.stats.public_noise import PUBLIC
 from twinrun.cli._flags import (
     add_at_argument,
     add_json_argument,
+    add_log_arguments,
     add_varied_argument,
     add_window_argument,
     print_json,
 )
-from twinrun.cli._other_metrics import read_metric, read_other_metrics
-from twinrun.cli._sources import add_source_arguments
 from twinrun.errors import InputError
-from twinrun.formats import store
 from twinrun.formats.stored_files import as_json
-from twinrun.report import PAGE, write_report
 from twinrun.report.terminal import print_result
-from twinrun.secrets import redacted
 from twinrun.wording import printable
+from twinrun.workflows.compare import compare_logs
+from twinrun.workflows.report_folder import create_report_folder, store_report
 
 REQUIREMENT_FAILED = 1
 
@@ -60,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     # Here alone, --metric may be repeated.
     parser.conflict_handler = "resolve"
-    sources = parser.add_argument_group("reading the runs")
-    add_source_arguments(sources)  # type: ignore[arg-type]
-    sources.add_argument(
+    reading = parser.add_argument_group("reading the runs")
+    add_log_arguments(reading)
+    reading.add_argument(
         "--metric",
         action="append",
         metavar="NAME",
@@ -105,102 +92,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     candidates = _candidates(arguments)
     if arguments.report:
-        _prepare(arguments.report)
-    comparisons = _compare(candidates, arguments)
-    gate = apply_gate(comparisons, arguments.require) if arguments.require else None
-    _show(comparisons, arguments)
-    if gate is None:
-        return 0
-    for line in gate.lines:
-        print(printable(line), file=sys.stderr)
-    return 0 if gate.passed else REQUIREMENT_FAILED
-
-
-def _candidates(arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """Each candidate's sources, under its name."""
-    if bool(arguments.candidate) == bool(arguments.named):
-        raise InputError("Give one candidate with -b RUN..., or each of several with --candidate NAME RUN...")
-    candidates: dict[str, list[str]] = {}
-    for name, *sources in arguments.named or [["candidate", *arguments.candidate]]:
-        if not sources or not name.strip() or (arguments.named and Path(name[:255]).is_file()):
-            raise InputError(f"--candidate takes a name and then the runs, and it was given {name!r} first.")
-        if candidates.setdefault(name, sources) is not sources:
-            raise InputError(f"Two candidates are called {name!r}. Give each a name of its own.")
-    return candidates
-
-
-def _compare(candidates: dict[str, list[str]], arguments: argparse.Namespace) -> list[Comparison]:
-    metrics = arguments.metric or [None]
-    stored = None if arguments.floor in (None, PUBLIC) else Path(arguments.floor)
-    nightly = history.load(stored) if stored and history.exists(stored) else None
-    floor = Floor.load(stored) if stored and not nightly else arguments.floor
-
-    def read(sources: list[str]) -> list[list[Run]]:
-        return [read_metric(sources, metric, arguments) for metric in metrics]
-
-    baseline, arms = read(arguments.baseline), {name: read(sources) for name, sources in candidates.items()}
-    if nightly:
-        # Tonight's run is often tracked and compared, and its noise must not count twice.
-        compared = [run for arm in (baseline, *arms.values()) for runs in arm for run in runs]
-        floor = nightly.floor(without=compared)
-    options = {
-        "floor": floor,
-        "window": arguments.window,
-        "at": arguments.at,
-        "margin_pct": arguments.margin,
-        "margin_abs": arguments.margin_abs,
-        "paired": arguments.paired,
-        "varied": arguments.varied,
-        "max_runs": arguments.max_runs,
-        "interleaved": arguments.interleaved,
-        "skip_guards": arguments.skip_guard or (),
-    }
-    ours = implied_name(baseline[0])
-    if arguments.named:
-        ranked = compare_candidates(baseline, arms, **options)
-        return [replace(each, arm_names=(ours, each.arm_names[1])) for each in ranked]
-    [candidate] = arms.values()
-    theirs = implied_name(candidate[0])
-    names = (None, None) if ours == theirs else (ours, theirs)
-    first, *rest = (
-        replace(c, arm_names=names) for c in holm(compare_metrics(baseline, candidate, **options))
+        create_report_folder(arguments.report)
+    compared = compare_logs(
+        arguments.baseline,
+        candidates,
+        metrics=arguments.metric or (),
+        pattern=arguments.pattern,
+        stitch=arguments.stitch,
+        floor=arguments.floor,
+        require=arguments.require,
+        curves=bool(arguments.report) or not arguments.json,
+        window=arguments.window,
+        at=arguments.at,
+        margin_pct=arguments.margin,
+        margin_abs=arguments.margin_abs,
+        paired=arguments.paired,
+        varied=arguments.varied,
+        max_runs=arguments.max_runs,
+        interleaved=arguments.interleaved,
+        skip_guards=arguments.skip_guard or (),
     )
-    if len(first.runs) == 2 and not rest:
-        pairs, notes = read_other_metrics(
-            [arguments.baseline, arguments.candidate], metrics[0], first.metric, arguments
-        )
-        first = replace(
-            first, also_moved=tuple(movements(pairs)) if pairs else None, notes=first.notes + notes
-        )
-    return [first, *rest]
-
-
-def _prepare(folder: Path) -> None:
-    """Before the logs are read, which can take minutes."""
-    if store.ExperimentFolder(folder).plan.exists():
-        raise InputError(
-            f"--report {folder} would replace an experiment's own result. Choose another folder."
-        )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--report needs a folder, and {folder} cannot be one: {error.strerror}.") from None
-
-
-def _show(comparisons: list[Comparison], arguments: argparse.Namespace) -> None:
-    result = result_of(comparisons, curves=bool(arguments.report) or not arguments.json)
     try:
         if arguments.json:
-            print_json(as_json(result_of(comparisons) if arguments.report else result))
+            print_json(as_json(compared.result.without_curves()))
         else:
-            print_result(redacted(result))
+            print_result(compared.result)
     finally:
         # A reader that stops early, such as `head`, must not cost the report.
         if arguments.report:
-            shared = redacted(with_command(result, _command(arguments)))
-            shared.save(store.ExperimentFolder(arguments.report).result)
-            write_report(shared, arguments.report)
-            print(f"Report: {arguments.report / PAGE}", file=sys.stderr)
+            page = store_report(compared.result, arguments.report, _command(arguments))
+            print(f"Report: {page}", file=sys.stderr)
+    if compared.gate is None:
+        return 0
+    for line in compared.gate.lines:
+        print(printable(line), file=sys.stderr)
+    return 0 if compared.gate.passed else REQUIREMENT_FAILED
+
+
+def _candidates(arguments: argparse.Namespace) -> list[str] | dict[str, list[str]]:
+    """The logs after -b, or those of each --candidate under its name."""
+    if bool(arguments.candidate) == bool(arguments.named):
+        raise InputError("Give one candidate with -b RUN..., or each of several with --candidate NAME RUN...")
+    candidates: dict[str, list[str]] = {}
+    for name, *logs in arguments.named or []:
+        if not logs or not name.strip() or Path(name[:255]).is_file():
+            raise InputError(f"--candidate takes a name and then the runs, and it was given {name!r} first.")
+        if candidates.setdefault(name, logs) is not logs:
+            raise InputError(f"Two candidates are called {name!r}. Give each a name of its own.")
+    return candidates or arguments.candidate
 
 
 def _command(arguments: argparse.Namespace) -> list[str]:

@@ -7,7 +7,7 @@ A comparison's `delta`, `ci`, `ci90`, `margin`, `noise_band` and `sd` are in its
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,7 +15,6 @@ from twinrun.formats.audit import Audit
 from twinrun.formats.spec import Flags
 from twinrun.formats.stored_files import (
     FINITE_NUMBERS,
-    DamagedError,
     as_json,
     only_with,
     read_as,
@@ -332,8 +331,6 @@ class ExperimentName:
 class Result:
     """The verdicts of one `compare` or one experiment. The primary comparison comes first."""
 
-    __pydantic_config__ = FINITE_NUMBERS
-
     comparisons: list[ComparisonResult]
     contrasts: list[ComparisonResult] = field(default_factory=list)
     """Differences between two comparisons' deltas."""
@@ -347,19 +344,28 @@ class Result:
     def comparisons_and_contrasts(self) -> list[ComparisonResult]:
         return [*self.comparisons, *self.contrasts]
 
+    def without_curves(self) -> "Result":
+        return replace(self, comparisons=[replace(each, curves=None) for each in self.comparisons])
+
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), as_json(self))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Result":
         """Open a `result.json`. Whatever this returns can be shown, so it refuses a damaged file."""
-        result = read_as(Result, Path(path), upgrade=_complete_audits)
-        if not result.comparisons:
-            raise DamagedError(Path(path), "it has no comparison")
-        for comparison in result.comparisons_and_contrasts:
+        return Result(**vars(read_as(_ResultFile, Path(path), upgrade=_complete_audits)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ResultFile(Result):
+    __pydantic_config__ = FINITE_NUMBERS
+
+    def __post_init__(self) -> None:
+        if not self.comparisons:
+            raise ValueError("it has no comparison")
+        for comparison in self.comparisons_and_contrasts:
             for fault in _contradictions(comparison):
-                raise DamagedError(Path(path), f"in {comparison.name!r}, {fault}")
-        return result
+                raise ValueError(f"in {comparison.name!r}, {fault}")
 
 
 def _complete_audits(content: dict[str, Any]) -> None:

@@ -58,7 +58,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_as(
     kind: type[_Record], path: Path, *, upgrade: Callable[[dict[str, Any]], None] | None = None
 ) -> _Record:
-    """Read a stored dataclass, and check it against its types. `upgrade` first edits an older file's JSON."""
+    """Read a stored dataclass, and check it against its types.
+
+    Its `__post_init__` checks what types cannot, by raising ValueError. `upgrade` first edits an older
+    file's JSON in place.
+    """
     # Not at the top: ranks read their run folder, in images that need not have it.
     import pydantic
 

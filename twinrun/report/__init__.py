@@ -13,14 +13,16 @@ _HEAD_BYTES = 1024
 
 def write_report(result: Result, folder: Path) -> None:
     # Imported here, so that asking whether a report is current does not wait for matplotlib.
-    from twinrun.report import figures, markdown, page
+    from twinrun.report.documents import markdown, page
+    from twinrun.report.drawing import figures
 
-    files = {
-        FIGURE: figures.main_figure(result),
-        MARKDOWN: markdown.render(result, FIGURE).encode(),
-        # Last, since its stamp vouches for all three.
-        PAGE: page.render(result, _stamp(result)).encode(),
-    }
+    with page.drawing_pictures(result) as pictures:
+        files = {
+            FIGURE: figures.main_figure(result),
+            MARKDOWN: markdown.render(result, FIGURE).encode(),
+            # Last, since its stamp vouches for all three.
+            PAGE: page.render(result, pictures, _stamp(result)).encode(),
+        }
     for name, content in files.items():
         write_whole(folder / name, content)
 

@@ -1,18 +1,19 @@
 """Judge an experiment from its run folders, as it declared. This is where launch meets the analysis."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from twinrun.analysis.comparison import Comparison
+from twinrun.analysis.comparing.comparison import Comparison
+from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.family import holm
+from twinrun.analysis.comparing.procedure import check_declaration
+from twinrun.analysis.comparing.result import result_of, with_command
+from twinrun.analysis.comparing.several import compare_metrics
 from twinrun.analysis.curves.run import Run
-from twinrun.analysis.procedure import check_declaration
-from twinrun.analysis.readers import read
-from twinrun.analysis.result import result_of, with_command
-from twinrun.analysis.several import compare_metrics
-from twinrun.analysis.stats.contrast import contrast
-from twinrun.analysis.stats.family import holm
+from twinrun.analysis.readers.locations import reading
+from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.looks import UNDECLARED_LOOK
 from twinrun.formats.audit import Audit
@@ -45,6 +46,36 @@ class Judgement:
     result: Result | None = None
 
 
+class _StoredRuns:
+    """What the run folders hold. Each is read once, however many comparisons and looks share it."""
+
+    def __init__(self, folder: ExperimentFolder) -> None:
+        self.folder = folder
+        self.launched_at: dict[str, str] = {}
+        self.incidents: dict[str, list[str]] = {}
+        self._curves: dict[tuple[str, str], Run] = {}
+
+    def read(self, comparisons: Sequence[PlannedComparison], replicates: Mapping[str, int]) -> None:
+        wanted = dict.fromkeys(
+            (run.id, metric)
+            for each in comparisons
+            for run in each.runs(replicates[each.name])
+            for metric in each.analysis.metrics
+        )
+        unread = [key for key in wanted if key not in self._curves]
+        for run_id in dict.fromkeys(run_id for run_id, _ in unread):
+            manifest = self.folder.run(run_id).manifest()
+            self.launched_at[run_id], self.incidents[run_id] = manifest.launched_at, manifest.incidents
+        groups = [([str(self.folder.run(run_id).path)], _as_logged(metric)) for run_id, metric in unread]
+        with reading(groups) as read:
+            for (run_id, metric), logs in zip(unread, read, strict=True):
+                self._curves[run_id, metric] = build_run(logs[0], _as_logged(metric))
+
+    def curve(self, run: RunSpec, metric: str) -> Run:
+        # Another experiment may have trained it under another arm's name.
+        return dataclasses.replace(self._curves[run.id, metric], name=run.name)
+
+
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse a window, margin or floor that could not answer, before any training."""
     run = planned.baseline[0]
@@ -70,9 +101,13 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
     """
     replicates = experiment.first_look()
     comparisons: list[Comparison] = []
+    stored = _StoredRuns(folder)
     while not (needed := next_stage(experiment, folder, replicates)):
+        for each in experiment.comparisons:
+            reuse.check_alike(each.name, list(each.runs(replicates[each.name])), experiment, folder)
+        stored.read(experiment.comparisons, replicates)
         by_metric = [
-            _compare(each, experiment, folder, replicates[each.name]) for each in experiment.comparisons
+            _compare(each, experiment, stored, replicates[each.name]) for each in experiment.comparisons
         ]
         single = {primary.name: primary for primary, *_ in by_metric}
         further = [each for _, *others in by_metric for each in others]
@@ -140,14 +175,14 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> LaunchedArm:
 
 
 def _compare(
-    planned: PlannedComparison, experiment: Experiment, folder: ExperimentFolder, replicates: int
+    planned: PlannedComparison, experiment: Experiment, stored: _StoredRuns, replicates: int
 ) -> list[Comparison]:
     """One for each declared metric."""
     runs, analysis = list(planned.runs(replicates)), planned.analysis
-    reuse.check_alike(planned.name, runs, experiment, folder)
-    launches = {folder.run(run.id).manifest().launched_at for run in runs}
+    folder = stored.folder
+    launches = {stored.launched_at[run.id] for run in runs}
     baseline, candidate = (
-        [[_read(run, folder, metric) for run in arm[:replicates]] for metric in analysis.metrics]
+        [[stored.curve(run, metric) for run in arm[:replicates]] for metric in analysis.metrics]
         for arm in (planned.baseline, planned.candidate)
     )
     primary, *further = compare_metrics(
@@ -159,9 +194,7 @@ def _compare(
             planned, str(folder.floor(analysis.floor_digest)) if analysis.floor_digest else analysis.floor
         ),
     )
-    incidents = [
-        f"Run {run.name}: {each}." for run in runs for each in folder.run(run.id).manifest().incidents
-    ]
+    incidents = [f"Run {run.name}: {each}." for run in runs for each in stored.incidents[run.id]]
     warned = primary.with_warnings(
         *incidents,
         *_later_changes(planned),
@@ -174,11 +207,6 @@ def _compare(
 
 def _as_logged(metric: str) -> str:
     return LOSS if metric == metrics.LOSS else metric
-
-
-def _read(run: RunSpec, folder: ExperimentFolder, metric: str) -> Run:
-    # Another experiment may have trained it under another arm's name.
-    return dataclasses.replace(read(folder.run(run.id).path, _as_logged(metric))[0], name=run.name)
 
 
 def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:

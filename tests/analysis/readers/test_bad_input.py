@@ -25,7 +25,7 @@ from twinrun.errors import InputError
     ],
 )
 def test_unreadable_file_gets_the_list_of_formats(tmp_path, content, cause):
-    with pytest.raises(InputError, match=f"{cause}.*Megatron, torchtitan and NeMo.*TensorBoard.*CSV"):
+    with pytest.raises(InputError, match=f"{cause}.*Megatron.*torchtitan.*NeMo.*TensorBoard.*CSV"):
         read(write(tmp_path, content))
 
 

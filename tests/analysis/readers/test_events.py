@@ -34,7 +34,7 @@ def test_megatron_events_by_file_folder_or_gzip(tmp_path):
             {"seq_length": "4", "seed": "1"},
             (),
         )
-    assert read(path)[0].source == read(tmp_path)[0].source
+    assert read(path)[0].location == read(tmp_path)[0].location
     assert read(path, "learning-rate")[0].values.tolist() == [0.5] * 200
     with pytest.raises(InputError, match="'lm loss', 'grad-norm', 'learning-rate'"):
         read(path, "typo")

@@ -7,7 +7,8 @@ import pytest
 from sample_logs import falling, megatron_line, megatron_log, titan_line, write
 
 from twinrun.analysis.curves.run import Run
-from twinrun.analysis.readers import read, segments
+from twinrun.analysis.readers import read
+from twinrun.analysis.readers.runs import segments
 
 CURVE = 3 + 8 / np.arange(1, 60) ** 0.7
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_logs import falling, megatron_arguments, megatron_line, megatron_log, warned, write
 
-from twinrun.analysis.readers import megatron, read
-from twinrun.analysis.readers.curve import build_run
+from twinrun.analysis.readers import read
+from twinrun.analysis.readers.frameworks import megatron
+from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.errors import InputError
 
 ABORT = "RuntimeError: Rank 3, device 3: found NaN in local forward loss calculation\n"

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from sample_logs import falling, megatron_line, megatron_log, scalar, titan_line, warned, write, write_events
 
-from twinrun.analysis.readers import read, segments
+from twinrun.analysis.readers import read
+from twinrun.analysis.readers.runs import segments
 from twinrun.cli import main
 from twinrun.errors import InputError
 

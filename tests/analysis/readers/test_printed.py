@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_logs import titan_line, warned, write
 
-from twinrun.analysis.readers import printed_lines, read
+from twinrun.analysis.readers import read
+from twinrun.analysis.readers.printouts import printed_lines
 from twinrun.cli import main
 from twinrun.errors import InputError
 

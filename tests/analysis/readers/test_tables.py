@@ -100,7 +100,7 @@ def test_lightning_rows_are_merged_by_step(tmp_path):
 def test_run_column_gives_several_runs(tmp_path):
     runs = read(write(tmp_path, "run,step,loss\na,1,3\nb,1,4\na,2,2\nb,2,3\n"))
     assert [(run.name, run.values.tolist()) for run in runs] == [("a", [3, 2]), ("b", [4, 3])]
-    assert runs[0].source != runs[1].source
+    assert runs[0].location != runs[1].location
 
 
 def test_tokens_that_are_no_running_count_are_not_the_axis(tmp_path):

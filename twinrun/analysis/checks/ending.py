@@ -18,8 +18,8 @@ _EVERY_RUN_LEVEL = 0.01
 def final_gap(curves: Curves, baseline: Floats, candidate: Floats, margin: Margin, *, paired: bool) -> float:
     """The last delta by which arms of shape (runs, points) are shown to end beyond the margin, or 0."""
     limit = margin.limits[1] + curves.resolution
-    if curves.doubt is not None:
-        limit += float(np.ptp(curves.doubt[:, -1]))
+    if curves.alignment_error is not None:
+        limit += float(np.ptp(curves.alignment_error[:, -1]))
     for span in curves.endings():
         ours, theirs = span.mean(baseline), span.mean(candidate)
         change = estimate(ours, theirs, paired=paired)

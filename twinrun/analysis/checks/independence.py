@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from twinrun.analysis.curves.run import Floats, Run
-from twinrun.analysis.readers import segments
+from twinrun.analysis.readers.runs import segments
 from twinrun.errors import InputError
 from twinrun.wording import place
 
@@ -23,11 +23,11 @@ _ONE_OF_SEVERAL = re.compile(r"It is one of \d+ runs in its file")
 _RANK_SETTINGS = ("rank", "global_rank", "process_index")
 
 
-def refuse_one_run(arm: Sequence[Run], others: Sequence[Run] = ()) -> None:
+def refuse_dependent_runs(arm: Sequence[Run], others: Sequence[Run] = ()) -> None:
     """Check one arm or set. `others` are the runs that it is compared with."""
     segments.refuse_copies(arm)
     segments.refuse_segments(arm)
-    _refuse_one_file(arm)
+    _refuse_runs_of_one_file(arm)
     # twinrun trained these itself, each on its own.
     runs = [run for run in arm if "twinrun.varied" not in run.settings]
     _refuse_ranks(runs)
@@ -58,10 +58,10 @@ def shared_values(first: Run, second: Run) -> tuple[Floats, Floats, Floats]:
     return steps, first.values[ours], second.values[theirs]
 
 
-def _refuse_one_file(arm: Sequence[Run]) -> None:
+def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
     """Jobs that were appended to one file may be two arms, or an old job and a new one."""
     unchosen = [run for run in arm if any(map(_ONE_OF_SEVERAL.match, run.warnings))]
-    for file, count in Counter((run.source or "").rpartition("#")[0] for run in unchosen).items():
+    for file, count in Counter((run.location or "").rpartition("#")[0] for run in unchosen).items():
         if count > 1:
             raise InputError(
                 f"{count} of these runs follow each other in {file}, so they need not be replicates. "
@@ -73,7 +73,7 @@ def _refuse_ranks(runs: Sequence[Run]) -> None:
     """Ranks that log one all-reduced loss give equal curves, which count as one run anyway."""
     seen: dict[object, Run] = {}
     for run in runs:
-        for mark, sign in _marks_of_a_job(run):
+        for mark, sign in _shared_by_ranks(run):
             other = seen.setdefault(mark, run)
             if other is not run and _are_ranks(other, run, sign):
                 raise InputError(
@@ -89,10 +89,10 @@ _NAMED, _SET, _NORMS = (
 )
 
 
-def _marks_of_a_job(run: Run) -> list[tuple[object, str]]:
+def _shared_by_ranks(run: Run) -> list[tuple[object, str]]:
     """What the files of one job's ranks would share."""
     marks: list[tuple[object, str]] = []
-    path = run.source or run.name
+    path = run.location or run.name
     if _RANK_IN_PATH.search(path):
         marks.append((_RANK_IN_PATH.sub("", path), _NAMED))
     if any(name in run.settings for name in _RANK_SETTINGS):

@@ -19,10 +19,10 @@ _CONSEQUENCE = "Their spread is then not run-to-run noise. Give each variant its
 
 def mixed_arm_warnings(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> list[str]:
     """`means` has one number for each run."""
-    plans = sorted({run.planned_steps for run in runs if run.planned_steps and not run.ended_on_purpose})
-    if len(plans) > 1:
+    totals = sorted({run.planned_steps for run in runs if run.planned_steps and not run.ended_on_purpose})
+    if len(totals) > 1:
         sign: str | None = (
-            f"they planned from {count(plans[0], 'steps')} to {count(plans[-1], 'steps')} steps"
+            f"they planned from {count(totals[0], 'steps')} to {count(totals[-1], 'steps')} steps"
         )
     elif np.ptp(means) > margin.limits[1] / 2:
         sign = _by_folder(runs, means) or _two_groups(runs, means, margin)
@@ -35,7 +35,7 @@ def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:
     """A one-way analysis of variance."""
     folders = defaultdict(list)
     for run, mean in zip(runs, means, strict=True):
-        folders[PurePath(run.source or "").parent].append(mean)
+        folders[PurePath(run.location or "").parent].append(mean)
     within = pool([spread(np.array(group)) for group in folders.values()])
     if len(folders) < 2 or not within.sd:
         return None

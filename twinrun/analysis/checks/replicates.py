@@ -27,7 +27,7 @@ def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
 
 
 def identity(run: Run) -> str | Run:
-    return run.source or run
+    return run.location or run
 
 
 def refuse_repeats(runs: Sequence[Run]) -> None:
@@ -38,7 +38,7 @@ def refuse_repeats(runs: Sequence[Run]) -> None:
         seen.add(identity(run))
 
 
-def named_apart(baseline: list[Run], candidate: list[Run]) -> tuple[list[Run], list[Run]]:
+def with_distinct_names(baseline: list[Run], candidate: list[Run]) -> tuple[list[Run], list[Run]]:
     """Both arms often hold a `train.log`, and a message must say which one it means."""
     shared = {run.name for run in baseline} & {run.name for run in candidate}
 
@@ -57,7 +57,7 @@ def implied_name(arm: Sequence[Run]) -> str | None:
         return arm[0].name
     stems = {re.sub(r"[\W_]*\d*$", "", PurePath(run.name).stem) for run in arm}
     stem = stems.pop() if len(stems) == 1 else ""
-    folders = {PurePath(run.source or "").parent for run in arm}
+    folders = {PurePath(run.location or "").parent for run in arm}
     folder = folders.pop().name if len(folders) == 1 else ""
     return (
         "/".join(filter(None, [folder if PurePath(arm[0].name).parent.name or not stem else "", stem]))
@@ -84,7 +84,7 @@ def check_metrics(runs: Sequence[Run]) -> list[str]:
     return warnings[:1]
 
 
-def first_equal(runs: Sequence[Run], curves: Curves) -> list[int]:
+def first_with_equal_curve(runs: Sequence[Run], curves: Curves) -> list[int]:
     """For each run, the first whose curve equals it. Two final values alone can tie by chance."""
     rows = [run.values for run in runs] if curves.at_end else list(curves.values)
     probes = [row[:: 1 + row.size // 256].tolist() for row in rows]

@@ -1,5 +1,6 @@
 """How the arms' settings differ, and whether that spoils the comparison."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,7 +106,9 @@ def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> lis
 def _values(runs: Sequence[Settings]) -> dict[str, set[str]]:
     """For each setting that matters, the values that it takes in these runs."""
     values: dict[str, set[str]] = {}
-    for settings in runs:
+    for index, settings in enumerate(runs):
+        if index and settings == runs[index - 1]:
+            continue
         for name, value in without_secrets(settings).items():
             if not _is_noise(name):
                 values.setdefault(name, set()).add(_OBJECT_ADDRESS.sub("", value))
@@ -142,6 +145,7 @@ def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) ->
     ]
 
 
+@functools.lru_cache(maxsize=8192)
 def _is_noise(name: str) -> bool:
     last = _last_part(name)
     return bool(_NOISE.fullmatch(last)) and not any(each.fullmatch(last) for each in _ESSENTIAL.values())

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import cast, get_args
 
+from twinrun.analysis.arguments import require_one_of
 from twinrun.analysis.curves.run import Run
 from twinrun.errors import InputError
 from twinrun.formats.results import Varied
@@ -22,17 +23,17 @@ def emulated(runs: Sequence[Run]) -> bool:
 
 def seeds_of(run: Run) -> dict[str, str]:
     """The settings that fix the run's luck."""
-    return {key: run.settings[key] for key in _chance([run])}
+    return {key: run.settings[key] for key in _seed_settings([run])}
 
 
 def what_varied(groups: Sequence[Sequence[Run]], declared: str | None) -> Varied:
     """What was declared, checked against what run folders record; failing both, what the logs' seeds say."""
-    if declared not in (None, *get_args(Varied)):
-        raise InputError(f"What varied must be rounding, seed or unknown, not {declared!r}.")
+    if declared is not None:
+        require_one_of("What varied", declared, get_args(Varied))
     claims = {} if declared in (None, "unknown") else {declared: "it was declared"}
     guesses: dict[str, str] = {}
     for group in groups:
-        chance = _chance(group)
+        chance = _seed_settings(group)
         several = any(len(recorded(group, key)) > 1 for key in chance)
         for run in group:
             kind = "seed" if several else run.settings.get("twinrun.varied")
@@ -60,7 +61,7 @@ def check_matching(
             f"{len(baseline)} and the candidate {len(candidate)}."
         )
     warnings = []
-    for key, what in _chance([*baseline, *candidate]).items():
+    for key, what in _seed_settings([*baseline, *candidate]).items():
         ours, theirs = recorded(baseline, key), recorded(candidate, key)
         if varied == "rounding" and ours != theirs:
             raise InputError(
@@ -78,7 +79,7 @@ def check_matching(
     return warnings
 
 
-def _chance(runs: Sequence[Run]) -> dict[str, str]:
+def _seed_settings(runs: Sequence[Run]) -> dict[str, str]:
     """The settings that fix these runs' luck and that all of them record, each with its name in words."""
     shared = sorted(key for key in runs[0].settings if all(run.settings.get(key) for run in runs))
     measured = {key: words for key, words in _FINGERPRINTS.items() if key in shared}

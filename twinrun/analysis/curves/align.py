@@ -28,7 +28,7 @@ class Aligned:
     """(runs, points)."""
     ends: list[float]
     """Where each run ends, on `axis`."""
-    doubt: Floats | None
+    alignment_error: Floats | None
     """(runs, points): how far another way of interpolating, or of reading the logs, would move each value."""
     warnings: list[str]
 
@@ -90,7 +90,7 @@ def align(runs: Sequence[Run]) -> Aligned:
         steps=steps,
         values=values,
         ends=[float(x[-1]) for x in own],
-        doubt=error,
+        alignment_error=error,
         warnings=warnings,
     )
 
@@ -112,7 +112,7 @@ def align_ends(runs: Sequence[Run]) -> Aligned:
         steps=None,
         values=np.array([run.values[-1:] for run in runs]),
         ends=ends,
-        doubt=None,
+        alignment_error=None,
         warnings=warnings,
     )
 

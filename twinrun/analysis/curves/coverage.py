@@ -72,7 +72,7 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
     return Shortfall(cause, _window_advice(aligned, float(last)), far=False)
 
 
-def ragged(arm: Sequence[Run]) -> Shortfall | None:
+def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
     """Arms may differ in length by design, and an arm's own runs do not."""
     short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
     if short.steps[-1] >= SHORTEST_SHARE * long.steps[-1]:

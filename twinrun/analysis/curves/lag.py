@@ -42,7 +42,7 @@ def lag_of(curves: Curves, baseline: Floats, candidate: Floats, window: Estimate
 
     def gaps(curve: Floats) -> Floats:
         # Loss curves are nearly straight against the logarithm of the position.
-        earlier = np.interp(np.log(times - lags[:, None]), np.log(knots), falling_fit(curve, weights))
+        earlier = np.interp(np.log(times - lags[:, None]), np.log(knots), _falling_fit(curve, weights))
         return (earlier - earlier[0]) @ shares
 
     behind, ahead = gaps(ours), gaps(theirs)
@@ -58,14 +58,14 @@ def lag_of(curves: Curves, baseline: Floats, candidate: Floats, window: Estimate
     return Lag(value, (solve(low), solve(high)))
 
 
-def falling_fit(curve: Floats, weights: Floats) -> Floats:
-    """Isotonic regression by its min-max formula. Importing SciPy's takes longer than a whole comparison."""
-    sums, sizes = (np.concatenate([[0], np.cumsum(terms)]) for terms in (curve * weights, weights))
-    first, last = np.triu_indices(curve.size)
-    means = np.full((curve.size, curve.size), -np.inf)
-    means[first, last] = (sums[last + 1] - sums[first]) / (sizes[last + 1] - sizes[first])
-    highest_onward = np.maximum.accumulate(means[:, ::-1], axis=1)[:, ::-1]
-    return np.minimum.accumulate(highest_onward, axis=0).diagonal()
+def _falling_fit(curve: Floats, weights: Floats) -> Floats:
+    """The nearest curve that never rises."""
+    if (np.diff(curve) <= 0).all():
+        return curve
+    # Only here, since this import adds a tenth of a second to every command.
+    from scipy.optimize import isotonic_regression
+
+    return isotonic_regression(curve, weights=weights, increasing=False).x
 
 
 def _smooth(curves: Curves, *arms: Floats) -> tuple[Floats, Floats, list[Floats]]:

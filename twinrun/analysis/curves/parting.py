@@ -10,7 +10,7 @@ import numpy as np
 
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scaled import Curves
-from twinrun.analysis.readers.curve import RESTART
+from twinrun.analysis.readers.runs.curve import RESTART
 
 Pattern = Literal["first_step", "first_update", "rounding", "resume", "logging", "sudden", "already_apart"]
 
@@ -57,8 +57,8 @@ def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolut
     delta, levels = theirs - ours, np.abs(ours) if absolute else np.exp(ours)
     unit = _units(runs, levels) / (1 if absolute else levels)
     slack = unit * 0.501 + _OUR_ROUNDING * np.abs(ours)
-    if curves.doubt is not None and runs[0].kind == "validation_loss":
-        slack = slack + np.ptp(curves.doubt, axis=0)
+    if curves.alignment_error is not None and runs[0].kind == "validation_loss":
+        slack = slack + np.ptp(curves.alignment_error, axis=0)
     differs = np.flatnonzero(np.abs(delta) > slack)
     if not differs.size:
         return None

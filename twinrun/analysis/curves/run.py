@@ -37,7 +37,7 @@ class Run:
     """Wall time of one step; NaN where it is not logged."""
     sampling: Sampling | None = None
     """Whether a value is one step's or the mean since the point before; None where the log does not say."""
-    source: str | None = None
+    location: str | None = None
     """Equal for two runs only when they were read from the same place."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """The run's arguments, where its log holds them."""

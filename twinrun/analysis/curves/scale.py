@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Literal
 
 import numpy as np
 
-from twinrun.errors import InputError
+from twinrun.analysis.arguments import require_between, require_percentage
 
 DEFAULT_MARGIN_PCT = 0.1
 
@@ -20,9 +19,10 @@ class Margin:
     absolute: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.size, Real) or not 0 < self.size < (math.inf if self.absolute else 100):
-            limits = "above 0" if self.absolute else "a percentage above 0 and below 100"
-            raise InputError(f"The margin must be {limits}, not {self.size!r}.")
+        if self.absolute:
+            require_between("The margin", self.size, 0)
+        else:
+            require_percentage("The margin", self.size)
 
     @property
     def unit(self) -> Literal["%", "absolute"]:

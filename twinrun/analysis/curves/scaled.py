@@ -43,7 +43,7 @@ class Curves:
     """(runs, points): the logarithm of the metric, or the metric itself for an absolute margin."""
     window: Span
     last_tenth: Span
-    doubt: Floats | None
+    alignment_error: Floats | None
     """(runs, points): how far another way of bringing the runs onto one grid would move each value."""
     resolution: float
     """One unit of the coarsest log's last digit, on the scale of `values`; 0 if no log is rounded."""
@@ -77,7 +77,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     if window.at_end:
         return _ends_of(runs, absolute)
     aligned = align(runs)
-    positions, values, error = aligned.positions, aligned.values, aligned.doubt
+    positions, values, error = aligned.positions, aligned.values, aligned.alignment_error
     if not absolute:
         error = None if error is None else error / values
         np.log(values, out=values)
@@ -127,7 +127,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
         values=values,
         window=span,
         last_tenth=last_tenth,
-        doubt=error,
+        alignment_error=error,
         resolution=_resolution(runs, span.mean(values[0]), absolute),
         shortfall=shortfall,
         warnings=warnings,
@@ -146,7 +146,7 @@ def _ends_of(runs: Sequence[Run], absolute: bool) -> Curves:
         values=values,
         window=span,
         last_tenth=span,
-        doubt=None,
+        alignment_error=None,
         resolution=_resolution(runs, values[0, 0], absolute),
         shortfall=unfinished(runs),
         warnings=aligned.warnings,

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from twinrun.analysis.arguments import require_one_of
 from twinrun.errors import InputError
 from twinrun.formats.results import END
 from twinrun.wording import MULTIPLIERS
@@ -48,8 +49,8 @@ def parse_window(text: str | None) -> Window:
 
 def window_or_end(window: str | None, at: str | None) -> str | None:
     """The window that `--window` and `--at` ask for between them."""
-    if at not in (None, END):
-        raise InputError(f"`at` must be {END!r}, not {at!r}. For a stretch of training, give a window.")
+    if at is not None:
+        require_one_of("`at`", at, [END], "For a stretch of training, give a window.")
     if at and window is not None:
         raise InputError("Give --window or --at end, not both: the end is each run's own last value.")
     return at or window

@@ -3,8 +3,8 @@
 import os
 
 from twinrun.analysis.curves.run import Run
-from twinrun.analysis.readers.curve import build_run
-from twinrun.analysis.readers.formats import read_logs
+from twinrun.analysis.readers.locations import read_logs
+from twinrun.analysis.readers.runs.curve import build_run
 
 
 def read(path: str | os.PathLike[str], metric: str | None = None, *, pattern: str | None = None) -> list[Run]:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from twinrun.analysis.curves.run import Floats, Kind, Sampling
 
-Axis = Literal["step", "samples", "tokens", "epoch"]
+LoggedAxis = Literal["step", "samples", "tokens", "epoch"]
 RUN_LIMIT = 1000
 UNNAMED = "The file does not name its metric, so it is taken for the training loss."
 
@@ -80,14 +80,14 @@ class Log:
     """At least the metrics that `names.is_wanted` accepts."""
     metrics: list[str] = field(default_factory=list)
     """The names of those that were seen and not kept."""
-    beside: dict[str, Series] = field(default_factory=dict)
+    companions: dict[str, Series] = field(default_factory=dict)
     """Axes, guards and step time under the keys of `names.COMPANIONS`, where the reader has judged them."""
     kinds: dict[str, Kind] = field(default_factory=dict)
     """For the metrics whose names mislead."""
     name: str = ""
     """A file's reader sets it only to tell several runs apart; `read_logs` fills in the rest."""
-    source: str = ""
-    axis: Axis = "step"
+    location: str = ""
+    axis: LoggedAxis = "step"
     sampling: Sampling | None = None
     """Of the training loss, where the format decides it."""
     digits: int | None = None
@@ -100,7 +100,7 @@ class Log:
     """Whether the records may have been sorted, as a table's rows can be."""
     last_step: float | None = None
     """Where the last attempt ends, if an earlier one came further."""
-    one_of: int = 1
+    runs_in_file: int = 1
     """How many runs were written to its file one after another."""
     default_metric: str | None = None
     """What to read in place of the training loss, in a log that prints none."""

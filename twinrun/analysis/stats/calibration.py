@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from twinrun.analysis.arguments import require_percentage
 from twinrun.analysis.checks import replicates
 from twinrun.analysis.checks.divergence import divergences
-from twinrun.analysis.checks.independence import refuse_one_run
+from twinrun.analysis.checks.independence import refuse_dependent_runs
 from twinrun.analysis.checks.variation import what_varied
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT, Margin, percent
@@ -17,8 +18,9 @@ from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.stats.estimate import Noise, spread
 from twinrun.analysis.stats.floor import Floor, check_fit, check_runs
-from twinrun.analysis.stats.verdict import DIFFERENT, Evidence, decide, tests_of, weigh
+from twinrun.analysis.stats.verdict import DIFFERENT, Evidence, decide, gather_evidence, tests_of
 from twinrun.errors import InputError
+from twinrun.formats.noise import Calibration, Rates
 from twinrun.formats.results import Verdict
 
 ARM_SIZES = (1, 2, 3, 5)
@@ -31,34 +33,6 @@ _FEWEST_SPLITS = 40
 Split = tuple[list[int], list[int]]
 
 
-@dataclass(frozen=True)
-class Rates:
-    """In percent of the splits."""
-
-    runs_per_arm: int
-    splits: int
-    false_alarms_pct: float
-    """A difference found where there is none."""
-    power_pct: float
-    """The effect, added to the candidate, found with the right sign."""
-    equivalent_pct: float
-    """`equivalent` where there is no difference."""
-    false_equivalent_pct: float
-    """`equivalent` where the true difference is the margin."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calibration:
-    metric: str
-    window: str
-    runs: int
-    sd_pct: float
-    effect_pct: float
-    margin_pct: float
-    rates: list[Rates]
-    warnings: list[str]
-
-
 def calibrate(
     runs: Sequence[Run],
     *,
@@ -69,12 +43,12 @@ def calibrate(
 ) -> Calibration:
     """Apply the verdict to splits of `runs`. The effect is 3 sd unless it is given."""
     margin, parsed = Margin(margin_pct), parse_window(window)
-    if effect_pct is not None and not 0 < effect_pct < 100:
-        raise InputError(f"The effect must be a percentage above 0 and below 100, not {effect_pct:g}.")
+    if effect_pct is not None:
+        require_percentage("The effect", effect_pct)
     replicates.refuse_repeats(runs)
     warnings = [f"{run.name}: {warning}" for run in runs for warning in run.warnings]
     warnings += replicates.check_metrics(runs)
-    refuse_one_run(runs)
+    refuse_dependent_runs(runs)
     for divergence in divergences(runs):
         raise InputError(f"{divergence} Calibration needs reruns that all finished.")
     curves = curves_of(runs, parsed)
@@ -89,7 +63,7 @@ def calibrate(
         )
         warnings += check_runs(floor, runs, curves)
     [rows], repeats = replicates.distinct(
-        runs, replicates.first_equal(runs, curves), [range(len(runs))], paired=False
+        runs, replicates.first_with_equal_curve(runs, curves), [range(len(runs))], paired=False
     )
     sizes = [size for size in ARM_SIZES if (floor or size > 1) and 2 * size <= len(rows)]
     sd = spread(curves.window.mean(curves.values)[rows]).sd
@@ -141,7 +115,9 @@ def _rates(
     for first, second in splits:
         baseline, candidate = curves.values[first], curves.values[second]
         unshifted, shifted, at_margin = (
-            weigh(curves, baseline, candidate + shift, margin=margin, lower_is_better=True, floors=floors)
+            gather_evidence(
+                curves, baseline, candidate + shift, margin=margin, lower_is_better=True, floors=floors
+            )
             for shift in (0.0, effect, margin.limits[1])
         )
         outcomes.append(

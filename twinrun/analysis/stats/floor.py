@@ -14,10 +14,10 @@ from scipy import special
 from twinrun.analysis.checks import replicates
 from twinrun.analysis.checks.divergence import divergences
 from twinrun.analysis.checks.guards import guard_levels
-from twinrun.analysis.checks.independence import refuse_one_run
+from twinrun.analysis.checks.independence import refuse_dependent_runs
 from twinrun.analysis.checks.variation import check_matching, what_varied
 from twinrun.analysis.curves.align import AXES, positions_on
-from twinrun.analysis.curves.coverage import ragged, unfinished
+from twinrun.analysis.curves.coverage import uneven_lengths, unfinished
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import Window, parse_window, window_or_end
@@ -128,7 +128,7 @@ def noise_floor(
     replicates.refuse_repeats(runs)
     warnings = replicates.check_metrics(runs)
     for group in groups:
-        refuse_one_run(group)
+        refuse_dependent_runs(group)
     kind = what_varied(groups, varied)
     if paired and len(groups) % 2:
         raise InputError(
@@ -188,11 +188,11 @@ def _measure(
     for divergence in divergences(runs):
         raise InputError(f"{divergence} A floor needs reruns that all finished.")
     curves = curves_of(runs, window, absolute=absolute)
-    shortfall = ragged(runs) if curves.at_end else curves.shortfall
+    shortfall = uneven_lengths(runs) if curves.at_end else curves.shortfall
     if shortfall and shortfall.far:
         raise InputError(f"A floor needs reruns that all cover the window, and {shortfall.cause}.")
     groups = [range(start, start + len(arms[0])) for start in range(0, len(runs), len(arms[0]))]
-    labels = replicates.first_equal(runs, curves)
+    labels = replicates.first_with_equal_curve(runs, curves)
     rows, warnings = replicates.distinct(runs, labels, groups, paired=len(arms) == 2)
     if stopped := unfinished(runs):
         warnings.append(f"This is the noise of unfinished runs: {stopped.cause}.")

@@ -1,7 +1,7 @@
 """Adding runs until it is clear: each look gets a level that keeps false alarms at 5 % over all of them."""
 
+from twinrun.analysis.arguments import require_one_of
 from twinrun.analysis.stats.estimate import ALPHA
-from twinrun.errors import InputError
 
 FIRST_LOOK = 2
 # By the most runs an arm: one constant level (Pocock) for a look after each added pair.
@@ -16,10 +16,8 @@ UNDECLARED_LOOK = (
 def level_of(max_runs: int | None, *, in_family: bool = False) -> float:
     if max_runs is None:
         return ALPHA
-    if max_runs not in LEVELS:
-        raise InputError(
-            f"The most runs an arm must be from {min(LEVELS)} to {max(LEVELS)}, not {max_runs!r}. "
-            "For more, fix the number beforehand with `twinrun plan`."
-        )
+    require_one_of(
+        "The most runs an arm", max_runs, LEVELS, "For more, fix the number beforehand with `twinrun plan`."
+    )
     # The table is exact at 5 % only, and Holm tests at smaller levels. Bonferroni holds at all of them.
     return ALPHA / (max_runs - FIRST_LOOK + 1) if in_family else LEVELS[max_runs]

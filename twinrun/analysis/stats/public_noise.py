@@ -38,7 +38,7 @@ class PublicSet:
 
 
 @dataclass(frozen=True)
-class Scale:
+class PublicScale:
     """How a delta stands beside the gaps between two public reruns, on the scale of the estimates."""
 
     sets: int
@@ -59,7 +59,7 @@ def public_sets() -> tuple[PublicSet, ...]:
     )
 
 
-def scale_of(delta: float, kind: str, window: Window) -> Scale | None:
+def public_scale_of(delta: float, kind: str, window: Window) -> PublicScale | None:
     """None for a metric that is no loss."""
     if kind == "other":
         return None
@@ -70,7 +70,7 @@ def scale_of(delta: float, kind: str, window: Window) -> Scale | None:
         else [each.window for each in public_sets()]
     )
     gaps = _GAP_SDS * np.array(sds)
-    return Scale(gaps.size, int((gaps < abs(delta)).sum()), *np.quantile(gaps, [0, 0.5, 1]).tolist())
+    return PublicScale(gaps.size, int((gaps < abs(delta)).sum()), *np.quantile(gaps, [0, 0.5, 1]).tolist())
 
 
 def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = None) -> Floor:

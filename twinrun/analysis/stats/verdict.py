@@ -34,16 +34,16 @@ class Evidence:
     """The delta at the very end, where it is shown to be beyond the margin."""
     agree_closely: bool = False
     """Whether all runs agree point by point, far inside the margin."""
-    doubt: float = 0.0
+    alignment_error: float = 0.0
     """How far another way of bringing the runs onto one grid would move the delta."""
     shortfall: Shortfall | None = None
     restarted: str | None = None
     """Which candidate run went non-finite and was restarted."""
-    bars_equivalence: str | None = None
-    bars_verdict: str | None = None
+    why_no_equivalence: str | None = None
+    why_no_verdict: str | None = None
 
     @property
-    def bars_passing(self) -> str | None:
+    def why_no_pass(self) -> str | None:
         """Why nothing good can be said of the candidate, whatever the numbers."""
         return self.shortfall.cause if self.shortfall else self.restarted
 
@@ -55,13 +55,16 @@ class Evidence:
 
     @property
     def p_different(self) -> float:
-        return min(1.0, 2 * min(self.window.p_below(-self.doubt), self.window.p_above(self.doubt)))
+        return min(
+            1.0,
+            2 * min(self.window.p_below(-self.alignment_error), self.window.p_above(self.alignment_error)),
+        )
 
     @property
     def p_not_worse(self) -> float:
-        if self.bars_passing or self.bars_equivalence or self.final_gap > 0:
+        if self.why_no_pass or self.why_no_equivalence or self.final_gap > 0:
             return 1.0
-        high = self.margin.limits[1] - self.doubt
+        high = self.margin.limits[1] - self.alignment_error
         return max(self.window.p_below(high), self.last_tenth.p_below(high))
 
     @property
@@ -69,7 +72,7 @@ class Evidence:
         """Two one-sided tests, in the window and in the last tenth."""
         if self.final_gap:
             return 1.0
-        low = self.margin.limits[0] + self.doubt
+        low = self.margin.limits[0] + self.alignment_error
         return max(self.p_not_worse, self.window.p_above(low), self.last_tenth.p_above(low))
 
     @property
@@ -98,7 +101,7 @@ class Decision:
     more_runs_help: bool = False
 
 
-def weigh(
+def gather_evidence(
     curves: Curves,
     baseline: Floats,
     candidate: Floats,
@@ -130,7 +133,7 @@ def weigh(
         lasting=bool(span.weights[past].sum() > 0.5 + 1e-9),
         final_gap=final_gap(curves, baseline, candidate, margin, paired=paired),
         shortfall=curves.shortfall,
-        bars_equivalence="an arm has only one run" if runs < 2 else None,
+        why_no_equivalence="an arm has only one run" if runs < 2 else None,
     )
 
 
@@ -141,22 +144,22 @@ def tests_of(evidence: Evidence, level: float = ALPHA) -> Tests:
 def decide(evidence: Evidence, tests: Tests) -> Decision:
     """The verdict on arms that neither diverged nor are identical."""
     decision = _by_the_numbers(evidence, tests)
-    if not evidence.bars_passing:
+    if not evidence.why_no_pass:
         return decision
     advice = f" {evidence.shortfall.advice}".rstrip() if evidence.shortfall else ""
     if decision.verdict == "worse":
         part = "That covers only part of training:" if evidence.shortfall else "Also,"
-        return Decision("worse", f"{decision.reason} {part} {evidence.bars_passing}.{advice}")
+        return Decision("worse", f"{decision.reason} {part} {evidence.why_no_pass}.{advice}")
     start = "Part of training was not compared" if evidence.shortfall else "The candidate cannot pass"
-    return Decision("inconclusive", f"{start}: {evidence.bars_passing}.{advice}")
+    return Decision("inconclusive", f"{start}: {evidence.why_no_pass}.{advice}")
 
 
 def _by_the_numbers(evidence: Evidence, tests: Tests) -> Decision:
     if evidence.agree_closely and tests.equivalent >= tests.level:
         reason = f"The runs agree point by point, to a tenth of the margin of {evidence.margin} or better."
         return Decision("equivalent", reason, True)
-    if evidence.bars_verdict:
-        return Decision("inconclusive", evidence.bars_verdict, more_runs_help=evidence.window.tested)
+    if evidence.why_no_verdict:
+        return Decision("inconclusive", evidence.why_no_verdict, more_runs_help=evidence.window.tested)
     different = tests.different < tests.level
     if tests.equivalent < tests.level:
         also = ", although it is large enough to detect" if different else ""
@@ -208,8 +211,8 @@ def _unsettled(evidence: Evidence, level: float) -> Decision:
         found = "The difference could come from interpolation between the logs' different grids"
     else:
         found = "The difference is within run-to-run noise"
-    if evidence.bars_equivalence:
-        missing = f"equivalence cannot be shown because {evidence.bars_equivalence}"
+    if evidence.why_no_equivalence:
+        missing = f"equivalence cannot be shown because {evidence.why_no_equivalence}"
     elif evidence.final_gap:
         missing = _ending(evidence)
     elif evidence.p_equivalent < ALPHA:
@@ -236,12 +239,12 @@ def runs_to_settle(evidence: Evidence, level: float) -> int | None:
     def design(part: Estimate) -> Design:
         return Design(part.sd, part.floor_df, part.method == "paired", level)
 
-    error = evidence.doubt
+    error = evidence.alignment_error
     spike = not evidence.lasting and window.p_value < level
     ways = [design(window).runs_to_find(max(0.0, abs(window.delta) - error))]
     if spike:
         ways = [design(tail).runs_to_find(tail.delta)] if tail.tested else []
-    if tail.tested and not evidence.final_gap and (evidence.runs < 2 or not evidence.bars_equivalence):
+    if tail.tested and not evidence.final_gap and (evidence.runs < 2 or not evidence.why_no_equivalence):
         limits = evidence.margin.limits[0] + error, evidence.margin.limits[1] - error
         both = [design(part).runs_to_show(limits, part.delta) for part in (window, tail)]
         ways.append(None if None in both else max(filter(None, both)))

@@ -1,8 +1,12 @@
 """Copy a script's iteration lines from an attempt's log into the run's metrics."""
 
+import contextlib
 import math
 from pathlib import Path
+from typing import Any
 
+from twinrun.errors import InputError
+from twinrun.formats.event_files import EventFile
 from twinrun.formats.megatron_output import (
     LOSS,
     Iteration,
@@ -109,12 +113,16 @@ class Transcript:
 
 
 def _logged_loss(events: Path, step: int) -> dict[str, float]:
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+    found: list[float] = []
 
-    for file in sorted(events.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value if event.step == step else ():
-                if value.tag == LOSS:
-                    # Rounded as Megatron prints it, so that a resumed curve equals an unbroken one.
-                    return {"loss": float(f"{value.simple_value:.6E}")}
-    return {}
+    def take(value: Any, at: int) -> bool:
+        if value.tag == LOSS and at == step:
+            found.append(value.simple_value)
+        return value.tag == LOSS and not found
+
+    for path in sorted(events.glob("events.out.tfevents.*")):
+        # A kill can damage the file. The step then gets no loss, and the run goes on.
+        with path.open("rb") as stream, contextlib.suppress(InputError):
+            EventFile(path, stream).read(take)
+    # Rounded as Megatron prints it, so that a resumed curve equals an unbroken one.
+    return {"loss": float(f"{found[0]:.6E}")} if found else {}

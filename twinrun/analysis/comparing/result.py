@@ -1,0 +1,206 @@
+"""Turn comparisons into a `Result`, which holds every number that is shown and none of the runs."""
+
+import dataclasses
+import importlib.metadata
+import math
+import platform
+from collections.abc import Callable, Sequence
+from typing import TypedDict
+
+from twinrun.analysis.comparing.comparison import Comparison, Measurement, Replicate
+from twinrun.analysis.comparing.gates import REQUIREMENTS, largest_regression
+from twinrun.analysis.comparing.thinning import thinned_curves
+from twinrun.analysis.curves.scale import percent
+from twinrun.analysis.stats.estimate import ALPHA, Estimate
+from twinrun.analysis.stats.onset import first_detectable
+from twinrun.analysis.stats.verdict import runs_to_settle
+from twinrun.formats import results
+from twinrun.formats.results import ComparisonResult, Interval, Result
+from twinrun.formats.stored_files import with_json_numbers
+
+
+def result_of(
+    comparisons: Sequence[Comparison], contrasts: Sequence[Comparison] = (), *, curves: bool = False
+) -> Result:
+    """The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers."""
+    return Result(
+        comparisons=[_comparison(each, curves=curves) for each in comparisons],
+        contrasts=[_comparison(each, curves=False) for each in contrasts],
+    )
+
+
+def with_command(result: Result, command: Sequence[str]) -> Result:
+    """Add what it takes to get the result again: the words after `twinrun`, and the packages' versions."""
+    packages = {name: importlib.metadata.version(name) for name in ("twinrun", "numpy", "scipy")}
+    versions = {**packages, "python": platform.python_version()}
+    return dataclasses.replace(result, command=["twinrun", *command], versions=versions)
+
+
+def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
+    floor, settings, measured = comparison.floor, comparison.settings, comparison.measurement
+    window = measured.evidence.window if measured else Estimate(math.nan)
+    shown, half_width = comparison.margin.shown, window.half_width()
+    regression = largest_regression(comparison) if comparison.lower_is_better else None
+    result = ComparisonResult(
+        name=comparison.name,
+        metric=comparison.metric,
+        verdict=comparison.verdict,
+        reason=comparison.reason,
+        meets={
+            requirement: comparison.meets(requirement)
+            for requirement in REQUIREMENTS
+            if requirement == "equivalent" or comparison.lower_is_better
+        },
+        delta_pct=comparison.delta_pct,
+        ci_pct=comparison.ci_pct,
+        first_difference=_first_difference(comparison),
+        also_moved=None
+        if comparison.also_moved is None
+        else [
+            results.MovedMetric(**dataclasses.asdict(each), delta_pct=each.delta_pct)
+            for each in comparison.also_moved
+        ],
+        largest_regression=None if regression is None else shown(regression),
+        rank=comparison.rank,
+        names=results.ArmNames(*comparison.arm_names),
+        final=results.FinalValues(_final(comparison.baseline), _final(comparison.candidate))
+        if comparison.runs
+        else results.FinalValues(),
+        warnings=comparison.warnings,
+        notes=comparison.notes,
+        unit=comparison.margin.unit,
+        **_delta(window, shown),
+        margin=float(comparison.margin.size),
+        noise_band=(shown(-half_width), shown(half_width)) if window.tested else None,
+        noise_multiple=abs(window.delta) / half_width,
+        sd=window.sd * (1 if comparison.margin.absolute else 100),
+        df=window.df,
+        method=window.method,
+        tests=results.PValues(**dataclasses.asdict(comparison.tests)) if comparison.tests else None,
+        family_size=comparison.family_size,
+        max_runs=comparison.max_runs,
+        runs_needed=_runs_needed(comparison),
+        paired=comparison.paired,
+        varied=comparison.varied,
+        baseline=[_run(run, comparison) for run in comparison.baseline],
+        candidate=[_run(run, comparison) for run in comparison.candidate],
+        diverged=[results.DivergedRun(each.run, each.step, each.cause) for each in comparison.divergences],
+        floor=results.FloorResult(
+            sd_pct=floor.sd_pct,
+            df=floor.df,
+            runs=len(floor.runs),
+            public=floor.public,
+            used=window.floor_df > 0,
+        )
+        if floor
+        else None,
+        settings=settings.differences if settings else [],
+        axis=None,
+        window=results.WindowResult(text=comparison.window.text, start=None, end=None, points=0),
+        last_tenth=None,
+        bins=[],
+        first_detectable=None,
+        guards=[],
+        lag=None,
+        step_time=None,
+        curves=thinned_curves(comparison) if curves else None,
+    )
+    return with_json_numbers(_with_measurement(result, measured, comparison) if measured else result)
+
+
+def _with_measurement(
+    result: ComparisonResult, measured: Measurement, comparison: Comparison
+) -> ComparisonResult:
+    shown, lag, time = comparison.margin.shown, measured.lag, measured.step_time
+    scale = measured.public_scale
+    return dataclasses.replace(
+        result,
+        axis=measured.axis,
+        window=results.WindowResult(text=comparison.window.text, **dataclasses.asdict(measured.window)),
+        last_tenth=results.LastTenth(
+            **dataclasses.asdict(measured.last_tenth), **_delta(measured.evidence.last_tenth, shown)
+        ),
+        bins=[
+            results.BinResult(start=each.start, end=each.end, **_delta(each.estimate, shown))
+            for each in measured.bins
+        ],
+        first_detectable=first_detectable(
+            measured.bins, comparison.tests.level if comparison.tests else ALPHA
+        ),
+        guards=[
+            results.GuardResult(
+                name=guard.name, status=guard.status, fails=guard.fails, **_delta(guard.estimate, percent)
+            )
+            for guard in measured.guards
+        ],
+        guards_in_some_runs=list(measured.guards_in_some_runs),
+        guards_not_found=list(measured.guards_not_found),
+        public_noise=results.PublicNoise(
+            sets=scale.sets,
+            exceeded=scale.exceeded,
+            quietest_pct=percent(scale.quietest),
+            median_pct=percent(scale.median),
+            noisiest_pct=percent(scale.noisiest),
+        )
+        if scale
+        else None,
+        lag=results.LagResult(value=lag.value, ci=lag.interval, reason=lag.reason) if lag else None,
+        step_time=results.StepTimeResult(
+            baseline_seconds=time.baseline_seconds,
+            candidate_seconds=time.candidate_seconds,
+            verdict=time.verdict,
+            reason=time.reason,
+            **_delta(time.estimate, percent),
+        )
+        if time
+        else None,
+    )
+
+
+class _Delta(TypedDict):
+    delta: float
+    ci: Interval | None
+    ci90: Interval | None
+    p_value: float | None
+
+
+def _delta(estimate: Estimate, shown: Callable[[float], float]) -> _Delta:
+    def interval(alpha: float) -> Interval | None:
+        low, high = estimate.interval(alpha)
+        return (shown(low), shown(high)) if estimate.tested else None
+
+    return _Delta(
+        delta=shown(estimate.delta),
+        ci=interval(ALPHA),
+        ci90=interval(2 * ALPHA),
+        p_value=estimate.p_value if estimate.tested else None,
+    )
+
+
+def _first_difference(comparison: Comparison) -> results.FirstDifference | None:
+    if (parting := comparison.first_difference) is None:
+        return None
+    delta = comparison.margin.shown(parting.delta)
+    return results.FirstDifference(
+        step=int(parting.step) if parting.step.is_integer() else parting.step,
+        delta_pct=None if comparison.margin.absolute else delta,
+        delta=delta,
+        pattern=parting.pattern,
+        suggests=parting.suggests,
+    )
+
+
+def _final(arm: Sequence[Replicate]) -> float:
+    finals = [run.final for run in arm if run.counted]
+    return sum(finals) / len(finals)
+
+
+def _run(run: Replicate, comparison: Comparison) -> results.RunResult:
+    mean = run.window_mean if comparison.margin.absolute else math.exp(run.window_mean)
+    return results.RunResult(name=run.name, counted=run.counted, window_mean=mean, final=run.final)
+
+
+def _runs_needed(comparison: Comparison) -> int | None:
+    if not (comparison.measurement and comparison.tests and comparison.decision.more_runs_help):
+        return None
+    return runs_to_settle(comparison.measurement.evidence, comparison.tests.level / comparison.family_size)

@@ -1,0 +1,1 @@
+"""The standard output of the frameworks that twinrun knows by name."""

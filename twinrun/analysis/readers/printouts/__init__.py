@@ -1,0 +1,1 @@
+"""The lines that any other training loop prints."""

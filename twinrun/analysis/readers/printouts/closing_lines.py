@@ -1,0 +1,49 @@
+"""What a loop prints after its last loss: a report of a NaN in words, or a traceback."""
+
+import re
+
+import numpy as np
+
+from twinrun.analysis.readers import names
+from twinrun.analysis.readers.log import Log, Series
+from twinrun.formats.megatron_output import strip_colours
+from twinrun.secrets import scrub
+
+TAIL = 2**16
+"""How many characters of a log's end are looked at."""
+
+_HAS_LOSS = re.compile(r"(?:loss|trl|nll)\w{0,40}\W{1,8}\d+\.\d", re.IGNORECASE)
+_TRACEBACK = "Traceback (most recent call last)"
+_SHOWN = 200
+_NAN = r"(?:nan|inf|non-?finite|not finite)"
+_SAYS_NAN = re.compile(
+    rf"\bloss (?:is|was|became|went) {_NAN}\b"
+    rf"|\b{_NAN} (?:loss|(?:found|detected|encountered) in (?:the )?loss)\b",
+    re.IGNORECASE,
+)
+# A check that passed, a count of none, or a batch that the loop left out and survived.
+_HARMLESS = re.compile(rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *(?:0|false)\b", re.IGNORECASE)
+
+
+def apply(log: Log, tail: str) -> None:
+    """End the training loss on a NaN that the log reports. A traceback may come after a whole run."""
+    found = names.candidates(list(log.series), None)
+    lines = strip_colours(tail).splitlines()
+    last = max((at for at, line in enumerate(lines) if _HAS_LOSS.search(line)), default=None)
+    if len(found) != 1 or last is None:
+        return
+    records, after = log.series[found[0]], lines[last + 1 :]
+    if not records.steps.size or not np.isfinite(records.values[-1]):
+        return
+    if said := next((line for line in after if _SAYS_NAN.search(line) and not _HARMLESS.search(line)), None):
+        log.warnings.append(f"After its last loss, the log reports a NaN: {scrub(said).strip()[:_SHOWN]!r}.")
+        gap = np.ptp(records.steps[-2:]) or 1
+        log.series[found[0]] = Series(
+            np.append(records.steps, records.steps[-1] + gap),
+            np.append(records.values, np.nan),
+            None if records.places is None else np.append(records.places, records.places[-1]),
+        )
+    elif any(_TRACEBACK in line for line in after):
+        log.warnings.append(
+            f"A traceback follows the last loss, at step {records.steps[-1]:.15g}. Did the run finish?"
+        )

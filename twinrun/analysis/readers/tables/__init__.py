@@ -1,0 +1,1 @@
+"""Rows of named values: CSV and JSON."""

@@ -1,0 +1,1 @@
+"""What experiment trackers store, and the run folders of twinrun itself."""

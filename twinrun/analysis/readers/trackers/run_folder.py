@@ -1,0 +1,66 @@
+"""The run folders that twinrun itself writes."""
+
+import itertools
+import math
+from pathlib import Path
+
+from twinrun.analysis.readers.log import Log, Recorder
+from twinrun.analysis.readers.log_format import LogFormat
+from twinrun.errors import InputError
+from twinrun.formats.megatron_output import LOSS
+from twinrun.formats.store import FINGERPRINTS, RunFolder
+
+_THROUGHPUT = "tokens per second"
+
+
+def _read(folder: RunFolder) -> Log:
+    manifest, rows = folder.manifest(), folder.metrics()
+    if manifest.state == "finished" and len(rows) < (steps := manifest.last_step - manifest.first_step):
+        raise InputError(
+            f"The run in {folder.path} finished, and its metrics hold only {len(rows):,} of its "
+            f"{steps:,} steps. Restore the folder from a copy, or move it away and launch again."
+        )
+    if not rows and manifest.state != "diverged":
+        raise InputError(
+            f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
+        )
+    recorder = Recorder()
+    for row in rows:
+        for key, value in row.items():
+            if key != "step":
+                recorder.add(LOSS if key == "loss" else key, row["step"], value)
+    for before, row in itertools.pairwise(rows):
+        if row.get("step_seconds") and "tokens" in row and "tokens" in before:
+            recorder.add(_THROUGHPUT, row["step"], (row["tokens"] - before["tokens"]) / row["step_seconds"])
+
+    settings = {
+        **manifest.settings,
+        **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in FINGERPRINTS},
+        **{f"twinrun.{key}": manifest.config.get(key) for key in ("ranks", "varied")},
+    }
+    last_step = rows[-1]["step"] if rows else 0
+    warnings = []
+    if manifest.state == "diverged":
+        # Megatron's own check ends a run before the step that went non-finite is recorded.
+        if all(math.isfinite(row.get("loss", 0)) for row in rows):
+            recorder.add(LOSS, last_step + 1, math.nan)
+    elif manifest.state != "finished":
+        warnings.append(f"The run is not finished: its state is {manifest.state!r}, at step {last_step}.")
+    return Log(
+        format="run folder",
+        name=f"{manifest.arm}-{manifest.replicate}",
+        location=str(folder.path.resolve()),
+        series=recorder.series(),
+        sampling="single_step",
+        planned_steps=manifest.last_step,
+        ended_on_purpose=manifest.state == "finished",
+        settings={name: str(value) for name, value in settings.items() if value is not None},
+        warnings=warnings,
+    )
+
+
+def _read_folder(path: Path, _name: str, _metric: str | None) -> list[Log] | None:
+    return [_read(RunFolder(path))] if RunFolder(path).exists() else None
+
+
+FORMAT = LogFormat("its own run folders", folder=_read_folder)

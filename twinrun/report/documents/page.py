@@ -1,0 +1,93 @@
+"""report.html: one page that needs no other file, no script and no network."""
+
+import base64
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+
+import jinja2
+from markupsafe import Markup, escape
+
+from twinrun.formats.results import ComparisonResult, Result
+from twinrun.parallel import mapped
+from twinrun.report.drawing import charts, figures
+from twinrun.report.words import content, statements
+from twinrun.wording import printable
+
+PARALLEL_FROM = 8
+"""Comparisons."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    caption: str
+    address: str
+
+
+def drawing_pictures(result: Result) -> AbstractContextManager[Iterator[list[Picture]]]:
+    """Each comparison's pictures in turn. Many are drawn on several cores, while the caller goes on."""
+    comparisons = result.comparisons_and_contrasts
+    return mapped(
+        _pictures, comparisons, in_parallel=sum(bool(c.curves) for c in comparisons) >= PARALLEL_FROM
+    )
+
+
+def render(result: Result, pictures: Iterable[list[Picture]], stamp: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["unbroken"] = _unbroken
+    forest, height = partial(charts.forest, result=result), figures.forest_height(result)
+    return environment.get_template("report.html").render(
+        result=result,
+        stamp=stamp,
+        content=content,
+        statements=statements,
+        forest=charts.forest_rows(result)
+        and {
+            "wide": _address(figures.svg(forest, figures.WIDE, height)),
+            "narrow": _address(figures.svg(partial(forest, narrow=True), figures.NARROW, height + 0.2)),
+        },
+        pictures=list(pictures),
+    )
+
+
+def _unbroken(words: str) -> Markup:
+    """Keep a percent sign on the line of its number."""
+    return escape(printable(words)).replace(" %", Markup("&nbsp;%"))
+
+
+def _pictures(c: ComparisonResult) -> list[Picture]:
+    return [Picture(title, caption, _address(figures.svg(chart))) for title, caption, chart in _charts(c)]
+
+
+def _charts(c: ComparisonResult) -> Iterator[tuple[str, str, figures.Chart]]:
+    curves, window = c.curves, c.window
+    if not curves:
+        return
+    yield "Every run", "Each replicate, over all of training.", partial(charts.run_curves, c=c)
+    if (
+        window.ends
+        and not c.window.at_end
+        and sum(window.ends[0] <= x <= window.ends[1] for x in curves.baseline[0].x) > 1
+    ):
+        zoomed = partial(charts.run_curves, c=c, window_only=True)
+        yield "The window, enlarged", "The stretch that the verdict is about.", zoomed
+    if curves.delta:
+        against = "its partner" if c.paired else "the baseline's mean"
+        title = "Delta until the first divergence" if c.diverged else f"Delta over {curves.axis}"
+        yield title, f"Thin lines are each run against {against}.", partial(charts.delta, c=c)
+    if window.points:
+        caption = "The verdict compares these numbers."
+        yield "One number a run", caption, partial(charts.window_means, c=c)
+
+
+def _address(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

@@ -1,0 +1,121 @@
+"""Charts as image files."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+
+from twinrun.formats.results import ComparisonResult, Result
+from twinrun.report.drawing import charts
+from twinrun.report.drawing.charts import INK, MUTED, NOISE, Legend
+from twinrun.report.drawing.svg import as_svg
+from twinrun.report.words import content
+
+WIDE, NARROW, HEIGHT = 8.6, 4.2, 3.0
+"""In inches. Two narrow figures fill a desktop's page, and one is still legible on a phone."""
+_PNG_DPI, _PNG_PANELS = 130, (5.9, 4.6)
+_STYLE = {
+    # A `$` in a run's name is a dollar.
+    "text.parse_math": False,
+    "font.size": 9,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": NOISE,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.unicode_minus": False,
+    "grid.color": "#e3e7ed",
+    "grid.linewidth": 0.6,
+    "xtick.color": NOISE,
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "ytick.major.size": 0,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "legend.columnspacing": 1.2,
+    "legend.handletextpad": 0.5,
+    # Text stays text, so the browser supplies any alphabet.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "twinrun",
+}
+_INCHES_A_LETTER, _INCHES_A_KEY = 0.062, 0.45
+
+Chart = Callable[[Axes], Legend]
+
+
+def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
+    with _styled():
+        figure = Figure((width, height), layout="constrained")
+        _draw(figure, chart, width)
+        return as_svg(figure)
+
+
+def png(chart: Chart) -> bytes:
+    with _styled():
+        figure = Figure((WIDE, HEIGHT + 0.4), layout="constrained")
+        _draw(figure, chart, WIDE)
+        return _saved(figure, format="png", dpi=_PNG_DPI)
+
+
+def forest_height(result: Result) -> float:
+    return 1.0 + 0.52 * len(charts.forest_rows(result))
+
+
+def main_figure(result: Result) -> bytes:
+    """The PNG for a pull request: the intervals beside the delta, or the curves where a run diverged."""
+    primary, panels = result.comparisons[0], list[Chart]()
+    if charts.forest_rows(result):
+        panels.append(lambda axes: charts.forest(axes, result))
+    elif primary.curves:
+        panels.append(lambda axes: charts.run_curves(axes, primary))
+    drawn = [c for c in result.comparisons if c.curves and c.curves.delta]
+    if len(drawn) > 1:
+        # One frame has one axis, window and margin.
+        alike = [c for c in drawn if _frame(c) == _frame(drawn[0])]
+        panels.append(lambda axes: charts.family_deltas(axes, alike))
+    elif drawn:
+        panels.append(lambda axes: charts.delta(axes, drawn[0]))
+    widths = _PNG_PANELS[: len(panels) or 1]
+    with _styled():
+        figure = Figure((sum(widths), max(HEIGHT, forest_height(result)) + 0.3))
+        figure.set_layout_engine("constrained", w_pad=0.14, h_pad=0.1)
+        parts = figure.subfigures(1, len(widths), width_ratios=widths, squeeze=False)[0]
+        for part, panel, width in zip(parts, panels, widths, strict=False):
+            _draw(part, panel, width)
+        return _saved(figure, format="png", dpi=_PNG_DPI, metadata={"Title": ascii(content.headline(result))})
+
+
+def _frame(c: ComparisonResult) -> tuple[object, ...]:
+    return c.curves and c.curves.axis, c.window.text, c.metric, c.margin
+
+
+def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> None:
+    legend = chart(figure.subplots())
+    labels = [str(each.get_label()) for each in legend]
+    fit = max(1, int(width / (_INCHES_A_KEY + _INCHES_A_LETTER * max(map(len, labels)))))
+    columns = math.ceil(len(labels) / math.ceil(len(labels) / fit))
+    # The space keeps a name that starts with an underscore from being dropped.
+    figure.legend(legend, [f" {label}" for label in labels], loc="outside lower center", ncols=columns)
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    """Whatever the user's own matplotlibrc says."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from")
+        yield
+
+
+def _saved(figure: Figure, **options: object) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, **options)  # type: ignore[arg-type]
+    return file.getvalue()
