@@ -1,5 +1,6 @@
 import dataclasses
 import html
+import io
 import math
 import re
 from pathlib import Path
@@ -20,7 +21,7 @@ from twinrun.formats.stored_files import as_json, write_json
 from twinrun.report import write_report
 from twinrun.report.documents import markdown
 from twinrun.report.drawing import figures
-from twinrun.report.drawing.charts import delta, run_curves
+from twinrun.report.drawing.charts import delta, run_curves, window_means
 from twinrun.report.words import content
 from twinrun.wording import printable
 
@@ -186,11 +187,28 @@ def test_a_spike_of_one_step_is_drawn_at_its_full_height(spike):
 
 
 def test_a_chart_is_what_savefig_would_write():
-    [c] = stored([comparison("worse")]).comparisons
+    [c], expected = stored([comparison("worse")]).comparisons, io.BytesIO()
     with figures._styled():
         figure = Figure((figures.NARROW, figures.HEIGHT), layout="constrained")
         figures._draw(figure, lambda axes: delta(axes, c), figures.NARROW)
-        expected = figures._saved(
-            figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
-        )
-    assert figures.svg(lambda axes: delta(axes, c)) == expected
+        figure.savefig(expected, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
+    assert figures.svg(lambda axes: delta(axes, c)) == expected.getvalue()
+
+
+@pytest.mark.parametrize("chart", [run_curves, delta, window_means])
+@pytest.mark.parametrize("scale", [1e-4, 3e5])
+def test_fixed_margins_leave_room_for_long_labels_and_the_legend(chart, scale):
+    def scaled(prefix):
+        runs = arm(prefix, metric="a metric with a very long name", tokens=STEPS * 16.8e6)
+        return [dataclasses.replace(each, values=each.values * scale) for each in runs]
+
+    made = compare(scaled("a"), scaled("b"), margin_abs=scale / 1000)
+    [c] = stored([dataclasses.replace(made, arm_names=("a" * 40, "b" * 40))]).comparisons
+    with figures._styled():
+        figure = figures._with_fixed_margins(lambda axes: chart(axes, c))
+        figure.draw_without_rendering()
+        # As the layout engine measures: an axis label longer than its axis is cut off there too.
+        drawn = figure.axes[0].get_tightbbox(for_layout_only=True)
+        legend = figure.legends[0].get_window_extent()
+    assert figure.bbox.contains(*drawn.min) and figure.bbox.contains(*drawn.max)
+    assert legend.y1 <= drawn.y0

@@ -1,6 +1,7 @@
 """The runs needed to find an effect or to show a margin. Effects are on the scale of the sd."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from twinrun.analysis.curves.run import Floats
 from twinrun.analysis.stats.estimate import ALPHA
 
 POWER = 0.8
@@ -38,7 +40,7 @@ class Design:
     def power_to_show(self, limits: tuple[float, float], runs: int, effect: float = 0.0) -> float:
         """The chance that both one-sided tests reject. Their shared estimate of sd is integrated out."""
         se, df = self._error(runs)
-        reach = special.stdtrit(df, 1 - self.alpha) * np.sqrt(special.chdtri(df, _QUANTILES) / df)
+        reach = special.stdtrit(df, 1 - self.alpha) * _estimated_sds(df)
         low, high = ((limit - effect) / se for limit in limits)
         return float(np.maximum(special.ndtr(high - reach) - special.ndtr(low + reach), 0).mean())
 
@@ -59,6 +61,12 @@ class Design:
     def _error(self, runs: int) -> tuple[float, float]:
         arms = 1 if self.paired else 2
         return self.sd * math.sqrt(arms / runs), self.floor_df + arms * (runs - 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _estimated_sds(df: float) -> Floats:
+    """Evenly likely estimates of an sd of 1. Kept, since every search for a number of runs tries the same."""
+    return np.sqrt(special.chdtri(df, _QUANTILES) / df)
 
 
 def _fewest(enough: Callable[[int], bool], least: int) -> int | None:

@@ -1,7 +1,7 @@
 """report.html: one page that needs no other file, no script and no network."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +15,9 @@ from twinrun.report.drawing import charts, figures
 from twinrun.report.words import content, statements
 from twinrun.wording import printable
 
+# By the number of comparisons with charts.
 PARALLEL_FROM = 8
-"""Comparisons."""
+FIXED_MARGINS_FROM = 20
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Picture:
 def drawing_pictures(result: Result) -> AbstractContextManager[Iterator[list[Picture]]]:
     """Each comparison's pictures in turn. Many are drawn on several cores, while the caller goes on."""
     comparisons = result.comparisons_and_contrasts
-    return mapped(
-        _pictures, comparisons, in_parallel=sum(bool(c.curves) for c in comparisons) >= PARALLEL_FROM
-    )
+    with_charts = sum(bool(c.curves) for c in comparisons)
+    draw = partial(_pictures, svg=figures.quick_svg if with_charts >= FIXED_MARGINS_FROM else figures.svg)
+    return mapped(draw, comparisons, in_parallel=with_charts >= PARALLEL_FROM)
 
 
 def render(result: Result, pictures: Iterable[list[Picture]], stamp: str) -> str:
@@ -64,8 +65,8 @@ def _unbroken(words: str) -> Markup:
     return escape(printable(words)).replace(" %", Markup("&nbsp;%"))
 
 
-def _pictures(c: ComparisonResult) -> list[Picture]:
-    return [Picture(title, caption, _address(figures.svg(chart))) for title, caption, chart in _charts(c)]
+def _pictures(c: ComparisonResult, svg: Callable[[figures.Chart], bytes]) -> list[Picture]:
+    return [Picture(title, caption, _address(svg(chart))) for title, caption, chart in _charts(c)]
 
 
 def _charts(c: ComparisonResult) -> Iterator[tuple[str, str, figures.Chart]]:

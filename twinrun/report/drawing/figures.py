@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 
 from twinrun.formats.results import ComparisonResult, Result
@@ -48,6 +49,9 @@ _STYLE = {
     "svg.hashsalt": "twinrun",
 }
 _INCHES_A_LETTER, _INCHES_A_KEY = 0.062, 0.45
+_INCHES_A_LEGEND_ROW = 0.19
+_MARGIN_INCHES = (0.95, 0.3, 0.2, 0.55)
+"""Left, right, top and bottom."""
 
 Chart = Callable[[Axes], Legend]
 
@@ -59,11 +63,28 @@ def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
         return as_svg(figure)
 
 
+def quick_svg(chart: Chart) -> bytes:
+    """With fixed margins, which leave room for long labels. Fitting them is a third of a chart's time."""
+    with _styled():
+        return as_svg(_with_fixed_margins(chart))
+
+
+def _with_fixed_margins(chart: Chart) -> Figure:
+    figure = Figure((NARROW, HEIGHT))
+    legend_rows = _draw(figure, chart, NARROW)
+    left, right, top, bottom = _MARGIN_INCHES
+    bottom += legend_rows * _INCHES_A_LEGEND_ROW
+    figure.subplots_adjust(
+        left=left / NARROW, right=1 - right / NARROW, top=1 - top / HEIGHT, bottom=bottom / HEIGHT
+    )
+    return figure
+
+
 def png(chart: Chart) -> bytes:
     with _styled():
         figure = Figure((WIDE, HEIGHT + 0.4), layout="constrained")
         _draw(figure, chart, WIDE)
-        return _saved(figure, format="png", dpi=_PNG_DPI)
+        return _as_png(figure)
 
 
 def forest_height(result: Result) -> float:
@@ -91,20 +112,22 @@ def main_figure(result: Result) -> bytes:
         parts = figure.subfigures(1, len(widths), width_ratios=widths, squeeze=False)[0]
         for part, panel, width in zip(parts, panels, widths, strict=False):
             _draw(part, panel, width)
-        return _saved(figure, format="png", dpi=_PNG_DPI, metadata={"Title": ascii(content.headline(result))})
+        return _as_png(figure, {"Title": ascii(content.headline(result))})
 
 
 def _frame(c: ComparisonResult) -> tuple[object, ...]:
     return c.curves and c.curves.axis, c.window.text, c.metric, c.margin
 
 
-def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> None:
+def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> int:
+    """Draw the chart with its legend below it, and return the legend's rows."""
     legend = chart(figure.subplots())
     labels = [str(each.get_label()) for each in legend]
     fit = max(1, int(width / (_INCHES_A_KEY + _INCHES_A_LETTER * max(map(len, labels)))))
     columns = math.ceil(len(labels) / math.ceil(len(labels) / fit))
     # The space keeps a name that starts with an underscore from being dropped.
     figure.legend(legend, [f" {label}" for label in labels], loc="outside lower center", ncols=columns)
+    return math.ceil(len(labels) / columns)
 
 
 @contextlib.contextmanager
@@ -115,7 +138,9 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def _saved(figure: Figure, **options: object) -> bytes:
+def _as_png(figure: Figure, metadata: dict[str, str] | None = None) -> bytes:
+    """Drawn once. `savefig` draws a figure with a layout engine twice."""
     file = io.BytesIO()
-    figure.savefig(file, **options)  # type: ignore[arg-type]
+    figure.set_dpi(_PNG_DPI)
+    FigureCanvasAgg(figure).print_png(file, metadata=metadata)
     return file.getvalue()

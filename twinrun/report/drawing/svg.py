@@ -1,4 +1,4 @@
-"""A figure as SVG: what `savefig` writes, in half the time. A large experiment's page has hundreds."""
+"""A figure as SVG: what `savefig` writes, in less time. A large experiment's page has hundreds."""
 
 import functools
 import io
