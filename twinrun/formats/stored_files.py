@@ -31,7 +31,7 @@ class DamagedError(InputError):
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
+    """Replace `path` atomically, so that a crash or a full disk leaves the old file whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as file:

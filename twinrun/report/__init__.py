@@ -20,7 +20,7 @@ def write_report(result: Result, folder: Path) -> None:
         files = {
             FIGURE: figures.main_figure(result),
             MARKDOWN: markdown.render(result, FIGURE).encode(),
-            # Last, since its stamp vouches for all three.
+            # Written last, since `is_current` takes its stamp to mean that all three are whole.
             PAGE: page.render(result, pictures, _stamp(result)).encode(),
         }
     for name, content in files.items():

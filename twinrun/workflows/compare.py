@@ -22,7 +22,7 @@ from twinrun.secrets import redacted
 
 
 @dataclass(frozen=True)
-class Compared:
+class CompareOutcome:
     result: Result
     gate: Gate | None
     """Whether the requirement is met, if there was one."""
@@ -39,7 +39,7 @@ def compare_logs(
     require: Requirement | None = None,
     curves: bool = True,
     **options: Any,
-) -> Compared:
+) -> CompareOutcome:
     """Read the logs, and judge each metric of each candidate.
 
     Args:
@@ -69,7 +69,7 @@ def compare_logs(
             moved = tuple(movements(pairs)) if pairs else None
             comparisons = [replace(only, also_moved=moved, notes=only.notes + notes)]
     gate = apply_gate(comparisons, require) if require else None
-    return redacted(Compared(result_of(comparisons, curves=curves), gate))
+    return redacted(CompareOutcome(result_of(comparisons, curves=curves), gate))
 
 
 def _ranked(baseline: Arm, candidates: Mapping[str, Arm], options: Mapping[str, Any]) -> list[Comparison]:

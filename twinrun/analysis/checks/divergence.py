@@ -53,7 +53,8 @@ def _in_training(run: Run) -> Divergence | None:
     if broken := _non_finite(run.training):
         return Divergence(run.name, broken.step, f"{broken.cause} in training")
     rise = _lasting_rise(run.training) if _can_rise(run.training) else None
-    # A rise that the metric was there to see is judged by the metric: it may be a change of data.
+    # Count it only if it comes after the metric's last point. An earlier rise may be a change of data, and
+    # the metric shows whether it did harm.
     return _blow_up(run, *rise) if rise and rise[0] >= BLOW_UP and rise[1] > run.steps[-1] else None
 
 
@@ -87,7 +88,7 @@ def _lasting_rise(run: Run) -> tuple[float, float] | None:
     width = max(1, sample.size // 50)
     levels = np.median(sample[: sample.size // width * width].reshape(-1, width), axis=1)
     if width == 1 and run.kind == "training_loss":
-        # One easy batch is no level.
+        # One easy batch must not set the best level.
         levels = np.maximum(levels[:-1], levels[1:])
     best, before = float(levels.min()), (int(levels.argmin()) + 1) * width
     # For normal noise, the median change from point to point is 0.95 sd. A blow-up has noise of its own, so

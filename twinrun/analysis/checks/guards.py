@@ -26,7 +26,7 @@ class Guard:
     name: str
     estimate: Estimate
     explained: bool = False
-    """Whether the baseline's own noise could give the delta. The candidate's noise is no excuse."""
+    """Whether the baseline's noise alone could give the delta. The candidate's may be the fault itself."""
     lone_run: tuple[str, float] | None = None
     """A candidate run that is far from the baseline, with its delta. The arm's mean can hide it."""
     late: float | None = None

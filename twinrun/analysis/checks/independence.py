@@ -59,7 +59,7 @@ def shared_values(first: Run, second: Run) -> tuple[Floats, Floats, Floats]:
 
 
 def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
-    """Jobs that were appended to one file may be two arms, or an old job and a new one."""
+    """Runs that follow each other in a file may be two arms, or an old run and a new one."""
     unchosen = [run for run in arm if any(map(_ONE_OF_SEVERAL.match, run.warnings))]
     for file, count in Counter((run.location or "").rpartition("#")[0] for run in unchosen).items():
         if count > 1:
@@ -90,7 +90,7 @@ _NAMED, _SET, _NORMS = (
 
 
 def _shared_by_ranks(run: Run) -> list[tuple[object, str]]:
-    """What the files of one job's ranks would share."""
+    """What the files of one run's ranks would share."""
     marks: list[tuple[object, str]] = []
     path = run.location or run.name
     if _RANK_IN_PATH.search(path):
@@ -116,7 +116,7 @@ def _are_ranks(first: Run, second: Run, sign: str) -> bool:
 
 
 def _unit(run: Run) -> float:
-    """The step between the values that the log could have written, late in the run."""
+    """The smallest difference that the log's number format can show, late in the run."""
     late = run.values[-_POINTS_SAMPLED:]
     late = late[np.isfinite(late)]
     if late.size < _FEWEST_POINTS:

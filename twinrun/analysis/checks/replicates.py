@@ -16,6 +16,7 @@ _SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation"
 
 
 EQUAL_CURVES = "have equal curves, so"
+"""Part of the warning about a repeated curve, by which that warning is found again."""
 
 
 def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
@@ -95,7 +96,7 @@ def first_with_equal_curve(runs: Sequence[Run], curves: Curves) -> list[int]:
 
 
 def copied_logs(baseline: Sequence[Run], candidate: Sequence[Run]) -> list[str]:
-    """Two trainings can give equal losses, and never equal timings."""
+    """Warn if a log was copied into the other arm. Two trainings can have equal losses, but not timings."""
     timings = {
         run.step_seconds.tobytes(): run.name
         for run in baseline
@@ -110,7 +111,10 @@ def copied_logs(baseline: Sequence[Run], candidate: Sequence[Run]) -> list[str]:
 
 
 def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None:
-    """A pair that is left out for one repeated run, though its other run is new and may speak against it."""
+    """Name a pair that is left out because one of its runs repeats an earlier one, while the other is new.
+
+    The new run might have shown a difference, so the arms cannot then be called equivalent.
+    """
     split = len(runs) // 2
     pairs = list(zip(labels[:split], labels[split:], strict=True))
     for row, (ours, theirs) in enumerate(pairs):
@@ -123,7 +127,7 @@ def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None
 def distinct(
     runs: Sequence[Run], labels: Sequence[int], groups: Sequence[range], *, paired: bool
 ) -> tuple[list[list[int]], list[str]]:
-    """The rows of each group that count: one for each curve. A pair goes with either of its runs."""
+    """Each group's rows, less those that repeat a curve. A pair is dropped if either run repeats."""
     warnings, repeated = [], set()
     for group in groups:
         firsts: dict[int, int] = {}

@@ -22,7 +22,7 @@ def emulated(runs: Sequence[Run]) -> bool:
 
 
 def seeds_of(run: Run) -> dict[str, str]:
-    """The settings that fix the run's luck."""
+    """The run's seeds or, if twinrun trained it, the fingerprints of its init and data."""
     return {key: run.settings[key] for key in _seed_settings([run])}
 
 
@@ -80,7 +80,7 @@ def check_matching(
 
 
 def _seed_settings(runs: Sequence[Run]) -> dict[str, str]:
-    """The settings that fix these runs' luck and that all of them record, each with its name in words."""
+    """The seeds or fingerprints that all of these runs record, each with its name in words."""
     shared = sorted(key for key in runs[0].settings if all(run.settings.get(key) for run in runs))
     measured = {key: words for key, words in _FINGERPRINTS.items() if key in shared}
     return measured or {key: repr(key) for key in shared if _SEED.fullmatch(key)}

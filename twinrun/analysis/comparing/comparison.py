@@ -1,4 +1,4 @@
-"""The result of comparing a candidate arm with a baseline arm."""
+"""A candidate arm against a baseline arm, with the runs. `result.py` turns it into what is stored."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -23,7 +23,7 @@ from twinrun.formats.results import Axis, Requirement, Varied, Verdict
 
 @dataclass(frozen=True)
 class Replicate:
-    """One run's part in a comparison. The means are on the scale of the estimates."""
+    """One run's part in a comparison. The means are of the logarithm, unless the margin is absolute."""
 
     name: str
     identity: str | Run = field(repr=False)
@@ -58,7 +58,7 @@ class Measurement:
     lag: Lag | None = None
     step_time: StepTime | None = None
     public_scale: PublicScale | None = None
-    """Only where the runs' own noise is unknown."""
+    """The delta beside the noise of public reruns. Set only where the runs' own noise is unknown."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,7 @@ class Comparison:
     warnings: list[str]
     decision: Decision
     notes: list[str] = field(repr=False)
-    """What the verdict is about; unlike warnings, nothing is amiss."""
+    """Remarks on how far the verdict holds. Unlike warnings, they do not mean that something is wrong."""
     baseline: tuple[Replicate, ...] = field(repr=False)
     candidate: tuple[Replicate, ...] = field(repr=False)
     window: Window = field(repr=False)

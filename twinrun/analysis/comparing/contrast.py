@@ -53,7 +53,7 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
         margin=first.margin,
         lower_is_better=False,
         runs=min(ours.evidence.runs, theirs.evidence.runs),
-        # A spike that cannot carry its own comparison cannot carry a contrast.
+        # A difference that is only a spike does not count in a comparison, and so not in a contrast.
         lasting=all(m.evidence.lasting or m.evidence.p_different >= ALPHA for m in (ours, theirs)),
         agree_closely=all(_agree(c) for c in (first, second)),
         alignment_error=ours.evidence.alignment_error + theirs.evidence.alignment_error,

@@ -23,7 +23,7 @@ class Gate:
 
 
 def apply_gate(comparisons: Sequence["Comparison"], requirement: Requirement) -> Gate:
-    """Every comparison must meet it. Beside a loss, a metric with no good direction is only shown."""
+    """Every comparison must meet it. A metric with no good direction is exempt, if a loss is compared too."""
     gated = [each for each in comparisons if requirement == "equivalent" or each.lower_is_better]
     lines, passed = [], True
     for each in comparisons:
@@ -62,7 +62,7 @@ def objections(comparison: "Comparison", requirement: Requirement) -> list[str]:
 
 
 def largest_regression(comparison: "Comparison") -> float | None:
-    """What `no-regression` cannot rule out, on the scale of the estimates. None if it is unknown."""
+    """The largest true regression that could have passed `no-regression`. None if it is unknown."""
     if (measured := comparison.measurement) is None:
         return None
     window = measured.evidence.window
@@ -85,7 +85,7 @@ def _regressions(comparison: "Comparison") -> Iterator[str]:
     ending = evidence.final_gap or (evidence.last_tenth.delta if evidence.crossing == 2 else 0.0)
     if ending > margin.limits[1]:
         yield f"the candidate ends {amount(margin.shown(ending), margin.unit)} above the baseline"
-    # With no noise of its own to test against, the gate could otherwise never fail.
+    # Without replicates nothing is ever `worse`, so the gate would never fail without this rule.
     elif not evidence.window.tested and evidence.window.delta > max(
         scale.noisiest if scale else 0.0, margin.limits[1]
     ):

@@ -159,39 +159,44 @@ def _identical(evidence: Evidence, curves: Curves, runs: Sequence[Run]) -> Decis
 def _with_limits_on_the_verdict(
     evidence: Evidence, declared: Comparison, curves: Curves, rows: list[list[int]], scale: PublicScale | None
 ) -> Evidence:
-    bar = None
+    """Add why there can be no verdict, the error of aligning the logs, and whether all runs agree closely."""
+    obstacle = None
     if not evidence.window.tested and len(declared.baseline) == len(declared.candidate) == 1:
         public = ", such as --floor public" if scale else ""
-        bar = (
-            f"{_beside_public_noise(evidence, scale)}One run against one does not measure this recipe's own "
+        obstacle = (
+            f"{_public_noise_note(evidence, scale)}One run against one does not measure this recipe's own "
             f"noise. Train 3 runs an arm (2 at the least), or give a floor{public}."
         )
     elif not evidence.window.tested and declared.paired:
-        bar = "Every pair differs by the same amount, so the noise is unknown. Check that the seeds differ."
+        obstacle = (
+            "Every pair differs by the same amount, so the noise is unknown. Check that the seeds differ."
+        )
     elif not evidence.window.tested and declared.varied == "seed":
-        bar = "The runs have different seeds and no variance, so the noise is unknown. Log more digits."
+        obstacle = "The runs have different seeds and no variance, so the noise is unknown. Log more digits."
     elif not evidence.window.tested:
-        bar = (
+        obstacle = (
             "The reruns have no variance, so the noise is unknown. Give each pair of runs a new seed "
             "and compare them as paired, with 3 pairs or more."
         )
     elif declared.max_runs is not None and evidence.runs < FIRST_LOOK:
-        bar = f"The first declared look is at {FIRST_LOOK} runs an arm."
+        obstacle = f"The first declared look is at {FIRST_LOOK} runs an arm."
     error = 0.0
     if curves.alignment_error is not None:
         ours, theirs = (curves.window.mean(curves.alignment_error[arm]).mean() for arm in rows)
         error = float(abs(theirs - ours))
-    split, lopsided = len(declared.baseline), (len(rows[0]) == 1) != (len(rows[1]) == 1)
+    split, one_arm_is_copies = len(declared.baseline), (len(rows[0]) == 1) != (len(rows[1]) == 1)
     agree = (
         min(split, len(declared.candidate)) > 1
         and not curves.at_end
         and error < declared.margin.limits[1] / 2
-        and agree_closely(curves, split, declared.margin, paired=declared.paired, lopsided=lopsided)
+        and agree_closely(
+            curves, split, declared.margin, paired=declared.paired, one_arm_is_copies=one_arm_is_copies
+        )
     )
-    return replace(evidence, why_no_verdict=bar, alignment_error=error, agree_closely=agree)
+    return replace(evidence, why_no_verdict=obstacle, alignment_error=error, agree_closely=agree)
 
 
-def _beside_public_noise(evidence: Evidence, scale: PublicScale | None) -> str:
+def _public_noise_note(evidence: Evidence, scale: PublicScale | None) -> str:
     if scale is None:
         return ""
     delta = f"The delta of {amount(evidence.margin.shown(evidence.window.delta))}"

@@ -99,13 +99,15 @@ def compare(
     warnings += check_matching(baseline, candidate, noise_kind, paired=paired)
     settings = compare_settings([run.settings for run in baseline], [run.settings for run in candidate])
     diverged = divergences(runs)
-    # One restart can be a bad node. One in every candidate run is the change, unless the baseline has it too.
+    # One run that restarted after a NaN can be a bad node. If every candidate run did, and not every baseline
+    # run, the change is to blame.
     if (
         not diverged
         and len(restarts(candidate)) == len(candidate)
         and len(restarts(baseline)) < len(baseline)
     ):
         diverged = restarts(candidate)
+    # As it stands, this is the result if a run diverged. Otherwise `measure` fills in the verdict.
     declared = Comparison(
         name=name,
         metric=runs[0].metric,
@@ -130,12 +132,12 @@ def compare(
 
 
 def _parting(comparison: Comparison) -> Parting | None:
-    """For a comparison whose verdict did not align the whole curves."""
+    """Where the curves first differ, if a run diverged or only the final values were compared."""
     runs, absolute = comparison.runs, comparison.margin.absolute
     curves = whole_curves(comparison)
     parting = first_difference(curves, runs, len(comparison.baseline), absolute=absolute) if curves else None
     steps = [each.step for each in comparison.divergences]
-    # Curves that are equal until some of the runs diverge part there.
+    # If the curves are equal until some of the runs diverge, that is where they first differ.
     together = len(steps) == len(runs) and min(steps) == max(steps)
     if parting is None and steps and not together and (curves or min(steps) <= runs[0].steps[0]):
         return Parting(min(steps), math.nan)

@@ -39,7 +39,7 @@ def compare_metrics(
         else runs[0].kind != "other"
         for runs in baseline
     ]
-    # A floor that fits none is refused by the first.
+    # If the floor fits no metric, give it to the first anyway, whose comparison refuses it with the reason.
     fits[0] |= not any(fits)
     comparisons: list[Comparison] = []
     for ours, theirs, metric, fit in zip(baseline, candidate, metrics, fits, strict=True):
@@ -56,7 +56,7 @@ def compare_candidates(baseline: Arm, candidates: Mapping[str, Arm], **options: 
     """Each candidate against one baseline, with Holm's correction, from the lowest delta to the highest."""
     replicates.refuse_repeats([run for arm in (baseline, *candidates.values()) for run in arm[0]])
     groups = [compare_metrics(baseline, arm, name=name, **options) for name, arm in candidates.items()]
-    groups.sort(key=lambda group: _standing(group[0]))
+    groups.sort(key=lambda group: _rank_key(group[0]))
     ranked = [
         replace(group[metric], rank=rank if metric == 0 else None, arm_names=(None, group[0].name))
         for metric in range(len(baseline))
@@ -65,8 +65,8 @@ def compare_candidates(baseline: Arm, candidates: Mapping[str, Arm], **options: 
     return holm(ranked)
 
 
-def _standing(comparison: Comparison) -> tuple[int, float]:
-    """A candidate that was cut short or diverged has no delta to set beside the others'."""
+def _rank_key(comparison: Comparison) -> tuple[int, float]:
+    """The sort key: by delta, then the candidates that were cut short, then those that diverged."""
     if comparison.measurement is None:
         return 2, 0.0
     evidence = comparison.measurement.evidence
@@ -74,7 +74,10 @@ def _standing(comparison: Comparison) -> tuple[int, float]:
 
 
 def _judged_without_noise(comparison: Comparison) -> Comparison:
-    """Memory is often equal in every rerun. Another metric has shown that these are no mere copies."""
+    """Judge a metric that is equal in every rerun, as memory often is, by the margin alone.
+
+    Equal curves would otherwise count as copies of one run. Here another metric shows that they are not.
+    """
     if comparison.lower_is_better or comparison.measurement is None:
         return comparison
     evidence, (low, high) = comparison.measurement.evidence, comparison.margin.limits

@@ -111,7 +111,7 @@ def _before_divergence(comparison: Comparison, axis: Axis) -> Sequence[Run]:
 
     def cut(run: Run) -> Run:
         end = run.steps.searchsorted(step)
-        # An axis that the whole runs could not use must not come back once they are cut.
+        # Keep only the axis of the whole runs. The cut runs might allow another, and the plots would differ.
         columns: dict[str, Any] = dict.fromkeys(AXES)
         columns |= {name: getattr(run, name)[:end] for name in ("steps", "values", axis)}
         return dataclasses.replace(run, **columns)

@@ -46,11 +46,11 @@ def align(runs: Sequence[Run]) -> Aligned:
     axis, own, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
     _refuse_disjoint(runs, own, axis)
-    in_step = axis == "steps" or _same_pace(runs, own)
+    same_pace = axis == "steps" or _same_pace(runs, own)
     shared, coarsest = _shared_points(own)
     steps = error = None
     keys = own
-    if in_step and axis != "steps" and 2 * shared.size < coarsest.size:
+    if same_pace and axis != "steps" and 2 * shared.size < coarsest.size:
         keys = [run.steps for run in runs]
         shared, coarsest = _shared_points(keys)
         steps = shared
@@ -82,7 +82,7 @@ def align(runs: Sequence[Run]) -> Aligned:
         positions = np.mean(
             [np.interp(steps, run.steps, x) for run, x in zip(runs, own, strict=True)], axis=0
         )
-    elif in_step:
+    elif same_pace:
         steps = positions if axis == "steps" else np.interp(positions, own[0], runs[0].steps)
     return Aligned(
         axis=axis,
@@ -302,7 +302,7 @@ def _if_interval_means(
         delta = rows[gaps == gaps.max()].mean(axis=0) - rows[gaps == gaps.min()].mean(axis=0)
         return float(np.median(np.abs(np.diff(delta))))
 
-    # Runs that share their batches follow each other closely only under the right reading.
+    # Runs on the same batches are close point by point. If they are so as single steps, they are no means.
     if shared.size >= 10 and 2 * roughness(values[:, 1:]) < roughness(binned):
         return None
     return np.pad(binned - values[:, 1:], ((0, 0), (1, 0)))

@@ -23,7 +23,7 @@ class Shortfall:
     cause: str
     advice: str = ""
     far: bool = True
-    """Whether they are so unlike in length, or so short of the window, that no floor can speak for them."""
+    """Whether it is so large that a floor does not apply to these runs, and cannot be made from them."""
 
 
 def unfinished(runs: Sequence[Run]) -> Shortfall | None:
@@ -73,7 +73,7 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
 
 
 def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
-    """Arms may differ in length by design, and an arm's own runs do not."""
+    """A run that is much shorter than its replicates. Only different arms may differ in length by design."""
     short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
     if short.steps[-1] >= SHORTEST_SHARE * long.steps[-1]:
         return None

@@ -39,6 +39,8 @@ _RESUMED_AT = re.compile(r"from \d+ to (\d+)|\(steps (\d+) to")
 
 @dataclass(frozen=True)
 class Parting:
+    """The first point at which two arms' curves differ."""
+
     step: float
     delta: float
     """On the scale of the estimates; NaN where a run went non-finite there."""
@@ -108,7 +110,7 @@ def _resumes(runs: Sequence[Run]) -> list[float]:
 
 
 def _mean_of_two(values: Floats, steps: Floats, at: int) -> str:
-    """A running sum that is not reset after the first step of a job gives this."""
+    """A running sum that is not reset after the first step of an attempt gives this."""
     for odd, sound in (values, values[::-1]) if at else ():
         if math.isclose(odd[at], sound[at - 1 : at + 1].mean(), abs_tol=0.01 * abs(odd[at] - sound[at])):
             return f": the value is the mean of steps {steps[at - 1]:.15g} and {steps[at]:.15g}"

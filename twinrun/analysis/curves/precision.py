@@ -35,14 +35,16 @@ def hidden_by_rounding(curves: Curves) -> float:
     return float(curves.resolution * (1 - _MISSED ** (1 / levels)))
 
 
-def agree_closely(curves: Curves, split: int, margin: Margin, *, paired: bool, lopsided: bool) -> bool:
+def agree_closely(
+    curves: Curves, split: int, margin: Margin, *, paired: bool, one_arm_is_copies: bool
+) -> bool:
     """Whether all runs, or all pairs, agree point by point so far inside the margin that no test is needed.
 
-    The first `split` rows are the baseline's. `lopsided` says that only one arm's runs are all equal. They
-    are then copies, unless the printed digits are too few to show the other arm's spread.
+    The first `split` rows are the baseline's. With `one_arm_is_copies`, only one arm's runs are all equal.
+    That counts as agreement only if the other arm's spread is within the last printed digit.
     """
     limit, values = margin.limits[1], curves.values
-    close = min(_FAR_INSIDE * limit, curves.resolution if lopsided else math.inf)
+    close = min(_FAR_INSIDE * limit, curves.resolution if one_arm_is_copies else math.inf)
     for span in (curves.last_tenth, curves.window):
         part = values[:, span.points]
         apart = np.abs(part[split:] - part[:split]).max(axis=0) if paired else np.ptp(part, axis=0)
@@ -52,5 +54,5 @@ def agree_closely(curves: Curves, split: int, margin: Margin, *, paired: bool, l
 
 
 def _level_weights(values: Floats, span: Span) -> Floats:
-    """The weight of each stretch of equal values. A curve that stays on one digit errs there as one point."""
+    """The weight of each stretch of equal values. Such a stretch shares one rounding error."""
     return np.add.reduceat(span.weights, np.flatnonzero(np.append(True, values[1:] != values[:-1])))

@@ -1,4 +1,7 @@
-"""The scale on which runs are compared: the logarithm, shown in percent, or the metric's own units."""
+"""The scale on which runs are compared: the logarithm, shown in percent, or the metric's own units.
+
+Elsewhere this is called "the scale of the estimates".
+"""
 
 import math
 from dataclasses import dataclass
@@ -36,6 +39,7 @@ class Margin:
         return math.log1p(-self.size / 100), math.log1p(self.size / 100)
 
     def shown(self, delta: float) -> float:
+        """A delta in the unit in which it is reported."""
         return delta if self.absolute else percent(delta)
 
     def __str__(self) -> str:

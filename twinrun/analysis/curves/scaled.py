@@ -105,7 +105,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
             f"is {shortest!r}, and the longest reaches {place(max(aligned.ends), aligned.axis)}."
         )
     shortfall = None
-    # A window's ends are round numbers, and a run's are not.
+    # Users round a window's ends, so allow a run to miss them by one point or 1 %, whichever is less.
     slack = min(weights[-1], 0.01 * end) * (1 - 1e-6)
     if origin > start + slack:
         late = f"run {latest!r} has no points before {place(positions[0], aligned.axis)}"
@@ -115,7 +115,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
         early = f"run {shortest!r} ends at {place(min(aligned.ends), aligned.axis)}, before the window does"
         warnings.append(f"The window {window.text} is not covered: {early}.")
         shortfall = Shortfall(early)
-    # A percent is a share of whatever the runs have in common, so it asks for no stretch in particular.
+    # A window in percent shrinks with the shortest run, so check that it still reaches the end of training.
     elif window.end.unit == "percent" or end - last > END_SHARE * end:
         shortfall = shortfall or missing_end(runs, aligned, start)
     shortfall = shortfall or missing_stretch(runs, aligned, start, span.end)

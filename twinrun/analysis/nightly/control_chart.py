@@ -18,14 +18,15 @@ Levels = Mapping[str, float]
 
 LEARNING_NIGHTS = 8
 _SLACK = 0.75
-# The first nights of a jump would widen the noise that judges the next, so they wait while the sum is raised.
+# While the CUSUM is above _RAISED, the latest nights are kept out of the noise estimate: they may be the
+# start of a shift, and would inflate it.
 _RAISED, _MOST_WAITING = 1.0, 2
-# Two equal sides would double the false alarms, and a loss that falls is the less urgent news.
+# By direction, in sd. A fall needs more: it is less urgent, and equal limits would double the false alarms.
 _JUMP = {1: 2.8, -1: 3.5}
 _DRIFT = {1: 2.7, -1: 4.5}
 _STILL_AWAY = 1.5
 _GUARD_JUMP = 3.5
-# While the noise is being learnt, only a gross change alarms. Left in, it would pass for noise ever after.
+# While the noise is being learnt, only a gross change alarms. Otherwise it would inflate the noise for good.
 _GROSS_Z, _GROSS_DELTA = 3.1, math.log(1.01)
 _DETERMINISTIC_AFTER = 3
 # A hundredth of the default margin: reruns that differ by rounding alone must not alarm on nothing.
@@ -43,6 +44,8 @@ class Night:
 
 @dataclass(frozen=True)
 class Reading:
+    """What the chart says of one night."""
+
     state: NightState
     cause: str = "window"
     """Which of the levels alarmed."""

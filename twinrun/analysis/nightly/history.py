@@ -39,9 +39,9 @@ class Entry:
     lengths: Mapping[str, float]
     window_points: int
     seeds: str | None
-    """A digest of the settings that fix its luck, where the log has them."""
+    """A digest of its seeds or fingerprints, where the log has them."""
     origins: tuple[str, ...]
-    """A digest of each place and timing with which this curve came."""
+    """A digest for each log that gave this curve. Several show that the recipe is deterministic."""
     accepted: bool = False
 
     def holds(self, run: Run) -> bool:
@@ -159,7 +159,7 @@ class History:
         entry = replace(entry, levels=levels | guards, window_points=curves.window.weights.size)
         last = next((each for each in reversed(self.nights) if each.levels), None)
         if last and not anew:
-            _refuse_unlike(entry, last, any_length=window.at_end or window.end.unit != "percent")
+            _refuse_changed_recipe(entry, last, any_length=window.at_end or window.end.unit != "percent")
         return entry
 
 
@@ -184,8 +184,8 @@ class _HistoryFile:
     history: History
 
 
-def _refuse_unlike(entry: Entry, last: Entry, *, any_length: bool) -> None:
-    """Another length is another stretch of training, and a guard that went missing can no longer alarm."""
+def _refuse_changed_recipe(entry: Entry, last: Entry, *, any_length: bool) -> None:
+    """Refuse a night of another length, whose window would be another stretch, or one that lacks a guard."""
     advice = "If the recipe has changed, give --accept."
     axis = next(axis for axis in AXES if axis in entry.lengths and axis in last.lengths)
     ours, theirs = entry.lengths[axis], last.lengths[axis]

@@ -41,7 +41,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Statement:
-    """What a log says at one place, and so only of the run that is being written there."""
+    """What a log says at one place. A file can hold several runs, and it applies only to the run there."""
 
     place: float
     planned_steps: float | None = None
@@ -79,9 +79,9 @@ class Log:
     series: dict[str, Series]
     """At least the metrics that `names.is_wanted` accepts."""
     metrics: list[str] = field(default_factory=list)
-    """The names of those that were seen and not kept."""
+    """The names of the other metrics in the log, whose values were not kept."""
     companions: dict[str, Series] = field(default_factory=dict)
-    """Axes, guards and step time under the keys of `names.COMPANIONS`, where the reader has judged them."""
+    """Axes, guards and step time under the keys of `names.COMPANIONS`, where the format names them."""
     kinds: dict[str, Kind] = field(default_factory=dict)
     """For the metrics whose names mislead."""
     name: str = ""
@@ -95,7 +95,7 @@ class Log:
     planned_steps: float | None = None
     ended_on_purpose: bool = False
     statements: list[Statement] = field(default_factory=list)
-    """`attempts.separate` turns them into each run's plan, end and settings."""
+    """`attempts.separate` turns them into each run's planned steps, end and settings."""
     any_order: bool = False
     """Whether the records may have been sorted, as a table's rows can be."""
     last_step: float | None = None

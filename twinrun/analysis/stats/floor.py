@@ -34,7 +34,7 @@ FLOOR_FILE = "floor.json"
 
 @dataclass(frozen=True)
 class FloorRun:
-    """Enough to know a run again, under another name or after it has trained further."""
+    """Recognises one of a floor's reruns, also under another name or after it has trained further."""
 
     name: str
     points: int
@@ -54,9 +54,9 @@ class Floor:
     noise: Mapping[str, Noise]
     """Of the `window`, and where it could be measured of the `last_tenth` and each guard."""
     lengths: Mapping[str, float]
-    """The median run's, on each axis that all have."""
+    """The median run's length, on each axis that all have."""
     window_points: int
-    """The median set's."""
+    """The number of points in the window, in the median set."""
     runs: tuple[FloorRun, ...]
     warnings: tuple[str, ...] = ()
 
@@ -67,7 +67,7 @@ class Floor:
 
     @property
     def public(self) -> bool:
-        """The public floor alone names no runs."""
+        """Whether this is the floor from public reruns, the only one that lists no runs."""
         return not self.runs
 
     @property
@@ -265,7 +265,7 @@ def check_fit(
 
 
 def check_runs(floor: Floor, runs: Sequence[Run], curves: Curves) -> list[str]:
-    """Refuse runs that the floor cannot speak for."""
+    """Refuse runs to which the floor does not apply, and warn where it may not."""
     digests = {(member.points, member.digest) for member in floor.runs}
     for run in runs:
         for points in {points for points, _ in digests if points <= run.values.size}:

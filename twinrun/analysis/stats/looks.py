@@ -1,4 +1,7 @@
-"""Adding runs until it is clear: each look gets a level that keeps false alarms at 5 % over all of them."""
+"""Adding runs until the verdict is clear.
+
+A look is one test of the runs so far. Each gets a level that keeps false alarms at 5 % over all looks.
+"""
 
 from twinrun.analysis.arguments import require_one_of
 from twinrun.analysis.stats.estimate import ALPHA

@@ -19,6 +19,8 @@ _QUANTILES = (np.arange(256) + 0.5) / 256
 
 @dataclass(frozen=True)
 class Design:
+    """The noise and the test for which runs are counted."""
+
     sd: float
     """Of one run, or of one pair's difference."""
     floor_df: float = 0.0

@@ -1,4 +1,4 @@
-"""From estimates to one word."""
+"""Decide the verdict from the estimates of the delta."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,12 +22,14 @@ DIFFERENT = ("better", "worse", "higher", "lower")
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
+    """All that the verdict rests on. Deltas are log ratios or, with an absolute margin, differences."""
+
     window: Estimate
     last_tenth: Estimate
     margin: Margin
     lower_is_better: bool
     runs: int
-    """In the smaller arm."""
+    """The number of runs in the smaller arm."""
     lasting: bool = True
     """Whether most of the window shows the difference, and not a spike alone."""
     final_gap: float = 0.0
@@ -37,14 +39,17 @@ class Evidence:
     alignment_error: float = 0.0
     """How far another way of bringing the runs onto one grid would move the delta."""
     shortfall: Shortfall | None = None
+    """Set if the runs do not cover the window."""
     restarted: str | None = None
     """Which candidate run went non-finite and was restarted."""
     why_no_equivalence: str | None = None
+    """Set if `equivalent` is ruled out, whatever the numbers."""
     why_no_verdict: str | None = None
+    """Set if the verdict must be `inconclusive`, as when the noise is unknown."""
 
     @property
     def why_no_pass(self) -> str | None:
-        """Why nothing good can be said of the candidate, whatever the numbers."""
+        """Set if the only verdicts left are `worse` and `inconclusive`, whatever the numbers."""
         return self.shortfall.cause if self.shortfall else self.restarted
 
     @property
@@ -98,6 +103,7 @@ class Decision:
     verdict: Verdict
     reason: str
     not_worse: bool = False
+    """Whether the candidate is shown to be no worse than the margin."""
     more_runs_help: bool = False
 
 
@@ -111,7 +117,7 @@ def gather_evidence(
     paired: bool = False,
     floors: tuple[Noise | None, Noise | None] = (None, None),
 ) -> Evidence:
-    """Weigh two arms of shape (runs, points), with the floors of the window and of the last tenth."""
+    """From two arms of shape (runs, points). `floors` are those of the window and of the last tenth."""
     span, tail = curves.window, curves.last_tenth
 
     def over(part: Span, floor: Noise | None) -> Estimate:
@@ -121,7 +127,7 @@ def gather_evidence(
 
     window = over(span, floors[0])
     delta = candidate[:, span.points].mean(axis=0) - baseline[:, span.points].mean(axis=0)
-    # The weighted median is past a value when more than half of the weight is.
+    # The difference lasts if it exceeds half the noise band over most of the window, by weight.
     past = np.sign(window.delta) * delta > window.half_width() / 2
     runs = min(len(baseline), len(candidate))
     return Evidence(

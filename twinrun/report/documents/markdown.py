@@ -9,7 +9,7 @@ from twinrun.wording import printable
 
 _MOST_ROWS = 8
 _LONGEST_CODE = 120
-# An underscore inside a word is no markup, and escaping it would make the source hard to read.
+# An underscore inside a word is no markup, and escaping it would make the raw text hard to read.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?!\d)")
 _LIST_NUMBER = re.compile(r"^(\d+)(?=[.)] )")
 # GitHub turns these into mentions, references, emoji and links, even after a backslash. An invisible

@@ -21,7 +21,7 @@ _VARIED = {
 
 
 def objection(c: ComparisonResult) -> str:
-    """What follows the verdict's word where a guard speaks against it."""
+    """Such as ", but grad_norm moved", to follow the verdict. Empty if no guard fails."""
     failed = [guard.name for guard in c.guards if guard.fails]
     signs = [f"{' and '.join(failed)} moved"] if failed else []
     if lacking := c.guards_in_some_runs:
@@ -153,7 +153,7 @@ def warnings(comparisons: Sequence[ComparisonResult]) -> list[str]:
 
 
 def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
-    """The reasons that a table of verdicts cannot do without."""
+    """The reason for each `inconclusive` or `diverged`, which a table of verdicts does not show."""
     for c in comparisons:
         if c.verdict in ("inconclusive", "diverged"):
             more = f" To settle it: {_runs_needed(c)}." if c.runs_needed else ""

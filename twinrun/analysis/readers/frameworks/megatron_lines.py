@@ -1,4 +1,4 @@
-"""Matches many of Megatron's iteration lines at a time, where they need no judgement one by one."""
+"""Matches many of Megatron's iteration lines at a time, for speed. Odd lines are parsed one by one."""
 
 import math
 import re
@@ -34,7 +34,7 @@ class AlikeLines:
         assert start is not None
         self.fields: list[str] = []
         self.is_nan = is_nan
-        # A line that plans another length is not alike.
+        # A line with another total of steps must not match.
         pattern = ITERATION.pattern.replace(r"/ *\d+ \|", re.escape(start[0][start[0].index("/") :]))
         for text in example[start.end() :].split("|")[:-1]:
             printed, colon, value = text.rpartition(":")
@@ -71,6 +71,6 @@ def _numbers(cells: list[str]) -> Floats:
 
 
 def _label(text: str) -> str:
-    """Its length and its end tell a field's name, at a fraction of the cost of every letter."""
+    """A pattern for a field's name. It checks only the length and the last letters, which is much quicker."""
     skipped = len(text) - 4
     return f"(?s:.{{{skipped}}}+){re.escape(text[skipped:])}" if skipped > 8 else re.escape(text)

@@ -26,7 +26,7 @@ _HARMLESS = re.compile(rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *
 
 
 def apply(log: Log, tail: str) -> None:
-    """End the training loss on a NaN that the log reports. A traceback may come after a whole run."""
+    """Add a NaN that the log reports to its loss. A traceback only warns: it may follow a whole run."""
     found = names.candidates(list(log.series), None)
     lines = strip_colours(tail).splitlines()
     last = max((at for at, line in enumerate(lines) if _HAS_LOSS.search(line)), default=None)

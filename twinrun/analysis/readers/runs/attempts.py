@@ -22,31 +22,31 @@ _FINISHED_FROM = 0.98
 
 def separate(log: Log, metric: str | None, label: str) -> list[Log]:
     """One log for each run that starts from the beginning, each with what was stated of it."""
-    clock = _clock(log, metric)
-    if clock is None:
+    progress = _progress(log, metric)
+    if progress is None:
         return [_with_statements(log, math.inf, math.inf)]
-    went_back = np.flatnonzero(clock.steps[1:] < clock.steps[:-1]) + 1
-    if went_back.size == 0 or _is_only_unsorted(log, clock):
-        return [_with_statements(log, clock.place(-1), math.inf)]
-    starts = _starts(log, clock, went_back, label)
+    went_back = np.flatnonzero(progress.steps[1:] < progress.steps[:-1]) + 1
+    if went_back.size == 0 or _is_only_unsorted(log, progress):
+        return [_with_statements(log, progress.place(-1), math.inf)]
+    starts = _starts(log, progress, went_back, label)
     logs = []
-    for start, end in itertools.pairwise([*starts, clock.steps.size]):
+    for start, end in itertools.pairwise([*starts, progress.steps.size]):
         own = dataclasses.replace(
             log,
-            series={name: _part(each, clock, start, end) for name, each in log.series.items()},
-            companions={name: _part(each, clock, start, end) for name, each in log.companions.items()},
+            series={name: _part(each, progress, start, end) for name, each in log.series.items()},
+            companions={name: _part(each, progress, start, end) for name, each in log.companions.items()},
             warnings=list(log.warnings),
             runs_in_file=len(starts),
         )
-        if _ends_in_a_shorter_replay(clock.steps[start:end]):
-            own.last_step = float(clock.steps[end - 1])
-        following = clock.place(end) if end < clock.steps.size else math.inf
-        logs.append(_with_statements(own, clock.place(end - 1), following))
+        if _ends_in_a_shorter_replay(progress.steps[start:end]):
+            own.last_step = float(progress.steps[end - 1])
+        following = progress.place(end) if end < progress.steps.size else math.inf
+        logs.append(_with_statements(own, progress.place(end - 1), following))
     return logs
 
 
 def refuse_shared_files(logs: Sequence[Log]) -> None:
-    """Runs that follow each other in a file may be two arms, or an old job and a new one."""
+    """Runs that follow each other in a file may be two arms, or an old run and a new one."""
     for log in logs:
         if log.runs_in_file > 1:
             file = printable(log.location.rpartition("#")[0])
@@ -57,8 +57,8 @@ def refuse_shared_files(logs: Sequence[Log]) -> None:
             )
 
 
-def _clock(log: Log, metric: str | None) -> Series | None:
-    """The series that shows how far each attempt came. A job can die before its first validation."""
+def _progress(log: Log, metric: str | None) -> Series | None:
+    """The series that shows how far each attempt came. An attempt can die before its first validation."""
     for asked in (None, metric or log.default_metric):
         for name in names.candidates(list(log.series), asked):
             if log.series[name].steps.size and np.isfinite(log.series[name].steps).all():
@@ -66,23 +66,23 @@ def _clock(log: Log, metric: str | None) -> Series | None:
     return None
 
 
-def _is_only_unsorted(log: Log, clock: Series) -> bool:
+def _is_only_unsorted(log: Log, progress: Series) -> bool:
     """A table's rows can be in any order."""
-    newest_first = (clock.steps[1:] <= clock.steps[:-1]).all()
-    return log.any_order and bool(newest_first or np.unique(clock.steps).size == clock.steps.size)
+    newest_first = (progress.steps[1:] <= progress.steps[:-1]).all()
+    return log.any_order and bool(newest_first or np.unique(progress.steps).size == progress.steps.size)
 
 
-def _starts(log: Log, clock: Series, went_back: NDArray[np.intp], label: str) -> list[int]:
+def _starts(log: Log, progress: Series, went_back: NDArray[np.intp], label: str) -> list[int]:
     """The index of each run's first record."""
-    steps = clock.steps
+    steps = progress.steps
     beginning = max(min(usual_gap(steps), steps[0]), 1)
     anew = went_back[steps[went_back] <= beginning].tolist()
     if len(anew) >= RUN_LIMIT:
         raise InputError(f"{label} starts from its first step more than the limit of {RUN_LIMIT} times.")
     starts = [0]
     for before, at, end in zip([0, *anew], anew, [*anew[1:], steps.size], strict=False):
-        earlier, later = clock.part(before, at), clock.part(at, end)
-        stated = _with_statements(log, clock.place(at - 1), clock.place(at))
+        earlier, later = progress.part(before, at), progress.part(at, end)
+        stated = _with_statements(log, progress.place(at - 1), progress.place(at))
         reached = earlier.steps.max()
         finished = stated.ended_on_purpose or reached >= _FINISHED_FROM * (stated.planned_steps or math.inf)
         false_start = not finished and (
@@ -117,25 +117,25 @@ def _agree(earlier: Series, later: Series) -> bool:
     )
 
 
-def _part(series: Series, clock: Series, start: int, end: int) -> Series:
-    return series.part(_cut(series, clock, start), _cut(series, clock, end))
+def _part(series: Series, progress: Series, start: int, end: int) -> Series:
+    return series.part(_cut(series, progress, start), _cut(series, progress, end))
 
 
-def _cut(series: Series, clock: Series, at: int) -> int:
-    """Where, in another series, the run begins whose first record is `at` on the clock."""
-    if at in (0, clock.steps.size):
+def _cut(series: Series, progress: Series, at: int) -> int:
+    """Where, in another series, the run begins whose first record is `at` on the progress."""
+    if at in (0, progress.steps.size):
         return series.steps.size if at else 0
     if series.places is None:
         return at
     # Between two runs stand the closing evaluation of one and the opening evaluation of the other.
-    low = int(series.places.searchsorted(clock.place(at - 1), "right"))
-    high = int(series.places.searchsorted(clock.place(at)))
-    opening = np.flatnonzero(series.steps[low:high] <= clock.steps[at])
+    low = int(series.places.searchsorted(progress.place(at - 1), "right"))
+    high = int(series.places.searchsorted(progress.place(at)))
+    opening = np.flatnonzero(series.steps[low:high] <= progress.steps[at])
     return low + int(opening[0]) if opening.size else high
 
 
 def _with_statements(log: Log, last_place: float, next_place: float) -> Log:
-    """The log with the plan and the settings in force at its last record, and the end stated after it."""
+    """Apply the planned steps and settings in force at the last record, and the end stated after it."""
     if not log.statements:
         return log
     before = [each for each in log.statements if each.place <= last_place]

@@ -52,7 +52,7 @@ def _training_beside(log: Log, chosen: str) -> Run | None:
         records = non_finite.without_fillers(records, log.series[chosen])
     try:
         return _curve(dataclasses.replace(log, series=log.series | {name: records}), name)
-    except InputError:  # It holds no loss, as on a pipeline's first stage, whose other metrics are real.
+    except InputError:  # It holds no loss, as on a first pipeline rank, whose other metrics are real.
         return None
 
 
@@ -76,7 +76,7 @@ def _curve(log: Log, chosen: str) -> Run:
         raise InputError(f"{name} is damaged: one of its steps is not a finite number.")
     kind = log.kinds.get(chosen) or kind_of(chosen)
     if names.is_torchtitan_loss(chosen) or (log.format == torchtitan.NAME and kind != "other"):
-        records = _from_last_stage(records, name)
+        records = _without_placeholder_losses(records, name)
 
     found = _companions(log, chosen)
     warnings = list(log.warnings)
@@ -141,14 +141,14 @@ def _curve(log: Log, chosen: str) -> Run:
 
 def _companions(log: Log, chosen: str) -> dict[str, Series]:
     """The axes, guards and step time among the log's series."""
-    # A `total_tokens` that never changes is the plan.
+    # A `total_tokens` that never changes is the planned total, not a count.
     moving = [name for name, each in log.series.items() if (each.values != each.values[:1]).any()]
     found = {
         role: names.find(moving if role == "tokens" else (), spellings) or names.find(log.series, spellings)
         for role, spellings in names.COMPANIONS.items()
     }
     if "tokens" in log.series and found["tokens"] != "tokens" and found["samples"] == "samples":
-        del found["samples"]  # Like that `tokens`, it is one device's.
+        del found["samples"]  # In litgpt, both `tokens` and `samples` count one device only.
     found |= names.find_guards(log.series)
     return {role: log.series[name] for role, name in found.items() if name and name != chosen}
 
@@ -221,7 +221,7 @@ def usual_gap(steps: Floats) -> float:
     return float(gaps[gaps.size // 2]) if gaps.size else 0.0
 
 
-def _from_last_stage(records: Series, name: str) -> Series:
+def _without_placeholder_losses(records: Series, name: str) -> Series:
     placeholder = records.values < 0
     if placeholder.all():
         raise InputError(

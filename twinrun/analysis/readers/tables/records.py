@@ -229,7 +229,9 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
             raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
         for column in dict.fromkeys([chosen, *training]):
             if column in log.series and log.series[column].steps.size:
-                _judge_empty(log, column, steps[np.isin(stepped, run.unexplained.get(column, []))])
+                _read_empty_cells_as_nan(
+                    log, column, steps[np.isin(stepped, run.unexplained.get(column, []))]
+                )
     return log
 
 
@@ -260,7 +262,7 @@ def _ends_in_a_total(series: Series) -> bool:
     return series.steps.size > 2 and all(sums) and series.values[-1] != 0
 
 
-def _judge_empty(log: Log, metric: str, empty_steps: Floats) -> None:
+def _read_empty_cells_as_nan(log: Log, metric: str, empty_steps: Floats) -> None:
     """pandas and JSON write NaN as nothing. That matters where the loss is otherwise on every row."""
     known = log.series[metric]
     empty_steps = np.setdiff1d(empty_steps, known.steps)
