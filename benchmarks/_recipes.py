@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from twinrun.frameworks.megatron.recipe.sources import init_from_file
+from twinrun.workflows.init import init
 
 _FAMILIES = ("gpt", "moe", "mixtral", "hybrid", "nemotron")
 
@@ -29,5 +29,5 @@ def recipes(checkout: Path) -> dict[str, Path]:
 def overrides_after_init(name: str, file: Path, configs: Path, checkout: Path) -> list[str]:
     """Run `init` into `configs`. The overrides compare the recipe with itself on one rank."""
     model = re.sub(r"\W", "_", name)
-    init_from_file(file, model, configs)
+    init(model, configs, file=file)
     return [f"model={model}", "arm=recipe", "baseline=single", f"code.path={checkout}"]

@@ -8,7 +8,8 @@ from typing import Any
 
 from twinrun.configs.compose import compose
 from twinrun.formats.spec import RunSpec
-from twinrun.launch.plan.planner import first_runs
+from twinrun.frameworks.megatron.arms.pairs import first_runs
+from twinrun.processes.programs import Call
 from twinrun.processes.workers import Workers
 
 ROUNDS = 3
@@ -41,7 +42,9 @@ def main() -> None:
             arms = first_runs(compose(["arm=gtp64", "optimizer=muon", f"code={release}"]).shared)
             rounds = [
                 [
-                    workers.start(run, "emulated_step:step_seconds", {"spec": run.to_json()}).result(SECONDS)
+                    workers.start(run, Call("emulated_step:step_seconds", {"spec": run.to_json()})).result(
+                        SECONDS
+                    )
                     for run in arms
                 ]
                 for _ in range(ROUNDS)

@@ -15,11 +15,10 @@ import submitit
 from _run_folders import record_runs, seconds_to_parse
 from rich.console import Console
 
-from twinrun.cli._slurm import SlurmLaunch
-from twinrun.configs.compose import compose
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.plan.planner import plan
+from twinrun.report.preview import print_dry_run
+from twinrun.workflows.experiment import planned_launch
 
 OVERRIDES = ["arm=gtp64", "optimizer=muon", "cluster=slurm", "replicates=500", "dry_run=true"]
 
@@ -33,10 +32,9 @@ class BareExecutor(submitit.SlurmExecutor):
 
 def plan_runs(out: Path) -> tuple[Experiment, ExperimentFolder]:
     """From the overrides to each run's job script and the stored plan."""
-    composed = compose(OVERRIDES)
-    experiment = plan(composed, OVERRIDES)
-    folder = experiment.folder(out)
-    SlurmLaunch(composed.shared, experiment, folder).print_scripts(Console(file=io.StringIO()))
+    cluster = planned_launch([*OVERRIDES, f"out={out}"])
+    print_dry_run(Console(file=io.StringIO()), cluster.dry_run())
+    experiment, folder = cluster.request.experiment, cluster.request.folder
     return experiment.declare(folder, anew=True), folder
 
 

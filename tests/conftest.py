@@ -11,7 +11,8 @@ import pytest
 from twinrun.cli import main
 from twinrun.configs.compose import compose
 from twinrun.formats.store import RunFolder
-from twinrun.launch.plan.planner import first_runs
+from twinrun.frameworks.megatron.arms.pairs import first_runs
+from twinrun.processes.programs import Call
 from twinrun.processes.ranks import Ranks
 from twinrun.processes.workers import Workers
 
@@ -56,7 +57,7 @@ def workers():
 @pytest.fixture
 def launch(workers, tmp_path, monkeypatch, capsys):
     """Run `twinrun launch` in this process, with `out` in the test's own folder."""
-    monkeypatch.setattr("twinrun.cli.launch.Workers", lambda: contextlib.nullcontext(workers))
+    monkeypatch.setattr("twinrun.workflows.experiment.started", lambda _: contextlib.nullcontext(workers))
     monkeypatch.setenv("COLUMNS", "200")
 
     def run(*overrides, out=tmp_path / "out"):
@@ -72,7 +73,7 @@ def in_ranks(workers):
 
     def call(target, *overrides, **arguments):
         _, candidate = first_runs(compose(overrides).shared)
-        return Ranks(workers, candidate, target, arguments, log=workers.scratch / "ranks.log").results(
+        return Ranks(workers, candidate, Call(target, arguments), log=workers.scratch / "ranks.log").results(
             RANK_SECONDS
         )
 

@@ -5,13 +5,13 @@ import os
 import subprocess
 import time
 
-from twinrun.configs.cluster_schema import Cluster
+from twinrun.configs.cluster_schema import ClusterConfig
 from twinrun.configs.compose import compose
-from twinrun.launch.plan import preparation
+from twinrun.frameworks.megatron.attempts import preparation
 from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.runs import folders
-from twinrun.launch.runs.attempt import Attempt
+from twinrun.launch.runs.attempt import begin_attempt
 
 STEP = "print(' iteration {0}/ 3 | consumed samples: {0} | lm loss: 5.0 | loss scale: 1.0 |', flush=True)\n"
 ALL_STEPS = "".join(STEP.format(step) for step in (1, 2, 3))
@@ -20,7 +20,7 @@ ARMS = ("trainer=megatron", "device=cuda", "arm=tp1", "+arm.flags.adam-beta2=0.9
 
 class Bench:
     def __init__(self, folder):
-        self.path, self.overrides, self.cluster = folder, [], Cluster()
+        self.path, self.overrides, self.cluster = folder, [], ClusterConfig()
         for part in ("core", "training"):
             self.write(f"code/megatron/{part}/__init__.py", "")
         self.write("scripts/train.py", ALL_STEPS)
@@ -41,7 +41,7 @@ class Bench:
         run = experiment.runs()[arm]
         for job in (*experiment.preparations()[-1], run):
             folders.create(job, folder.run(job.id), {}, "")
-        attempt = Attempt(run, folder, inheritance=experiment.inheritance, **options)
+        attempt = begin_attempt(run, folder, inheritance=experiment.inheritance, **options)
         _follow(attempt, {})
         return attempt
 
@@ -49,9 +49,9 @@ class Bench:
 def preflight_error(out, *overrides):
     """Run the candidate's preflight job with the real Megatron. None if it passes."""
     experiment = plan(compose(["device=cuda", "ranks=real", *overrides]), [])
-    job, folder = preparation.preflight_job(experiment.runs()[1]), experiment.folder(out)
+    job, folder = preparation.preflight(experiment.runs()[1]), experiment.folder(out)
     folders.create(job, folder.run(job.id), {}, "")
-    attempt = Attempt(job, folder, inheritance=experiment.inheritance)
+    attempt = begin_attempt(job, folder, inheritance=experiment.inheritance)
     _follow(attempt, {"RANK": "0", "LOCAL_RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     manifest = attempt.stored.manifest()
     assert (manifest.state == "finished") == (manifest.error is None)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinrun.configs.compose import compose
-from twinrun.launch.plan.planner import first_runs
+from twinrun.frameworks.megatron.arms.pairs import first_runs
 from twinrun.workflows.diff import diff
 
 _SWITCH = '''

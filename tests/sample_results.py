@@ -8,7 +8,7 @@ from synthetic_runs import STEPS, arm, edited, pct
 from twinrun import compare
 from twinrun.analysis.comparing.result import result_of, with_command
 from twinrun.formats.spec import RunSpec, Source
-from twinrun.launch.plan.experiment import Analysis, Experiment, Mirror, PlannedComparison
+from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
 from twinrun.launch.runs import folders
 from twinrun.workflows.verdict import judge
 
@@ -88,7 +88,7 @@ def declare_experiment(out, *, mode="off", replicates=2, steps=20):
         launched_at="2026-01-01T00:00:00+00:00",
         comparisons=[planned],
         contrasts={},
-        mirror=Mirror(mode=mode, project="pretraining", entity=None),
+        mirror=WandbProject(mode=mode, project="pretraining", entity=None),
     )
     folder = experiment.folder(out)
     return experiment.declare(folder, anew=False), folder

@@ -15,7 +15,7 @@ from twinrun import InputError, compare
 from twinrun.cli import main
 from twinrun.configs.compose import compose
 from twinrun.formats.store import ExperimentFolder
-from twinrun.launch.plan.experiment import Experiment, Mirror
+from twinrun.launch.plan.experiment import Experiment, WandbProject
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.slurm.records import ArmSettings
 from twinrun.launch.wandb.outbox import Outbox
@@ -45,7 +45,7 @@ def all_stored_files(folder):
 
 
 def outbox(out):
-    return Outbox(out, Mirror(mode="online", project="p", entity="e"))
+    return Outbox(out, WandbProject(mode="online", project="p", entity="e"))
 
 
 def command(*words):

@@ -113,3 +113,14 @@ def test_every_launch_passes_a_dry_run(page, desk, launch, tmp_path, monkeypatch
         here = [re.sub(r"=/.*\.sqsh", "=image.sqsh", word.replace("=~/", "=")) for word in words]
         ran = launch(*here, "dry_run=true")
         assert ran.status == 0, (words, ran.stderr)
+
+
+def test_every_path_on_the_architecture_page_exists():
+    page = (ROOT / "docs/architecture.md").read_text()
+    paths = [
+        each for each in re.findall(r"`([a-z_]+(?:/[a-z_0-9]+)*(?:/|\.py|\.yaml))`", page) if "/" in each
+    ]
+    assert len(paths) > 30
+    assert [
+        each for each in paths if not ((ROOT / "twinrun" / each).exists() or (ROOT / each).exists())
+    ] == []

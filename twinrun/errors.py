@@ -1,5 +1,8 @@
 """The errors that a command turns into one message and an exit status."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class TwinrunError(Exception):
     """An expected failure. Its message is all that the user sees, so it says what to do."""
@@ -17,3 +20,12 @@ class RunFailedError(TwinrunError):
     """A training run ended without finishing."""
 
     exit_status = 3
+
+
+@contextlib.contextmanager
+def about_arm(arm: str) -> Iterator[None]:
+    """Name the arm in an error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Arm {arm}: {error}") from None

@@ -42,3 +42,7 @@ def between(ends: Sequence[float | None], unit: str = "%") -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def hours(gpu_hours: float) -> str:
+    return f"{gpu_hours:,.0f}" if gpu_hours >= 100 else f"{gpu_hours:.3g}"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from twinrun.errors import InputError
 from twinrun.frameworks.megatron.recipe.job_script import recipe_in_script
-from twinrun.frameworks.megatron.recipe.sources import recipe_in_command
+from twinrun.frameworks.megatron.recipe.reading import recipe_in_command
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 

@@ -4,7 +4,7 @@ import pytest
 
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.frameworks.megatron.recipe.sources import init_from_file
+from twinrun.workflows.init import init as make_config
 
 RECIPE = r"""
 ENV_VARS:
@@ -40,7 +40,7 @@ MODEL_ARGS_2:
 
 def init(tmp_path, text, file="model_config.yaml"):
     (tmp_path / file).write_text(text)
-    return init_from_file(tmp_path / file, "mine", tmp_path / "out")
+    return make_config("mine", tmp_path / "out", file=tmp_path / file).recipe
 
 
 @pytest.mark.parametrize("file", ["model_config.yaml", "recipe"])

@@ -173,10 +173,10 @@ def test_a_sweep_past_the_limit_is_refused():
         planned("seed=range(1,1000000000)", sweep=True)
 
 
-def test_a_release_is_installed_once_with_one_line(tmp_path, monkeypatch, capsys):
+def test_a_release_is_installed_once_with_one_line(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "twinrun")
     monkeypatch.setenv("TWINRUN_CACHE", str(tmp_path))
     code = compose(["code=megatron-0.19.2"]).shared.code
     assert sources.megatron(code).path == str(tmp_path / "megatron-core-0.19.2")
-    assert capsys.readouterr().err.count("\n") == 1
     sources.megatron(code)
-    assert capsys.readouterr().err == ""
+    assert len(caplog.messages) == 1

@@ -4,7 +4,7 @@ import pytest
 
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.plan import matching
+from twinrun.frameworks.trainers import trainer_named
 from twinrun.launch.plan.planner import plan
 
 SHORT = ("arm=tp1", "steps=4", "replicates=2", "+flags.num-layers=1", "+arm.flags.bf16=true")
@@ -12,8 +12,8 @@ SHORT = ("arm=tp1", "steps=4", "replicates=2", "+flags.num-layers=1", "+arm.flag
 
 def check(trainer, baseline, candidate):
     (planned,) = plan(compose([f"trainer={trainer}", "arm=gtp2"]), []).comparisons
-    ids = [run.id for run in planned.runs(1)]
-    matching.check_settings(planned, dict(zip(ids, (baseline, candidate), strict=True)))
+    runs = list(planned.runs(1))
+    trainer_named(trainer).check_pair(*runs, {runs[0].id: baseline, runs[1].id: candidate}, workers=None)
 
 
 def test_bf16_against_fp32_gets_a_verdict_from_the_built_in_trainer_and_other_weights_do_not(launch):
@@ -59,3 +59,12 @@ def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, i
     assert ran.status == 0, ran.stderr
     assert {run.manifest().settings["tensor_model_parallel_size"] for run in ran.runs()} == {"1", "4"}
     assert ran.comparison["verdict"] == "equivalent"
+
+
+def test_a_script_on_other_code_is_said_to_have_unchecked_batches():
+    def blind_spots(*overrides):
+        (planned,) = plan(compose(["trainer=megatron", "arm=tp2", *overrides]), []).comparisons
+        return trainer_named("megatron").blind_spots(*planned.runs(1))
+
+    assert blind_spots() == []
+    assert "batches are not recorded" in blind_spots("arm.code=megatron-0.19.2")[0]

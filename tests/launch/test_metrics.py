@@ -5,8 +5,8 @@ import pytest
 import twinrun
 from twinrun.configs.compose import compose
 from twinrun.formats.store import RunFolder
+from twinrun.frameworks.megatron.arms.pairs import first_runs
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
-from twinrun.launch.plan.planner import first_runs
 from twinrun.launch.runs import folders
 
 SCRIPTED = ("trainer=megatron", "+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=256")

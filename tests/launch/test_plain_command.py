@@ -1,16 +1,16 @@
 """The command and the environment that a rank on a GPU gets from a local launch."""
 
-import io
 import sys
 
 import pytest
 from plain_command import Bench
-from rich.console import Console
 
-from twinrun.cli._plan_view import print_jobs
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
+from twinrun.launch.local.cluster import LocalCluster
 from twinrun.launch.plan.planner import plan
+from twinrun.launch.protocol import Request
+from twinrun.processes.programs import Command
 from twinrun.processes.workers import Workers
 
 
@@ -27,7 +27,7 @@ def test_a_variable_that_an_arm_unsets_is_neither_inherited_nor_given_a_default(
     code = "import os; print(os.getenv('NCCL_ALGO'), os.getenv('CUDA_DEVICE_MAX_CONNECTIONS'))"
     with Workers() as workers:
         for run in runs:
-            workers.start_command(run, [sys.executable, "-c", code], log=tmp_path / "log").result(60)
+            workers.start(run, Command([sys.executable, "-c", code]), log=tmp_path / "log").result(60)
     assert (tmp_path / "log").read_text() == "Tree 1\nNone None\n"
 
 
@@ -41,9 +41,11 @@ def test_a_dry_run_shows_a_stale_run_as_one_to_train_with_all_its_variables(tmp_
     run = bench.attempt().run
 
     def shown(**options):
-        console = Console(file=io.StringIO(), width=10_000)
-        print_jobs(console, *bench.plan(), fresh=False, **options)
-        return console.file.getvalue().partition(f"({run.id}): ")[2]
+        experiment, folder = bench.plan()
+        config = compose(["dry_run=true"]).shared
+        cluster = LocalCluster(Request(config=config, experiment=experiment, folder=folder, **options))
+        (own,) = (each for each in cluster.dry_run().commands if f"({run.id})" in each.title)
+        return f"{own.title.partition('): ')[2]} {own.command}"
 
     assert shown().startswith("finished")
     assert shown(stale={run.id}).startswith("1 GPU")

@@ -58,7 +58,7 @@ def bench(tmp_path, monkeypatch):
 
 
 def reasons(bench):
-    return [each.why for each in reuse.stale_jobs(*bench.plan())]
+    return [each.why for each in reuse.stale_runs(*bench.plan())]
 
 
 def test_each_change_to_what_a_plain_command_took_in_makes_it_stale_and_no_other(bench, monkeypatch):

@@ -6,8 +6,8 @@ from twinrun.configs.compose import compose
 from twinrun.errors import InputError
 from twinrun.frameworks.megatron.arms import corpus, sources
 from twinrun.frameworks.megatron.probes.diff_plan import plan_diffs
-from twinrun.frameworks.megatron.recipe.sources import init_from_file
 from twinrun.launch.plan.planner import plan
+from twinrun.workflows.init import init
 
 RECIPE = """
 ENV_VARS:
@@ -57,7 +57,7 @@ STUDY = ("model=qkv6528", "optimizer=muon", "shrink=true")
 @pytest.fixture
 def configs(tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE)
-    init_from_file(tmp_path / "recipe.yaml", "recipe", tmp_path / "configs")
+    init("recipe", tmp_path / "configs", file=tmp_path / "recipe.yaml")
     return tmp_path / "configs"
 
 

@@ -5,16 +5,15 @@ import sys
 
 import pytest
 from report_reading import read_reports
-from rich.console import Console
 from sample_results import declare_experiment, finished_experiment, judged
 from synthetic_runs import STEPS, arm, pct, write_csv
 
 from twinrun.cli import main
-from twinrun.cli._experiment_dir import find_experiment
-from twinrun.cli._publish import publish
 from twinrun.errors import InputError
 from twinrun.formats.stored_files import read_json, write_json
 from twinrun.secrets import redacted
+from twinrun.workflows.publish import publish
+from twinrun.workflows.stored import find_experiment
 
 SECRET = "correct-horse-battery-staple"
 
@@ -89,7 +88,7 @@ def test_an_experiments_report_is_drawn_again_only_when_its_result_changes(tmp_p
     experiment, folder = finished_experiment(tmp_path)
 
     def publish_again():
-        publish(experiment, folder, judged(experiment, folder), Console())
+        publish(folder, judged(experiment, folder))
         return (folder.path / "report.html").stat().st_mtime_ns
 
     assert publish_again() == publish_again()

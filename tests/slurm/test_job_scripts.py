@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from twinrun.cli._slurm import SlurmLaunch
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
 from twinrun.formats import store
@@ -21,6 +20,8 @@ from twinrun.launch.runs import folders
 from twinrun.launch.slurm import endings
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.report.preview import print_dry_run
+from twinrun.workflows.experiment import planned_launch
 
 IMAGE = "cluster.container.image=registry.example#team/pytorch:25.06"
 ON_GPUS = (
@@ -45,10 +46,12 @@ def planned(*overrides):
 
 
 def dry_run(*overrides):
-    launch, console = SlurmLaunch(*planned("dry_run=true", *overrides)), Console(file=io.StringIO())
-    launch.print_cost(console)
-    launch.print_scripts(console)
-    return console.file.getvalue()
+    cluster = planned_launch(["cluster=slurm", "dry_run=true", *overrides])
+    if (shown := cluster.dry_run()).refusal:
+        raise InputError(shown.refusal)
+    console = Console(file=io.StringIO())
+    print_dry_run(console, shown)
+    return "\n".join([*cluster.cost(), console.file.getvalue()])
 
 
 def srun_words(printed, name):
@@ -284,7 +287,7 @@ def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_p
         "pretrain_gpt.py",
     ]
     assert [folder.name for folder in Path(copy.code.path).iterdir()] == ["megatron"]
-    assert (snapshot.twinrun / "twinrun/store.py").read_text() == Path(store.__file__).read_text()
+    assert (snapshot.twinrun / "twinrun/formats/store.py").read_text() == Path(store.__file__).read_text()
 
     shutil.rmtree(copy.code.path)
     (checkout / "megatron/core/a.py").write_text("edited = True")

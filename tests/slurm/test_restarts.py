@@ -5,17 +5,19 @@ import threading
 
 import pytest
 
-from twinrun.configs.cluster_schema import Budget, Cluster
+from twinrun.configs.cluster_schema import Budget, ClusterConfig
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.launch.plan import phases, preparation
+from twinrun.launch.plan import phases
+from twinrun.launch.plan.experiment import smoke_runs
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.runs import folders
-from twinrun.launch.slurm import stage
+from twinrun.launch.slurm import submitting
 from twinrun.launch.slurm.batch import job_log
+from twinrun.launch.slurm.job_step import JobStep
 from twinrun.launch.slurm.records import Setup, Submission, Tries, Usage
 from twinrun.launch.slurm.snapshot import Snapshot
-from twinrun.launch.slurm.step import Step
+from twinrun.workflows.experiment import planned_launch
 
 ENDED = "slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 {}***\n"
 STARTED = "submitit INFO - Starting with JobEnvironment(job_id=7)\n"
@@ -39,7 +41,7 @@ def after(experiment, tmp_path):
             usage.save(stored.usage(stored.begin_attempt()))
         stored.update(state="failed", error="its own error")
         setup = Setup(
-            cluster=Cluster(name="slurm", gpus_per_node=1, max_restarts=2),
+            cluster=ClusterConfig(name="slurm", gpus_per_node=1, max_restarts=2),
             budget=Budget(gpu_hours=gpu_hours, step_seconds=36),
             workdir=str(tmp_path),
             snapshot=Snapshot(str(tmp_path), "0"),
@@ -47,7 +49,7 @@ def after(experiment, tmp_path):
         folder.job_logs.mkdir(parents=True)
         tries = {run.id: Tries(earlier_attempts=0, job_ids=["7"])}
         Submission(setup=setup, launched_at="", runs=tries).save(folder)
-        return Step(experiment, folder, setup, run, threading.Event())
+        return JobStep(experiment, folder, setup, run, threading.Event())
 
     return build
 
@@ -86,26 +88,26 @@ def test_only_a_job_that_the_cluster_ended_is_submitted_again(after, saved_steps
     job_log(step.folder, "7").write_text(STARTED + log)
     submission = Submission.load(step.folder)
 
-    assert stage.is_due(step.run, step.folder, submission) == is_due
-    assert stage.cause(step.run, step.folder, submission).endswith(cause)
+    assert submitting.is_due(step.run, step.folder, submission) == is_due
+    assert submitting.cause(step.run, step.folder, submission).endswith(cause)
 
 
 def test_the_runs_follow_smoke_runs_that_finished_and_not_one_that_diverged(experiment, tmp_path):
-    folder, smokes = experiment.folder(tmp_path), preparation.smoke_jobs(experiment.arms(), 3)
-    assert phases.smoke_stage(experiment.runs(), experiment, folder, 3) == smokes
+    folder, smokes = experiment.folder(tmp_path), smoke_runs(experiment.arms(), 3)
+    assert phases.smoke_phase(experiment.runs(), experiment, folder, 3) == smokes
     for job in smokes:
         folders.create(job, stored := folder.run(job.id), {}, "")
         stored.begin_attempt()
         stored.update(state="finished")
-    assert phases.smoke_stage(experiment.runs(), experiment, folder, 3) == []
+    assert phases.smoke_phase(experiment.runs(), experiment, folder, 3) == []
 
     stored.update(state="diverged")
     with pytest.raises(InputError, match="Arm gtp2 diverged in its smoke run"):
-        phases.smoke_stage(experiment.runs(), experiment, folder, 3)
+        phases.smoke_phase(experiment.runs(), experiment, folder, 3)
 
 
 def test_of_the_cluster_keys_only_the_image_can_be_swept():
     images = plan(compose(["cluster=slurm", "cluster.container.image=old,new"], sweep=True), [])
     assert [arm.container.path for arm in images.arms()] == ["old", "old", "new", "new"]
     with pytest.raises(InputError, match="One cluster and one budget"):
-        plan(compose(["cluster=slurm", "cluster.partition=a,b"], sweep=True), [])
+        planned_launch(["cluster=slurm", "cluster.partition=a,b"], sweep=True)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from twinrun import __version__
 from twinrun.errors import InputError, TwinrunError
+from twinrun.report.messages import showing_messages
 from twinrun.secrets import redacted
 
 COMMANDS = {
@@ -37,7 +38,8 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with showing_messages():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TwinrunError as error:
         print(redacted(f"error: {error}"), file=sys.stderr)
         return error.exit_status

@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
-from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._publish import require_result
-from twinrun.formats.results import Result
+from twinrun.cli._experiment_dir import add_experiment_argument
 from twinrun.formats.store import ExperimentFolder
 from twinrun.report import FIGURE, MARKDOWN, PAGE, write_report
+from twinrun.workflows.stored import find_experiment, stored_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = ExperimentFolder(Path(arguments.experiment_dir or "."))
     if not (arguments.experiment_dir and folder.result.is_file()):
         folder = find_experiment(arguments.experiment_dir)
-    require_result(folder)
-    write_report(Result.load(folder.result), folder.path)
+    write_report(stored_result(folder), folder.path)
     for name in (PAGE, MARKDOWN, FIGURE):
         print(folder.path / name)
     return 0

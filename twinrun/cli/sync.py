@@ -1,14 +1,10 @@
 """`twinrun sync`: replay a finished experiment to W&B from its run folders."""
 
 import argparse
-import os
 
-from twinrun.cli._experiment_dir import add_experiment_argument, find_experiment
-from twinrun.cli._publish import require_result
-from twinrun.formats.results import Result
-from twinrun.launch.plan.experiment import Experiment, Mirror
-from twinrun.launch.wandb.mirror import sync
-from twinrun.report import PAGE, is_current, write_report
+from twinrun.cli._experiment_dir import add_experiment_argument
+from twinrun.workflows.publish import sync_experiment
+from twinrun.workflows.stored import find_experiment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,15 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder = find_experiment(arguments.experiment_dir)
-    experiment = Experiment.load(folder)
-    require_result(folder)
-    is_offline = arguments.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
-    mirror = Mirror(
-        mode="offline" if is_offline else "online",
-        project=arguments.project or experiment.mirror.project,
-        entity=arguments.entity or experiment.mirror.entity,
+    address = sync_experiment(
+        folder, project=arguments.project, entity=arguments.entity, offline=arguments.offline
     )
-    if not is_current(result := Result.load(folder.result), folder.path):
-        write_report(result, folder.path)
-    print(f"W&B: {sync(experiment, folder, mirror, folder.path / PAGE)}")
+    print(f"W&B: {address}")
     return 0

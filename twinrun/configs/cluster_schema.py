@@ -15,7 +15,7 @@ class Container:
 
 
 @dataclass(kw_only=True)
-class Cluster:
+class ClusterConfig:
     name: str = "local"
     """`local` or `slurm`. The next two keys hold for both, and the rest are for `slurm`."""
     stall_minutes: float | None = 60

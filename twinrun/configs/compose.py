@@ -13,15 +13,18 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
+from hydra.version import VersionBase
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from twinrun.configs.schema import Config
+from twinrun.configs.limits import check_limits
+from twinrun.configs.schema import UNKNOWN, Config
 from twinrun.errors import InputError
-from twinrun.frameworks.megatron.arms.flags import UNKNOWN
 
 MOST_COMPARISONS = 1000
 
@@ -35,7 +38,8 @@ _GROUP_KEYS = {
     "baseline.code": "+code@baseline.code",
 }
 
-ConfigStore.instance().store(name="schema", node=Config)
+# The store is shared with a caller that uses Hydra itself.
+ConfigStore.instance().store(name="twinrun_schema", node=Config)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Composed:
 
 
 def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path | None = None) -> Composed:
-    with _hydra_errors(), hydra.initialize_config_module("twinrun.configs", version_base="1.3"):
+    with _hydra_errors(), _our_own_hydra():
         points = _expand(overrides, sweep=sweep)
         fixed = [] if config_dir is None else [_search_path(config_dir)]
         comparisons: dict[str, Config] = {}
@@ -75,8 +79,27 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
                 contrasts[f"{name} {label}".strip()] = [f"{part} {label}".strip() for part in pair]
             if not shared.experiment.comparisons:
                 comparisons[label or f"{shared.arm.name} vs {shared.baseline.name}"] = shared
+    for config in comparisons.values():
+        check_limits(config)
     default_name = "sweep" if len(points) > 1 else f"{shared.arm.name}-{shared.optimizer.name}"
     return Composed(shared.experiment.name or default_name, shared, comparisons, contrasts)
+
+
+@contextlib.contextmanager
+def _our_own_hydra() -> Iterator[None]:
+    """Hydra has one state for the whole process. A caller that uses it too gets its own back."""
+    theirs, base, job = (
+        GlobalHydra.instance().hydra,
+        VersionBase.instance().getbase(),
+        JobRuntime().conf.copy(),
+    )
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_module("twinrun.configs", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra, JobRuntime().conf = theirs, job
+        VersionBase.instance().version_base = base
 
 
 def _config(overrides: list[str]) -> Config:

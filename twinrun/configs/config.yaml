@@ -1,6 +1,6 @@
 # A model comes after the groups that it may override.
 defaults:
-  - schema
+  - twinrun_schema
   - trainer: builtin
   - optimizer: muon
   - data: embedded

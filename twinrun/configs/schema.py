@@ -9,7 +9,11 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from twinrun.configs.cluster_schema import Budget, Cluster
+from twinrun.configs.cluster_schema import Budget, ClusterConfig
+
+MOST_REPLICATES = 1000
+UNKNOWN = "<no value yet>"
+"""Stands for `???` in a config. It is an error only if the flag is used."""
 
 
 @dataclass(kw_only=True)
@@ -63,7 +67,7 @@ class Data:
 
 
 @dataclass(kw_only=True)
-class Trainer:
+class TrainerConfig:
     name: str = MISSING
     """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script."""
     script: str | None = None
@@ -78,7 +82,7 @@ class Trainer:
 
 
 @dataclass(kw_only=True)
-class Experiment:
+class ExperimentConfig:
     name: str | None = None
     overrides: list[str] = field(default_factory=list)
     """Shared by its comparisons. The command line wins over these."""
@@ -97,9 +101,9 @@ class Config:
     optimizer: Optimizer = field(default_factory=Optimizer)
     data: Data = field(default_factory=Data)
     code: Code = field(default_factory=Code)
-    trainer: Trainer = field(default_factory=Trainer)
-    experiment: Experiment = field(default_factory=Experiment)
-    cluster: Cluster = field(default_factory=Cluster)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
     budget: Budget = field(default_factory=Budget)
     flags: dict[str, Any] = field(default_factory=dict)
     """Megatron flags for both arms."""
@@ -139,7 +143,7 @@ class Config:
     """A file from `twinrun floor`."""
 
     wandb: str = "off"
-    """`online`, `offline` or `off`. W&B mirrors the run folders and is never the record."""
+    """`online`, `offline` or `off`. W&B gets a copy of the run folders, and is never the record."""
     wandb_project: str = "twinrun"
     wandb_entity: str | None = None
 

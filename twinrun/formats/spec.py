@@ -16,6 +16,8 @@ Scalar = bool | int | float | str
 Flags = dict[str, Scalar | list[Scalar]]
 """Megatron's flags without their dashes. True is a flag that takes no value."""
 Device = Literal["cpu", "cuda"]
+Settings = dict[str, str]
+"""What a trainer makes of a run's flags, defaults included."""
 
 SHARDS = "tensor-parallel-num-weight-shards"
 """The flag that asks for GTP."""
@@ -37,13 +39,14 @@ class RunSpec:
     replicate: int
     flags: Flags
     env: dict[str, str]
-    trainer: Literal["builtin", "megatron"]
+    trainer: str
+    """Its name in `frameworks/trainers.py`."""
     ranks: Literal["real", "emulated"]
     device: Device
     world_size: int
     varied: Literal["rounding", "seed"]
     code: Source
-    """The folder that holds `megatron/`."""
+    """The trainer's code. For Megatron, the folder that holds `megatron/`."""
     pad_for_alignment: int | None
     versions: dict[str, str]
     """Of the packages, other than Megatron, that decide the arithmetic."""
@@ -56,12 +59,12 @@ class RunSpec:
     inputs: dict[str, str] = field(default_factory=dict)
     """A digest for each path among the flags."""
     init: str | None = None
-    """The id of the job that saved the initial weights."""
+    """The id of the preparation that saved the initial weights."""
     branch: Source | None = None
     """The checkpoints of another run, to continue from `first_step`."""
     first_step: int = 0
     purpose: Literal["train", "preflight", "init", "check", "smoke"] = "train"
-    """The others are short jobs that come before the runs; see `launch.preparation`."""
+    """The others are preparations: short runs that come before the real ones."""
     container: Source | None = None
     """The image in which the ranks run on a cluster, under either trainer."""
     stand_in: bool = False
@@ -125,6 +128,10 @@ class RunSpec:
         return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
 
     @property
+    def seed(self) -> str:
+        return str(self.flags["seed"])
+
+    @property
     def variables(self) -> dict[str, str]:
         """What it sets and what it unsets, for showing and comparing."""
         return dict.fromkeys(self.unset, "(unset)") | self.env
@@ -137,6 +144,14 @@ class RunSpec:
     @property
     def processes(self) -> int:
         return self.world_size if self.ranks == "real" and self.purpose != "preflight" else 1
+
+
+def named_apart(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
+    """Two arms of one name would be confused in every message."""
+    if baseline.arm == candidate.arm:
+        suffix = "again" if baseline.id == candidate.id else "changed"
+        candidate = dataclasses.replace(candidate, arm=f"{candidate.arm}-{suffix}")
+    return baseline, candidate
 
 
 def digest_of(content: object) -> str:

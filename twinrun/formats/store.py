@@ -2,7 +2,7 @@
 
 OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/,
                             and ingredients.json
-OUT/preparations/ID/        the same, for the jobs that save and check a shared init
+OUT/preparations/ID/        the same, for the short runs that save and check a shared init
 OUT/experiments/NAME/       experiment.json, result.json, and slurm/ for its jobs
 OUT/snapshots/              copies of the code that queued jobs run
 """
@@ -137,7 +137,8 @@ class RunFolder:
     def log(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt:03d}.log"
 
-    def job(self, attempt: int) -> Path:
+    def call(self, attempt: int) -> Path:
+        """What the ranks that a scheduler starts are to call."""
         return self.path / f"attempt-{attempt:03d}.json"
 
     def usage(self, attempt: int) -> Path:
@@ -280,7 +281,7 @@ class ExperimentFolder:
         return FileLock(self.out / ".submitting.lock")
 
     def run(self, run_id: str) -> RunFolder:
-        # The id of a job that only prepares runs begins with its purpose and a hyphen.
+        # A preparation's id begins with its purpose and a hyphen.
         return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
 
 

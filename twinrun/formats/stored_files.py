@@ -144,6 +144,10 @@ def json_object(path: Path, text: bytes) -> dict[str, Any]:
     return content
 
 
+def log_tail(log: Path) -> str:
+    return tail(log, 1 << 20).decode(errors="replace")
+
+
 def tail(path: Path, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))

@@ -1,4 +1,4 @@
-"""`python -m twinrun.harness.rank JOB.json`: one rank that a scheduler started.
+"""`python -m twinrun.harness.rank CALL.json`: one rank that a scheduler started.
 
 torch.distributed's usual variables say which: RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
 """
@@ -15,16 +15,16 @@ from twinrun.harness.megatron import source
 from twinrun.harness.witness.sitecustomize import Witness
 
 
-def main(job_file: str) -> None:
+def main(call_file: str) -> None:
     Witness().report()
-    job = read_json(Path(job_file))
-    run = RunSpec.from_json(job["spec"])
+    call = read_json(Path(call_file))
+    run = RunSpec.from_json(call["spec"])
     # The imports make objects that nearly all stay, and collecting among them only costs time.
     gc.disable()
     source.load(run.code.path, run.device, stand_in=run.stand_in)
     gc.freeze()
     gc.enable()
-    pkgutil.resolve_name(job["target"])(spec=job["spec"], rendezvous="env://", **job["arguments"])
+    pkgutil.resolve_name(call["target"])(spec=call["spec"], rendezvous="env://", **call["arguments"])
 
 
 if __name__ == "__main__":

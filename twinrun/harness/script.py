@@ -8,7 +8,7 @@ from twinrun.harness.megatron import cpu_pretrain, script
 from twinrun.harness.ranks import join_ranks
 
 
-def train(spec: dict[str, Any], flags: Flags, cache: str, rendezvous: str) -> None:
+def train(spec: dict[str, Any], rendezvous: str, flags: Flags, cache: str) -> None:
     run = RunSpec.from_json(spec)
     assert run.script
     cpu_pretrain.adapt()

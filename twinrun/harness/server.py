@@ -36,7 +36,7 @@ def serve(code: str, device: Device, options: list[str]) -> None:
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
     if "unadapted" in options:
         source.load_unadapted(code)
-    elif device == "cpu":
+    elif device == "cpu" and "commands" not in options:
         source.load(code, device, stand_in="stand-in" in options)
     gc.freeze()
 

@@ -18,7 +18,7 @@ from twinrun.harness.megatron.trainer import Trainer
 from twinrun.harness.ranks import build_trainer
 
 
-def train(spec: dict[str, Any], folder: str, attempt: int, more_flags: Flags, rendezvous: str) -> None:
+def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more_flags: Flags) -> None:
     """Train from the run's last checkpoint until it ends or time is up. The caller holds its claim."""
     run, store, started = RunSpec.from_json(spec), RunFolder(Path(folder)), time.monotonic()
     assert run.data

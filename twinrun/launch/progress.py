@@ -1,50 +1,46 @@
-"""Show how far the runs have come: live bars on a terminal, one line for each event elsewhere."""
+"""Tell how far the runs of a phase have come: a log line as each ends, and steps for whoever draws them."""
 
-from collections.abc import Sequence
-from typing import Self
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from twinrun.formats.spec import RunSpec
+from twinrun.launch.plan.phases import TITLES
+from twinrun.wording import plural
+
+_log = logging.getLogger(__name__)
 
 
-class RunProgress:
-    def __init__(self, runs: Sequence[RunSpec]) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            disable=not self._console.is_terminal,
-            refresh_per_second=2,
-        )
-        self._all = self._bars.add_task("runs", total=len(runs))
-        self._active: dict[str, TaskID] = {}
-        self._ended, self._total = 0, len(runs)
+class Display(Protocol):
+    def reached(self, run: RunSpec, step: int) -> None: ...
 
-    def __enter__(self) -> Self:
-        self._bars.start()
-        return self
+    def ended(self, run: RunSpec) -> None: ...
 
-    def __exit__(self, *_: object) -> None:
-        if not self._bars.disable:
-            self._bars.stop()
 
-    def say(self, message: str) -> None:
-        self._console.print(message)
+OpenDisplay = Callable[[Sequence[RunSpec]], contextlib.AbstractContextManager[Display]]
+
+
+@dataclass
+class PhaseProgress:
+    total: int
+    display: Display | None
+    count: int = 0
 
     def reached(self, run: RunSpec, step: int) -> None:
-        if run.id not in self._active:
-            self._active[run.id] = self._bars.add_task(run.name, total=run.last_step)
-        self._bars.update(self._active[run.id], completed=step)
+        if self.display:
+            self.display.reached(run, step)
 
     def ended(self, run: RunSpec, state: str) -> None:
-        if run.id in self._active:
-            self._bars.remove_task(self._active.pop(run.id))
-        self._ended += 1
-        self._bars.advance(self._all)
-        self.say(f"[{self._ended}/{self._total}] {run.name} ({run.id}) {state}")
+        if self.display:
+            self.display.ended(run)
+        self.count += 1
+        _log.info(f"[{self.count}/{self.total}] {run.name} ({run.id}) {state}")
+
+
+@contextlib.contextmanager
+def following(runs: Sequence[RunSpec], open_display: OpenDisplay | None) -> Iterator[PhaseProgress]:
+    _log.info(f"{TITLES[runs[0].purpose]}: {plural(len(runs), 'run')}.")
+    with open_display(runs) if open_display else contextlib.nullcontext() as display:
+        yield PhaseProgress(len(runs), display)

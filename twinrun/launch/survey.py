@@ -1,43 +1,19 @@
-"""How far each job of an experiment has come, from the run folders and one look at SLURM's queue."""
+"""How far each run of an experiment has come, from the run folders and one look at SLURM's queue."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from filelock import Timeout
 
 from twinrun.formats.spec import RunSpec
+from twinrun.formats.status import Progress, RunStatus
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.slurm import budget, endings, queue, stage
+from twinrun.launch.slurm import budget, endings, queue, submitting
 from twinrun.launch.slurm.records import Stop, Submission
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    run: RunSpec
-    state: str
-    """A manifest's state, or `queued`, `interrupted` or `cancelled`."""
-    step: int = 0
-    attempts: int = 0
-    gpu_hours: float = 0
-    job_id: str = ""
-    note: str = ""
-    """Why it waits, or why it stopped."""
-    log: str = ""
-    """Where to read more about a failure."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Survey:
-    rows: list[Row]
-    submission: Submission | None
-    """None if the latest launch was local."""
-    analysis_job: queue.Job | None
-    stop: Stop | None
-
-
-def survey(experiment: Experiment, folder: ExperimentFolder) -> Survey:
+def survey(experiment: Experiment, folder: ExperimentFolder) -> Progress:
     submission = Submission.load(folder) if folder.submission.exists() else None
     if submission and submission.launched_at != experiment.launched_at:
         submission = None
@@ -47,21 +23,39 @@ def survey(experiment: Experiment, folder: ExperimentFolder) -> Survey:
     stop = Stop.load(folder) if submission else None
     rows = [
         _row(run, folder, by_work.get(queue.work_key(folder, run)), submission, stop)
-        for run in _jobs(experiment, folder, submission)
+        for run in _listed(experiment, folder, submission)
     ]
-    return Survey(
-        rows=rows, submission=submission, analysis_job=by_work.get(queue.work_key(folder, None)), stop=stop
+    return Progress(
+        runs=rows,
+        is_on_slurm=submission is not None,
+        budget_gpu_hours=submission.setup.budget.gpu_hours if submission else None,
+        outlook=_outlook(rows, submission, by_work.get(queue.work_key(folder, None)), stop),
     )
 
 
-def _jobs(
+def _outlook(
+    rows: Sequence[RunStatus], submission: Submission | None, analysis: queue.Job | None, stop: Stop | None
+) -> str:
+    if stop:
+        return f"The experiment has stopped. {stop.message}"
+    if analysis:
+        doing = "waits for the runs" if analysis.state == "PENDING" else "is running"
+        return f"Its analysis job, {analysis.id}, {doing}."
+    is_submitted = submission and not submission.setup.cluster.job_id
+    if not is_submitted and any(row.state == "running" for row in rows):
+        return "It comes when the runs of a declared look have ended."
+    return "Nothing is under way that would give one. Launch again to resume."
+
+
+def _listed(
     experiment: Experiment, folder: ExperimentFolder, submission: Submission | None
 ) -> Sequence[RunSpec]:
     """Those of the first look, and any other that has a folder."""
     first = experiment.first_look()
-    certain = {job.id for job in itertools.chain(*experiment.preparations(first), experiment.runs(first))}
+    certain = {run.id for run in itertools.chain(*experiment.preparations(first), experiment.runs(first))}
     smoke_steps = submission.setup.cluster.smoke_steps if submission else 0
-    return [job for job in experiment.jobs(smoke_steps) if job.id in certain or folder.run(job.id).exists()]
+    planned = experiment.runs_and_preparations(smoke_steps)
+    return [run for run in planned if run.id in certain or folder.run(run.id).exists()]
 
 
 def _row(
@@ -70,10 +64,10 @@ def _row(
     job: queue.Job | None,
     submission: Submission | None,
     stop: Stop | None,
-) -> Row:
+) -> RunStatus:
     stored = folder.run(run.id)
     if not stored.exists():
-        return Row(run=run, state="planned")
+        return RunStatus(run=run, state="planned")
     manifest, attempts = stored.manifest(), stored.attempts()
     tries = submission.runs.get(run.id) if submission else None
     state, note, log = str(manifest.state), manifest.error or "", ""
@@ -84,16 +78,16 @@ def _row(
         state, note = "queued", "; ".join(filter(None, [waits, note and f"last attempt: {note}"]))
     elif job or (state == "running" and _is_claimed(stored)):
         state = "running"
-    elif submission and (cause := stage.cause(run, folder, submission)):
+    elif submission and (cause := submitting.cause(run, folder, submission)):
         is_cancelled = cause.startswith(endings.CANCELLED)
-        resumes = stop is None and stage.is_due(run, folder, submission)
+        resumes = stop is None and submitting.is_due(run, folder, submission)
         state, note = "cancelled" if is_cancelled else "interrupted" if resumes else "failed", cause
-        log = stage.log_of(run, folder, submission) if state == "failed" else ""
+        log = submitting.log_of(run, folder, submission) if state == "failed" else ""
     elif state == "running":
         state = "interrupted"
     elif state == "failed":
         log = str(stored.log(attempts[-1]))
-    return Row(
+    return RunStatus(
         run=run,
         state=state,
         step=stored.last_step(),

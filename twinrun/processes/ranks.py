@@ -1,7 +1,6 @@
 """Start one run's rank processes on this machine."""
 
 import concurrent.futures
-import functools
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
-from twinrun.frameworks.megatron.attempts.commands import Command
 from twinrun.processes import machine
+from twinrun.processes.programs import Call, Command, Program
 from twinrun.processes.workers import Workers
 
 MOST_RANKS_ON_FEW_CORES = 8
@@ -31,14 +30,13 @@ def check_fits(run: RunSpec) -> None:
 
 
 class Ranks:
-    """A command, or a call of `target(spec, rendezvous, **arguments)`, in each process of a run."""
+    """One program in each process of a run. A call also gets the run's `spec` and a `rendezvous`."""
 
     def __init__(
         self,
         workers: Workers,
         run: RunSpec,
-        target: str | Command,
-        arguments: Mapping[str, object],
+        program: Program,
         *,
         log: Path | None = None,
         gpus: Sequence[str] = (),
@@ -49,17 +47,19 @@ class Ranks:
         shared = {**(env or {}), "WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        if isinstance(target, Command):
-            shared |= {**target.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
-            start = functools.partial(workers.start_command, run, target.words)
+        if isinstance(program, Command):
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
         else:
             meeting = {"spec": run.to_json(), "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}"}
-            start = functools.partial(workers.start, run, target, {**arguments, **meeting})
+            program = Call(program.target, {**program.arguments, **meeting})
         self.error: BaseException | None = None
         """Why the first rank that failed did."""
         self.tasks = [
-            start(
-                log=log, env={**shared, "RANK": str(rank), "LOCAL_RANK": str((rank + shift) % run.processes)}
+            workers.start(
+                run,
+                program,
+                log=log,
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str((rank + shift) % run.processes)},
             )
             for rank in range(run.processes)
         ]

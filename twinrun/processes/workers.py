@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,8 +17,8 @@ from typing import Any, Self
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
-from twinrun.frameworks.megatron.arms.stand_ins import GPU_VARIABLE
-from twinrun.launch.plan.inheritance import device_connections
+from twinrun.processes.programs import Call, Program
+from twinrun.processes.variables import GPU_VARIABLE, device_connections
 
 _EXIT_SECONDS = 30
 # Each holds about a gigabyte, and a sweep over code or environments asks for any number of them.
@@ -47,7 +47,10 @@ class Task:
 
 
 class Workers:
-    """One `twinrun.harness.server` for each Megatron, device and environment that is asked for."""
+    """Processes that have imported Megatron, which takes seconds, and fork for each task.
+
+    One starts for each Megatron, device and environment that is asked for. All end with the `with` block.
+    """
 
     def __init__(self) -> None:
         self._servers: dict[str, _Server] = {}
@@ -63,47 +66,34 @@ class Workers:
         self._cleanup.close()
 
     def start(
-        self,
-        run: RunSpec,
-        target: str,
-        arguments: Mapping[str, Any],
-        *,
-        log: Path | None = None,
-        env: Mapping[str, str] | None = None,
+        self, run: RunSpec, program: Program, *, log: Path | None = None, env: Mapping[str, str] | None = None
     ) -> Task:
-        """Call `target`, a `module:function`, with JSON arguments, under the Megatron of `run`."""
-        return self._start(run, {"target": target, "arguments": arguments}, log, env)
+        """Start a process that cannot outlive the launch. A call runs under the Megatron of `run`."""
+        return self._start(run, program, ["stand-in"] * run.stand_in, log, env)
 
-    def start_without_a_gpu(self, run: RunSpec, target: str, arguments: Mapping[str, Any]) -> Task:
+    def start_without_a_gpu(self, run: RunSpec, call: Call) -> Task:
         """As `start`, for reading flags or checkpoints. A run on GPUs gets its Megatron unadapted."""
-        call, on_cpu = {"target": target, "arguments": arguments}, dataclasses.replace(run, device="cpu")
-        return self._start(on_cpu, call, None, None, unadapted=run.device == "cuda")
-
-    def start_command(
-        self,
-        run: RunSpec,
-        words: Sequence[str],
-        *,
-        log: Path | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> Task:
-        """Start a program that, like every task, cannot outlive the launch."""
-        return self._start(run, {"command": words}, log, env)
+        if run.device == "cpu":
+            return self.start(run, call)
+        return self._start(dataclasses.replace(run, device="cpu"), call, ["unadapted"], None, None)
 
     def _start(
         self,
         run: RunSpec,
-        what: dict[str, Any],
+        program: Program,
+        options: list[str],
         log: Path | None,
         env: Mapping[str, str] | None,
-        *,
-        unadapted: bool = False,
     ) -> Task:
+        request: dict[str, Any]
+        if isinstance(program, Call):
+            request = {"target": program.target, "arguments": program.arguments}
+        else:
+            request, options, env = {"command": program.words}, ["commands"], {**(env or {}), **program.env}
         # No import on a CPU reads a GPU library's variables, so recipes that differ in them share a server.
         late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
             run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
-        options = ["unadapted"] if unadapted else ["stand-in"] * run.stand_in
         environment = run.env, run.unset, device_connections(run)
         key = json.dumps([run.code.path, run.code.digest, run.device, options, *environment])
         if key not in self._servers:
@@ -114,7 +104,7 @@ class Workers:
         # The most recently used comes last.
         self._servers[key] = self._servers.pop(key)
         return self._servers[key].start(
-            {**what, "log": str(log or os.devnull), "env": {**late, **(env or {})}}
+            {**request, "log": str(log or os.devnull), "env": {**late, **(env or {})}}
         )
 
 

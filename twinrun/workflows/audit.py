@@ -9,12 +9,11 @@ from typing import Any
 from twinrun.analysis.tensors.rules import compare_rules
 from twinrun.configs.compose import compose
 from twinrun.configs.schema import Config
-from twinrun.errors import InputError, RunFailedError
+from twinrun.errors import InputError, RunFailedError, about_arm
 from twinrun.formats.audit import Audit
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.formats.stored_files import read_as, write_json
-from twinrun.frameworks.megatron.arms.run_spec import about
 from twinrun.frameworks.megatron.probes.portable import (
     Portable,
     arms_to_audit,
@@ -22,6 +21,7 @@ from twinrun.frameworks.megatron.probes.portable import (
     portable,
 )
 from twinrun.launch.plan.experiment import Experiment
+from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers, started
 
 _BUILD_SECONDS = 600
@@ -86,12 +86,11 @@ def _audit_runs(workers: Workers, baseline: RunSpec, candidate: RunSpec) -> Audi
 
 
 def observe(workers: Workers, runs: Sequence[RunSpec]) -> list[dict[str, Any]]:
-    target = "twinrun.harness.megatron.update_rules:observe"
-    options = {"fused_names": name_weights_differently(runs)}
-    tasks = [workers.start(run, target, {"spec": run.to_json(), **options}) for run in runs]
+    observing, is_fused = harness.megatron.update_rules.observe, name_weights_differently(runs)
+    tasks = [workers.start(run, call(observing, spec=run.to_json(), fused_names=is_fused)) for run in runs]
     observed = []
     for run, task in zip(runs, tasks, strict=True):
-        with about(run.arm):
+        with about_arm(run.arm):
             try:
                 observed.append({"name": run.arm, **task.result(_BUILD_SECONDS)})
             except RunFailedError as error:

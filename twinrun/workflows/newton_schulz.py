@@ -7,7 +7,8 @@ from typing import Any
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
 from twinrun.formats.newton_schulz import Amplification, NewtonSchulz, Precision
-from twinrun.launch.plan.planner import first_runs
+from twinrun.frameworks.megatron.arms.pairs import first_runs
+from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers, started
 
 _MOST_VALUES = 50_000_000
@@ -48,8 +49,9 @@ def newton_schulz(
     }
     default, _ = first_runs(compose([]).shared)
     with started(workers) as running:
-        target = "twinrun.harness.megatron.newton_schulz:measure"
-        task = running.start(default, target, {**asked, "conditions": _CONDITIONS})
+        task = running.start(
+            default, call(harness.megatron.newton_schulz.measure, **asked, conditions=list(_CONDITIONS))
+        )
         measured = task.result(_MEASURE_SECONDS)
     return NewtonSchulz(
         code=default.code.name,

@@ -16,6 +16,7 @@ from twinrun.analysis.readers.locations import reading
 from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.looks import UNDECLARED_LOOK
+from twinrun.configs import metrics
 from twinrun.formats.audit import Audit
 from twinrun.formats.megatron_output import LOSS
 from twinrun.formats.results import (
@@ -26,13 +27,11 @@ from twinrun.formats.results import (
     Result,
     RunResult,
 )
-from twinrun.formats.spec import RunSpec
+from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.megatron.arms import batch_schedule, flags
-from twinrun.launch.plan import metrics
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
-from twinrun.launch.plan.phases import next_stage
-from twinrun.launch.plan.resolve import Settings
+from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
 from twinrun.workflows.audit import stored_audits
@@ -79,15 +78,9 @@ class _StoredRuns:
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse a window, margin or floor that could not answer, before any training."""
     run = planned.baseline[0]
-    resolved = settings[run.id]
-    batch = float(resolved["global_batch_size"])
-    if batch_schedule.FLAG in run.flags:
-        batch = flags.schedule(run.flags).samples_in(run.last_step) / run.last_step
-    for each in planned.runs(1):
-        metrics.check(planned.analysis.metrics, each, settings[each.id])
     check_declaration(
         steps=run.last_step,
-        tokens_per_step=batch * int(resolved["seq_length"]),
+        tokens_per_step=trainer_of(run).tokens_per_step(run, settings[run.id]),
         metric=_as_logged(planned.analysis.metrics[0]),
         **_declared(planned, planned.analysis.floor),
     )
@@ -102,7 +95,7 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
     replicates = experiment.first_look()
     comparisons: list[Comparison] = []
     stored = _StoredRuns(folder)
-    while not (needed := next_stage(experiment, folder, replicates)):
+    while not (needed := next_phase(experiment, folder, replicates)):
         for each in experiment.comparisons:
             reuse.check_alike(each.name, list(each.runs(replicates[each.name])), experiment, folder)
         stored.read(experiment.comparisons, replicates)
@@ -198,7 +191,7 @@ def _compare(
     warned = primary.with_warnings(
         *incidents,
         *_later_changes(planned),
-        *_emulation_warnings(planned),
+        *trainer_of(planned.baseline[0]).blind_spots(*planned.runs(1)),
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
     )
@@ -232,13 +225,3 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
         yield f"The analysis was changed after the first launch: {', '.join(changes)}."
     if now["max_replicates"] > first["max_replicates"]:
         yield UNDECLARED_LOOK
-
-
-def _emulation_warnings(planned: PlannedComparison) -> Iterator[str]:
-    baseline, candidate = planned.runs(1)
-    sharded = candidate.ranks == "emulated" and baseline.world_size != candidate.world_size
-    if sharded and "muon" not in (baseline.flags.get("optimizer"), candidate.flags.get("optimizer")):
-        yield (
-            "Without Muon, emulated ranks run almost none of a layout's own code, so this comparison could "
-            "not have found a fault in the layout. Use ranks=real with a small layout, such as arm=gtp2."
-        )

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, digest_of, file_digest
 from twinrun.formats.store import ExperimentFolder
 from twinrun.formats.stored_files import read_as, write_json, write_whole
-from twinrun.launch.plan import preparation
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.inheritance import Inheritance
 
 
@@ -31,7 +31,7 @@ class Analysis:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mirror:
+class WandbProject:
     """Where W&B shows the experiment."""
 
     mode: str
@@ -70,8 +70,13 @@ class Experiment:
     launched_at: str
     comparisons: list[PlannedComparison]
     contrasts: dict[str, list[str]]
-    mirror: Mirror
+    mirror: WandbProject
+    """Stored files have it under this name. Use `wandb`."""
     inheritance: Inheritance = field(default_factory=Inheritance)
+
+    @property
+    def wandb(self) -> WandbProject:
+        return self.mirror
 
     def runs(self, replicates: Mapping[str, int] | None = None) -> list[RunSpec]:
         """Each run once, up to each comparison's number an arm; by default, all that may be needed.
@@ -130,23 +135,22 @@ class Experiment:
                         f"It is {value} in {first} and {other} in {second}."
                     )
 
-    def jobs(self, smoke_steps: int = 0) -> list[RunSpec]:
+    def runs_and_preparations(self, smoke_steps: int = 0) -> list[RunSpec]:
         """All that may be needed, in the order in which they start."""
-        smokes = preparation.smoke_jobs(self.arms(), smoke_steps)
-        return [*itertools.chain(*self.preparations()), *smokes, *self.runs()]
+        return [*itertools.chain(*self.preparations()), *smoke_runs(self.arms(), smoke_steps), *self.runs()]
 
     def preparations(self, replicates: Mapping[str, int] | None = None) -> list[list[RunSpec]]:
-        """The jobs that must end before `runs` start, stage by stage."""
-        stages = (
-            preparation.stages(*pair)
+        """The short runs that must end before `runs` start, phase by phase."""
+        by_pair = (
+            trainer_of(baseline).preparations(baseline, candidate)
             for each in self.comparisons
-            for pair in zip(
+            for baseline, candidate in zip(
                 each.baseline[: replicates[each.name] if replicates else None], each.candidate, strict=False
             )
         )
         return [
-            list({job.id: job for jobs in stage for job in jobs}.values())
-            for stage in zip(*stages, strict=True)
+            list({run.id: run for runs in phase for run in runs}.values())
+            for phase in itertools.zip_longest(*by_pair, fillvalue=list[RunSpec]())
         ]
 
     def folder(self, out: Path) -> ExperimentFolder:
@@ -175,6 +179,11 @@ class Experiment:
         folder.result.unlink(missing_ok=True)
         write_json(folder.plan, dataclasses.asdict(declared))
         return declared
+
+
+def smoke_runs(runs: Iterable[RunSpec], steps: int) -> list[RunSpec]:
+    """Each run cut short, to try it on a cluster. None for 0 steps."""
+    return [trainer_of(run).smoke(run, steps) for run in runs if steps]
 
 
 def _with_its_floor_kept(analysis: Analysis, folder: ExperimentFolder) -> Analysis:

@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from twinrun.configs.cluster_schema import Cluster
+from twinrun.configs.cluster_schema import ClusterConfig
 from twinrun.formats.spec import RunSpec, digest_of, file_digest
 from twinrun.secrets import without_secrets
 
 ABSENT = "absent"
 
-_CUDAS_OWN_CONNECTIONS = "8"
 _CHOOSES_KERNELS = re.compile(
     r"NVTE|NCCL|CUDA|CUBLAS|CUDNN|NVIDIA_TF32|TORCH|PYTORCH|TRITON|FLASH_ATT|UB_|MEGATRON_|MKL_|ONEDNN|ATEN_"
 )
@@ -38,7 +37,7 @@ class Inheritance:
     ignore_changes: list[str] = field(default_factory=list)
 
     @classmethod
-    def here(cls, cluster: Cluster) -> Self:
+    def here(cls, cluster: ClusterConfig) -> Self:
         _installed.cache_clear()
         _package.cache_clear()
         chosen = {
@@ -63,11 +62,6 @@ class Inheritance:
         inherited = "" if "PYTHONPATH" in run.unset else inherited
         own = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
         return _package(name, tuple(str(Path(each).absolute()) for each in [*own, *installed] if each))
-
-
-def device_connections(run: RunSpec) -> str:
-    """CUDA_DEVICE_MAX_CONNECTIONS, unless it is set. Megatron asks for 1, and under FSDP for more."""
-    return _CUDAS_OWN_CONNECTIONS if run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"} else "1"
 
 
 @functools.cache

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from filelock import Timeout
 
 from twinrun.errors import InputError, RunFailedError
-from twinrun.formats.spec import RunSpec
+from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder, Manifest, RunFolder
-from twinrun.launch.plan.resolve import Settings
+from twinrun.frameworks.trainers import trainer_of
 
 _FAILURES = {
     "train": "Run {run.name} failed",
@@ -32,7 +32,7 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
         return
     versions = {
         **run.versions,
-        "megatron": run.code.name,
+        **trainer_of(run).versions(run),
         **({"container": run.container.name} if run.container else {"python": platform.python_version()}),
         "twinrun": importlib.metadata.version("twinrun"),
     }

@@ -13,7 +13,8 @@ from typing import Self
 from twinrun.formats.spec import RunSpec, digest_of
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import read_as, write_json
-from twinrun.frameworks.megatron.arms import inputs, sources
+from twinrun.frameworks.protocol import Files
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.harness.witness.sitecustomize import digest
 from twinrun.launch.plan.inheritance import ABSENT, Inheritance
 
@@ -58,13 +59,15 @@ class Present:
 
     def before_start(self, run: RunSpec) -> Ingredients:
         named = {
-            f"--{flag}": "".join(map(self._digest, files)) for flag, files in inputs.named_files(run).items()
+            f"--{flag}": "".join(map(self._digest, files))
+            for flag, files in trainer_of(run).files(run).named.items()
         }
         flags = {flag: digest_of(digests) for flag, digests in named.items()}
         return Ingredients(variables=self.inheritance.variables_of(run), flags=flags)
 
     def of(self, recorded: Ingredients, run: RunSpec) -> Ingredients:
-        roots = _roots(run)
+        files = trainer_of(run).files(run)
+        roots = {**files.libraries, **files.scripts}
 
         def located(name: str) -> Path:
             root, _, rest = name.partition("/")
@@ -83,7 +86,7 @@ class Present:
         return self._digests[file]
 
 
-class Scribe:
+class IngredientsRecorder:
     """Keeps a run's ingredients current from its ranks' notes. The caller holds the run's claim."""
 
     def __init__(
@@ -92,15 +95,19 @@ class Scribe:
         folder: ExperimentFolder,
         inheritance: Inheritance,
         mounts: Mapping[str, str],
-        *,
-        resumes: bool,
     ) -> None:
         """`mounts` has this machine's folder for each one in the run's container."""
         self._run, self._stored, self._inheritance = run, folder.run(run.id), inheritance
         self._mounts = sorted(mounts.items(), reverse=True)
-        self._passed_over = tuple(_not_ingredients(run, folder))
+        self._files = trainer_of(run).files(run)
+        self._passed_over = tuple(_not_ingredients(run, self._files, folder))
         self._offsets: dict[Path, int] = {}
         self._written: set[str] = set()
+        self._known = Ingredients()
+
+    def begin(self, *, resumes: bool) -> None:
+        """Before the ranks start. A run that does not resume forgets what its earlier attempts took in."""
+        run, inheritance = self._run, self._inheritance
         self._known = (resumes and Ingredients.load(self._stored)) or Ingredients()
         if not resumes:
             self._discard_notes()
@@ -160,7 +167,7 @@ class Scribe:
         known[name] = value if known.get(name, value) == value else MIXED
 
     def _name(self, opened: str) -> str | None:
-        """Under which a file is recorded, if it is. Megatron and the script may move, as to a snapshot."""
+        """Under which a file is recorded, if it is. The trainer's code may move, as to a snapshot."""
         path = Path(opened)
         if self._run.container:
             outside = (
@@ -168,35 +175,34 @@ class Scribe:
             )
             if (path := next(outside, Path())) == Path():
                 return None
-        roots = _roots(self._run)
-        if path.is_relative_to(roots["megatron"]):
-            is_in_id = path.suffix in sources.SOURCE_SUFFIXES or path.name.startswith("helpers_cpp")
-            return None if is_in_id else f"megatron/{path.relative_to(roots['megatron'])}"
+        if self._files.is_in_id(path):
+            return None
+        if (name := _under(self._files.libraries, path)) is not None:
+            return name
         if str(path).startswith(self._passed_over) or (path.suffix != ".py" and _is_a_tools_own(path)):
             return None
-        if "script" in roots and path.is_relative_to(roots["script"]):
-            return f"script/{path.relative_to(roots['script'])}"
-        return str(path)
+        return _under(self._files.scripts, path) or str(path)
 
 
-def _roots(run: RunSpec) -> dict[str, Path]:
-    script = {"script": Path(run.script.path).parent} if run.script else {}
-    return {"megatron": Path(run.code.path, "megatron"), **script}
+def _under(roots: Mapping[str, Path], path: Path) -> str | None:
+    names = (
+        f"{label}/{path.relative_to(root)}" for label, root in roots.items() if path.is_relative_to(root)
+    )
+    return next(names, None)
 
 
-def _not_ingredients(run: RunSpec, folder: ExperimentFolder) -> Iterator[str]:
+def _not_ingredients(run: RunSpec, files: Files, folder: ExperimentFolder) -> Iterator[str]:
     """How the paths begin that the id or a flag's digest covers, and those that hold what runs make."""
     yield from run.inputs
-    yield from (str(file) for files in inputs.named_files(run).values() for file in files)
+    yield from (str(file) for named in files.named.values() for file in named)
     yield from (source.path for source in (run.data, run.script) if source)
     made = [folder.out / name for name in ("runs", "preparations", "data-cache")]
     caches = [
-        *inputs.cache_folders(run),
+        *files.caches,
         *filter(None, map({**os.environ, **run.env}.get, _COMPILERS_CACHES)),
     ]
     branch = [run.branch.path] if run.branch else []
     yield from (f"{each}/" for each in (*made, *caches, *branch, Path(__file__).parents[2]))
-    yield f"{sources.cache()}/helpers"
     yield from (f"{each}/" for each in (Path.home() / ".triton", Path.home() / ".cache/torch_extensions"))
     yield f"{tempfile.gettempdir()}/torchinductor_"
 

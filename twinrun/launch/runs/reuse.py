@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
-from twinrun.frameworks.megatron.attempts import checkpoints
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.plan.inheritance import ABSENT, Inheritance
 from twinrun.launch.runs.folders import has_ended
@@ -30,25 +30,26 @@ class Stale:
     why: str
 
 
-def stale_jobs(experiment: Experiment, folder: ExperimentFolder, smoke_steps: int = 0) -> list[Stale]:
+def stale_runs(experiment: Experiment, folder: ExperimentFolder, smoke_steps: int = 0) -> list[Stale]:
     """Those with a result or a checkpoint that came from something else than they would run now."""
-    present, jobs = Present(experiment.inheritance), experiment.jobs(smoke_steps)
-    still_read = {job.init for job in jobs if job.purpose == "train" and not has_ended(folder.run(job.id))}
+    present, runs = Present(experiment.inheritance), experiment.runs_and_preparations(smoke_steps)
+    still_read = {run.init for run in runs if run.purpose == "train" and not has_ended(folder.run(run.id))}
     stale: dict[str, Stale] = {}
     damaged = set()
-    for job in jobs:
-        if not (has_ended(stored := folder.run(job.id)) or checkpoints.saved_step(stored.checkpoints)):
+    for run in runs:
+        stored, trainer = folder.run(run.id), trainer_of(run)
+        if not (has_ended(stored) or trainer.saved_step(stored.checkpoints)):
             continue
-        if changes := _changes(job, stored, present):
+        if changes := _changes(run, stored, present):
             why = _listed(changes)
-        elif job.init in stale and (job.init not in damaged or job.purpose == "check"):
+        elif run.init in stale and (run.init not in damaged or run.purpose == "check"):
             why = "the init that it started from is made again"
-        elif job.id in still_read and has_ended(stored) and not checkpoints.last_is_whole(stored.checkpoints):
+        elif run.id in still_read and has_ended(stored) and not trainer.can_load(stored.checkpoints):
             why = "its checkpoint is damaged or gone"
-            damaged.add(job.id)
+            damaged.add(run.id)
         else:
             continue
-        stale[job.id] = Stale(job, why)
+        stale[run.id] = Stale(run, why)
     return list(stale.values())
 
 
@@ -94,13 +95,13 @@ def caveats(runs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
         )
 
 
-def _changes(job: RunSpec, stored: RunFolder, present: Present) -> list[str]:
+def _changes(run: RunSpec, stored: RunFolder, present: Present) -> list[str]:
     if (recorded := Ingredients.load(stored)) is None:
         # An arm names its own PYTHONPATH in order to test the code there.
-        return ["nothing records what it imported from its PYTHONPATH"] * ("PYTHONPATH" in job.env)
+        return ["nothing records what it imported from its PYTHONPATH"] * ("PYTHONPATH" in run.env)
     then, now = (
         {(kind, name): value for kind, name, value in each.entries()}
-        for each in (recorded, present.of(recorded, job))
+        for each in (recorded, present.of(recorded, run))
     )
     changes = []
     for kind, name in then | now:

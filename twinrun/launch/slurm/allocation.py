@@ -10,42 +10,47 @@ from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.progress import RunProgress
+from twinrun.launch.progress import OpenDisplay, following
 from twinrun.launch.runs import folders
-from twinrun.launch.slurm import queue, stage
+from twinrun.launch.slurm import queue, submitting
+from twinrun.launch.slurm.job_step import JobStep, minutes_to_train
 from twinrun.launch.slurm.records import Setup, Stop, Submission
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.launch.slurm.step import Step, exit_flags
 
 _WATCH_SECONDS = 1
 
 
-def check(jobs: Sequence[RunSpec], setup: Setup) -> list[list[str]]:
-    """Returns the groups of nodes that can each take any of these jobs."""
+def check(runs: Sequence[RunSpec], setup: Setup) -> list[list[str]]:
+    """Returns the groups of nodes that can each take any of these runs."""
     held = queue.allocation(str(setup.cluster.job_id))
     if held is None:
         raise InputError(f"cluster.job_id: job {setup.cluster.job_id} is not running.")
     nodes, size = (
         held.nodes[: setup.budget.max_nodes],
-        max(shape_of(job, setup.cluster).nodes for job in jobs),
+        max(shape_of(run, setup.cluster).nodes for run in runs),
     )
     if size > len(nodes):
         raise InputError(f"A run needs {size} nodes, and job {held.job_id} has {len(nodes)}.")
     return [nodes[first : first + size] for first in range(0, len(nodes) - size + 1, size)]
 
 
-def train(needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder) -> None:
+def train(
+    needed: Sequence[RunSpec],
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    open_display: OpenDisplay | None,
+) -> None:
     """If a run fails, the others still end before that is raised."""
     with folder.submitting():
         submission = Submission.load(folder)
-        stage.prepare(needed, experiment, folder, submission)
+        submitting.prepare(needed, experiment, folder, submission)
         submission.save(folder)
     setup, stop, free = submission.setup, threading.Event(), SimpleQueue[list[str]]()
     for group in check(needed, setup):
         free.put(group)
 
     def bring_to_its_end(run: RunSpec) -> None:
-        group, step = free.get(), Step(experiment, folder, setup, run, stop)
+        group, step = free.get(), JobStep(experiment, folder, setup, run, stop)
         try:
             while not stop.is_set():
                 held = queue.allocation(str(setup.cluster.job_id))
@@ -59,7 +64,10 @@ def train(needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
         finally:
             free.put(group)
 
-    with RunProgress(needed) as progress, concurrent.futures.ThreadPoolExecutor(free.qsize()) as pool:
+    with (
+        following(needed, open_display) as progress,
+        concurrent.futures.ThreadPoolExecutor(free.qsize()) as pool,
+    ):
         active = {pool.submit(bring_to_its_end, run): run for run in needed}
         errors = []
         try:
@@ -84,5 +92,5 @@ def _is_about_to_end(held: queue.Allocation, run: RunSpec, setup: Setup) -> bool
     return (
         run.takes_steps
         and held.seconds_left is not None
-        and not exit_flags(run, setup.cluster, held.seconds_left)
+        and not minutes_to_train(run, setup.cluster, held.seconds_left)
     )

@@ -45,7 +45,7 @@ class Batch(submitit.SlurmExecutor):
                 "qos": cluster.qos,
                 "chdir": setup.workdir,
                 "dependency": ":".join(["afterany", *after]) if after else None,
-                # Until all of its stage has been accepted.
+                # Until all of its phase has been accepted.
                 "hold": True,
                 # Whatever the cluster's default is, preemption and a lost node put it back in the queue.
                 "requeue": True,
@@ -75,6 +75,7 @@ class Batch(submitit.SlurmExecutor):
         return 1
 
     def script(self) -> str:
+        # submitit has no public way to show a script, so pyproject.toml pins its version.
         return self._make_submission_file_text(self._submitit_command_str, "")
 
     def check(self) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
-from twinrun.frameworks.megatron.attempts import checkpoints
-from twinrun.launch.plan import preparation
-from twinrun.launch.plan.experiment import Experiment
+from twinrun.frameworks.trainers import trainer_of
+from twinrun.launch.plan.experiment import Experiment, smoke_runs
 from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm.records import Setup, Usage
 from twinrun.launch.slurm.shape import shape_of
+from twinrun.wording import hours
 
 _BASES = ("the arms' own step times", "budget.step_seconds", "one full time limit a run")
 
@@ -31,7 +31,10 @@ def used_by(stored: RunFolder, folder: ExperimentFolder) -> float:
 
 
 def used(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> float:
-    return sum(used_by(folder.run(job.id), folder) for job in experiment.jobs(setup.cluster.smoke_steps))
+    return sum(
+        used_by(folder.run(run.id), folder)
+        for run in experiment.runs_and_preparations(setup.cluster.smoke_steps)
+    )
 
 
 def estimate(
@@ -57,9 +60,10 @@ def estimate(
             continue
         arm = arm_of[run.id]
         if arm[0].id not in timed:
-            smokes = preparation.smoke_jobs(arm[:1], setup.cluster.smoke_steps)
+            smokes = smoke_runs(arm[:1], setup.cluster.smoke_steps)
             timed[arm[0].id] = _step_seconds([*arm, *smokes], folder)
-        steps = run.last_step - ((not fresh and checkpoints.saved_step(stored.checkpoints)) or run.first_step)
+        saved = None if fresh else trainer_of(run).saved_step(stored.checkpoints)
+        steps = run.last_step - (saved or run.first_step)
         guesses = (
             timed[arm[0].id],
             setup.budget.step_seconds,
@@ -91,10 +95,6 @@ def check_nodes(runs: Sequence[RunSpec], setup: Setup) -> None:
             raise InputError(
                 f"Arm {run.arm} needs {nodes} nodes, and budget.max_nodes is {setup.budget.max_nodes}."
             )
-
-
-def hours(gpu_hours: float) -> str:
-    return f"{gpu_hours:,.0f}" if gpu_hours >= 100 else f"{gpu_hours:.3g}"
 
 
 def _step_seconds(runs: Iterable[RunSpec], folder: ExperimentFolder) -> float | None:

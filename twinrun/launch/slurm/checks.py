@@ -1,14 +1,12 @@
 """Refuse the cluster and budget settings that would be ignored, misread or stored with a secret."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from twinrun.configs.cluster_schema import Budget, Cluster, Container
-from twinrun.configs.schema import Config
+from twinrun.configs.cluster_schema import Budget, ClusterConfig, Container
 from twinrun.errors import InputError
 from twinrun.secrets import is_secret, scrub
 
@@ -28,16 +26,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _FROM_THE_SHELL = re.compile(r"""=["']?[$`]\S+""")
 
 
-def _check(cluster: Cluster, budget: Budget) -> None:
-    if cluster.name not in ("local", "slurm"):
-        raise InputError(f"cluster.name must be local or slurm, not {cluster.name!r}.")
-    if cluster.stall_minutes is not None and not 0 < cluster.stall_minutes < math.inf:
-        raise InputError(f"cluster.stall_minutes must be above 0, or null, not {cluster.stall_minutes}.")
-    if cluster.name == "local":
-        local = Cluster(stall_minutes=cluster.stall_minutes, ignore_changes=cluster.ignore_changes)
-        if (cluster, budget) != (local, Budget()):
-            raise InputError("A local launch has no use for cluster.* or budget.*. Add cluster=slurm.")
-        return
+def check_config(cluster: ClusterConfig, budget: Budget) -> None:
     for key, number, least in _numbers(cluster, budget):
         if number is not None and not least <= number < math.inf:
             raise InputError(f"{key} must be {least} or more, not {number}.")
@@ -58,21 +47,6 @@ def _check(cluster: Cluster, budget: Budget) -> None:
         _refuse_secret("cluster.setup", _FROM_THE_SHELL.sub("=;", line))
 
 
-def check(shared: Config, comparisons: Iterable[Config]) -> None:
-    for config in comparisons:
-        image = config.cluster.container.image
-        container = dataclasses.replace(shared.cluster.container, image=image)
-        if (config.cluster, config.budget) != (
-            dataclasses.replace(shared.cluster, container=container),
-            shared.budget,
-        ):
-            raise InputError(
-                "One cluster and one budget hold for a whole launch. Of their keys, only "
-                "cluster.container.image can be swept, or set by a comparison."
-            )
-        _check(config.cluster, config.budget)
-
-
 def check_paths(out: Path, workdir: Path) -> None:
     # In a log's name SLURM reads % and \ as patterns, and Python splits PYTHONPATH at colons.
     if re.search(r"[%\\:]", str(out)) or _CONTROL.search(str(out)):
@@ -83,7 +57,7 @@ def check_paths(out: Path, workdir: Path) -> None:
         raise InputError(f"SLURM cannot be given the folder {str(workdir)!r}. Launch from another one.")
 
 
-def _numbers(cluster: Cluster, budget: Budget) -> Iterator[tuple[str, float | None, int]]:
+def _numbers(cluster: ClusterConfig, budget: Budget) -> Iterator[tuple[str, float | None, int]]:
     for key in ("time_minutes", "save_minutes", "nodes", "cpus_per_task", "job_id"):
         yield f"cluster.{key}", getattr(cluster, key), 1
     for key in ("max_restarts", "gpus_per_node", "smoke_steps"):

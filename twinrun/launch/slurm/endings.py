@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from twinrun.launch.runs.attempt import log_tail
+from twinrun.formats.stored_files import log_tail
 
 _TASK_ENDING = re.compile(r"^srun: error: (\S+): tasks? ([\d,-]+): (.+)$", re.MULTILINE)
 _SRUN_ERROR = re.compile(r"^(?:srun|slurmstepd\S*): (?:error: |unrecognized ).+$", re.MULTILINE)

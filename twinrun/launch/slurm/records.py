@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from twinrun.configs.cluster_schema import Budget, Cluster
+from twinrun.configs.cluster_schema import Budget, ClusterConfig
 from twinrun.errors import InputError, RunFailedError, TwinrunError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
@@ -17,7 +17,7 @@ from twinrun.launch.slurm.snapshot import Snapshot
 class Setup:
     """How every job of one launch runs."""
 
-    cluster: Cluster
+    cluster: ClusterConfig
     budget: Budget
     workdir: str
     snapshot: Snapshot
@@ -58,7 +58,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class ArmSettings:
-    """What Megatron resolved at the launch, for the manifests of runs that are added later."""
+    """What the trainer resolved at the launch, for the manifests of runs that are added later."""
 
     arms: dict[str, dict[str, str]]
     """By the id of each arm's first run."""
@@ -103,7 +103,7 @@ class Usage:
     """Of the run's last checkpoint, or 0."""
     has_crashed: bool = False
     was_planned: bool = False
-    """Whether Megatron stopped by design, as at a change of the batch size. What follows is no restart."""
+    """Whether the trainer stopped by design, as at a change of the batch size. What follows is no restart."""
 
     @classmethod
     def of(cls, stored: RunFolder) -> list[Self]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from twinrun.configs.cluster_schema import Cluster
+from twinrun.configs.cluster_schema import ClusterConfig
 from twinrun.errors import InputError
 from twinrun.formats.spec import Flags, RunSpec
 
@@ -36,7 +36,7 @@ class Shape:
         return {name: count for name, count in counts.items() if count}
 
 
-def shape_of(run: RunSpec, cluster: Cluster) -> Shape:
+def shape_of(run: RunSpec, cluster: ClusterConfig) -> Shape:
     """One task a rank, and as many on each node."""
     if run.purpose == "preflight":
         # One of the run's nodes, since a site may hand out no less.
@@ -64,7 +64,7 @@ def shape_of(run: RunSpec, cluster: Cluster) -> Shape:
     )
 
 
-def _own_gpu_requests(cluster: Cluster) -> Iterator[tuple[str, int | None]]:
+def _own_gpu_requests(cluster: ClusterConfig) -> Iterator[tuple[str, int | None]]:
     """SLURM refuses ours beside another. A step that asks for no GPUs gets all that its job has."""
     for key in ("sbatch", "srun"):
         for typed, value in getattr(cluster, key).items():

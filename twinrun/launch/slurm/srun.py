@@ -10,12 +10,12 @@ from typing import Any
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.megatron.arms import inputs
-from twinrun.frameworks.megatron.attempts import commands
-from twinrun.frameworks.megatron.attempts.commands import Command
-from twinrun.launch.plan.inheritance import device_connections
+from twinrun.frameworks.protocol import own_packages
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
+from twinrun.processes.programs import PACKAGES, Command
+from twinrun.processes.variables import device_connections
 
 # Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
 # Variables that are set here win over the image's, which pyxis lets win over the job's.
@@ -51,23 +51,25 @@ def srun_line(
         **_container_flags(run, folder, setup),
         **cluster.srun,
     }
-    if commands.is_plain(run):
-        path = [str(setup.snapshot.twinrun / "twinrun/harness/witness"), *commands.import_folders(run)]
-    else:
-        path = [str(setup.snapshot.twinrun)]
+    path = [_in_snapshot(each, setup) for each in command.import_folders]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
     if "PYTHONPATH" in run.variables:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     python = cluster.container.python if run.container else command.words[0]
-    ours, copied = (f"{each}/twinrun/harness/" for each in (commands.PACKAGES, setup.snapshot.twinrun))
-    words = [copied + word.removeprefix(ours) if word.startswith(ours) else word for word in command.words]
     return [
         *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
         *[word for name in run.unset for word in ("-u", name)],
         *[f"{name}={value}" for name, value in env.items()],
-        *[python, *words[1:]],
+        *[python, *(_in_snapshot(word, setup) for word in command.words[1:])],
     ]
+
+
+def _in_snapshot(word: str, setup: Setup) -> str:
+    """A path into this twinrun becomes the same path into its copy."""
+    if word == str(PACKAGES) or word.startswith(f"{PACKAGES}/twinrun/harness/"):
+        return f"{setup.snapshot.twinrun}{word.removeprefix(str(PACKAGES))}"
+    return word
 
 
 def after_setup(words: Sequence[str], lines: Sequence[str]) -> list[str]:
@@ -112,15 +114,13 @@ def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> di
 def _needed_folders(run: RunSpec) -> Iterator[Path]:
     for path in map(Path, run.inputs):
         yield path if path.is_dir() else path.parent
-    yield from (file.parent for files in inputs.named_files(run).values() for file in files)
-    yield from inputs.cache_folders(run)
-    folders = (str(value) for flag, value in run.flags.items() if flag.endswith(("-dir", "-path")))
-    yield from (Path(each).absolute() for each in folders if os.path.isdir(each))  # noqa: PTH112
+    files = trainer_of(run).files(run)
+    yield from (file.parent for named in files.named.values() for file in named)
+    yield from (*files.caches, *files.others)
     if run.branch:
         yield Path(run.branch.path)
     # Unmounted, an arm's own packages would be passed over in silence, and the arms would be the same.
-    on_path = map(Path, run.env.get("PYTHONPATH", "").split(os.pathsep))
-    yield from (path for path in on_path if path.is_absolute() and path.exists())
+    yield from own_packages(run)
 
 
 def is_of_a_job(variable: str) -> bool:

@@ -15,8 +15,8 @@ from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm import endings, queue
+from twinrun.launch.slurm.job_step import ClaimedError, JobStep
 from twinrun.launch.slurm.records import Setup, Stop
-from twinrun.launch.slurm.step import ClaimedError, Step
 
 
 def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) -> None:
@@ -27,7 +27,7 @@ def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) 
     run, folder = RunSpec.from_json(spec), ExperimentFolder(Path(experiment_dir))
     try:
         _train(
-            Step(
+            JobStep(
                 Experiment.load(folder), folder, pydantic.TypeAdapter(Setup).validate_python(setup), run, stop
             )
         )
@@ -36,7 +36,7 @@ def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) 
         sys.exit(error.exit_status)
 
 
-def _train(step: Step) -> None:
+def _train(step: JobStep) -> None:
     job_id, stored = os.environ["SLURM_JOB_ID"], step.folder.run(step.run.id)
     if Stop.load(step.folder):
         raise RunFailedError("The experiment has stopped.")

@@ -1,1 +1,1 @@
-"""The process that copies run folders to W&B. Only it imports wandb; `launch.mirror` starts it."""
+"""Copy run folders to W&B. `sync.py` starts a process for that, which alone imports wandb."""

@@ -46,7 +46,7 @@ def _serve(request: Request, finish: threading.Event) -> None:
     from twinrun.launch.wandb.summary import send_summary
 
     folder = ExperimentFolder(Path(request.folder))
-    experiment, outbox = Experiment.load(folder), Outbox(folder.out, request.mirror)
+    experiment, outbox = Experiment.load(folder), Outbox(folder.out, request.target)
     specs = {run.id: run for run in experiment.runs()}
     histories = [History(experiment, specs[each], folder.run(each), outbox) for each in request.runs]
     while not finish.is_set():

@@ -44,7 +44,7 @@ def _open(
     tags: Sequence[str],
     config: dict[str, Any],
 ) -> wandb.Run:
-    mode: Literal["online", "offline"] = "online" if outbox.mirror.mode == "online" else "offline"
+    mode: Literal["online", "offline"] = "online" if outbox.target.mode == "online" else "offline"
     if mode == "offline":
         # Offline runs cannot resume, and a kill loses their last rows, so each is written anew.
         for earlier in outbox.path.glob(f"offline-run-*-{run_id}"):
@@ -52,8 +52,8 @@ def _open(
     with deadline(ANSWER_SECONDS):
         return wandb.init(
             id=run_id,
-            project=outbox.mirror.project,
-            entity=outbox.mirror.entity,
+            project=outbox.target.project,
+            entity=outbox.target.entity,
             mode=mode,
             resume="allow" if mode == "online" else None,
             reinit="create_new",

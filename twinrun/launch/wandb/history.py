@@ -27,7 +27,7 @@ class History:
         if not self._stored.exists() or self._seen == (now := self._progress()):
             return
         attempt, step, state = now
-        if self._seen and attempt != self._seen[0] and self._outbox.mirror.mode == "offline":
+        if self._seen and attempt != self._seen[0] and self._outbox.target.mode == "offline":
             # The new attempt replaces the steps since its checkpoint, and offline files can follow suit.
             self.close()
         if not step and state != "diverged":

@@ -11,7 +11,7 @@ from filelock import FileLock
 from twinrun.formats.spec import RunSpec, digest_of
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import read_as, read_json, write_json
-from twinrun.launch.plan.experiment import Experiment, Mirror
+from twinrun.launch.plan.experiment import Experiment, WandbProject
 
 _MOST_NEW_IDS = 10
 
@@ -26,7 +26,7 @@ class Outbox:
     """Experiments share runs, so they share this folder."""
 
     out: Path
-    mirror: Mirror
+    target: WandbProject
 
     @property
     def path(self) -> Path:
@@ -65,8 +65,8 @@ class Outbox:
 
     def _receipt(self, name: str) -> Path:
         # What one project or server has, another has not.
-        entity = self.mirror.entity or os.environ.get("WANDB_ENTITY")
-        place = [self.mirror.mode, self.mirror.project, entity, os.environ.get("WANDB_BASE_URL")]
+        entity = self.target.entity or os.environ.get("WANDB_ENTITY")
+        place = [self.target.mode, self.target.project, entity, os.environ.get("WANDB_BASE_URL")]
         return self.path / "sent" / f"{name}-{digest_of(place)[:8]}.json"
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from twinrun.launch.plan.experiment import Mirror
+from twinrun.launch.plan.experiment import WandbProject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +10,7 @@ class Request:
     """It is the first line of the process's input. A second line says that no more steps will come."""
 
     folder: str
-    mirror: Mirror
+    target: WandbProject
     runs: list[str]
     """Their ids."""
     page: str | None = None

@@ -17,8 +17,8 @@ _CURVES = {"Loss": ["loss"], "Guards": ["grad_norm", "param_norm"], "Pace": ["st
 
 def save_workspace(experiment: Experiment, folder: ExperimentFolder, outbox: Outbox) -> None:
     with client.deadline(client.ANSWER_SECONDS):
-        entity = outbox.mirror.entity or wandb.setup().settings.entity or wandb.Api().default_entity
-        saved = _workspace(experiment, folder, str(entity), outbox.mirror.project).save()
+        entity = outbox.target.entity or wandb.setup().settings.entity or wandb.Api().default_entity
+        saved = _workspace(experiment, folder, str(entity), outbox.target.project).save()
         outbox.note_sent(workspace_name(experiment, folder), saved.url)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from twinrun.configs.schema import Arm, Config
+from twinrun.configs.schema import UNKNOWN, Arm, Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import SHARDS, Device, Flags
 from twinrun.frameworks.megatron.arms import batch_schedule, parallelism
@@ -13,8 +13,6 @@ from twinrun.frameworks.megatron.arms.owned_flags import OWNED as OWNED
 from twinrun.secrets import is_secret, scrub
 
 MEGATRON_DEFAULT_SEED = 1234
-UNKNOWN = "<no value yet>"
-"""Stands for `???` in a config. It is an error only if the flag is used."""
 
 # Megatron takes one flag of each set, so a later one replaces an earlier one.
 _ALTERNATIVES = (

@@ -1,28 +1,17 @@
 """From a typed config to the first run of each arm."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, cast
 
+from twinrun.configs.limits import check_choice
 from twinrun.configs.schema import Arm, Code, Config
-from twinrun.errors import InputError
+from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Device, Flags, RunSpec, Source, digest_of
 from twinrun.frameworks.megatron.arms import flags, inputs, parallelism, releases, scripts, sources, stand_ins
 from twinrun.processes import machine
-
-MOST_REPLICATES = 1000
-
-
-@contextlib.contextmanager
-def about(arm: str) -> Iterator[None]:
-    """Name the arm in an error."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Arm {arm}: {error}") from None
 
 
 def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
@@ -86,7 +75,7 @@ def arm_flags(config: Config) -> list[Flags]:
     config = stand_ins.with_fitting_layers(config, device(config))
     chosen = []
     for arm in (config.baseline, config.arm):
-        with about(arm.name):
+        with about_arm(arm.name):
             chosen.append(flags.merged(config, arm))
     return chosen
 
@@ -94,7 +83,7 @@ def arm_flags(config: Config) -> list[Flags]:
 def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
     arms, chosen, needed = (config.baseline, config.arm), arm_flags(config), []
     for arm, own in zip(arms, chosen, strict=True):
-        with about(arm.name):
+        with about_arm(arm.name):
             needed.append(flags.fewest_ranks(own))
     # GTP ranks each take their own data, so real arms share a world size. An emulated arm has no use for
     # ranks beyond its own layout, which lets comparisons of several layouts share one baseline.
@@ -115,7 +104,7 @@ def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
 def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: list[int]) -> list[Flags]:
     sized = []
     for arm, own, size in zip(arms, chosen, world_sizes, strict=True):
-        with about(arm.name):
+        with about_arm(arm.name):
             sized.append(flags.with_micro_batch(own, size))
     if not any("num-experts" in own for own in chosen):
         return sized
@@ -160,7 +149,7 @@ def _run(
 ) -> RunSpec:
     versions = sources.package_versions()
     code, image = _code(config.code, arm.code), config.cluster.container.image
-    with about(arm.name):
+    with about_arm(arm.name):
         releases.check(code)
         branch, first_step = inputs.branch(config.branch_from) if config.branch_from else (None, 0)
         run = RunSpec(
@@ -195,7 +184,7 @@ def _run(
 
 
 def _located(run: RunSpec, config: Config) -> RunSpec:
-    with about(run.arm):
+    with about_arm(run.arm):
         flags.refuse_unknown(run.flags)
         env = stand_ins.environment_on_a_cpu(run.env) if run.device == "cpu" and run.stand_in else run.env
         run = dataclasses.replace(run, env=env, last_step=flags.last_step(run.flags, run.first_step))
@@ -232,19 +221,10 @@ def _code(shared: Code, own: Code) -> Code:
 def _check(config: Config) -> None:
     choices = {
         "ranks": (ranks(config), ("real", "emulated")),
-        "vary": (config.vary or "seed", ("rounding", "seed")),
-        "device": (config.device or "cpu", ("cpu", "cuda")),
-        "wandb": (config.wandb, ("online", "offline", "off")),
         "trainer.name": (config.trainer.name, ("builtin", "megatron")),
     }
     for key, (value, allowed) in choices.items():
-        if value not in allowed:
-            raise InputError(f"{key} must be {' or '.join(allowed)}, not {value!r}.")
-    for key in ("steps", "seed", "world_size", "replicates", "max_replicates"):
-        if (number := getattr(config, key)) is not None and number < 1:
-            raise InputError(f"{key} must be 1 or more, not {number}.")
-    if not config.replicates <= (config.max_replicates or config.replicates) <= MOST_REPLICATES:
-        raise InputError(f"Keep replicates <= max_replicates <= {MOST_REPLICATES}.")
+        check_choice(key, value, allowed)
     is_emulated = ranks(config) == "emulated"
     if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
         raise InputError("trainer.script and branch_from need trainer=megatron.")

@@ -3,12 +3,12 @@
 import functools
 import hashlib
 import importlib.metadata
+import logging
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -18,6 +18,9 @@ from twinrun.configs.schema import Code
 from twinrun.errors import InputError
 from twinrun.formats.spec import Source, digest_of, file_digest
 from twinrun.formats.stored_files import write_whole
+from twinrun.frameworks.copying import files_under
+
+_log = logging.getLogger(__name__)
 
 SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
 _NUMERICAL_PACKAGES = ("torch", "emerging-optimizers")
@@ -59,17 +62,6 @@ def text(path: str | None) -> Source:
     return _text_in(file, "embedded text" if path is None else str(file))
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Also those behind links to folders, which `rglob` passes over and an import does not."""
-    for parent, inner, names in os.walk(folder, followlinks=True):
-        if links := [name for name in inner if Path(parent, name).is_symlink()]:
-            above = {each.resolve() for each in Path(parent, "_").parents}
-            inner[:] = [
-                name for name in inner if name not in links or Path(parent, name).resolve() not in above
-            ]
-        yield from (file for name in names if (file := Path(parent, name)).is_file())
-
-
 def forget() -> None:
     """Read the files again at the next call. Within one plan, each is hashed once."""
     _megatron_in.cache_clear()
@@ -109,7 +101,7 @@ def _release(version: str) -> Path:
 
 
 def _install(version: str, folder: Path) -> None:
-    print(f"Installing megatron-core {version} into {folder}, once.", file=sys.stderr)
+    _log.info("Installing megatron-core %s into %s, once.", version, folder)
     with tempfile.TemporaryDirectory(dir=cache()) as scratch:
         target = Path(scratch) / "release"
         pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary", ":all:"]

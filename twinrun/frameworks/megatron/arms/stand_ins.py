@@ -12,12 +12,12 @@ from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import Device, Flags, RunSpec
 from twinrun.frameworks.megatron.arms import flags, parallelism
+from twinrun.processes.variables import GPU_VARIABLE
 
 STOOD_IN = (
     "Transformer Engine's layers, and any other GPU library, ran as twinrun's stand-ins in plain torch: "
     "their kernels and fp8 were not exercised."
 )
-GPU_VARIABLE = re.compile(r"(CUDA|CUBLAS|CUDNN|NCCL|NVTE|NVSHMEM|TORCH_NCCL|PYTORCH_CUDA|UB)_\w+")
 
 _OWN_LAYERS: Flags = yaml.safe_load((files("twinrun.configs") / "own_layers.yaml").read_bytes())
 _BEYOND_OWN_LAYERS = (

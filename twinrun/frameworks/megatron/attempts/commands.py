@@ -1,67 +1,29 @@
-"""What each rank of an attempt executes."""
+"""The command line that starts a Megatron script: where it loads from, and what it writes."""
 
 import json
 import os
+import shlex
 import sys
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from twinrun.formats.spec import Flags, RunSpec, command_line
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.megatron.arms import inputs, sources
+from twinrun.frameworks.megatron.arms import inputs
 from twinrun.frameworks.megatron.attempts import checkpoints
-from twinrun.harness.witness import sitecustomize as witness
-
-PACKAGES = Path(witness.__file__).parents[3]
-"""The folder that holds this twinrun."""
+from twinrun.frameworks.protocol import own_packages
+from twinrun.processes.programs import PACKAGES, Command
 
 _SCRIPTS = PACKAGES / "twinrun/harness/megatron/scripts"
+_WITNESS = PACKAGES / "twinrun/harness/witness"
 _LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
 
 
-@dataclass(frozen=True)
-class Call:
-    """A function of the harness. It also gets the run's `spec` and a `rendezvous`."""
-
-    target: str
-    arguments: dict[str, Any]
-    env: dict[str, str] = field(default_factory=dict)
+def time_limit(minutes: int | None) -> Flags:
+    return {"exit-duration-in-mins": minutes} if minutes else {}
 
 
-@dataclass(frozen=True)
-class Command:
-    """A program that reads torch.distributed's usual variables, to which `env` adds."""
-
-    words: list[str]
-    env: dict[str, str] = field(default_factory=dict)
-
-
-def job(run: RunSpec, folder: ExperimentFolder, attempt: int, more_flags: Flags) -> Call | Command:
-    """`more_flags` must not change the result, as a time limit does not."""
-    notes = {witness.NOTES: str(folder.run(run.id).notes_prefix(attempt))}
-    if run.purpose == "preflight":
-        return _watched(_preflight(run, folder), notes)
-    if run.script is None:
-        arguments = {"folder": str(folder.run(run.id).path), "attempt": attempt, "more_flags": more_flags}
-        return Call("twinrun.harness.train:train", arguments, notes)
-    flags = {**script_flags(run, folder, attempt), **more_flags}
-    if run.device == "cpu":
-        return Call("twinrun.harness.script:train", {"flags": flags, "cache": str(sources.cache())}, notes)
-    return _watched(script_command(run, flags), notes)
-
-
-def is_plain(run: RunSpec) -> bool:
-    """Whether its ranks run a script, with no twinrun on their path."""
-    return run.device == "cuda" and (run.script is not None or run.purpose == "preflight")
-
-
-def import_folders(run: RunSpec) -> list[str]:
-    """What a script needs on its path."""
-    return [run.code.path, *([str(Path(run.script.path).parent)] if run.script else [])]
-
-
-def _preflight(run: RunSpec, folder: ExperimentFolder) -> Command:
+def preflight_command(run: RunSpec, folder: ExperimentFolder) -> Command:
     needs = {
         "world_size": run.world_size,
         "paths": _needed_paths(run),
@@ -69,7 +31,7 @@ def _preflight(run: RunSpec, folder: ExperimentFolder) -> Command:
     }
     command = script_command(run, {**run.flags, "save": str(folder.run(run.id).checkpoints)})
     python, script = command.words[:2], command.words[2:]
-    return Command([*python, str(_SCRIPTS / "preflight.py"), json.dumps(needs), *script], command.env)
+    return replace(command, words=[*python, str(_SCRIPTS / "preflight.py"), json.dumps(needs), *script])
 
 
 def _needed_paths(run: RunSpec) -> list[str]:
@@ -77,31 +39,28 @@ def _needed_paths(run: RunSpec) -> list[str]:
     given = [Path(each if Path(each).exists() else f"{each}.idx") for each in run.inputs]
     named = [file for files in inputs.named_files(run).values() for file in files]
     files = {file.parent: file for file in sorted([*given, *named])}.values()
-    on_path = map(Path, run.env.get("PYTHONPATH", "").split(os.pathsep))
-    packages = [each for each in on_path if each.is_absolute() and each.exists()]
     stored = [each.path for each in (run.branch, run.data) if each]
-    return [str(each) for each in (*files, *packages, *inputs.cache_folders(run), *stored)]
+    return [str(each) for each in (*files, *own_packages(run), *inputs.cache_folders(run), *stored)]
 
 
-def _watched(command: Command, notes: dict[str, str]) -> Command:
-    path = os.pathsep.join([str(Path(witness.__file__).parent), command.env["PYTHONPATH"]])
-    return Command(command.words, {**command.env, **notes, "PYTHONPATH": path})
+def witnessed(command: Command) -> Command:
+    """With the witness on its path, which notes what the ranks import and read."""
+    env = {**command.env, "PYTHONPATH": os.pathsep.join([str(_WITNESS), command.env["PYTHONPATH"]])}
+    return Command(command.words, env, [str(_WITNESS), *command.import_folders])
 
 
-def as_command(job: Call | Command, run: RunSpec, job_file: Path) -> Command:
-    """A program for each rank. For a call, it reads what to call from `job_file`."""
-    if isinstance(job, Command):
-        return job
-    return Command(
-        [sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(job_file)], {**run.env, **job.env}
-    )
+def as_typed(run: RunSpec, command: Command) -> str:
+    unset = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
+    variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+    return " ".join([*unset, *variables, shlex.join(command.words)])
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
     """The built-in trainer has no script, and ours then stands for it."""
     script = run.script.path if run.script else str(_SCRIPTS / "pretrain_gpt.py")
     inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
-    folders = [*import_folders(run), run.env.get("PYTHONPATH", inherited)]
+    needed = [run.code.path, *([str(Path(run.script.path).parent)] if run.script else [])]
+    folders = [*needed, run.env.get("PYTHONPATH", inherited)]
     env = {
         **run.env,
         # With the script's folder first on the path, a Megatron beside it would win over `code`.
@@ -110,7 +69,7 @@ def script_command(run: RunSpec, flags: Flags) -> Command:
     }
     if run.pad_for_alignment is not None:
         env["GTP_PAD_FOR_ALIGNMENT"] = str(run.pad_for_alignment)
-    return Command([sys.executable, "-u", script, *command_line(flags)], env)
+    return Command([sys.executable, "-u", script, *command_line(flags)], env, needed)
 
 
 def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
@@ -145,7 +104,7 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
 
 
 def resaved(checks: Path) -> Path:
-    """Where a check job leaves what it loaded."""
+    """Where a check leaves what it loaded."""
     return checks / "torch_dist"
 
 

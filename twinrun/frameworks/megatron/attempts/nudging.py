@@ -1,6 +1,5 @@
 """Where reruns would be bitwise equal, start each run from its own nudged copy of the shared init."""
 
-import contextlib
 import dataclasses
 import shutil
 
@@ -10,7 +9,8 @@ from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.megatron.arms import parallelism
 from twinrun.frameworks.megatron.attempts import checkpoints
 from twinrun.frameworks.megatron.attempts.commands import init_of
-from twinrun.processes.workers import Workers
+from twinrun.processes.programs import call, harness
+from twinrun.processes.workers import Workers, started
 
 _CAVEAT = (
     "Reruns would be bitwise equal under these settings, so each run's init was nudged as rounding would: "
@@ -49,15 +49,14 @@ def prepare(run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> 
         return
     discard(run, folder)
     if checkpoints.saved_step(folder.run(run.id).checkpoints) is None:
-        request = {
-            "init": str(folder.run(run.init).checkpoints),
-            "copy": str(init_of(run, folder)),
-            "seed": int(run.id.rpartition("-")[2], 16),
-        }
-        with contextlib.nullcontext(workers) if workers else Workers() as started:
-            started.start_without_a_gpu(run, "twinrun.harness.nudge:nudged_copy", request).result(
-                _COPY_SECONDS
-            )
+        copying = call(
+            harness.nudge.nudged_copy,
+            init=str(folder.run(run.init).checkpoints),
+            copy=str(init_of(run, folder)),
+            seed=int(run.id.rpartition("-")[2], 16),
+        )
+        with started(workers) as ready:
+            ready.start_without_a_gpu(run, copying).result(_COPY_SECONDS)
 
 
 def discard(run: RunSpec, folder: ExperimentFolder) -> None:

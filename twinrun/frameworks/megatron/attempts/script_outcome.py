@@ -1,19 +1,29 @@
-"""What came of a script's attempt. A script knows nothing of run folders, and may exit with 0 too early."""
+"""Follow a script's attempt. A script knows nothing of run folders, and may exit with 0 too early."""
 
-import contextlib
 import shutil
 
 from twinrun.errors import TwinrunError
 from twinrun.formats.spec import RunSpec, digest_of
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.megatron.arms.inputs import DATASET_FLAGS, FILE_FLAGS
-from twinrun.frameworks.megatron.attempts import checkpoints, commands
+from twinrun.frameworks.megatron.attempts import checkpoints, commands, nudging
 from twinrun.frameworks.megatron.attempts.nan_check import NanCheck
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
-from twinrun.processes.workers import Workers
+from twinrun.frameworks.protocol import Watch
+from twinrun.processes.programs import call, harness
+from twinrun.processes.workers import Workers, started
 
 _FINGERPRINT_SECONDS = 3600
-_ORDER_FLAGS = (*DATASET_FLAGS, *FILE_FLAGS, "mock-data", "split", "seed", "seq-length", "dataloader-type")
+# Part of the stored format: another choice or order would keep older runs from matching newer ones.
+_FINGERPRINTED_FLAGS = (
+    *DATASET_FLAGS,
+    *FILE_FLAGS,
+    "mock-data",
+    "split",
+    "seed",
+    "seq-length",
+    "dataloader-type",
+)
 _NAN_INCIDENTS = {
     "transient": "step {step} gave a NaN once, and none when Megatron repeated it ({place})",
     "faulty_gpu": "step {step} gave a NaN twice on one GPU, and none on another of its node ({place})",
@@ -21,20 +31,37 @@ _NAN_INCIDENTS = {
 }
 
 
-class ScriptOutcome:
-    def __init__(
-        self, run: RunSpec, folder: ExperimentFolder, transcript: Transcript | None, workers: Workers | None
-    ) -> None:
-        """Before the ranks start. Only a job that takes steps has a transcript."""
-        self.run, self._folder, self.stored = run, folder, folder.run(run.id)
-        self._transcript, self._workers = transcript, workers
+class ScriptWatch(Watch):
+    def __init__(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> None:
+        self.run, self._folder, self.stored, self._workers = run, folder, folder.run(run.id), workers
+        self._transcript = Transcript(run, self.stored, attempt) if run.takes_steps else None
         self._resumed_at = checkpoints.saved_step(self.stored.checkpoints)
-        self.goes_on = False
-        """Whether Megatron saved and stopped in order to be started again."""
-        self.has_faulty_gpu = False
+        # Only its state was not stored. Started again, a script would train on past `exit-interval`.
+        self.has_nothing_left = run.takes_steps and self._resumed_at == run.last_step
+        self.gpu_shift = int(self.stored.manifest().doubted_step is not None)
+
+    def follow(self) -> int:
+        if transcript := self._transcript:
+            transcript.catch_up(is_over=False)
+            self.must_end = transcript.has_diverged or transcript.nan_check.finding == "real"
+        self._prune()
+        return transcript.reached if transcript else 0
 
     def settle(self, *, succeeded: bool) -> str | None:
-        """Store the run's state if it has ended. Otherwise return why not, where more is known of that."""
+        shortfall = self._store_state(succeeded=succeeded)
+        if transcript := self._transcript:
+            self.was_signalled = transcript.was_signalled
+            self.explains_errors = transcript.nan_check.finding is not None
+        self._prune()
+        nudging.discard(self.run, self._folder)
+        return shortfall
+
+    def _prune(self) -> None:
+        # What Megatron saves to repeat a NaN is good for nothing else, so the checkpoint before it stays.
+        if not (self._transcript and self._transcript.nan_check.is_open):
+            checkpoints.prune(self.stored.checkpoints, self.stored.last_step())
+
+    def _store_state(self, *, succeeded: bool) -> str | None:
         if self._transcript:
             self._transcript.catch_up(is_over=True)
             if self._transcript.has_diverged:
@@ -81,7 +108,9 @@ class ScriptOutcome:
         if [row["step"] for row in rows] != list(range(self.run.first_step + 1, self.run.last_step + 1)):
             return f"its log has not exactly the steps {self.run.first_step + 1} to {self.run.last_step}"
         flags = self.run.identity()["flags"]
-        data = digest_of([[flags.get(name) for name in _ORDER_FLAGS], [row.get("samples") for row in rows]])
+        data = digest_of(
+            [[flags.get(name) for name in _FINGERPRINTED_FLAGS], [row.get("samples") for row in rows]]
+        )
         self.stored.update(
             state="finished", fingerprints={**self.stored.manifest().fingerprints, "data": data}
         )
@@ -97,19 +126,17 @@ class ScriptOutcome:
         resaved = commands.resaved(self.stored.checkpoints)
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
-        saved = {
-            "folder": str(checkpoints.of_step(resaved, step)),
-            "source": str(commands.starting_point(self.run, self._folder)),
-            "quantized": next(
+        reading = call(
+            harness.saved_weights.loaded_fingerprint,
+            folder=str(checkpoints.of_step(resaved, step)),
+            source=str(commands.starting_point(self.run, self._folder)),
+            quantized=next(
                 (bits for bits in ("fp4", "fp8") if f"{bits}-param-gather" in self.run.flags), None
             ),
-        }
+        )
         try:
-            with contextlib.nullcontext(self._workers) if self._workers else Workers() as workers:
-                task = workers.start_without_a_gpu(
-                    self.run, "twinrun.harness.saved_weights:loaded_fingerprint", saved
-                )
-                fingerprint = task.result(_FINGERPRINT_SECONDS)
+            with started(self._workers) as workers:
+                fingerprint = workers.start_without_a_gpu(self.run, reading).result(_FINGERPRINT_SECONDS)
         except TwinrunError as error:
             return f"what it saved could not be read: {error}"
         self.stored.update(state="finished", fingerprints={"init": fingerprint})

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twinrun.errors import RunFailedError, TwinrunError
+from twinrun.errors import RunFailedError, TwinrunError, about_arm
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.trace import Trace
 from twinrun.frameworks.megatron.arms import sources
-from twinrun.frameworks.megatron.arms.run_spec import about
 from twinrun.processes import machine
+from twinrun.processes.programs import call_in_ranks, harness
 from twinrun.processes.ranks import Ranks
 from twinrun.processes.workers import Workers
 
@@ -71,8 +71,8 @@ class Tracer:
     def _record(self, run: RunSpec, name: str, steps: Steps, **options: object) -> dict[str, Any]:
         return _facts(run, self._start(run, name, steps, **options))
 
-    def _start(self, run: RunSpec, name: str, steps: Steps, **options: object) -> Ranks:
-        arguments = {
+    def _start(self, run: RunSpec, name: str, steps: Steps, **options: Any) -> Ranks:
+        arguments: dict[str, Any] = {
             "steps": steps,
             "trace": str(self._folder / name),
             "baseline": None if name == "baseline" else str(self._folder / "baseline"),
@@ -80,11 +80,13 @@ class Tracer:
             "fused_names": self.fused_names,
         }
         gpus = machine.gpus()[: run.processes] if run.device == "cuda" else ()
-        return Ranks(self.workers, run, "twinrun.harness.probe:record", arguments | options, gpus=gpus)
+        return Ranks(
+            self.workers, run, call_in_ranks(harness.probe.record, **arguments, **options), gpus=gpus
+        )
 
 
 def _facts(run: RunSpec, ranks: Ranks) -> dict[str, Any]:
-    with about(run.arm):
+    with about_arm(run.arm):
         try:
             facts: dict[str, Any] = ranks.results(_RUN_SECONDS)[0]
         except RunFailedError as error:

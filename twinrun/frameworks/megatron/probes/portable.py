@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.configs.schema import Config
-from twinrun.formats.spec import Flags, RunSpec
+from twinrun.errors import about_arm
+from twinrun.formats.spec import Flags, RunSpec, named_apart
 from twinrun.frameworks.megatron.arms import (
     flags,
     releases,
@@ -22,7 +23,6 @@ from twinrun.frameworks.megatron.arms import (
     surroundings,
 )
 from twinrun.frameworks.megatron.shrink import degrees
-from twinrun.launch.plan.planner import named_apart
 
 _COEFFICIENTS = "muon-coefficient-type"
 _ON_A_CPU: Flags = {"use-cpu-initialization": True, "distributed-backend": "gloo"}
@@ -100,7 +100,7 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
         not_checked.append(f"The arms' difference in {', '.join(erased)}, which had to be left out.")
     moved = []
     for run, own in zip(runs, given, strict=True):
-        with run_spec.about(run.arm):
+        with about_arm(run.arm):
             flags.refuse_unknown(own)
         script = run.script
         if run.script and not run.check_script:

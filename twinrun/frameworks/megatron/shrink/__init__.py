@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from twinrun.configs.schema import Config, Trainer
+from twinrun.configs import metrics
+from twinrun.configs.schema import Config, TrainerConfig
 from twinrun.errors import InputError
 from twinrun.formats.spec import Flags
 from twinrun.frameworks.megatron.arms import flags, parallelism, run_spec, sources, surroundings
 from twinrun.frameworks.megatron.shrink import degrees, depth, schedule, widths
-from twinrun.launch.plan import metrics
 from twinrun.processes import machine
 
 _SAVING: Flags = {"save-interval": 50}
@@ -60,7 +60,7 @@ def passes(config: Config) -> list[Pass]:
     return made
 
 
-def _pass(config: Config, whole: list[Flags], layout: degrees.Layout) -> Pass:
+def _pass(config: Config, whole: list[Flags], layout: degrees.SmallLayout) -> Pass:
     arms = layout.arms
     for part in (depth.shrunken, widths.shrunken):
         arms = [flags.without_unset(own | new) for own, new in zip(arms, part(whole, arms), strict=True)]
@@ -97,7 +97,7 @@ def _evaluation(config: Config, own: Flags) -> Flags:
     }
 
 
-def _with_a_script(config: Config) -> Trainer:
+def _with_a_script(config: Config) -> TrainerConfig:
     if config.trainer.name == "megatron":
         return config.trainer
     # The arms' flags already hold all that the built-in trainer had added.

@@ -26,13 +26,13 @@ Degrees = dict[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class SmallLayout:
     arms: list[Flags]
     world_size: int
     name: str
 
 
-def covering(arms: Sequence[Flags]) -> list[Layout]:
+def covering(arms: Sequence[Flags]) -> list[SmallLayout]:
     """The full layouts if they fit. Otherwise each kind at degree 2, or 2 and 4 where the arms differ."""
     full = list(map(_degrees, arms))
     if world_size(arms) <= MOST_RANKS:
@@ -48,7 +48,7 @@ def covering(arms: Sequence[Flags]) -> list[Layout]:
             is_a_test = placed[0] != placed[1] or arms[0] == arms[1]
             if ranks <= MOST_RANKS and is_a_test and _belong_together(chosen, kinds, full):
                 choices[chosen] = _layout(placed, small, ranks)
-    layouts: list[Layout] = []
+    layouts: list[SmallLayout] = []
     waiting = set(kinds)
     while waiting:
         best = max(choices, key=lambda chosen: len(waiting.intersection(chosen)), default=())
@@ -135,7 +135,7 @@ def _ranks(own: Flags, degrees: Degrees) -> int:
     return math.lcm(flags.fewest_ranks(own), dense, experts)
 
 
-def _layout(arms: list[Flags], degrees: Sequence[Degrees], ranks: int) -> Layout:
+def _layout(arms: list[Flags], degrees: Sequence[Degrees], ranks: int) -> SmallLayout:
     largest = {kind: max(own[kind] for own in degrees) for kind in degrees[0]}
     named = [f"{kind}{' ' * kind.islower()}{degree}" for kind, degree in largest.items() if degree > 1]
-    return Layout(arms=arms, world_size=ranks, name=" x ".join(named) or "one rank")
+    return SmallLayout(arms=arms, world_size=ranks, name=" x ".join(named) or "one rank")

@@ -11,23 +11,17 @@ from twinrun.errors import InputError
 from twinrun.formats.megatron_output import parse_arguments
 from twinrun.formats.stored_files import write_whole
 from twinrun.frameworks.megatron.arms.flags import OWNED
+from twinrun.frameworks.megatron.arms.pairs import first_runs
 from twinrun.frameworks.megatron.recipe.command_line import TrainingCall, training_call
 from twinrun.frameworks.megatron.recipe.config import Recipe, is_training_variable
 from twinrun.frameworks.megatron.recipe.job_script import recipe_in_script
 from twinrun.frameworks.megatron.recipe.shell_variables import MOST_CHARACTERS
 from twinrun.frameworks.megatron.recipe.yaml_recipe import read_yaml_recipe
-from twinrun.launch.plan.planner import first_runs
+from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers
 from twinrun.secrets import without_secrets
 
 _RESOLVE_SECONDS = 600
-
-
-def init_from_file(path: Path, name: str, out: Path) -> Recipe:
-    """Write `out/model/NAME.yaml` from a job script or a YAML recipe."""
-    recipe = recipe_in_file(path)
-    write_config(recipe, config_path(name, out))
-    return recipe
 
 
 def config_path(name: str, out: Path) -> Path:
@@ -62,8 +56,8 @@ def recipe_in_file(path: Path) -> Recipe:
 def recipe_in_command(words: Sequence[str], environment: Mapping[str, str]) -> Recipe:
     """`words` and `environment` are as a shell hands them to the command."""
     exported = {name: value for name, value in environment.items() if is_training_variable(name)}
-    if call := training_call(words, exported):
-        return Recipe.of(call)
+    if found := training_call(words, exported):
+        return Recipe.of(found)
     if words and words[0].startswith("--"):
         return Recipe.of(TrainingCall(None, list(words), exported))
     # The command may be quoted for another shell, as in `srun bash -c "..."`.
@@ -87,8 +81,8 @@ def recipe_in_log(head: str, path: Path) -> Recipe:
             recipe.drop(name, "secrets")
     run, _ = first_runs(compose([]).shared)
     with Workers() as workers:
-        request = {"logged": logged, "ignored_flags": list(OWNED)}
-        found = workers.start(run, "twinrun.harness.megatron.dump:flags_of", request).result(_RESOLVE_SECONDS)
+        asking = call(harness.megatron.dump.flags_of, logged=logged, ignored_flags=list(OWNED))
+        found = workers.start(run, asking).result(_RESOLVE_SECONDS)
     recipe.add_flags(found["words"])
     for reason, key in (
         ("Megatron derives these", "derived"),

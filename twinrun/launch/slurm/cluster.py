@@ -1,43 +1,41 @@
-"""`twinrun launch cluster=slurm`: check the plan with SLURM and the budget, submit it, and perhaps wait."""
+"""`cluster=slurm`: check the plan with SLURM and the budget, submit it, and perhaps wait."""
 
+import contextlib
+import logging
 import shlex
-import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rich.console import Console
-
-from twinrun.cli._analysis_job import advance, look_within_budget, noting_errors
-from twinrun.cli._plan_view import STAGES
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
-from twinrun.formats.results import Result
+from twinrun.formats.preview import DryRun
 from twinrun.formats.spec import RunSpec
-from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.megatron.attempts import commands
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.plan.resolve import Settings
+from twinrun.launch.protocol import Cluster, Request, Runner, Start
 from twinrun.launch.runs import folders
-from twinrun.launch.slurm import allocation, budget, checks, queue, srun, stage
+from twinrun.launch.runs.attempt import as_command
+from twinrun.launch.slurm import allocation, budget, checks, queue, srun, submitting
 from twinrun.launch.slurm.batch import Batch, job_log
+from twinrun.launch.slurm.job_step import minutes_to_train
 from twinrun.launch.slurm.records import Setup, Stop, Submission
+from twinrun.launch.slurm.runners import AllocationRunner, QueueRunner, storing_errors
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.snapshot import Snapshot
-from twinrun.launch.slurm.step import exit_flags
-from twinrun.report.terminal import print_line, print_plain
-from twinrun.wording import plural
+from twinrun.wording import hours, plural
 
 _POLL_SECONDS = (1, 30)
 
 
-class SlurmLaunch:
-    def __init__(
-        self, config: Config, experiment: Experiment, folder: ExperimentFolder, stale: Collection[str] = ()
-    ) -> None:
-        """Refuses all that can be refused before Megatron is asked about the arms, and writes nothing."""
+class SlurmCluster(Cluster):
+    name = "slurm"
+    uses_workers = False
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        config, experiment, folder = request.config, request.experiment, request.folder
         self._config, self._experiment, self._folder = config, experiment, folder
-        self._stale = stale
         checks.check_paths(folder.out, Path.cwd())
         self._setup = Setup(
             cluster=config.cluster,
@@ -66,78 +64,68 @@ class SlurmLaunch:
                 )
                 raise InputError(f"{error}{advice}\nNothing was submitted.") from None
 
-    def print_cost(self, console: Console) -> None:
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        checks.check_config(config.cluster, config.budget)
+
+    def cost(self) -> list[str]:
         experiment, cluster = self._experiment, self._config.cluster
+        lines = []
         for shape in dict.fromkeys(shape_of(arm, cluster) for arm in experiment.arms()):
             size = f"{plural(shape.tasks_per_node, 'task')} and {plural(shape.gpus_per_node, 'GPU')} each"
-            print_line(console, f"On SLURM, a run takes {plural(shape.nodes, 'node')} with {size}.")
+            lines.append(f"On SLURM, a run takes {plural(shape.nodes, 'node')} with {size}.")
         first, most = self._estimate(experiment.first_look()), self._estimate(None)
         if most.gpu_hours:
-            more = f" (up to {budget.hours(most.gpu_hours)} with added runs)" if most != first else ""
-            print_line(
-                console, f"Estimate: {budget.hours(first.gpu_hours)} GPU-hours{more}, going by {most.basis}."
-            )
+            more = f" (up to {hours(most.gpu_hours)} with added runs)" if most != first else ""
+            lines.append(f"Estimate: {hours(first.gpu_hours)} GPU-hours{more}, going by {most.basis}.")
+        return lines
 
-    def print_scripts(self, console: Console) -> None:
-        """For each job that has yet to run, its script and the step that the script will start."""
-        folder, cluster = self._folder, self._config.cluster
-        for job in self._experiment.jobs(cluster.smoke_steps):
-            is_redone = job.id in self._stale or (self._config.fresh and job.purpose == "train")
-            if folders.has_ended(folder.run(job.id)) and not is_redone:
-                continue
-            script = [] if cluster.job_id else Batch(job, folder, self._setup).script().splitlines()
-            ranks = f"# Its ranks: {shlex.join(self._srun_line(job))}"
-            print_plain(console, [f"# {job.name} ({job.id})", *script, ranks, ""])
+    def dry_run(self) -> DryRun:
+        """For each run that is not finished, its job script and the job step that the script will start."""
+        folder, cluster, scripts = self._folder, self._config.cluster, []
+        for run in self._experiment.runs_and_preparations(cluster.smoke_steps):
+            if not self.request.is_finished(run):
+                script = [] if cluster.job_id else Batch(run, folder, self._setup).script().splitlines()
+                ranks = f"# Its ranks: {shlex.join(self._srun_line(run))}"
+                scripts.append([f"# {run.name} ({run.id})", *script, ranks, ""])
         if not cluster.job_id:
-            title = "# The analysis job, which follows each stage with --dependency=afterany"
-            print_plain(console, [title, *Batch(None, folder, self._setup).script().splitlines()])
-        if refusal := self._over_budget():
-            raise InputError(refusal)
+            title = "# The analysis job, which follows each phase with --dependency=afterany"
+            scripts.append([title, *Batch(None, folder, self._setup).script().splitlines()])
+        return DryRun(scripts=scripts, refusal=self._over_budget())
 
-    def start(self, settings: Mapping[str, Settings], declare: Callable[[], Experiment]) -> Result | None:
-        """`declare` stores the plan. Returns the result, unless jobs will bring it later."""
-        folder = self._folder
+    @contextlib.contextmanager
+    def start(self, start: Start) -> Iterator[Runner]:
+        folder, is_allocated = self._folder, bool(self._config.cluster.job_id)
         with folder.submitting():
             queued = queue.jobs()
-            if self._config.fresh or self._config.cluster.job_id or self._stale or self._inherits_otherwise():
+            if self._config.fresh or is_allocated or self.request.stale or self._inherits_otherwise():
                 self._refuse_queued(queued)
             self._setup.snapshot.take(self._experiment.arms())
-            experiment = declare()
-            stage.begin(experiment, folder, self._setup, settings, queued)
-            with noting_errors(folder):
-                result = None if self._config.cluster.job_id else advance(experiment, folder)
-        if self._config.cluster.job_id:
-            return self._train_in_allocation(experiment)
-        if result is None:
-            where = shlex.quote(str(folder.path))
-            print(f"To watch: twinrun status {where}\nTo stop:  twinrun cancel {where}")
-        return self._wait() if result is None and self._config.wait else result
+            experiment = start.declare()
+            submitting.begin(experiment, folder, self._setup, start.settings, queued)
+            if not is_allocated:
+                with storing_errors(folder):
+                    yield QueueRunner(experiment, folder, start.carry_on)
+                return
+        # Without the lock, since this lasts as long as the training.
+        with storing_errors(folder):
+            yield AllocationRunner(experiment, folder, start.open_display)
 
-    def _wait(self) -> Result:
+    def wait(self) -> None:
         folder, started = self._folder, time.monotonic()
         try:
             while any(job.owner == queue.owner_key(folder) for job in queue.patiently(queue.jobs)):
                 time.sleep(min(max((time.monotonic() - started) / 60, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
         except KeyboardInterrupt:
-            print("\nStopped waiting. The jobs go on.", file=sys.stderr)
+            logging.getLogger(__name__).info("\nStopped waiting. The jobs go on.")
             raise
         if folder.result.exists():
-            return Result.load(folder.result)
+            return
         if stop := Stop.load(folder):
             raise stop.error()
         log = job_log(folder, str(Submission.load(folder).analysis_job_id))
         where = f"Its log is {log}" if log.exists() else "It was cancelled, or could not write its log"
         raise RunFailedError(f"The analysis job ended without a result. {where}\n{folders.HOW_TO_RESUME}")
-
-    def _train_in_allocation(self, experiment: Experiment) -> Result:
-        with noting_errors(self._folder):
-            while (look := look_within_budget(experiment, self._folder, self._setup)).result is None:
-                print(
-                    f"{STAGES[look.needed[0].purpose]}: {plural(len(look.needed), 'job')}.", file=sys.stderr
-                )
-                allocation.train(look.needed, experiment, self._folder)
-        look.result.save(self._folder.result)
-        return look.result
 
     def _inherits_otherwise(self) -> bool:
         """A job in the queue has the environment of the launch that submitted it."""
@@ -147,7 +135,9 @@ class SlurmLaunch:
         return (then.variables, then.python_path) != (now.variables, now.python_path)
 
     def _refuse_queued(self, queued: list[queue.Job]) -> None:
-        keys = {queue.work_key(self._folder, run) for run in [*self._experiment.jobs(), None]}
+        keys = {
+            queue.work_key(self._folder, run) for run in [*self._experiment.runs_and_preparations(), None]
+        }
         if ids := [job.id for job in queued if job.work in keys]:
             raise InputError(
                 f"Jobs for these runs are in the queue: {', '.join(ids)}. Wait for them, or end them with "
@@ -174,9 +164,12 @@ class SlurmLaunch:
 
     def _srun_line(self, planned: RunSpec) -> list[str]:
         run, cluster = self._setup.snapshot.relocated(planned), self._config.cluster
-        attempt = max(self._folder.run(run.id).attempts(), default=0) + 1
-        job = commands.job(run, self._folder, attempt, exit_flags(run, cluster, 60 * cluster.time_minutes))
-        command = commands.as_command(job, run, self._folder.run(run.id).job(attempt))
+        attempt, minutes = (
+            self.request.next_attempt(run),
+            minutes_to_train(run, cluster, 60 * cluster.time_minutes),
+        )
+        program = trainer_of(run).program(run, self._folder, attempt, minutes)
+        command = as_command(program, run, self._folder.run(run.id), attempt)
         return srun.srun_line(
             run, command, self._folder, self._setup, master=("FIRST_NODE", "PORT"), place={}
         )

@@ -2,6 +2,8 @@ import pytest
 from wandb_mock import serve
 from wandb_upload_mock import UploadMock
 
+from twinrun.report.messages import showing_messages
+
 
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
@@ -11,3 +13,9 @@ def server(tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         yield mock
         mock.answering.set()
+
+
+@pytest.fixture(autouse=True)
+def messages_on_standard_error():
+    with showing_messages():
+        yield

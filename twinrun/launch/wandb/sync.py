@@ -1,8 +1,9 @@
-"""Mirror runs to W&B. Another process does it from the run folders, so no fault of W&B's can touch a run."""
+"""Sync runs to W&B. Another process does it from the run folders, so no fault of W&B's can touch a run."""
 
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import shlex
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
-from twinrun.launch.plan.experiment import Experiment, Mirror
+from twinrun.launch.plan.experiment import Experiment, WandbProject
 from twinrun.launch.wandb.outbox import Outbox, run_name, summary_name, workspace_name
 from twinrun.launch.wandb.request import Request
 from twinrun.secrets import redacted
@@ -31,45 +32,45 @@ _given_up: set[tuple[Path, str]] = set()
 
 
 @contextlib.contextmanager
-def mirroring(experiment: Experiment, folder: ExperimentFolder, runs: Sequence[RunSpec]) -> Iterator[None]:
+def syncing(experiment: Experiment, folder: ExperimentFolder, runs: Sequence[RunSpec]) -> Iterator[None]:
     """Wraps the training of `runs`."""
     trained = [run.id for run in runs if run.purpose == "train"]
     if not (trained and _is_on(experiment, folder)):
         yield
         return
-    request = Request(folder=str(folder.path), mirror=experiment.mirror, runs=trained)
+    request = Request(folder=str(folder.path), target=experiment.wandb, runs=trained)
     with _sending(request, AFTER_TRAINING_SECONDS, lambda reason: _warn(experiment, folder, reason)):
         yield
 
 
-def mirror_result(experiment: Experiment, folder: ExperimentFolder, page: Path) -> str | None:
+def sync_result(experiment: Experiment, folder: ExperimentFolder, page: Path) -> str | None:
     """Send what W&B still lacks, such as reused runs and the summary. Returns where to look."""
     if not _is_on(experiment, folder):
         return None
-    request = _whole(experiment, folder, experiment.mirror, page, again=False)
+    request = _whole(experiment, folder, experiment.wandb, page, again=False)
     if request.runs or request.page or request.workspace:
         with _sending(request, AFTER_VERDICT_SECONDS, lambda reason: _warn(experiment, folder, reason)):
             pass
-    return _address(experiment, folder, experiment.mirror) if _is_on(experiment, folder) else None
+    return _address(experiment, folder, experiment.wandb) if _is_on(experiment, folder) else None
 
 
-def sync(experiment: Experiment, folder: ExperimentFolder, mirror: Mirror, page: Path) -> str:
+def sync(experiment: Experiment, folder: ExperimentFolder, target: WandbProject, page: Path) -> str:
     """Send the whole experiment, whatever was sent before. Returns where to look."""
     failures: list[str] = []
-    with _sending(_whole(experiment, folder, mirror, page, again=True), None, failures.append):
+    with _sending(_whole(experiment, folder, target, page, again=True), None, failures.append):
         pass
     if failures:
         raise InputError(
             f"W&B did not take the experiment: {failures[0]}. "
             "Check the network and `wandb login`, then sync again."
         )
-    return _address(experiment, folder, mirror)
+    return _address(experiment, folder, target)
 
 
 def _whole(
-    experiment: Experiment, folder: ExperimentFolder, mirror: Mirror, page: Path, *, again: bool
+    experiment: Experiment, folder: ExperimentFolder, target: WandbProject, page: Path, *, again: bool
 ) -> Request:
-    outbox = Outbox(folder.out, mirror)
+    outbox = Outbox(folder.out, target)
 
     def is_due(name: str) -> bool:
         return again or not outbox.has_sent(name)
@@ -77,29 +78,29 @@ def _whole(
     stored = {run.id: folder.run(run.id) for run in experiment.runs()}
     return Request(
         folder=str(folder.path),
-        mirror=mirror,
+        target=target,
         runs=[run_id for run_id, each in stored.items() if each.exists() and is_due(run_name(each))],
         page=str(page) if is_due(summary_name(folder)) else None,
         # Saved again, it would be a second view, and the user may have rearranged the first.
-        workspace=mirror.mode == "online" and not outbox.has_sent(workspace_name(experiment, folder)),
+        workspace=target.mode == "online" and not outbox.has_sent(workspace_name(experiment, folder)),
     )
 
 
-def _address(experiment: Experiment, folder: ExperimentFolder, mirror: Mirror) -> str:
-    outbox = Outbox(folder.out, mirror)
+def _address(experiment: Experiment, folder: ExperimentFolder, target: WandbProject) -> str:
+    outbox = Outbox(folder.out, target)
     return outbox.address(workspace_name(experiment, folder)) or f"offline, in {outbox.path}"
 
 
 def _is_on(experiment: Experiment, folder: ExperimentFolder) -> bool:
-    return experiment.mirror.mode != "off" and (folder.path, experiment.launched_at) not in _given_up
+    return experiment.wandb.mode != "off" and (folder.path, experiment.launched_at) not in _given_up
 
 
 def _warn(experiment: Experiment, folder: ExperimentFolder, reason: str) -> None:
     _given_up.add((folder.path, experiment.launched_at))
-    offline = ["--offline"] * (experiment.mirror.mode == "offline")
+    offline = ["--offline"] * (experiment.wandb.mode == "offline")
     command = shlex.join(["twinrun", "sync", str(folder.path), *offline])
     advice = f"No run is affected. Catch up later with: {command}"
-    print(f"warning: W&B is not up to date: {reason}. {advice}", file=sys.stderr)
+    logging.getLogger(__name__).warning(f"warning: W&B is not up to date: {reason}. {advice}")
 
 
 @contextlib.contextmanager

@@ -7,25 +7,24 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rich.console import Console
 from sample_results import declare_experiment, finished_experiment, judged, loss_of, record_attempt
 from wandb_checks import have_ended, offline_history, wait_for
 
-from twinrun.cli._publish import publish
-from twinrun.launch.wandb.mirror import mirroring
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
+from twinrun.launch.wandb.sync import syncing
+from twinrun.workflows.publish import publish
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "wandb-receipt.json"
 LAUNCH = """
 import sys, time
 from pathlib import Path
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.wandb.mirror import mirroring
+from twinrun.launch.wandb.sync import syncing
 from twinrun.formats.store import ExperimentFolder
 
 folder = ExperimentFolder(Path(sys.argv[1]))
 experiment = Experiment.load(folder)
-with mirroring(experiment, folder, experiment.runs()):
+with syncing(experiment, folder, experiment.runs()):
     time.sleep(200)
 """
 
@@ -45,7 +44,7 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
     wait_for(lambda: have_ended(started), 20)
 
     [lost] = out.glob("wandb/offline-run-*")
-    with mirroring(experiment, folder, [spec]):
+    with syncing(experiment, folder, [spec]):
         # The mirror takes up the first attempt's steps before the second replaces some of them.
         wait_for(lambda: not lost.exists() and list(out.glob("wandb/offline-run-*/*.wandb")))
         record_attempt(experiment, folder, spec, first=11)
@@ -55,23 +54,24 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
     assert (server.bodies, capsys.readouterr().err) == ([], "")
 
 
-def test_the_verdict_sends_reused_runs_and_the_summary_once(tmp_path, capsys):
+def test_the_verdict_sends_reused_runs_and_the_summary_once(tmp_path):
     experiment, folder = finished_experiment(tmp_path / "out", mode="offline")
-    publish(experiment, folder, judged(experiment, folder), Console(width=300))
+    addresses = []
+    addresses.append(publish(folder, judged(experiment, folder)).wandb_address)
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")}
     assert sorted("summary" in path.name for path in written) == [False] * 4 + [True]
-    publish(experiment, folder, judged(experiment, folder), Console(width=300))
+    addresses.append(publish(folder, judged(experiment, folder)).wandb_address)
     assert {
         path: path.stat().st_mtime_ns for path in tmp_path.glob("out/wandb/offline-run-*/*.wandb")
     } == written
-    assert capsys.readouterr().out.count(f"W&B: offline, in {tmp_path / 'out' / 'wandb'}") == 2
+    assert addresses == [f"offline, in {tmp_path / 'out' / 'wandb'}"] * 2
 
 
 @pytest.mark.parametrize(("mode", "purpose"), [("off", "train"), ("offline", "init")])
 def test_no_process_starts_when_it_is_off_or_nothing_trains(mode, purpose, tmp_path):
     experiment, folder = declare_experiment(tmp_path / "out", mode=mode)
     before = psutil.Process().children()
-    with mirroring(experiment, folder, [dataclasses.replace(experiment.runs()[0], purpose=purpose)]):
+    with syncing(experiment, folder, [dataclasses.replace(experiment.runs()[0], purpose=purpose)]):
         assert psutil.Process().children() == before
 
 

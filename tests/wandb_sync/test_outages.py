@@ -9,19 +9,21 @@ from sample_results import declare_experiment, finished_experiment, judged, reco
 from wandb_checks import have_ended, wait_for
 
 from twinrun.cli import main
-from twinrun.cli._publish import publish
-from twinrun.launch.wandb import mirror
+from twinrun.launch.wandb import sync
+from twinrun.report.launch import print_outcome
+from twinrun.workflows.publish import publish
 
 
 def launch_and_expect_one_warning(out, capsys):
-    """Two stages and the verdict, as a launch has them."""
+    """Two phases and the verdict, as a launch has them."""
     experiment, folder = declare_experiment(out, mode="online")
     before = set(psutil.Process().children(recursive=True))
-    for stage in (experiment.runs()[:2], experiment.runs()[2:]):
-        with mirror.mirroring(experiment, folder, stage):
-            for spec in stage:
+    for phase in (experiment.runs()[:2], experiment.runs()[2:]):
+        with sync.syncing(experiment, folder, phase):
+            for spec in phase:
                 record_attempt(experiment, folder, spec)
-    publish(experiment, folder, judged(experiment, folder), Console())
+    result = judged(experiment, folder)
+    print_outcome(Console(), result, folder.result, lambda: publish(folder, result))
     printed, warned = capsys.readouterr()
     assert "before: worse" in printed and "W&B:" not in printed
     [warning] = warned.splitlines()
@@ -48,7 +50,7 @@ def test_refused_and_synced_later(refusal, server, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_down(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(mirror, "AFTER_TRAINING_SECONDS", 8)
+    monkeypatch.setattr(sync, "AFTER_TRAINING_SECONDS", 8)
     # Bound but not listening: the port is ours, and it refuses every connection.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -58,10 +60,10 @@ def test_down(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_server_that_stops_answering_in_mid_run(server, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(mirror, "AFTER_TRAINING_SECONDS", 2)
+    monkeypatch.setattr(sync, "AFTER_TRAINING_SECONDS", 2)
     experiment, folder = declare_experiment(tmp_path / "out", mode="online")
     spec, before = experiment.runs()[0], set(psutil.Process().children(recursive=True))
-    with mirror.mirroring(experiment, folder, [spec]):
+    with sync.syncing(experiment, folder, [spec]):
         record_attempt(experiment, folder, spec, last=5)
         wait_for(lambda: server.runs)
         server.answering.clear()

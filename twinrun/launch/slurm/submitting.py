@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from twinrun.errors import InputError, RunFailedError
-from twinrun.formats.spec import RunSpec
+from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.formats.stored_files import log_tail
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.plan.resolve import Settings
 from twinrun.launch.runs import folders
-from twinrun.launch.runs.attempt import log_tail
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.batch import Batch, job_log
 from twinrun.launch.slurm.records import ArmSettings, Setup, Submission, Tries, Usage
@@ -36,29 +35,29 @@ def begin(
 
 
 def prepare(
-    jobs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, submission: Submission
+    runs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, submission: Submission
 ) -> None:
-    """Give each job its folder, and note how many attempts it had before this launch."""
+    """Give each run its folder, and note how many attempts it had before this launch."""
     arms = ArmSettings.load(folder).arms
     settings = {
-        run.id: {**arms[arm[0].id], "seed": str(run.flags["seed"])}
+        run.id: {**arms[arm[0].id], "seed": run.seed}
         for each in experiment.comparisons
         for arm in (each.baseline, each.candidate)
         for run in arm
     }
-    for job in jobs:
-        stored = folder.run(job.id)
+    for run in runs:
+        stored = folder.run(run.id)
         if not stored.exists():
             with stored.claim():
-                folders.create(job, stored, settings.get(job.id, {}), experiment.launched_at)
-        submission.runs.setdefault(job.id, Tries(earlier_attempts=len(stored.attempts())))
+                folders.create(run, stored, settings.get(run.id, {}), experiment.launched_at)
+        submission.runs.setdefault(run.id, Tries(earlier_attempts=len(stored.attempts())))
 
 
 def submit(
     needed: Sequence[RunSpec],
     experiment: Experiment,
     folder: ExperimentFolder,
-    analyse: Callable[[str], None],
+    carry_on: Callable[[str], None],
 ) -> tuple[int, int]:
     """Returns how many jobs it submitted, and how many of the needed ones were in the queue already.
 
@@ -84,7 +83,7 @@ def submit(
             batch = Batch(run, folder, setup, after=_in_its_way([*ahead, *held], len(ahead), at_once))
             held.append(batch.hold(supervise, str(folder.path), run.to_json(), dataclasses.asdict(setup)))
             submission.runs[run.id].job_ids.append(held[-1])
-        held.append(Batch(None, folder, setup, after=[*ahead, *held]).hold(analyse, str(folder.path)))
+        held.append(Batch(None, folder, setup, after=[*ahead, *held]).hold(carry_on, str(folder.path)))
         submission.analysis_job_id = held[-1]
         submission.save(folder)
         queue.cancel(analyses)
@@ -97,11 +96,11 @@ def submit(
     return len(due), len(awaited)
 
 
-def runs_at_once(jobs: Sequence[RunSpec], setup: Setup) -> int:
+def runs_at_once(runs: Sequence[RunSpec], setup: Setup) -> int:
     """As many as `budget.max_nodes` allows."""
     if setup.budget.max_nodes is None:
-        return len(jobs)
-    return setup.budget.max_nodes // max(shape_of(job, setup.cluster).nodes for job in jobs)
+        return len(runs)
+    return setup.budget.max_nodes // max(shape_of(run, setup.cluster).nodes for run in runs)
 
 
 def cause(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str | None:

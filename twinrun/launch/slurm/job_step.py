@@ -10,20 +10,20 @@ from typing import Any
 
 from filelock import Timeout
 
-from twinrun.configs.cluster_schema import Cluster
+from twinrun.configs.cluster_schema import ClusterConfig
 from twinrun.errors import InputError
-from twinrun.formats.spec import Flags, RunSpec
+from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.megatron.attempts import checkpoints
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan import matching
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.runs.attempt import Attempt
+from twinrun.launch.runs.attempt import Attempt, begin_attempt
 from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm import budget, endings, queue, srun
 from twinrun.launch.slurm.queue import Allocation
 from twinrun.launch.slurm.records import Setup, Submission, Usage
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.launch.wandb.mirror import mirroring
+from twinrun.launch.wandb.sync import syncing
 from twinrun.processes import machine
 
 _POLL_SECONDS = 0.5
@@ -37,17 +37,17 @@ class ClaimedError(InputError):
     """Another process holds the run's claim."""
 
 
-def exit_flags(run: RunSpec, cluster: Cluster, seconds_left: int | None) -> Flags:
-    """Has the ranks save and stop by themselves before the time limit. No signal could: srun kills them."""
+def minutes_to_train(run: RunSpec, cluster: ClusterConfig, seconds_left: int | None) -> int | None:
+    """After these, the ranks save and stop by themselves. No signal could tell them to: srun kills them."""
     if seconds_left is None or not run.takes_steps:
-        return {}
+        return None
     minutes = round(seconds_left / 60)
     minutes -= cluster.save_minutes or min(max(minutes // 10, 1), _MOST_SAVE_MINUTES)
-    return {"exit-duration-in-mins": minutes} if minutes > 0 else {}
+    return minutes if minutes > 0 else None
 
 
 @dataclass(frozen=True)
-class Step:
+class JobStep:
     experiment: Experiment
     folder: ExperimentFolder
     setup: Setup
@@ -66,7 +66,7 @@ class Step:
         with claim:
             if has_ended(stored):
                 return False
-            with mirroring(self.experiment, self.folder, [self.run]):
+            with syncing(self.experiment, self.folder, [self.run]):
                 if not self._train(allocation, is_own_job=is_own_job):
                     return False
                 if reason := self.why_not_again():
@@ -75,11 +75,11 @@ class Step:
 
     def _train(self, allocation: Allocation, *, is_own_job: bool) -> bool:
         run, started = self.setup.snapshot.relocated(self.run), time.monotonic()
-        timing = exit_flags(run, self.setup.cluster, allocation.seconds_left)
-        attempt = Attempt(
+        minutes = minutes_to_train(run, self.setup.cluster, allocation.seconds_left)
+        attempt = begin_attempt(
             run,
             self.folder,
-            timing,
+            minutes=minutes,
             inheritance=self.experiment.inheritance,
             stall_minutes=self.setup.cluster.stall_minutes,
             mounts=srun.mounts(run, self.folder, self.setup),
@@ -92,7 +92,7 @@ class Step:
                 job_id=allocation.job_id,
                 gpus=gpus,
                 seconds=round(time.monotonic() - started, 1),
-                saved_step=checkpoints.saved_step(stored.checkpoints) or 0,
+                saved_step=trainer_of(run).saved_step(stored.checkpoints) or 0,
                 has_crashed=has_crashed,
                 was_planned=was_planned,
             )
@@ -107,19 +107,20 @@ class Step:
         finally:
             attempt.output.close()
         state = attempt.conclude(endings.of_ranks(attempt.log, status) if status else None)
-        saved = checkpoints.saved_step(stored.checkpoints)
+        saved = trainer_of(run).saved_step(stored.checkpoints)
         is_cut_short = state == "failed" and not self.stop.is_set()
         is_preempted = is_cut_short and queue.patiently(lambda: queue.is_preempted(allocation.job_id))
         has_crashed = (
             is_cut_short
             and (status != 0 or attempt.has_stalled)
-            and not (is_preempted or attempt.outcome.goes_on)
+            and not (is_preempted or attempt.watch.goes_on)
         )
-        ran_out = timing and time.monotonic() - started > 60 * int(str(timing["exit-duration-in-mins"]))
+        ran_out = minutes and time.monotonic() - started > 60 * minutes
         record_usage(
-            has_crashed, attempt.outcome.goes_on and not (is_preempted or ran_out or attempt.was_signalled)
+            has_crashed,
+            attempt.watch.goes_on and not (is_preempted or ran_out or attempt.watch.was_signalled),
         )
-        if state != "failed" or attempt.outcome.has_faulty_gpu:
+        if state != "failed" or attempt.watch.has_faulty_gpu:
             return False
         if self.stop.is_set():
             stored.update(error=f"it was stopped at step {stored.last_step()} of {run.last_step}")
@@ -133,11 +134,11 @@ class Step:
         if ran_out and saved != attempt.resumed_at and saved != run.last_step:
             stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
             return True
-        return attempt.outcome.goes_on
+        return attempt.watch.goes_on
 
     def can_go_on_in(self, allocation: Allocation) -> bool:
-        """Whether Megatron stopped by design, and there is time left to train and save."""
-        has_time = allocation.seconds_left is None or exit_flags(
+        """Whether the trainer stopped by design, and there is time left to train and save."""
+        has_time = allocation.seconds_left is None or minutes_to_train(
             self.run, self.setup.cluster, allocation.seconds_left
         )
         return bool(has_time) and Usage.of(self.folder.run(self.run.id))[-1].was_planned
@@ -155,7 +156,7 @@ class Step:
             self.setup,
             master=master,
             place=place,
-            shift=attempt.shift,
+            shift=attempt.watch.gpu_shift,
         )
         with attempt.output.pipe.open("wb") as log:
             return subprocess.Popen(

@@ -5,8 +5,8 @@ from sample_results import declare_experiment, finished_experiment, loss_of, rec
 from wandb_checks import wait_for
 
 from twinrun.cli import main
-from twinrun.launch.wandb.mirror import mirroring
 from twinrun.launch.wandb.outbox import run_name
+from twinrun.launch.wandb.sync import syncing
 
 SECRET = "correct-horse-battery-staple"
 
@@ -64,10 +64,10 @@ def test_a_second_sync_repeats_no_step_and_no_workspace(server, tmp_path):
 def test_steps_arrive_while_training_and_a_requeue_continues_the_same_run(server, tmp_path, capsys):
     experiment, folder = declare_experiment(tmp_path / "out", mode="online")
     spec = experiment.runs()[0]
-    with mirroring(experiment, folder, [spec]):
+    with syncing(experiment, folder, [spec]):
         record_attempt(experiment, folder, spec, last=13)
         wait_for(lambda: any(len(run.history) == 13 for run in list(server.runs.values())))
-    with mirroring(experiment, folder, [spec]):
+    with syncing(experiment, folder, [spec]):
         record_attempt(experiment, folder, spec, first=11)
     [(name, run)] = server.runs.items()
     assert steps(run) == list(range(1, 21))
@@ -77,7 +77,7 @@ def test_steps_arrive_while_training_and_a_requeue_continues_the_same_run(server
 def test_sync_refuses_an_experiment_that_is_not_finished(server, tmp_path, capsys):
     declare_experiment(tmp_path / "out")
     assert main(["sync", str(tmp_path / "out")]) == 2
-    assert "4 jobs must still end" in capsys.readouterr().err
+    assert "4 runs must still end" in capsys.readouterr().err
     assert not server.bodies
 
 

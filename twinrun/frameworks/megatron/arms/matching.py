@@ -1,0 +1,35 @@
+"""Refuse, before training, arms whose fingerprints are sure to differ."""
+
+from collections.abc import Iterable, Iterator
+
+from twinrun.errors import InputError
+from twinrun.formats.megatron_settings import DECIDE_THE_DATA
+from twinrun.formats.spec import Settings
+from twinrun.formats.store import FINGERPRINTS
+
+# This loader deals out the data by rank.
+_DECIDE_CYCLIC_DATA = (
+    "micro_batch_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+)
+
+
+def check_data(baseline: Settings, candidate: Settings) -> None:
+    is_cyclic = baseline.get("dataloader_type") == "cyclic"
+    check_equal("data", DECIDE_THE_DATA + _DECIDE_CYCLIC_DATA * is_cyclic, baseline, candidate)
+
+
+def check_equal(fingerprint: str, names: Iterable[str], baseline: Settings, candidate: Settings) -> None:
+    for name in differing(names, baseline, candidate):
+        raise InputError(
+            f"the arms would not {FINGERPRINTS[fingerprint]}, since {name} is {baseline[name]} in the "
+            f"baseline and {candidate[name]} in the candidate. Set it for both arms."
+        )
+
+
+def differing(names: Iterable[str], baseline: Settings, candidate: Settings) -> Iterator[str]:
+    # Two releases need not have the same settings.
+    shared = baseline.keys() & candidate.keys()
+    return (name for name in names if name in shared and baseline[name] != candidate[name])

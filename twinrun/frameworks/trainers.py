@@ -1,0 +1,20 @@
+"""The list of trainers."""
+
+from twinrun.errors import InputError
+from twinrun.formats.spec import RunSpec
+from twinrun.frameworks.megatron.builtin import BuiltinTrainer
+from twinrun.frameworks.megatron.script import ScriptTrainer
+from twinrun.frameworks.protocol import Trainer
+
+TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer()]
+
+
+def trainer_named(name: str) -> Trainer:
+    for trainer in TRAINERS:
+        if trainer.name == name:
+            return trainer
+    raise InputError(f"trainer.name must be {' or '.join(each.name for each in TRAINERS)}, not {name!r}.")
+
+
+def trainer_of(run: RunSpec) -> Trainer:
+    return trainer_named(run.trainer)

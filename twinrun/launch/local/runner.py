@@ -1,0 +1,142 @@
+"""Train runs on this machine, as many at a time as its cores or GPUs allow."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from filelock import BaseFileLock, Timeout
+
+from twinrun.formats.spec import RunSpec
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan import matching
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.progress import PhaseProgress, following
+from twinrun.launch.protocol import Runner, Start
+from twinrun.launch.runs import folders
+from twinrun.launch.runs.attempt import Attempt, begin_attempt, rank_variables
+from twinrun.launch.wandb.sync import syncing
+from twinrun.processes import machine
+from twinrun.processes.ranks import Ranks
+
+_POLL_SECONDS = 0.05
+_WATCH_SECONDS = 0.5
+_STOP_SECONDS = 2
+
+
+@dataclass
+class _Active:
+    attempt: Attempt
+    claim: BaseFileLock
+    slots: list[str]
+    ranks: Ranks
+    is_matched: bool = False
+
+
+class LocalRunner(Runner):
+    """Brings runs to their end. One that another launch is training is waited for."""
+
+    def __init__(
+        self, experiment: Experiment, folder: ExperimentFolder, start: Start, stall_minutes: float | None
+    ) -> None:
+        super().__init__(experiment, folder)
+        self._settings, self._workers, self._open_display = start.settings, start.workers, start.open_display
+        self._stall_minutes = stall_minutes
+        self._free = {"cpu": [str(core) for core in range(machine.cores())], "cuda": list(machine.gpus())}
+        self._capacity = {device: len(slots) for device, slots in self._free.items()}
+        self._active: list[_Active] = []
+        self._awaited: set[str] = set()
+
+    def train(self, needed: Sequence[RunSpec]) -> bool:
+        """If a run fails, the others still end before that is raised. Arms that do not match stop at once."""
+        pending, watched = list(needed), time.monotonic()
+        with (
+            syncing(self.experiment, self.folder, needed),
+            following(needed, self._open_display) as progress,
+            contextlib.ExitStack() as cleanup,
+        ):
+            cleanup.callback(self._stop)
+            while pending or self._active:
+                pending = [run for run in pending if not self._start(run, progress)]
+                time.sleep(_POLL_SECONDS)
+                for active in [each for each in self._active if each.ranks.have_ended()]:
+                    self._end(active, progress)
+                    pending[:0] = [active.attempt.run] * active.attempt.watch.goes_on
+                if time.monotonic() - watched > _WATCH_SECONDS:
+                    watched = time.monotonic()
+                    for active in self._active:
+                        self._follow(active, progress)
+        folders.raise_failures(needed, self.folder)
+        return True
+
+    def _start(self, run: RunSpec, progress: PhaseProgress) -> bool:
+        """Start the run if it can start now. Returns whether it has been dealt with."""
+        # A run with more ranks than there are cores takes them all.
+        free, needed = self._free[run.device], min(run.processes, self._capacity[run.device])
+        if needed > len(free):
+            return False
+        stored = self.folder.run(run.id)
+        claim = stored.claim()
+        try:
+            claim.acquire(blocking=False)
+        except Timeout:
+            if run.id not in self._awaited:
+                self._awaited.add(run.id)
+                logging.getLogger(__name__).info(
+                    f"Another launch is training {run.name} ({run.id}); waiting for it."
+                )
+            return False
+        if folders.has_ended(stored):
+            claim.release()
+            progress.ended(run, "was trained by another launch")
+            return True
+
+        folders.create(run, stored, self._settings.get(run.id, {}), self.experiment.launched_at)
+        attempt = begin_attempt(
+            run,
+            self.folder,
+            inheritance=self.experiment.inheritance,
+            stall_minutes=self._stall_minutes,
+            workers=self._workers,
+        )
+        slots = [free.pop(0) for _ in range(needed)]
+        ranks = Ranks(
+            self._workers,
+            run,
+            attempt.program,
+            log=attempt.output.pipe,
+            gpus=slots if run.device == "cuda" else (),
+            env=rank_variables(stored, attempt.number),
+            shift=attempt.watch.gpu_shift,
+        )
+        self._active.append(_Active(attempt, claim, slots, ranks))
+        return True
+
+    def _follow(self, active: _Active, progress: PhaseProgress) -> None:
+        if active.attempt.follow():
+            active.ranks.kill()
+        progress.reached(active.attempt.run, step := active.attempt.stored.last_step())
+        if step and not active.is_matched:
+            active.is_matched = True
+            matching.check_run(active.attempt.run, self.experiment, self.folder)
+
+    def _stop(self) -> None:
+        for active in self._active:
+            active.ranks.kill()
+        for active in self._active:
+            active.ranks.wait(_STOP_SECONDS)
+            active.attempt.output.close()
+            active.claim.release()
+
+    def _end(self, active: _Active, progress: PhaseProgress) -> None:
+        attempt, error = active.attempt, active.ranks.error
+        if error:
+            machine.check_disk(attempt.stored.path)
+        state = attempt.conclude(None if error is None else str(error))
+        if not attempt.watch.goes_on:
+            progress.ended(attempt.run, state)
+        self._active.remove(active)
+        self._free[attempt.run.device] += active.slots
+        active.claim.release()
+        matching.check_run(attempt.run, self.experiment, self.folder)

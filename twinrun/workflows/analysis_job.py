@@ -1,0 +1,40 @@
+"""The program of SLURM's analysis job. It follows each phase's jobs, however they ended."""
+
+import logging
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from twinrun.errors import TwinrunError
+from twinrun.formats.results import Result
+from twinrun.formats.store import ExperimentFolder
+from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.slurm import queue
+from twinrun.launch.slurm.records import Stop
+from twinrun.launch.slurm.runners import QueueRunner, storing_errors
+from twinrun.report.launch import print_outcome
+from twinrun.report.messages import showing_messages
+from twinrun.workflows.publish import publish
+from twinrun.workflows.training import advance
+
+
+def carry_on(experiment_dir: str) -> None:
+    """Submit the next phase, or publish the result. No command is there to show it, so the job's log does."""
+    folder = ExperimentFolder(Path(experiment_dir))
+
+    def unless_stopped() -> Result | None:
+        with folder.submitting():
+            return (
+                None if Stop.load(folder) else advance(QueueRunner(Experiment.load(folder), folder, carry_on))
+            )
+
+    with showing_messages():
+        try:
+            with storing_errors(folder):
+                result = queue.patiently(unless_stopped)
+            if result:
+                print_outcome(Console(), result, folder.result, lambda: publish(folder, result))
+        except TwinrunError as error:
+            logging.getLogger(__name__).error(f"error: {error}")
+            sys.exit(error.exit_status)
