@@ -61,10 +61,7 @@ def test_a_renderers_fault_is_not_blamed_on_the_file(tmp_path, monkeypatch, caps
 
 def test_a_stored_result_is_drawn_without_scipy(tmp_path):
     (tmp_path / "result.json").write_bytes((FROZEN / "result.json").read_bytes())
-    script = (
-        "import sys, pathlib; from twinrun.formats.results import Result; from twinrun import report; "
-        "report.write_report(Result.load('result.json'), pathlib.Path()); sys.exit('scipy' in sys.modules)"
-    )
+    script = "import sys, twinrun.cli; sys.exit(twinrun.cli.main(['report', '.']) or 'scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=120, check=True)
 
 

@@ -1,12 +1,9 @@
 """`twinrun report`: draw the reports of a stored result again."""
 
 import argparse
-from pathlib import Path
 
 from twinrun.cli._experiment_dir import add_experiment_argument
-from twinrun.formats.store import ExperimentFolder
-from twinrun.report import FIGURE, MARKDOWN, PAGE, write_report
-from twinrun.workflows.stored import find_experiment, stored_result
+from twinrun.workflows.report import redraw_reports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # The folder of `compare --report` has a result and no plan.
-    folder = ExperimentFolder(Path(arguments.experiment_dir or "."))
-    if not (arguments.experiment_dir and folder.result.is_file()):
-        folder = find_experiment(arguments.experiment_dir)
-    write_report(stored_result(folder), folder.path)
-    for name in (PAGE, MARKDOWN, FIGURE):
-        print(folder.path / name)
+    for path in redraw_reports(arguments.experiment_dir):
+        print(path)
     return 0
