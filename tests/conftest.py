@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,3 +80,15 @@ def in_ranks(workers):
         )
 
     return call
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The overrides for a user's own folder, which is the working one."""
+    folder = tmp_path / "my project"
+    folder.mkdir()
+    shutil.copy(Path(__file__).with_name("little_trainer.py"), folder / "train.py")
+    (folder / "text.txt").write_text("It was the best of times, it was the worst of times. " * 50)
+    monkeypatch.chdir(folder)
+    command = f"trainer.command={sys.executable} train.py --seed {{seed}} --iters {{steps}}"
+    return "trainer=command", command, "steps=60"

@@ -180,3 +180,17 @@ def test_a_release_is_installed_once_with_one_line(tmp_path, monkeypatch, caplog
     assert sources.megatron(code).path == str(tmp_path / "megatron-core-0.19.2")
     sources.megatron(code)
     assert len(caplog.messages) == 1
+
+
+def test_a_history_stands_for_its_floor(tmp_path):
+    (tmp_path / "floor.json").write_text("{}")
+    experiment = plan(compose([f"floor={tmp_path}"]), [])
+    declared = experiment.declare(folder := experiment.folder(tmp_path / "out"), anew=True)
+    assert folder.floor(declared.comparisons[0].analysis.floor_digest).read_text() == "{}"
+
+
+@pytest.mark.parametrize(("steps", "is_said"), [(10, False), (10**6, True)])
+def test_steps_past_a_recipes_length_are_said_to_change_its_schedule(steps, is_said):
+    overrides = ["trainer=megatron", "arm=tp2", "+model.flags.train-iters=100", f"steps={steps}"]
+    (planned,) = plan(compose(overrides), []).comparisons
+    assert any("stretches its learning-rate schedule" in note for note in planned.notes) == is_said

@@ -170,3 +170,12 @@ def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, tmp_path):
         r"Granted job allocation (\d+)", done.stderr
     ) * 4
     assert not list(result.parent.rglob("*_submission.sh"))
+
+
+def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch):
+    ran = launch(
+        "-m", *project, "cluster=slurm", "replicates=3", "wait=true", "+arm.args=[--lr,1],[--pieces,4]"
+    )
+    assert ran.status == 0, ran.stderr
+    spoiled, harmless = (each["verdict"] for each in ran.result["comparisons"])
+    assert spoiled == "worse" and harmless in ("equivalent", "identical")

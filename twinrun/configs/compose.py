@@ -31,6 +31,9 @@ MOST_COMPARISONS = 1000
 _PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.path")
 # Whether a flag is set already is not for the user to know, so `+` makes no difference.
 _OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|sbatch|analysis_sbatch|srun)\..+")
+_TEXT_KEY = re.compile(r"\+*trainer\.(command|log|pattern)")
+_ARGS_KEY = re.compile(r"\+*((arm|baseline)\.)?args")
+_ARGUMENT = re.compile(r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^][,]*[^][,\s])\s*""")
 # What users type, and the name that Hydra has for it.
 _GROUP_KEYS = {
     "baseline": "arm@baseline",
@@ -61,13 +64,14 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
         contrasts: dict[str, list[str]] = {}
         for label, chosen in points.items():
             shared = _config(fixed + chosen)
-            if defaults := [
-                each for each in shared.experiment.overrides if _key(each) not in map(_key, chosen)
-            ]:
-                chosen = [*map(_for_hydra, defaults), *chosen]
-                shared = _config(fixed + chosen)
+            for group in ("experiment", "trainer"):
+                given = {_key(each) for each in chosen}
+                if defaults := [each for each in getattr(shared, group).overrides if _key(each) not in given]:
+                    chosen = [*map(_for_hydra, defaults), *chosen]
+                    shared = _config(fixed + chosen)
+            of_trainer = set(map(_for_hydra, shared.trainer.overrides))
             for name, own in shared.experiment.comparisons.items():
-                _refuse_conflicts(name, chosen, own)
+                _refuse_conflicts(name, [each for each in chosen if each not in of_trainer], own)
                 comparisons[f"{name} {label}".strip()] = _config(fixed + chosen + [*map(_for_hydra, own)])
             for name, pair in shared.experiment.contrasts.items():
                 if (
@@ -142,7 +146,14 @@ def _for_hydra(override: str) -> str:
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
         value = ",".join(map(_quoted, paths))
-    if equals and _OPEN_KEY.fullmatch(key):
+    if _TEXT_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
+        value = _quoted(value)
+    if _ARGS_KEY.fullmatch(key):
+        if not value.startswith("["):
+            raise InputError(f"`{override}` must be a list, as in {key}=[--lr,0.1].")
+        # Hydra would make numbers of them, and then spell `010` as `10` and `true` as `True`.
+        value = _ARGUMENT.sub(lambda word: word[1] if word[1][0] in "'\"" else _quoted(word[1]), value)
+    if equals and (_OPEN_KEY.fullmatch(key) or _ARGS_KEY.fullmatch(key)):
         key = f"++{key.lstrip('+')}"
     return f"{_GROUP_KEYS.get(key, key)}{equals}{value}"
 

@@ -33,6 +33,10 @@ class Arm:
     name: str = MISSING
     flags: dict[str, Any] = field(default_factory=dict)
     """Applied last, over every other flag."""
+    args: list[str] = field(default_factory=list)
+    """Words added last to the command line, for a trainer other than Megatron."""
+    world_size: int | None = None
+    """This arm's own number of ranks, for `trainer=command`."""
     env: dict[str, Any] = field(default_factory=dict)
     """Environment variables for this arm's ranks."""
     code: Code = field(default_factory=Code)
@@ -69,7 +73,16 @@ class Data:
 @dataclass(kw_only=True)
 class TrainerConfig:
     name: str = MISSING
-    """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script."""
+    """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script.
+    `command`: any command."""
+    overrides: list[str] = field(default_factory=list)
+    """They replace defaults that do not suit this trainer. The command line wins over these."""
+    command: str | None = None
+    """For `command`. `{seed}`, `{steps}`, `{out}` and `{replicate}` are filled in."""
+    log: str | None = None
+    """The file or folder under `{out}` in which the command logs its loss. Null is what it prints."""
+    pattern: str | None = None
+    """A regular expression for its lines, as `--pattern` takes."""
     script: str | None = None
     """Null is `pretrain_gpt.py` in `code.path`, or twinrun's own for a release."""
     check_script: bool = True
@@ -107,6 +120,8 @@ class Config:
     budget: Budget = field(default_factory=Budget)
     flags: dict[str, Any] = field(default_factory=dict)
     """Megatron flags for both arms."""
+    args: list[str] = field(default_factory=list)
+    """Words added to both arms' command line, for a trainer other than Megatron."""
 
     ranks: str | None = None
     """`real`: one process a rank. `emulated`: one process for all ranks. Null is the model's default."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ Settings = dict[str, str]
 
 SHARDS = "tensor-parallel-num-weight-shards"
 """The flag that asks for GTP."""
+_SAMPLE_BYTES = 1 << 20
 _NO_EFFECT = ("save-interval", "data-cache-path")
 
 
@@ -44,7 +46,7 @@ class RunSpec:
     ranks: Literal["real", "emulated"]
     device: Device
     world_size: int
-    varied: Literal["rounding", "seed"]
+    varied: Literal["rounding", "seed", "unknown"]
     code: Source
     """The trainer's code. For Megatron, the folder that holds `megatron/`."""
     pad_for_alignment: int | None
@@ -75,6 +77,8 @@ class RunSpec:
     """The variables that its ranks must not inherit."""
     rounded_fingerprint: bool = False
     """The built-in trainer fingerprints its init in bf16, since the arms differ in precision."""
+    words: list[str] = field(default_factory=list)
+    """The command line of a trainer other than Megatron, before anything is filled in."""
     caveats: list[str] = field(default_factory=list)
     """How it differs from what was configured. Every answer about it says so."""
 
@@ -114,6 +118,7 @@ class RunSpec:
             **({"container": self.container.digest} if self.container else {}),
             **({"stand_in": True} if self.stand_in and self.device == "cpu" else {}),
             **({"nudged": True} if self.nudged else {}),
+            **({"words": self.words} if self.words else {}),
             **({"unset": self.unset} if self.unset else {}),
             **({"rounded_fingerprint": True} if self.rounded_fingerprint else {}),
         }
@@ -130,6 +135,11 @@ class RunSpec:
     @property
     def seed(self) -> str:
         return str(self.flags["seed"])
+
+    @property
+    def seed_setting(self) -> "Settings":
+        """Empty where the seed never reaches the trainer."""
+        return {} if self.varied == "unknown" else {"seed": self.seed}
 
     @property
     def variables(self) -> dict[str, str]:
@@ -162,6 +172,19 @@ def digest_of(content: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def sampled_digest(path: Path) -> str:
+    """Of each file's size, first and last megabyte. Datasets and checkpoints are too large to read whole."""
+    digest = hashlib.sha256()
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as opened:
+                digest.update(opened.read(_SAMPLE_BYTES))
+                size = opened.seek(0, os.SEEK_END)
+                opened.seek(max(0, size - _SAMPLE_BYTES))
+                digest.update(f"{size}".encode() + opened.read())
+    return digest.hexdigest()[:16]
 
 
 def command_line(flags: Flags) -> list[str]:

@@ -13,7 +13,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -28,10 +28,12 @@ from twinrun.formats.stored_files import (
     tail,
     versioned,
     write_json,
+    write_whole,
 )
 
 FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
 """What runs do whose fingerprints of that kind agree."""
+FLOOR_FILE = "floor.json"
 _TAIL_BYTES = 4096
 
 State = Literal["planned", "running", "finished", "diverged", "failed"]
@@ -63,11 +65,20 @@ class Manifest:
     incidents: list[str] = field(default_factory=list)
     """What befell the run that a reader of its verdict should know."""
 
+    logged_steps: int | None = None
+    """How many steps have a loss, where the trainer need not log each. Those may then be means."""
+
     def __post_init__(self) -> None:
         # By hand, since ranks read it too: see `read_as`.
         mappings = (self.settings, self.versions, self.fingerprints)
         kinds = {
-            int: (self.replicate, self.first_step, self.last_step, self.doubted_step or 0),
+            int: (
+                self.replicate,
+                self.first_step,
+                self.last_step,
+                self.doubted_step or 0,
+                self.logged_steps or 0,
+            ),
             list: (self.incidents,),
             dict: (self.config, *mappings),
             str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
@@ -90,6 +101,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def outputs(self) -> Path:
+        """For whatever a command writes."""
+        return self.path / "out"
 
     @property
     def ingredients(self) -> Path:
@@ -156,13 +172,22 @@ class RunFolder:
             kept = file.truncate(path.stat().st_size - len(tail(path, _TAIL_BYTES).rpartition(b"\n")[2]))
 
             def record(row: Mapping[str, float]) -> None:
-                finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
-                file.write(json.dumps(finite) + "\n")
+                file.write(_metric_line(row))
 
             if not kept:
                 record({"format_version": FORMAT_VERSION})
             yield record
         self.flush(attempt)
+
+    def replace_metrics(self, attempt: int, rows: Iterable[Mapping[str, float]]) -> None:
+        """For a log that is read whole each time."""
+        lines = map(_metric_line, [{"format_version": FORMAT_VERSION}, *rows])
+        write_whole(self._metrics_path(attempt), "".join(lines).encode())
+
+    def forget_metrics(self) -> None:
+        """For a run that starts again. Its logs stay."""
+        for attempt in self._recorded_attempts():
+            self._metrics_path(attempt).unlink()
 
     def flush(self, attempt: int) -> None:
         """Make the steps recorded so far outlast a crash of the machine."""
@@ -283,6 +308,15 @@ class ExperimentFolder:
     def run(self, run_id: str) -> RunFolder:
         # A preparation's id begins with its purpose and a hyphen.
         return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
+
+
+def floor_file(named: Path) -> Path:
+    """A history of `twinrun track` stands for the floor that it keeps."""
+    return named / FLOOR_FILE if named.is_dir() else named
+
+
+def _metric_line(row: Mapping[str, float]) -> str:
+    return json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n"
 
 
 def _metric_rows(path: Path) -> list[dict[str, float]]:

@@ -38,7 +38,7 @@ class Files:
     """What a run reads and writes outside its own folder. Reuse, and a container's mounts, go by this."""
 
     named: Mapping[str, list[Path]] = field(default_factory=dict)
-    """For each flag that names any, the files that the run's id does not cover."""
+    """The files that the run's id does not cover, under the flag or word that names them."""
     caches: Sequence[Path] = ()
     """Folders that the run fills. What it reads there does not make it stale."""
     libraries: Mapping[str, Path] = field(default_factory=dict)

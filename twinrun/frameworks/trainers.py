@@ -2,11 +2,12 @@
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
+from twinrun.frameworks.command.trainer import CommandTrainer
 from twinrun.frameworks.megatron.builtin import BuiltinTrainer
 from twinrun.frameworks.megatron.script import ScriptTrainer
 from twinrun.frameworks.protocol import Trainer
 
-TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer()]
+TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer(), CommandTrainer()]
 
 
 def trainer_named(name: str) -> Trainer:

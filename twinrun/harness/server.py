@@ -83,7 +83,7 @@ def _run(request: dict[str, Any], code: str, device: Device, witness: Witness) -
         os.environ.update(request["env"])
         try:
             if command := request.get("command"):
-                os.execv(command[0], command)
+                os.execvp(command[0], command)
             witness.report()
             if device != "cpu":
                 source.load(code, device)

@@ -20,6 +20,7 @@ from twinrun.frameworks.megatron.probes.portable import (
     name_weights_differently,
     portable,
 )
+from twinrun.frameworks.trainers import trainer_named
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers, started
@@ -47,7 +48,13 @@ def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> C
             f"That experiment has {len(comparisons)} comparisons, and this command takes one. "
             "Give its overrides, such as arm=gtp64 optimizer=muon."
         )
-    return next(iter(comparisons.values()))
+    (config,) = comparisons.values()
+    if not trainer_named(config.trainer.name).can_be_audited:
+        raise InputError(
+            f"This needs Megatron, and the trainer is {config.trainer.name}. To look inside any other "
+            "trainer, add record=1 to a launch, or use `twinrun record`."
+        )
+    return config
 
 
 def audits_before_launch(

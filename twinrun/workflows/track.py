@@ -12,9 +12,9 @@ from twinrun.analysis.nightly.history import History
 from twinrun.analysis.nightly.state import state_on
 from twinrun.analysis.readers.arms import read_arm
 from twinrun.analysis.readers.names import is_side_loss
-from twinrun.analysis.stats.floor import FLOOR_FILE
 from twinrun.errors import InputError
 from twinrun.formats.history import CHART_FILE, HistoryResult
+from twinrun.formats.store import FLOOR_FILE
 from twinrun.formats.stored_files import write_whole
 
 _LOCK_FILE, _LOCK_SECONDS = ".lock", 600

@@ -28,7 +28,7 @@ from twinrun.formats.results import (
     RunResult,
 )
 from twinrun.formats.spec import RunSpec, Settings
-from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.phases import next_phase
@@ -191,6 +191,7 @@ def _compare(
     warned = primary.with_warnings(
         *incidents,
         *_later_changes(planned),
+        *_unchecked_matching(planned),
         *trainer_of(planned.baseline[0]).blind_spots(*planned.runs(1)),
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
@@ -225,3 +226,9 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
         yield f"The analysis was changed after the first launch: {', '.join(changes)}."
     if now["max_replicates"] > first["max_replicates"]:
         yield UNDECLARED_LOOK
+
+
+def _unchecked_matching(planned: PlannedComparison) -> Iterator[str]:
+    taken = trainer_of(planned.baseline[0]).fingerprints
+    if unchecked := [meaning for kind, meaning in FINGERPRINTS.items() if kind not in taken]:
+        yield (f"Nothing checked that the arms {' and '.join(unchecked)}. If not, the delta includes that.")

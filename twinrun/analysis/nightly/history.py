@@ -17,10 +17,11 @@ from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.nightly.control_chart import Night, Reading, Reference, replay
-from twinrun.analysis.stats.floor import FLOOR_FILE, Floor, FloorRun, digest, lengths_of
+from twinrun.analysis.stats.floor import Floor, FloorRun, digest, lengths_of
 from twinrun.errors import InputError
 from twinrun.formats.results import Varied
 from twinrun.formats.spec import digest_of
+from twinrun.formats.store import FLOOR_FILE
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.secrets import scrub
 from twinrun.wording import count

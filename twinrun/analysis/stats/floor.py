@@ -24,12 +24,12 @@ from twinrun.analysis.curves.window import Window, parse_window, window_or_end
 from twinrun.analysis.stats.estimate import Noise, pool, spread
 from twinrun.errors import InputError
 from twinrun.formats.results import Varied
+from twinrun.formats.store import floor_file
 from twinrun.formats.stored_files import DamagedError, read_as, write_json
 from twinrun.wording import count
 
 # Related recipes differ in noise, so no number of them is worth more than 11 reruns of the recipe itself.
 MOST_BORROWED_DF = 10.0
-FLOOR_FILE = "floor.json"
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,10 @@ class Floor:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Floor":
         """Open a floor's file, or the floor of a history that `twinrun track` keeps."""
-        if (Path(path) / FLOOR_FILE).is_file():
-            path = Path(path) / FLOOR_FILE
-        if not Path(path).is_file():
+        if not (path := floor_file(Path(path))).is_file():
             raise InputError(f"There is no floor file at {path}. Make one with `twinrun floor`.")
         try:
-            return read_as(_FloorFile, Path(path)).floor
+            return read_as(_FloorFile, path).floor
         except DamagedError:
             raise InputError(
                 f"{path} is damaged, or is not a floor. Make one with `twinrun floor`."

@@ -8,6 +8,7 @@ from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, Settings, command_line
 from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.commands import as_typed, witnessed
 from twinrun.frameworks.megatron.arms import matching, parallelism
 from twinrun.frameworks.megatron.attempts import commands
 from twinrun.frameworks.megatron.attempts.watches import BuiltinWatch, PreflightWatch
@@ -54,13 +55,13 @@ class BuiltinTrainer(MegatronTrainer):
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":
-            return commands.witnessed(commands.preflight_command(run, folder))
+            return witnessed(commands.preflight_command(run, folder))
         stored, limit = str(folder.run(run.id).path), commands.time_limit(minutes)
         return call_in_ranks(harness.train.train, folder=stored, attempt=attempt, more_flags=limit)
 
     def shown(self, run: RunSpec, program: Program) -> str:
         if isinstance(program, Command):
-            return commands.as_typed(run, program)
+            return as_typed(run, program)
         return f"built-in trainer: {shlex.join(command_line(run.flags))}"
 
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:

@@ -89,7 +89,7 @@ class MegatronTrainer(Trainer):
 
         folders = (str(value) for flag, value in run.flags.items() if flag.endswith(("-dir", "-path")))
         return Files(
-            named=inputs.named_files(run),
+            named={f"--{flag}": files for flag, files in inputs.named_files(run).items()},
             caches=inputs.cache_folders(run),
             libraries={"megatron": megatron},
             scripts={"script": Path(run.script.path).parent} if run.script else {},

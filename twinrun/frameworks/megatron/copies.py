@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from twinrun.configs.schema import Code
-from twinrun.formats.spec import RunSpec, Source, digest_of, file_digest
+from twinrun.formats.spec import RunSpec, Source, digest_of, file_digest, sampled_digest
 from twinrun.frameworks.copying import copy_whole, files_under
 from twinrun.frameworks.megatron.arms import inputs, sources
 
@@ -12,7 +12,7 @@ from twinrun.frameworks.megatron.arms import inputs, sources
 def digest_beside_code(run: RunSpec) -> str:
     megatron = Path(run.code.path, "megatron")
     files = (file for file in files_under(megatron) if file.suffix not in (*sources.SOURCE_SUFFIXES, ".pyc"))
-    return digest_of({str(file.relative_to(megatron)): inputs.sampled_digest(file) for file in files})[:8]
+    return digest_of({str(file.relative_to(megatron)): sampled_digest(file) for file in files})[:8]
 
 
 def relocated(run: RunSpec, snapshots: Path, beside_code: str) -> RunSpec:

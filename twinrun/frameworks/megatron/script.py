@@ -7,6 +7,7 @@ from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.commands import as_typed, witnessed
 from twinrun.frameworks.megatron.arms import inputs, matching, sources
 from twinrun.frameworks.megatron.attempts import checkpoints, commands, nudging, preparation
 from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch
@@ -68,16 +69,16 @@ class ScriptTrainer(MegatronTrainer):
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":
-            return commands.witnessed(commands.preflight_command(run, folder))
+            return witnessed(commands.preflight_command(run, folder))
         flags = {**commands.script_flags(run, folder, attempt), **commands.time_limit(minutes)}
         if run.device == "cpu":
             return call_in_ranks(harness.script.train, flags=flags, cache=str(sources.cache()))
-        return commands.witnessed(commands.script_command(run, flags))
+        return witnessed(commands.script_command(run, flags))
 
     def shown(self, run: RunSpec, program: Program) -> str:
         if isinstance(program, Call):
             program = commands.script_command(run, program.arguments["flags"])
-        return commands.as_typed(run, program)
+        return as_typed(run, program)
 
     def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)

@@ -63,4 +63,4 @@ class LocalCluster(Cluster):
 def _size(run: RunSpec) -> str:
     if run.device == "cuda":
         return plural(run.processes, "GPU")
-    return f"{plural(run.world_size, f'{run.ranks} rank')}, under twinrun's CPU adaptations"
+    return f"{plural(run.world_size, f'{run.ranks} rank')} on the CPU"

@@ -8,6 +8,7 @@ from twinrun.configs import metrics
 from twinrun.configs.compose import Composed
 from twinrun.configs.schema import MOST_REPLICATES, Config
 from twinrun.errors import InputError
+from twinrun.formats.store import floor_file
 from twinrun.frameworks.protocol import Arms
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
@@ -44,7 +45,7 @@ def _comparison(name: str, config: Config, arms: Arms) -> PlannedComparison:
         window=config.window or (own_half if baseline.branch else None),
         margin_pct=config.margin,
         metrics=metrics.declared(config),
-        floor=config.floor and str(Path(config.floor).expanduser().resolve()),
+        floor=config.floor and str(floor_file(Path(config.floor).expanduser().resolve())),
         replicates=config.replicates,
         max_replicates=config.max_replicates or config.replicates,
     )

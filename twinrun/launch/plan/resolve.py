@@ -43,9 +43,9 @@ def check_comparisons(experiment: Experiment, settings: Mapping[str, Settings], 
 def _own_settings(run: RunSpec) -> Settings:
     """What an arm can change beside its trainer's flags, and what its replicates can."""
     return {
-        "seed": run.seed,
+        **run.seed_setting,
         "code": f"{run.code.name} ({run.code.digest[:8]})",
-        "code.pad_for_alignment": str(run.pad_for_alignment),
+        **({} if run.words else {"code.pad_for_alignment": str(run.pad_for_alignment)}),
         **({"script": f"{run.script.name} ({run.script.digest[:8]})"} if run.script else {}),
         **{f"env.{name}": value for name, value in run.variables.items()},
     }

@@ -59,7 +59,7 @@ class Present:
 
     def before_start(self, run: RunSpec) -> Ingredients:
         named = {
-            f"--{flag}": "".join(map(self._digest, files))
+            flag: "".join(map(self._digest, files))
             for flag, files in trainer_of(run).files(run).named.items()
         }
         flags = {flag: digest_of(digests) for flag, digests in named.items()}

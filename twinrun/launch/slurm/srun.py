@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,13 @@ def srun_line(
     if "PYTHONPATH" in run.variables:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
-    python = cluster.container.python if run.container else command.words[0]
+    is_ours = run.container and command.words[0] == sys.executable
+    program = cluster.container.python if is_ours else command.words[0]
     return [
         *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
         *[word for name in run.unset for word in ("-u", name)],
         *[f"{name}={value}" for name, value in env.items()],
-        *[python, *(_in_snapshot(word, setup) for word in command.words[1:])],
+        *[program, *(_in_snapshot(word, setup) for word in command.words[1:])],
     ]
 
 

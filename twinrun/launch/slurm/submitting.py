@@ -40,7 +40,7 @@ def prepare(
     """Give each run its folder, and note how many attempts it had before this launch."""
     arms = ArmSettings.load(folder).arms
     settings = {
-        run.id: {**arms[arm[0].id], "seed": run.seed}
+        run.id: {**arms[arm[0].id], **run.seed_setting}
         for each in experiment.comparisons
         for arm in (each.baseline, each.candidate)
         for run in arm

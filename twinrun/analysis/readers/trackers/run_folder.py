@@ -15,7 +15,8 @@ _THROUGHPUT = "tokens per second"
 
 def _read(folder: RunFolder) -> Log:
     manifest, rows = folder.manifest(), folder.metrics()
-    if manifest.state == "finished" and len(rows) < (steps := manifest.last_step - manifest.first_step):
+    steps = manifest.logged_steps or manifest.last_step - manifest.first_step
+    if manifest.state == "finished" and len(rows) < steps:
         raise InputError(
             f"The run in {folder.path} finished, and its metrics hold only {len(rows):,} of its "
             f"{steps:,} steps. Restore the folder from a copy, or move it away and launch again."
@@ -51,7 +52,7 @@ def _read(folder: RunFolder) -> Log:
         name=f"{manifest.arm}-{manifest.replicate}",
         location=str(folder.path.resolve()),
         series=recorder.series(),
-        sampling="single_step",
+        sampling=None if manifest.logged_steps else "single_step",
         planned_steps=manifest.last_step,
         ended_on_purpose=manifest.state == "finished",
         settings={name: str(value) for name, value in settings.items() if value is not None},

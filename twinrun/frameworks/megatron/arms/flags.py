@@ -8,9 +8,9 @@ from typing import Any
 from twinrun.configs.schema import UNKNOWN, Arm, Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import SHARDS, Device, Flags
+from twinrun.frameworks.commands import refuse_secret
 from twinrun.frameworks.megatron.arms import batch_schedule, parallelism
 from twinrun.frameworks.megatron.arms.owned_flags import OWNED as OWNED
-from twinrun.secrets import is_secret, scrub
 
 MEGATRON_DEFAULT_SEED = 1234
 
@@ -64,19 +64,6 @@ def forced(config: Config, device: Device) -> dict[str, Any]:
 
 def without_unset(flags: Mapping[str, Any]) -> Flags:
     return {name: value for name, value in sorted(flags.items()) if value is not None and value is not False}
-
-
-def environment(config: Config, arm: Arm) -> dict[str, str]:
-    variables = {
-        str(name): str(value) for name, value in (config.model.env | arm.env).items() if value is not None
-    }
-    for name, value in variables.items():
-        _refuse_secret(name, value)
-    return variables
-
-
-def unset_variables(config: Config, arm: Arm) -> list[str]:
-    return sorted(str(name) for name, value in (config.model.env | arm.env).items() if value is None)
 
 
 def fewest_ranks(flags: Flags) -> int:
@@ -187,15 +174,7 @@ def _check(name: str, value: object) -> None:
             isinstance(item, float) and not math.isfinite(item)
         ):
             raise InputError(f"The flag {name} must be a finite number, a word, true or a list of those.")
-        _refuse_secret(name, str(item))
-
-
-def _refuse_secret(name: str, value: str) -> None:
-    if is_secret(name) or scrub(value) != value:
-        raise InputError(
-            f"{name} holds a secret, and a config is stored with its runs. Export it in your shell instead: "
-            "runs inherit the environment."
-        )
+        refuse_secret(name, str(item))
 
 
 def count(flags: Flags, name: str, default: int = 1) -> int:

@@ -1,7 +1,6 @@
 """Find, and fingerprint, what a Megatron script reads: its own code, its data and a checkpoint."""
 
 import ast
-import hashlib
 import importlib.resources
 import json
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
-from twinrun.formats.spec import Flags, RunSpec, Scalar, Source, digest_of, file_digest
+from twinrun.formats.spec import Flags, RunSpec, Scalar, Source, digest_of, file_digest, sampled_digest
 from twinrun.frameworks.megatron.attempts import checkpoints
 
 DATASET_FLAGS = ("data-path", "train-data-path", "valid-data-path", "test-data-path")
@@ -18,7 +17,6 @@ FILE_FLAGS = ("data-args-path", "per-split-data-args-path", "vocab-file", "merge
 BUNDLED_SCRIPT = "twinrun's own pretrain_gpt.py"
 
 _CACHE_FLAGS = ("data-cache-path", "object-storage-cache-path")
-_SAMPLE_BYTES = 1 << 20
 
 
 def script(named: str | None, code: Code) -> Source:
@@ -138,16 +136,3 @@ def _is_weight(value: Scalar) -> bool:
     except ValueError:
         return False
     return True
-
-
-def sampled_digest(path: Path) -> str:
-    """Of each file's size, first and last megabyte. Datasets and checkpoints are too large to read whole."""
-    digest = hashlib.sha256()
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        if file.is_file():
-            with file.open("rb") as opened:
-                digest.update(opened.read(_SAMPLE_BYTES))
-                size = opened.seek(0, os.SEEK_END)
-                opened.seek(max(0, size - _SAMPLE_BYTES))
-                digest.update(f"{size}".encode() + opened.read())
-    return digest.hexdigest()[:16]

@@ -10,6 +10,8 @@ from twinrun.frameworks.megatron.arms import flags, inputs, run_spec, stand_ins,
 from twinrun.frameworks.megatron.attempts import nudging
 from twinrun.frameworks.protocol import Arms
 
+_LENGTHS = {"train-iters", "train-samples"}
+
 
 def pairs(config: Config) -> list[Arms]:
     """A shrunken recipe has one for each pass over its kinds of parallelism."""
@@ -48,6 +50,9 @@ def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[st
                 "That script cannot train without a tokenizer and data. Give yours, or try it with "
                 "+flags.tokenizer-type=NullTokenizer +flags.vocab-size=256 +flags.mock-data=true."
             )
+    is_stretched = config.steps and candidate.script and "exit-interval" not in candidate.flags
+    if is_stretched and flags.layered(dataclasses.replace(config, steps=None), config.arm).keys() & _LENGTHS:
+        yield f"steps={config.steps} is past the recipe's end, which stretches its learning-rate schedule."
     if candidate.container:
         yield f"Container: {candidate.container.name}"
     if candidate.branch:

@@ -9,7 +9,8 @@ from typing import Literal, cast
 from twinrun.configs.limits import check_choice
 from twinrun.configs.schema import Arm, Code, Config
 from twinrun.errors import InputError, about_arm
-from twinrun.formats.spec import Device, Flags, RunSpec, Source, digest_of
+from twinrun.formats.spec import Device, Flags, RunSpec
+from twinrun.frameworks.commands import container, environment, unset_variables
 from twinrun.frameworks.megatron.arms import flags, inputs, parallelism, releases, scripts, sources, stand_ins
 from twinrun.processes import machine
 
@@ -156,8 +157,8 @@ def _run(
             arm=arm.name,
             replicate=0,
             flags=own,
-            env=flags.environment(config, arm),
-            unset=flags.unset_variables(config, arm),
+            env=environment(config, arm),
+            unset=unset_variables(config, arm),
             trainer="builtin",
             ranks=cast(Literal["real", "emulated"], ranks(config)),
             device=device(config),
@@ -167,7 +168,7 @@ def _run(
             pad_for_alignment=code.pad_for_alignment,
             # An image has its own packages, whatever this machine has.
             versions={} if image else versions,
-            container=_container(image) if image else None,
+            container=container(config),
             branch=branch,
             first_step=first_step,
             last_step=first_step,
@@ -200,16 +201,6 @@ def _located(run: RunSpec, config: Config) -> RunSpec:
         return dataclasses.replace(run, flags=absolute, inputs=digests)
 
 
-def _container(image: str) -> Source:
-    """As pyxis tells them apart, an image is a file or else a name in a registry."""
-    if not image.startswith(("/", "./", "../", "~")) and not image.endswith(".sqsh"):
-        return Source(name=image, path=image, digest=digest_of(image))
-    file = Path(image).expanduser().resolve()
-    if not file.is_file():
-        raise InputError(f"cluster.container.image: {file} is not a file.")
-    return Source(name=str(file), path=str(file), digest=inputs.sampled_digest(file))
-
-
 def _code(shared: Code, own: Code) -> Code:
     if own.release or own.path:
         return own
@@ -219,12 +210,14 @@ def _code(shared: Code, own: Code) -> Code:
 
 
 def _check(config: Config) -> None:
-    choices = {
-        "ranks": (ranks(config), ("real", "emulated")),
-        "trainer.name": (config.trainer.name, ("builtin", "megatron")),
-    }
-    for key, (value, allowed) in choices.items():
-        check_choice(key, value, allowed)
+    check_choice("ranks", ranks(config), ("real", "emulated"))
+    arms, trainer = (config.baseline, config.arm), config.trainer
+    if config.args or any(arm.args for arm in arms):
+        raise InputError(
+            "Megatron's arms take flags, not args. Write +flags.NAME=VALUE or +arm.flags.NAME=VALUE."
+        )
+    if trainer.command or trainer.log or trainer.pattern or any(arm.world_size for arm in arms):
+        raise InputError("trainer.command, .log, .pattern and an arm's own world_size need trainer=command.")
     is_emulated = ranks(config) == "emulated"
     if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
         raise InputError("trainer.script and branch_from need trainer=megatron.")

@@ -1,21 +1,19 @@
 """The command line that starts a Megatron script: where it loads from, and what it writes."""
 
 import json
-import os
-import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from twinrun.formats.spec import Flags, RunSpec, command_line
 from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks.commands import python_path
 from twinrun.frameworks.megatron.arms import inputs
 from twinrun.frameworks.megatron.attempts import checkpoints
 from twinrun.frameworks.protocol import own_packages
 from twinrun.processes.programs import PACKAGES, Command
 
 _SCRIPTS = PACKAGES / "twinrun/harness/megatron/scripts"
-_WITNESS = PACKAGES / "twinrun/harness/witness"
 _LEARNING_RATES = ("lr-warmup-init", "decoupled-lr", "decoupled-min-lr")
 
 
@@ -43,29 +41,15 @@ def _needed_paths(run: RunSpec) -> list[str]:
     return [str(each) for each in (*files, *own_packages(run), *inputs.cache_folders(run), *stored)]
 
 
-def witnessed(command: Command) -> Command:
-    """With the witness on its path, which notes what the ranks import and read."""
-    env = {**command.env, "PYTHONPATH": os.pathsep.join([str(_WITNESS), command.env["PYTHONPATH"]])}
-    return Command(command.words, env, [str(_WITNESS), *command.import_folders])
-
-
-def as_typed(run: RunSpec, command: Command) -> str:
-    unset = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
-    variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
-    return " ".join([*unset, *variables, shlex.join(command.words)])
-
-
 def script_command(run: RunSpec, flags: Flags) -> Command:
     """The built-in trainer has no script, and ours then stands for it."""
     script = run.script.path if run.script else str(_SCRIPTS / "pretrain_gpt.py")
-    inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
     needed = [run.code.path, *([str(Path(run.script.path).parent)] if run.script else [])]
-    folders = [*needed, run.env.get("PYTHONPATH", inherited)]
     env = {
         **run.env,
         # With the script's folder first on the path, a Megatron beside it would win over `code`.
         "PYTHONSAFEPATH": "1",
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, folders))),
+        "PYTHONPATH": python_path(run, needed),
     }
     if run.pad_for_alignment is not None:
         env["GTP_PAD_FOR_ALIGNMENT"] = str(run.pad_for_alignment)

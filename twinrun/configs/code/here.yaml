@@ -1,0 +1,2 @@
+# The working folder.
+path: .

@@ -1,0 +1,2 @@
+# The trainer brings its own model.
+flags: {}

@@ -1,0 +1,2 @@
+name: command
+overrides: [arm=candidate, baseline=baseline, model=none, optimizer=recipe, code=here]

@@ -1,0 +1,1 @@
+"""`trainer=command`: any command that prints or logs a loss."""

@@ -1,0 +1,188 @@
+"""Plan and start the runs of a command of which twinrun knows nothing but its log."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, cast
+
+from twinrun.configs import metrics
+from twinrun.configs.schema import Arm, Config
+from twinrun.errors import InputError, about_arm
+from twinrun.formats.spec import Device, RunSpec, Settings, Source, digest_of, named_apart
+from twinrun.formats.store import ExperimentFolder
+from twinrun.frameworks import commands
+from twinrun.frameworks.command import words
+from twinrun.frameworks.command.watch import LogWatch
+from twinrun.frameworks.protocol import Arms, Files, Trainer, Watch
+from twinrun.processes import machine
+from twinrun.processes.programs import Command, Program
+from twinrun.processes.workers import Workers
+
+_DEFAULT_SEED = 1234
+# Users' text reaches these only as arguments.
+_IN_A_FOLDER = 'cd "$1" && shift && exec "$@"'
+# Many scripts start torch.distributed whenever RANK is set.
+_ALONE = "unset RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT; "
+_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|accelerate|mpirun|srun")
+_STARTS_AGAIN = "twinrun cannot resume a command. A run that is interrupted starts again from its first step."
+
+
+class CommandTrainer(Trainer):
+    name = "command"
+
+    def arms(self, config: Config) -> list[Arms]:
+        _refuse_megatrons_keys(config)
+        shared = [*words.split(config.trainer.command), *config.args]
+        runs = []
+        for arm in (config.baseline, config.arm):
+            with about_arm(arm.name):
+                runs.append(_first_run(config, arm, [*shared, *arm.args]))
+        baseline, candidate = named_apart(*runs)
+        if baseline.varied != candidate.varied:
+            raise InputError("Only one arm is given {seed}. Put it into trainer.command.")
+        return [Arms(baseline, candidate, [_STARTS_AGAIN])]
+
+    def smoke(self, run: RunSpec, steps: int) -> RunSpec:
+        if "steps" not in words.placeholders(run.words):
+            raise InputError("cluster.smoke_steps needs {steps} in the command, to cut it short.")
+        return super().smoke(run, steps)
+
+    def resolve(self, run: RunSpec, workers: Workers) -> Callable[[], Settings]:
+        return lambda: {"command": shlex.join(run.words), "world_size": str(run.world_size)}
+
+    def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
+        if name != metrics.VALIDATION_LOSS:
+            super().check_metric(name, run, settings)
+
+    def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
+        values = _values(run, folder)
+        script = _ALONE * (run.world_size == 1) + _IN_A_FOLDER
+        own = [words.filled(word, values) for word in run.words]
+        env = {"PYTHONUNBUFFERED": "1", **run.env, "PYTHONPATH": commands.python_path(run, [])}
+        return commands.witnessed(Command(["/bin/sh", "-c", script, "twinrun", run.code.path, *own], env))
+
+    def shown(self, run: RunSpec, program: Program) -> str:
+        assert isinstance(program, Command)
+        folder, *own = program.words[4:]
+        return f"cd {shlex.quote(folder)} && {commands.as_typed(run, Command(own, run.env))}"
+
+    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
+        stored = folder.run(run.id)
+        if stored.last_step():
+            logging.getLogger(__name__).warning(f"{run.name} ({run.id}) starts again from its first step.")
+        # A script that resumed from what it finds there would log only a part of its curve.
+        shutil.rmtree(stored.outputs, ignore_errors=True)
+        stored.outputs.mkdir()
+        stored.forget_metrics()
+
+    def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
+        stored, log, pattern = folder.run(run.id), run.flags.get("log"), run.flags.get("pattern")
+        place = Path(words.filled(str(log), _values(run, folder))) if log else stored.log(attempt)
+        return LogWatch(run, stored, attempt, place, str(pattern) if pattern else None)
+
+    def versions(self, run: RunSpec) -> dict[str, str]:
+        return {"code": run.code.name}
+
+    def files(self, run: RunSpec) -> Files:
+        folder = Path(run.code.path)
+        paths = {word: folder / word.rpartition("=")[2] for word in run.words}
+        # Unlike Path's, this test takes a long text for no file.
+        named = {f"`{word}`": [path] for word, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+        if packages := _packages_of_another_python(run):
+            named[f"`{run.words[0]}`"] = packages
+        return Files(named=named, others=[folder])
+
+
+def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
+    words.check([*own, config.trainer.log or ""])
+    if config.steps is None:
+        raise InputError("Add steps=N, the length of a run. Without it, one that stops early would pass.")
+    if config.trainer.log and not config.trainer.log.startswith("{out}"):
+        raise InputError("trainer.log must begin with {out}, or all runs would log to one place.")
+    folder = Path(arm.code.path or config.code.path or ".").expanduser().resolve()
+    if not folder.is_dir():
+        raise InputError(f"code.path: {folder} is not a folder.")
+    has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
+    device = cast(Device, config.device or ("cuda" if has_gpus else "cpu"))
+    world_size = arm.world_size or config.world_size or 1
+    launcher = next(filter(_LAUNCHERS.fullmatch, (Path(word).name for word in own[:3])), None)
+    if launcher and (device == "cuda" or world_size > 1):
+        raise InputError(
+            f"Leave {launcher} out of the command, and set world_size=N. twinrun then starts each rank on "
+            "a GPU of its own, with the variables that torchrun sets."
+        )
+    reading = {"log": config.trainer.log, "pattern": config.trainer.pattern}
+    return RunSpec(
+        arm=arm.name,
+        replicate=0,
+        words=own,
+        flags={
+            "seed": config.seed or _DEFAULT_SEED,
+            "steps": config.steps,
+            **{key: value for key, value in reading.items() if value},
+        },
+        env=commands.environment(config, arm),
+        unset=commands.unset_variables(config, arm),
+        trainer=CommandTrainer.name,
+        ranks="real",
+        device=device,
+        world_size=world_size,
+        varied=_varied(config, own),
+        # The folder may hold data and outputs. What a run reads in it is recorded, and compared on reuse.
+        code=Source(name=str(folder), path=str(folder), digest=digest_of(str(folder))),
+        container=commands.container(config),
+        pad_for_alignment=None,
+        versions={},
+        last_step=config.steps,
+    )
+
+
+def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:
+    if "seed" in words.placeholders(own):
+        return "rounding" if config.vary == "rounding" else "seed"
+    if config.vary == "seed" or config.seed:
+        raise InputError("The command has no {seed}, so no seed would reach it.")
+    return "rounding" if config.vary else "unknown"
+
+
+def _refuse_megatrons_keys(config: Config) -> None:
+    arms = (config.baseline, config.arm)
+    given = {
+        "Megatron's flags": config.flags
+        or any(each.flags for each in (*arms, config.model, config.optimizer)),
+        "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
+        "arm=single": not all(arm.parallel for arm in arms),
+        "shrink": config.shrink not in (None, "false", "False"),
+        "ranks=emulated": config.ranks == "emulated",
+        "branch_from": config.branch_from,
+        "data.path": config.data.path,
+        "trainer.script": config.trainer.script,
+    }
+    for what in (what for what, is_given in given.items() if is_given):
+        raise InputError(
+            f"trainer=command cannot act on {what}. Change an arm with +arm.args=[...], +arm.env.NAME=VALUE "
+            "or arm.code.path=DIR."
+        )
+
+
+def _values(run: RunSpec, folder: ExperimentFolder) -> dict[str, object]:
+    return {
+        "seed": run.seed,
+        "steps": run.last_step,
+        "replicate": run.replicate,
+        "out": folder.run(run.id).outputs,
+    }
+
+
+def _packages_of_another_python(run: RunSpec) -> list[Path]:
+    """A launch knows the packages of its own Python. Those of another count by their installers' records."""
+    word = run.words[0]
+    program = shutil.which(Path(run.code.path, word) if "/" in word else word, path=run.env.get("PATH"))
+    if run.container or not program or (prefix := Path(program).parent.parent) == Path(sys.prefix):
+        return []
+    return sorted(prefix.glob("lib/python3*/site-packages/*.dist-info/RECORD"))

@@ -1,0 +1,44 @@
+"""The words of a user's command. They are never given to a shell."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from twinrun.errors import InputError
+from twinrun.frameworks.commands import refuse_secret
+
+_PLACEHOLDERS = ("seed", "steps", "out", "replicate")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]+)\}")
+_OF_A_SHELL = re.compile(r"[|&;]+|\d?[<>]+(&\d)?")
+
+
+def split(command: str | None) -> list[str]:
+    try:
+        words = shlex.split(command or "")
+    except ValueError as error:
+        raise InputError(f"trainer.command cannot be split into words: {error}.") from None
+    if not words:
+        raise InputError("Give the command, as in trainer.command='python train.py --seed {seed}'.")
+    if re.match(r"\w+=", words[0]):
+        raise InputError(f"trainer.command runs without a shell. Write `env {words[0]} ...`, or use arm.env.")
+    for word in filter(_OF_A_SHELL.fullmatch, words):
+        raise InputError(
+            f"trainer.command runs without a shell, so `{word}` would be an argument. Put the command "
+            'into a script that passes its arguments on with "$@".'
+        )
+    return words
+
+
+def check(words: Sequence[str]) -> None:
+    for name in placeholders(words) - set(_PLACEHOLDERS):
+        known = ", ".join(f"{{{each}}}" for each in _PLACEHOLDERS)
+        raise InputError(f"Nothing fills in {{{name}}}. twinrun fills in {known}.")
+    refuse_secret("The command", shlex.join(words))
+
+
+def placeholders(words: Sequence[str]) -> set[str]:
+    return {name for word in words for name in _PLACEHOLDER.findall(word)}
+
+
+def filled(word: str, values: Mapping[str, object]) -> str:
+    return _PLACEHOLDER.sub(lambda found: str(values[found[1]]), word)

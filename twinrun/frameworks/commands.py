@@ -1,0 +1,68 @@
+"""What the trainers share: a run's variables and image, and the plain command that starts a rank."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinrun.configs.schema import Arm, Config
+from twinrun.errors import InputError
+from twinrun.formats.spec import RunSpec, Source, digest_of, sampled_digest
+from twinrun.processes.programs import PACKAGES, Command
+from twinrun.secrets import is_secret, scrub
+
+_WITNESS = PACKAGES / "twinrun/harness/witness"
+
+
+def environment(config: Config, arm: Arm) -> dict[str, str]:
+    variables = {
+        str(name): str(value) for name, value in (config.model.env | arm.env).items() if value is not None
+    }
+    for name, value in variables.items():
+        refuse_secret(name, value)
+    return variables
+
+
+def unset_variables(config: Config, arm: Arm) -> list[str]:
+    return sorted(str(name) for name, value in (config.model.env | arm.env).items() if value is None)
+
+
+def refuse_secret(name: str, value: str) -> None:
+    if is_secret(name) or scrub(value) != value:
+        raise InputError(
+            f"{name} holds a secret, and a config is stored with its runs. Export it in your shell instead: "
+            "runs inherit the environment."
+        )
+
+
+def python_path(run: RunSpec, first: Sequence[str]) -> str:
+    """These folders, and then the arm's own PYTHONPATH or else the shell's."""
+    inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
+    return os.pathsep.join(dict.fromkeys(filter(None, [*first, run.env.get("PYTHONPATH", inherited)])))
+
+
+def witnessed(command: Command) -> Command:
+    """With the witness on its path, which notes what the ranks import and read."""
+    env = {
+        **command.env,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_WITNESS), command.env["PYTHONPATH"]])),
+    }
+    return Command(command.words, env, [str(_WITNESS), *command.import_folders])
+
+
+def as_typed(run: RunSpec, command: Command) -> str:
+    unset = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
+    variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+    return " ".join([*unset, *variables, shlex.join(command.words)])
+
+
+def container(config: Config) -> Source | None:
+    """As pyxis tells them apart, an image is a file or else a name in a registry."""
+    if not (image := config.cluster.container.image):
+        return None
+    if not image.startswith(("/", "./", "../", "~")) and not image.endswith(".sqsh"):
+        return Source(name=image, path=image, digest=digest_of(image))
+    file = Path(image).expanduser().resolve()
+    if not file.is_file():
+        raise InputError(f"cluster.container.image: {file} is not a file.")
+    return Source(name=str(file), path=str(file), digest=sampled_digest(file))
