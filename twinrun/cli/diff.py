@@ -8,9 +8,11 @@ from rich.console import Console
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments
 from twinrun.errors import InputError
+from twinrun.formats.diff import Diff
 from twinrun.report.diff import print_diff
 from twinrun.workflows.diff import diff
 from twinrun.workflows.diff_checkpoints import diff_checkpoints
+from twinrun.workflows.diff_records import diff_records
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoints", nargs=2, type=Path, metavar=("A", "B"), help="compare two saved checkpoints instead"
     )
+    parser.add_argument(
+        "--records", nargs=2, type=Path, metavar=("A", "B"), help="compare two recordings instead"
+    )
+    parser.add_argument(
+        "--reruns",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="R",
+        help="nudged recordings of A, for tolerances",
+    )
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.checkpoints:
+    if arguments.records or arguments.reruns:
+        result = _of_recordings(arguments)
+    elif not arguments.checkpoints:
         result = diff(*arguments.overrides, config_dir=arguments.config_dir)
     elif arguments.overrides or arguments.config_dir:
         raise InputError("--checkpoints compares what was saved, and takes no overrides. Leave them out.")
@@ -33,3 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print_diff(Console(), result)
     return int(result.stage is not None)
+
+
+def _of_recordings(arguments: argparse.Namespace) -> Diff:
+    if not arguments.records:
+        raise InputError("--reruns are for recordings. Give those as --records A B.")
+    if arguments.overrides or arguments.config_dir or arguments.checkpoints:
+        raise InputError("--records compares what was recorded, and takes no other arms. Leave them out.")
+    baseline, candidate = arguments.records
+    return diff_records(baseline, candidate, arguments.reruns)

@@ -36,7 +36,7 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
         by_stage[section.stage] += tensors
     _blame_state(by_stage)
     first = next((stage for stage in STAGES if any(each.differs for each in by_stage[stage])), None)
-    named, following = _causes(by_stage[first]) if first else ([], [])
+    named, following = causes(by_stage[first]) if first else ([], [])
     return Diff(
         stage=first,
         findings=[finding for each in named for finding in findings(each)],
@@ -89,7 +89,7 @@ def _earliest(compared: Sequence[Compared]) -> list[Compared]:
     return sorted(first.values(), key=lambda each: order[each.name])
 
 
-def _causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]]:
+def causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]]:
     """Split a stage's differing tensors into those to name and those that only follow from them."""
     differing = _earliest(compared)
     stage = differing[0].section.stage

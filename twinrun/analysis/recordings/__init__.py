@@ -1,0 +1,1 @@
+"""Compare recordings: join the ranks' sketches, and find the first stage that differs."""

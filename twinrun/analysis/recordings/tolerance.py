@@ -1,0 +1,101 @@
+"""How far rounding alone may move a tensor: measured on nudged reruns, or else judged from the precision."""
+
+import collections
+import math
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from twinrun.analysis.recordings.assembly import Sketch
+from twinrun.analysis.tensors.distance import norm, relative_difference
+from twinrun.analysis.tensors.tolerance import MARGIN
+from twinrun.formats.tensor_names import pattern
+
+Sketches = Mapping[str, Sketch]
+
+SKETCH_ROUNDING = 2e-6
+"""Of its norm. Sums in fp32 put about 3e-7 into each sketch, and an update is compared through four."""
+_LEAST_GRADIENT_TOLERANCE = 1e-3
+_ROUNDINGS_IN_A_GRADIENT = 16
+_ELEMENTWISE = re.compile("adam|sgd|lion|lamb|rmsprop|adagrad|adadelta|adafactor", re.IGNORECASE)
+_LEAST_UPDATE_TOLERANCE = 1e-3
+# Newton-Schulz in bf16 turns the least difference between two gradients into several percent.
+_MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE = 0.2, 0.02
+
+
+def epsilon(bits: int) -> float:
+    return 2.0**-bits
+
+
+def scale_of(baseline: np.ndarray, candidate: np.ndarray) -> tuple[float, float]:
+    """The multiple of the baseline that is nearest, and what it leaves, relative to the baseline."""
+    size = norm(baseline)
+    if not 0 < size < math.inf:
+        return 1.0, 0.0
+    ratio = float(baseline @ candidate) / size**2
+    return ratio, norm(candidate - ratio * baseline) / size
+
+
+class MeasuredNoise:
+    """Tolerances for one stage of one step, from reruns of the baseline."""
+
+    def __init__(self, baseline: Sketches, reruns: Sequence[Sketches]) -> None:
+        # A few reruns say little of one tensor, so the same tensor of every layer counts too.
+        self._distances: dict[tuple[str, str | None], float] = collections.defaultdict(float)
+        self._scales: dict[str, float] = collections.defaultdict(float)
+        for rerun in reruns:
+            for name in baseline.keys() & rerun.keys():
+                self._add(pattern(name), baseline[name], rerun[name])
+        self._typical = statistics.median(self._distances.values() or [0])
+
+    def distance(self, name: str, block: str | None) -> float:
+        return MARGIN * max(self._distances[pattern(name), block], self._typical)
+
+    def scale(self, name: str) -> float:
+        return MARGIN * self._scales[pattern(name)]
+
+    def _add(self, kind: str, baseline: Sketch, rerun: Sketch) -> None:
+        for block, old in baseline.parts.items():
+            distance = relative_difference(old, rerun.parts.get(block, old))
+            if math.isfinite(distance):
+                self._distances[kind, block] = max(self._distances[kind, block], distance)
+        ratio, _ = scale_of(baseline.parts[None], rerun.parts[None])
+        self._scales[kind] = max(self._scales[kind], abs(ratio - 1))
+
+
+class AssumedNoise:
+    """The same without reruns."""
+
+    def __init__(self, distance: float, scale: float = 0.0) -> None:
+        self._distance, self._scale = distance, scale
+
+    @classmethod
+    def of_gradients(cls, bits: int) -> "AssumedNoise":
+        return cls(max(_LEAST_GRADIENT_TOLERANCE, _ROUNDINGS_IN_A_GRADIENT * epsilon(bits)))
+
+    @classmethod
+    def of_updates(cls, optimizers: Iterable[str]) -> "AssumedNoise":
+        if all(map(_ELEMENTWISE.search, optimizers)):
+            return cls(_LEAST_UPDATE_TOLERANCE, _LEAST_UPDATE_TOLERANCE)
+        return cls(_MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE)
+
+    def distance(self, name: str, block: str | None) -> float:
+        return self._distance
+
+    def scale(self, name: str) -> float:
+        return self._scale
+
+
+def flipped_signs(gradient_distance: float, values: int) -> float:
+    """How far an update may move when noise flips the sign of a few gradients near zero.
+
+    Adam's first steps are as long for those as for any other. Noise of relative size d flips a share d / pi.
+    """
+    expected = values * min(gradient_distance, math.pi) / math.pi
+    if not expected:
+        return 0.0
+    # The second term is about what a Poisson count exceeds once in 100,000 draws, when few are expected.
+    flips = 7 * expected + math.floor(12 / math.log(math.e + 1 / expected))
+    return 2 * math.sqrt(flips / values)
