@@ -1,4 +1,4 @@
-"""What `twinrun diff` finds: in released Megatron, in planted faults, and in harmless changes.
+"""What `twinrun diff` finds in real faults, in planted ones, and in harmless changes.
 
 Prints the tables of docs/find-the-tensor.md. A row's time leaves out Megatron's import, which rows share.
 """
@@ -8,21 +8,27 @@ import math
 import re
 import sys
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from twinrun.errors import TwinrunError
+from twinrun.formats.diff import Diff
 from twinrun.formats.tensor_names import grouped
 from twinrun.processes.workers import Workers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import _fixed_faults
 import planted_faults
+from planted_faults import Case
 
+PARTS = ("known", "blind", "planted", "harmless")
 FIXED_TOLERANCES = (1e-5, 1e-3, 1e-2, 5e-2)
+LONGEST_CELL = 200
 
-Results = list[dict[str, Any]]
+Run = Callable[..., Diff | str]
+"""Takes a case and more overrides. Gives a result, or why there is none."""
 
 
 def cpu_seconds() -> float:
@@ -31,74 +37,127 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
-def print_faults(cases: list[planted_faults.Case], workers: Workers, copy: Path) -> Results:
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(str(cell)[:LONGEST_CELL] for cell in cells)} |", flush=True)
+
+
+def described(result: Diff | str) -> str:
+    if isinstance(result, str):
+        return f"no answer: {result}"
+    if not result.findings:
+        return "no findings"
+    first = result.findings[0]
+    size = f"{first.relative_difference or math.inf:.3g} against {first.tolerance:.2g} at step {first.step}"
+    return f"{result.stage}, {size}, {first.signature}: {', '.join(grouped(result.parameters))}"
+
+
+def is_found(case: Case, result: Diff | str) -> bool:
+    if isinstance(result, str) or result.stage not in str(case.stage).split("|"):
+        return False
+    return any(re.search(case.guilty, name) for name in result.parameters)
+
+
+def print_fixed(faults: list[_fixed_faults.Fixed], run: Run) -> None:
+    """A fault counts only if the same arms without it have no finding."""
+    score = 0
+    print_row("Fault", "Counts", "Answer", "Control", "CPU s")
+    for fault in faults:
+        cpu, case = cpu_seconds(), fault.faulty()
+        result, control = run(case), described(run(fault.control()))
+        score += (counts := is_found(case, result) and control == "no findings")
+        print_row(case.kind, counts, described(result), control, f"{cpu_seconds() - cpu:.0f}")
+    print(f"{score} of {len(faults)} found at their stage, with a clean control")
+
+
+def print_planted(cases: list[Case], run: Run) -> list[Diff]:
     results = []
-    print("| Fault | Expected | Found | Named | Innocent | Largest | Signature | Wall s | CPU s |")
+    print_row("Fault", "Found", "Innocent names", "Signature as expected", "Answer", "CPU s")
     for case in cases:
-        started, cpu = time.perf_counter(), cpu_seconds()
-        results.append(result := case.run(workers, copy))
-        sizes = [each.relative_difference or 0 for each in result.findings if not each.is_block]
-        row = [
-            case.kind,
-            case.stage,
-            result.stage or "missed",
-            ", ".join(grouped(sorted(result.parameters))),
-            len(case.innocent(result)),
-            f"{max(sizes, default=0):.3g}",
-            planted_faults.signatures(result).partition(" | ")[0],
-            f"{time.perf_counter() - started:.0f}",
-            f"{cpu_seconds() - cpu:.0f}",
-        ]
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        cpu, result = cpu_seconds(), run(case)
+        checks = ["", ""]
+        if isinstance(result, Diff):
+            results.append(result)
+            checks = [
+                str(len(case.innocent(result))),
+                str(case.signature in planted_faults.signatures(result)),
+            ]
+        print_row(case.kind, is_found(case, result), *checks, described(result), f"{cpu_seconds() - cpu:.0f}")
     return results
 
 
-def print_harmless(cases: list[planted_faults.Case], workers: Workers, copy: Path, seeds: int) -> Results:
-    every = []
-    print("| Change | Seeds with a finding | Nearest to a tolerance | CPU s a seed |")
-    for case in cases:
-        cpu = cpu_seconds()
-        results = [case.run(workers, copy, f"seed={seed}") for seed in range(1, seeds + 1)]
-        alarms = sum(bool(result.findings) for result in results)
-        nearest = max(stage.nearest_to_tolerance for result in results for stage in result.stages)
-        print(
-            f"| {case.kind} | {alarms} of {seeds} | {nearest:.0%} | {(cpu_seconds() - cpu) / seeds:.0f} |",
-            flush=True,
-        )
-        every += results
-    return every
+def print_harmless(cases: list[Case], run: Run, seeds: range) -> list[Diff]:
+    """Seed by seed, so that a benchmark which is cut short has still tried every change."""
+    results: dict[str, list[Diff]] = {case.kind: [] for case in cases}
+    for seed in seeds:
+        for case in cases:
+            result = run(case, f"seed={seed}")
+            results[case.kind] += [result] if isinstance(result, Diff) else []
+            if described(result) != "no findings":
+                print(f"{case.kind}, seed {seed}: {described(result)}", flush=True)
+        print(f"Up to seed {seed}:")
+        print_row("Change", "Seeds with a finding", "Largest forward tolerance", "Largest gradient tolerance")
+        for kind, own in results.items():
+            alarms = f"{sum(bool(result.findings) for result in own)} of {len(own)}"
+            print_row(
+                kind, alarms, *(f"{largest_tolerance(own, stage):.2g}" for stage in ("forward", "gradient"))
+            )
+    return [result for own in results.values() for result in own]
 
 
-def largest_difference(result: dict[str, Any]) -> float:
+def largest_tolerance(results: list[Diff], stage: str) -> float:
+    sizes = [each.largest_tolerance for result in results for each in result.stages if each.stage == stage]
+    return max((math.inf if size is None else size for size in sizes), default=0)
+
+
+def largest_difference(result: Diff) -> float:
     sizes = [each.relative_difference for each in result.findings]
-    sizes += [stage.largest_within_tolerance for stage in result.stages]
+    # Two draws of the initial weights differ by design.
+    sizes += [each.largest_within_tolerance for each in result.stages if each.stage != "init"]
     return max(math.inf if size is None else size for size in sizes)
 
 
-def print_beside_peer(faulty: Results, harmless: Results) -> None:
+def print_beside_peer(faulty: list[Diff], harmless: list[Diff]) -> None:
     """The peer holds the same tensors to one relative tolerance."""
-    print("| Tolerance | Faults found | Harmless runs flagged |")
-    counts = [f"{sum(bool(each.findings) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)]
-    print(f"| twinrun's, from reruns | {' | '.join(counts)} |")
+    print_row("Tolerance", "Planted faults flagged", "Harmless runs flagged")
+    print_row(
+        "twinrun's",
+        *(f"{sum(bool(each.findings) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)),
+    )
     for tolerance in FIXED_TOLERANCES:
         flagged = [sum(largest_difference(each) > tolerance for each in kind) for kind in (faulty, harmless)]
-        print(f"| Peer: {tolerance:g} for every tensor | {flagged[0]} | {flagged[1]} |")
+        print_row(f"Peer: {tolerance:g} for every tensor", *flagged)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows whose names match")
-    parser.add_argument("--seeds", type=int, default=10, help="for each harmless change")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(11, 20), metavar=("FIRST", "LAST"))
     arguments = parser.parse_args()
 
-    def chosen(cases: list[planted_faults.Case]) -> list[planted_faults.Case]:
+    def chosen(cases: list[Case]) -> list[Case]:
         return [case for case in cases if re.search(arguments.only, case.kind)]
 
     with tempfile.TemporaryDirectory() as folder, Workers() as workers:
-        copy = planted_faults.plant(Path(folder))
-        faulty = print_faults(chosen(planted_faults.RELEASED + planted_faults.PLANTED), workers, copy)
-        harmless = print_harmless(chosen(planted_faults.HARMLESS), workers, copy, arguments.seeds)
-    print_beside_peer(faulty, harmless)
+        copy = planted_faults.plant(Path(folder), _fixed_faults.EDITS, _fixed_faults.SWAPS)
+
+        def run(case: Case, *more: str) -> Diff | str:
+            try:
+                return case.run(workers, copy, *more)
+            except TwinrunError as error:
+                return str(error)
+
+        faulty, harmless = [], []
+        for part, faults in (("known", _fixed_faults.KNOWN), ("blind", _fixed_faults.BLIND)):
+            if part in arguments.parts:
+                print_fixed([fault for fault in faults if chosen([fault.faulty()])], run)
+        if "planted" in arguments.parts:
+            faulty = print_planted(chosen(planted_faults.RELEASED + planted_faults.PLANTED), run)
+        if "harmless" in arguments.parts:
+            seeds = range(arguments.seeds[0], arguments.seeds[1] + 1)
+            harmless = print_harmless(chosen(planted_faults.HARMLESS), run, seeds)
+    if faulty or harmless:
+        print_beside_peer(faulty, harmless)
 
 
 if __name__ == "__main__":

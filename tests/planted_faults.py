@@ -1,7 +1,8 @@
 """Faults and harmless changes for `diff`, planted in a temporary copy of the installed Megatron.
 
-Each edit is appended to one of Megatron's files and wraps a function there. One copy holds them all, since
-every copy costs an import. An arm switches an edit on through a flag that Megatron uses only as a label.
+An edit is appended to one of Megatron's files and wraps a function there. A swap replaces one expression.
+One copy holds them all, since every copy costs an import.
+An arm switches an edit on through a flag that Megatron uses only as a label.
 """
 
 import re
@@ -17,6 +18,10 @@ from twinrun.workflows.diff import diff
 _SWITCH = '''
 import functools
 
+def is_planted(name):
+    from megatron.training import global_vars
+    return name in (getattr(global_vars._GLOBAL_ARGS, "app_tag_run_name", None) or "").split("+")
+
 def planted(name, owner, attribute):
     """Call the decorated function, with the original first, in an arm that is labelled `name`."""
     namespace = owner if isinstance(owner, dict) else None
@@ -25,15 +30,11 @@ def planted(name, owner, attribute):
     def plant(edit):
         @functools.wraps(original)
         def switched(*args, **kwargs):
-            from megatron.training import global_vars
-            labels = (getattr(global_vars._GLOBAL_ARGS, "app_tag_run_name", None) or "").split("+")
-            return edit(original, *args, **kwargs) if name in labels else original(*args, **kwargs)
+            return edit(original, *args, **kwargs) if is_planted(name) else original(*args, **kwargs)
 
         namespace.update({attribute: switched}) if namespace else setattr(owner, attribute, switched)
 
     return plant
-
-shared = {}
 '''
 
 _EDITS = {
@@ -43,6 +44,29 @@ _EDITS = {
             if rows == 128:
                 kwargs["rank"] = 0
             return draw(weight, rows, *args, **kwargs)
+    """,
+    "core/datasets/gpt_dataset.py": """
+        @planted("unshifted-last-label", GPTDataset, "__getitem__")
+        def _(read, dataset, index):
+            sample = read(dataset, index)
+            return {**sample, "labels": torch.cat([sample["labels"][:-1], sample["tokens"][-1:]])}
+
+        @planted("masked-first-token", GPTDataset, "__getitem__")
+        def _(read, dataset, index):
+            sample = read(dataset, index)
+            return {**sample, "loss_mask": torch.cat([torch.zeros(1), sample["loss_mask"][1:]])}
+    """,
+    "core/utils.py": """
+        @planted("contiguous-context", globals(), "get_batch_on_this_cp_rank")
+        def _(split, batch, *args, cp_group, **kwargs):
+            names = "tokens", "labels", "loss_mask", "position_ids"
+            halves = {name: batch[name].chunk(2, 1)[cp_group.rank()].contiguous() for name in names}
+            return {**split(batch, *args, cp_group=cp_group, **kwargs), **halves}
+    """,
+    "core/optimizer_param_scheduler.py": """
+        @planted("slower-decay", OptimizerParamScheduler, "get_lr")
+        def _(rate, schedule, group):
+            return rate(schedule, group) * (1.02 if schedule.num_steps > schedule.lr_warmup_steps else 1)
     """,
     "core/parallel_state.py": """
         @planted("same-data", globals(), "get_data_parallel_rank")
@@ -107,6 +131,8 @@ _EDITS = {
 
         _edit_gradients("scaled-gradients", "", lambda gradient: gradient * 2)
         _edit_gradients("scaled-experts", ".experts.", lambda gradient: gradient / 2)
+        _edit_gradients("3%-gradient", "layers.0.mlp.linear_fc1.weight", lambda gradient: gradient * 1.03)
+        _edit_gradients("10%-gradient", "layers.0.mlp.experts.linear_fc1.weight1", lambda grad: grad * 1.1)
         _edit_gradients("bf16-gradients", "linear_fc2", lambda gradient: gradient.bfloat16())
 
         @planted("unreduced-norms", globals(), "_allreduce_replicated_grads_over_gtp_remat_group")
@@ -183,15 +209,50 @@ _EDITS = {
 }
 
 
-def plant(folder: Path) -> Path:
-    """Make `folder` a value for `code.path`."""
+def plant(folder: Path, more_edits=(), swaps=()) -> Path:
+    """Make `folder` a value for `code.path`.
+
+    An edit is a file and its code. A swap is a file, a label, an expression in the file, and the faulty one.
+    """
     installed = Path(first_runs(compose([]).shared)[0].code.path) / "megatron"
-    shutil.copytree(installed, folder / "megatron")
-    (folder / "megatron" / "planted.py").write_text(_SWITCH)
-    for file, edits in _EDITS.items():
-        with (folder / "megatron" / file).open("a") as source:
-            source.write(f"\nfrom megatron.planted import planted, shared\n{textwrap.dedent(edits)}")
+    copy = shutil.copytree(installed, folder / "megatron")
+    (copy / "planted.py").write_text(_SWITCH)
+    for file, label, sound, faulty in swaps:
+        source = (copy / file).read_text()
+        assert sound in source, (file, sound)
+        (copy / file).write_text(
+            source.replace(sound, f"(({faulty}) if is_planted({label!r}) else ({sound}))")
+        )
+    for file, edits in [*_EDITS.items(), *more_edits, *((file, "") for file, *_ in swaps)]:
+        with (copy / file).open("a") as source:
+            source.write(f"\nfrom megatron.planted import is_planted, planted\n{textwrap.dedent(edits)}")
     return folder
+
+
+def small(both="", candidate="", *more):
+    """Overrides for a recipe against one rank. The first two arguments are flags, without their prefix."""
+    sizes = "num-attention-heads=4 num-query-groups=2 kv-channels=16 seq-length=16"
+    shared = f"{sizes} global-batch-size=8 micro-batch-size=2 {both}"
+    optimizer = [] if "optimizer=muon" in more else ["optimizer=adam"]
+    return " ".join(
+        [
+            *("arm=recipe", "baseline=single", *optimizer, *more),
+            *(f"+flags.{flag}" for flag in shared.split()),
+            *(f"+arm.flags.{flag}" for flag in candidate.split()),
+        ]
+    )
+
+
+ENGINE = "transformer-impl=transformer_engine"
+EXPERTS = "num-experts=4 moe-aux-loss-coeff=0.01 swiglu=true moe-token-dispatcher-type=alltoall"
+GROUPED_EXPERTS = f"{ENGINE} {EXPERTS} moe-grouped-gemm=true"
+MLA = "multi-latent-attention=true group-query-attention=false num-query-groups=null qk-layernorm=true"
+MLA += " q-lora-rank=16 kv-lora-rank=16 qk-head-dim=8 qk-pos-emb-head-dim=8 v-head-dim=16"
+MAMBA = "hybrid-layer-pattern='M*-' num-layers=null mamba-state-dim=8 mamba-head-dim=16 mamba-num-groups=2"
+MAMBA += " spec=[megatron.core.models.hybrid.hybrid_layer_specs,hybrid_stack_spec]"
+TP2 = "tensor-model-parallel-size=2 sequence-parallel=true"
+CP2, PP2, EP2 = "context-parallel-size=2", "pipeline-model-parallel-size=2", "expert-model-parallel-size=2"
+DISTRIBUTED = "use-distributed-optimizer=true overlap-grad-reduce=true overlap-param-gather=true"
 
 
 @dataclass(frozen=True)
@@ -278,6 +339,17 @@ PLANTED = [
     ),
     Case("Data position lost on the second resume", "arm=tp1", "lost-position", "batch", "^(tokens|labels)$"),
     Case(
+        "The dataset's last label is not shifted", small(), "unshifted-last-label", "batch", "^labels$", "15"
+    ),
+    Case("The dataset masks a token too many", small(), "masked-first-token", "batch", "^loss mask$", "0 of"),
+    Case(
+        "CP ranks take contiguous halves",
+        small("", CP2),
+        "contiguous-context",
+        "batch",
+        "^(tokens|labels|positions)$",
+    ),
+    Case(
         "Mean of micro-batch means",
         "arm=tp1 +flags.micro-batch-size=8 +flags.calculate-per-token-loss=true "
         "+baseline.flags.app-tag-run-name=masked-spaces",
@@ -351,10 +423,27 @@ PLANTED = [
         "GTP degree",
     ),
     Case("Low-precision reduction", "arm=tp1", "bf16-gradients", "gradient", "linear_fc2", "rounded to bf16"),
+    Case(
+        "In bf16, one gradient 3 % too large",
+        small(f"{ENGINE} bf16=true", TP2),
+        "3%-gradient",
+        "gradient",
+        r"layers\.0\.mlp\.linear_fc1\.weight",
+        "same direction",
+    ),
+    Case(
+        "In bf16, one expert's gradient 10 % too large",
+        small(f"{GROUPED_EXPERTS} bf16=true", TP2),
+        "10%-gradient",
+        "gradient",
+        r"layers\.0\.mlp\.experts\.linear_fc1\.weight1",
+        "same direction",
+    ),
     Case("Local clip norm", "arm=gtp2", "local-norm", "clip", ".", "same direction"),
     Case("Muon run on each shard", "arm=gtp2", "muon-by-shard", "update", "linear_fc2", "2 of 32 x 128"),
     Case("Fused split decided locally", "arm=gtp2", "local-split", "update", QKV, "not split"),
     Case("Optimizer silently replaced", "arm=tp1", "sgd", "update", MUON_WEIGHTS, "parallel to the gradient"),
+    Case("The learning rate is 2 % too high in the decay", small(), "slower-decay", "update", ".", "1.020x"),
     Case("One weight's step 1 % too long", "arm=tp1", "longer-step", "update", "linear_proj", "1.010x"),
     Case(
         "Low-precision masters",
@@ -368,16 +457,27 @@ PLANTED = [
 ]
 
 _REORDERED = "reversed-rows+reversed-columns"
-HARMLESS = [
-    Case("Another summation order, Adam", "arm=tp1 optimizer=adam", "reversed-rows"),
-    Case("Another summation order, Muon in bf16", "arm=tp1", _REORDERED),
-    Case("Another summation order, Muon in fp32", "arm=tp1 +flags.muon-fp32-matmul-prec=high", _REORDERED),
-    Case("Another summation order, bf16 weights", "arm=tp1 +flags.bf16=true", _REORDERED),
-    Case("Another micro-batch size", "arm=tp1 +arm.flags.micro-batch-size=16"),
+_RECOMPUTED = "recompute-granularity=full recompute-method=uniform recompute-num-layers=1"
+_MUON = "optimizer=muon"
+_HARMLESS = [
+    Case("Another summation order, Adam", small(), "reversed-rows"),
+    Case("Another summation order, Muon", small("", "", _MUON), _REORDERED),
     Case(
-        "Activation recomputation",
-        "arm=tp1 +arm.flags.recompute-granularity=full +arm.flags.recompute-method=uniform "
-        "+arm.flags.recompute-num-layers=1",
+        "Another summation order, Muon with fp32 matmuls",
+        small("muon-fp32-matmul-prec=high", "", _MUON),
+        _REORDERED,
     ),
-    Case("GTP2 on 0.21.0", "arm=gtp2"),
+    Case("Another micro-batch size", small("", "micro-batch-size=4", _MUON)),
+    Case("Activation recomputation", small(EXPERTS, _RECOMPUTED)),
+    Case("GTP2", small("", "tensor-parallel-num-weight-shards=2", _MUON)),
+    Case("CP2", small(ENGINE, CP2)),
+    Case("PP2", small(ENGINE, PP2)),
+    Case("EP2", small(GROUPED_EXPERTS, EP2)),
+    Case("TP2 with sequence parallelism", small(ENGINE, TP2)),
+    Case("The distributed optimizer", small(ENGINE, DISTRIBUTED)),
+]
+HARMLESS = [
+    Case(f"{case.kind}, in {dtype}", f"{case.overrides} {flag}", case.edit)
+    for case in _HARMLESS
+    for dtype, flag in (("fp32", ""), ("bf16", "+flags.bf16=true"))
 ]

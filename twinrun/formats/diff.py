@@ -49,6 +49,18 @@ class StageSummary:
 
 
 @dataclass(frozen=True)
+class LayerSummary:
+    """The tensors of one stage in one layer."""
+
+    stage: Stage
+    layer: str
+    """Such as `decoder.layers.3`. Outside the layers, `embedding` or `other`."""
+    tensors: int
+    bitwise_equal: int
+    differing: int
+
+
+@dataclass(frozen=True)
 class Shrunken:
     """One pass over a recipe that was made small."""
 
@@ -66,6 +78,10 @@ class Diff:
     following: list[str] = field(default_factory=list)
     """Tensors of that stage which differ too, and seem only to inherit the error."""
     stages: list[StageSummary]
+    layers: list[LayerSummary] = field(default_factory=list)
+    """Of the last pass."""
+    reproduce: str | None = None
+    """A command that shows the findings again."""
     reruns: int = 0
     method: str = ""
     shrunken: list[Shrunken] = field(default_factory=list)

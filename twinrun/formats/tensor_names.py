@@ -12,6 +12,12 @@ def pattern(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
+def layer_of(name: str) -> str | None:
+    """Such as `decoder.layers.3`."""
+    found = re.match(r"\w+\.layers\.\d+", name)
+    return found[0] if found else None
+
+
 def grouped(names: Iterable[str]) -> dict[str, list[str]]:
     """Names under headings such as `decoder.layers.[0-11].mlp.linear_fc1.weight`."""
     groups: dict[str, list[str]] = {}

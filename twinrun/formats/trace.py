@@ -1,5 +1,6 @@
 """The tensors that `diff` records. The harness writes them to a scratch folder for the analysis."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 PART = "#"
 """Joins a parameter's name to that of a tensor which the optimizer keeps for it."""
 LOSS, TOKEN_LOSSES, GRADIENT_NORM, MASTER = "reported loss", "token losses", "gradient norm", "master"
+REPORTED = "reported "
+"""Starts the name of each loss as Megatron's log has it."""
 
 
 class Section(NamedTuple):
@@ -24,6 +27,8 @@ class Section(NamedTuple):
     stage: Stage
     resumed: bool = False
     """The step's state as it came back from a checkpoint."""
+    backward: bool = False
+    """The gradients of the forward stage's tensors. They are handed from run to run, and not compared."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +43,20 @@ class Piece:
     dtype: str
     """As the rank held it. The values are widened."""
     shard: int = 0
+    start: int | None = None
+    """The first position, if the others are known to follow it without a gap."""
+
+    @property
+    def index(self) -> np.ndarray | slice:
+        """Picks the same values as `positions`, and if it can without a copy."""
+        return self.positions if self.start is None else slice(self.start, self.start + self.values.size)
 
 
 def whole(pieces: list[Piece]) -> np.ndarray:
     """The flattened tensor, with zeros where no rank has a piece. The last replica wins."""
     tensor = np.zeros(math.prod(pieces[0].shape), pieces[0].values.dtype)
     for piece in pieces:
-        tensor[piece.positions] = piece.values
+        tensor[piece.index] = piece.values
     return tensor
 
 
@@ -60,11 +72,12 @@ def qkv_rows(arguments: Mapping[str, Any]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Trace:
-    """One run's sections, in two files for each rank."""
+    """One run's sections, in three files for each rank."""
 
     folder: Path
 
     def write(self, section: Section, rank: int, pieces: list[tuple[str, Piece]]) -> None:
+        """A rank may add to a section that it has written."""
         folder = self._folder(section)
         folder.mkdir(parents=True, exist_ok=True)
         index, scattered = [], [np.zeros(0, np.int64)]
@@ -75,8 +88,10 @@ class Trace:
             index.append([name, piece.shape, piece.dtype, piece.shard, size, start if is_run else None])
             scattered += [] if is_run else [piece.positions]
         values = np.concatenate([np.zeros(0, np.float32), *(piece.values for _, piece in pieces)])
-        np.savez(folder / f"{rank:06}.npz", values=values, positions=np.concatenate(scattered))
-        (folder / f"{rank:06}.json").write_text(json.dumps(index), encoding="utf-8")
+        file = folder / f"{rank:06}-{len(list(folder.glob(f'{rank:06}-*.json')))}"
+        values.astype(np.float32, copy=False).tofile(file.with_suffix(".values"))
+        np.concatenate(scattered).tofile(file.with_suffix(".positions"))
+        file.with_suffix(".json").write_text(json.dumps(index), encoding="utf-8")
 
     def has(self, section: Section) -> bool:
         return self._folder(section).exists()
@@ -85,17 +100,26 @@ class Trace:
         """Each tensor's pieces, in the order in which the ranks recorded them."""
         pieces: dict[str, list[Piece]] = {}
         for index in sorted(self._folder(section).glob("*.json")):
-            with np.load(index.with_suffix(".npz")) as arrays:
-                values, scattered = arrays["values"], arrays["positions"]
+            values = np.fromfile(index.with_suffix(".values"), np.float32)
+            scattered = np.fromfile(index.with_suffix(".positions"), np.int64)
             for name, shape, dtype, shard, size, start in json.loads(index.read_bytes()):
                 own, values = values[:size], values[size:]
                 if start is None:
                     positions, scattered = scattered[:size], scattered[size:]
                 else:
-                    positions = np.arange(start, start + size)
-                piece = Piece(shape=tuple(shape), positions=positions, values=own, dtype=dtype, shard=shard)
+                    positions = _counting((start + size).bit_length())[start : start + size]
+                piece = Piece(
+                    shape=tuple(shape), positions=positions, values=own, dtype=dtype, shard=shard, start=start
+                )
                 pieces.setdefault(name, []).append(piece)
         return pieces
 
     def _folder(self, section: Section) -> Path:
-        return self.folder / f"{section.step}-{section.stage}{'-resumed' * section.resumed}"
+        kind = "-resumed" * section.resumed + "-backward" * section.backward
+        return self.folder / f"{section.step}-{section.stage}{kind}"
+
+
+@functools.cache
+def _counting(bits: int) -> np.ndarray:
+    """Pieces share these numbers, which would otherwise take twice the memory of their values."""
+    return np.arange(1 << bits)

@@ -9,7 +9,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,9 +20,10 @@ import torch.distributed as dist
 
 from twinrun.errors import RunFailedError
 from twinrun.formats.spec import Flags, RunSpec
-from twinrun.formats.trace import GRADIENT_NORM, LOSS, Section, Stage, Trace, whole
+from twinrun.formats.trace import GRADIENT_NORM, LOSS, REPORTED, Piece, Section, Stage, Trace, whole
 from twinrun.harness.data import Text
-from twinrun.harness.megatron import attach, cpu_pretrain, cpu_torch, holdings
+from twinrun.harness.handover import Handover
+from twinrun.harness.megatron import attach, cpu_pretrain, cpu_torch, holdings, reductions
 from twinrun.harness.megatron.facts import facts
 from twinrun.harness.megatron.forward_watch import ForwardWatch, Pieces
 from twinrun.harness.megatron.holdings import Holding, Place
@@ -33,6 +34,7 @@ from twinrun.harness.ranks import build_trainer, join_ranks
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6
 _LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES = 1 / 32, 1024
+_TIPPED_WEIGHT_SHARE, _LEAST_TIPPED_WEIGHTS = 1 / 64, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +86,14 @@ def _in_megatrons_loop(
         if not probes:
             probes.append(start(state, done, planned[0].number - 1))
         probes[0].take(waiting.pop(0), *state.dealt_rows(), take)
-        if not waiting and not (save and done + 1 == planned[-1].number):
+
+    def each_log(losses: dict[str, float]) -> None:
+        probes[0].record_auxiliary_losses(losses)
+        if not waiting and not save:
             dist.barrier()
             raise attach.Enough
 
-    attach.train(run, flags, each_step)
+    attach.train(run, flags, each_step, each_log)
     if waiting:
         raise RunFailedError(f"its script ended before step {waiting[0].number}")
     return probes[0].facts
@@ -129,6 +134,7 @@ class _Probe:
         self._shares = holdings.holdings(trainer, fused_names=fused_names)
         self._held = [share for share in self._shares if share.optimizer is not None]
         self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length)
+        self._reduced_in = reductions.watch(trainer.model)
         self.facts, self._done = facts(trainer), done
         self._settle(Section(due, "state", resumed=True) if due else Section(0, "init"))
 
@@ -144,13 +150,14 @@ class _Probe:
         """`rows` are this rank's sequences of the global batch, by micro-batch."""
         trainer, self._step = self._trainer, step
         trainer.scheduler.step(step.skipped_samples)
-        self._watch.begin(rows, batch_size)
+        forward, backward = (Section(step.number, "forward", backward=each) for each in (False, True))
+        given = map(self._baseline.read, (forward, backward)) if self._baseline else ()
+        self._watch.begin(rows, batch_size, Handover.of(*given))
         self._exact = [
             (each.parameter, each.parameter.detach().clone()) for each in self._shares if self._rerun
         ]
         for each in self._shares if self._rerun else ():
-            nudge = max(torch.finfo(each.parameter.dtype).eps, _FP32_SUM_ROUNDING)
-            self._nudge(each.name, each.place, each.parameter, nudge)
+            self._nudge_weight(each)
 
         self._clipped: dict[int, Any] = {}
         self._updates = {id(each): torch.zeros_like(each.held, dtype=torch.float32) for each in self._held}
@@ -167,6 +174,8 @@ class _Probe:
 
         self._record("batch", self._watch.batch())
         self._record("forward", [*self._watch.forward(), *_scalar(LOSS, result.loss)])
+        if not self._baseline:
+            self._write(backward, self._watch.gradients)
         self._note_clipped(each for each in self._held if id(each) not in self._clipped)
         clipped = [(each.name, self._clipped[id(each)]) for each in self._held]
         self._record("clip", [*clipped, *_scalar(GRADIENT_NORM, result.grad_norm or None)])
@@ -175,13 +184,19 @@ class _Probe:
         )
         self._settle(Section(step.number, "state"))
 
+    def record_auxiliary_losses(self, losses: dict[str, float]) -> None:
+        """Of the step just taken. Megatron prints those of its last rank."""
+        if dist.get_rank() == dist.get_world_size() - 1:
+            named = (_scalar(REPORTED + name, loss) for name, loss in losses.items() if name != "lm loss")
+            self._record("forward", [piece for pieces in named for piece in pieces])
+
     def _whole_step(self, step: Callable[[], Any]) -> Any:
         """Megatron's step, which starts with reduced gradients and clips them."""
         for parameter, exact in self._exact:
             parameter.data.copy_(exact)
         loss_scale = float(self._trainer.optimizer.get_loss_scale())
         pieces = [
-            (each.name, each.held_place.piece(each.parameter.main_grad.view(-1)[each.span] / loss_scale))
+            (each.name, self._gradient(each, loss_scale))
             for each in (self._held if self._trainer.shards_its_optimizer else self._shares)
             if each.parameter.requires_grad
         ]
@@ -195,6 +210,14 @@ class _Probe:
             if each.name in given and each.parameter.requires_grad:
                 each.place.overwrite(each.parameter.main_grad, given[each.name] * loss_scale)
         return step()
+
+    def _gradient(self, share: Holding, loss_scale: float) -> Piece:
+        """Its dtype is the narrowest in which it was summed."""
+        buffer = share.parameter.main_grad
+        piece = share.held_place.piece(buffer.view(-1)[share.span] / loss_scale)
+        sent = self._reduced_in.get(share.parameter, buffer.dtype)
+        narrowest = min(buffer.dtype, sent, key=lambda dtype: dtype.itemsize)
+        return replace(piece, dtype=str(narrowest).removeprefix("torch."))
 
     def _inner_step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
         """The step of one torch optimizer, which starts with clipped gradients."""
@@ -219,6 +242,20 @@ class _Probe:
         for each in shares:
             gradient = torch.zeros_like(each.held) if each.held_gradient is None else each.held_gradient
             self._clipped[id(each)] = each.held_place.piece(gradient)
+
+    def _nudge_weight(self, share: Holding) -> None:
+        """In a narrow dtype, a few values move by their last bit, which tips much later rounding."""
+        if share.parameter.dtype == torch.float32:
+            self._nudge(share.name, share.place, share.parameter, _FP32_SUM_ROUNDING)
+            return
+        size = math.prod(share.place.shape)
+        tipped = min(1, max(_TIPPED_WEIGHT_SHARE, _LEAST_TIPPED_WEIGHTS / size))
+        signs = self._random(share.name, self._rerun).choice(
+            [-1, 0, 1], size, p=[tipped / 2, 1 - tipped, tipped / 2]
+        )
+        # Three quarters of epsilon reach the next number, whatever the mantissa.
+        factors = 1 + 0.75 * torch.finfo(share.parameter.dtype).eps * signs
+        share.place.overwrite(share.parameter, whole([share.place.piece(share.parameter)]) * factors)
 
     def _nudge(self, name: str, place: Place, tensor: torch.Tensor, size: float) -> None:
         """Move each value as rounding might."""

@@ -10,6 +10,7 @@ import numpy as np
 from twinrun.formats.trace import Piece
 
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_QKV = re.compile(r"\.linear_qkv\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,12 @@ class Pair:
     def of(cls, whole: np.ndarray, pieces: list[Piece]) -> "Pair":
         """Rows that only the candidate's vocabulary has are left out."""
         positions = np.concatenate([piece.positions for piece in pieces])
-        values = np.concatenate([piece.values for piece in pieces])
+        values = np.concatenate([piece.values for piece in pieces], dtype=np.float64)
         shards = np.repeat([piece.shard for piece in pieces], [piece.values.size for piece in pieces])
-        known = positions < whole.size
-        return cls(
-            whole[positions[known]].astype(np.float64),
-            values[known].astype(np.float64),
-            positions[known],
-            shards[known],
-            pieces[0].shape,
-        )
+        if math.prod(pieces[0].shape) > whole.size:
+            known = positions < whole.size
+            positions, values, shards = positions[known], values[known], shards[known]
+        return cls(whole[positions].astype(np.float64), values, positions, shards, pieces[0].shape)
 
     @classmethod
     def of_wholes(cls, baseline: np.ndarray, candidate: np.ndarray, shape: tuple[int, ...]) -> "Pair":
@@ -50,6 +47,8 @@ class Pair:
         return relative_difference(self.baseline[among], self.candidate[among])
 
     def by_block(self, name: str, qkv_rows: Mapping[str, int]) -> dict[str, float]:
+        if not _QKV.search(name):
+            return {}
         blocks = block_of_rows(name, self.positions // math.prod(self.shape[1:]), qkv_rows)
         return {block: self.distance(among) for block, among in blocks.items()}
 
@@ -59,7 +58,7 @@ class Pair:
 
 def block_of_rows(name: str, rows: np.ndarray, qkv_rows: Mapping[str, int]) -> dict[str, np.ndarray]:
     """A mask of `rows` for each block of a fused QKV tensor, which has q, k and v for each group in turn."""
-    if not (qkv_rows and re.search(r"\.linear_qkv\.(weight|bias)", name)):
+    if not (qkv_rows and _QKV.search(name)):
         return {}
     blocks = np.repeat(np.arange(len(qkv_rows)), list(qkv_rows.values()))
     block_of = blocks[rows % blocks.size]
@@ -80,6 +79,12 @@ def ratio_of_norms(difference: float, baseline: float) -> float:
 
 def norm(values: np.ndarray) -> float:
     return math.sqrt(np.square(values, dtype=np.float64).sum())
+
+
+def are_equal(whole: np.ndarray, pieces: list[Piece]) -> bool:
+    """Most tensors are, and this finds it out without a copy."""
+    is_as_large = math.prod(pieces[0].shape) <= whole.size
+    return is_as_large and all(np.array_equal(whole[piece.index], piece.values) for piece in pieces)
 
 
 def replica_spread(pieces: list[Piece], whole: np.ndarray) -> float:

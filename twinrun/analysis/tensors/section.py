@@ -1,5 +1,6 @@
 """Compare the tensors of one stage of one step."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from twinrun.analysis.tensors import signatures
-from twinrun.analysis.tensors.distance import EPSILON, Pair, norm, replica_spread
+from twinrun.analysis.tensors.distance import EPSILON, Pair, are_equal, norm, replica_spread
 from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.errors import InputError
-from twinrun.formats.trace import LOSS, MASTER, PART, TOKEN_LOSSES, Piece, Section, Trace, whole
+from twinrun.formats.trace import LOSS, MASTER, PART, REPORTED, TOKEN_LOSSES, Piece, Section, Trace, whole
 
 LEAST_TOLERANCE = 1e-5
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -31,6 +32,9 @@ class Compared:
     blocks: dict[str, float] = field(default_factory=dict)
     """Those that differ."""
     signatures: tuple[str, ...] = ()
+    is_in_both: bool = True
+    is_only_narrower: bool = False
+    """It lies within its tolerance, and differs by having been summed or kept in a narrower dtype."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,12 @@ class Arms:
     """About the candidate's model and layout."""
     is_drawn_alike: bool
     """Whether one seed should give both arms the same initial weights."""
+
+    @functools.cached_property
+    def weight_epsilon(self) -> float:
+        """That of the baseline's narrowest weights, in which the activations are kept too."""
+        weights = self.baseline.read(Section(0, "init")).values()
+        return max(EPSILON.get(pieces[0].dtype, 0) for pieces in weights)
 
 
 class SectionComparison:
@@ -58,9 +68,8 @@ class SectionComparison:
             if name in self._baseline and name in self._candidate:
                 yield self._compared(name, self._baseline[name], self._candidate[name])
             elif self._must_be_in_both(name):
-                yield self._unlike(
-                    name, f"only the {'baseline' if name in self._baseline else 'candidate'} has it"
-                )
+                owner = "baseline" if name in self._baseline else "candidate"
+                yield replace(self._unlike(name, f"only the {owner} has it"), is_in_both=False)
 
     def _must_be_in_both(self, name: str) -> bool:
         # Modules, and what an optimizer keeps, may go by other names in another implementation.
@@ -87,9 +96,8 @@ class SectionComparison:
         if stage == "init" and not self._arms.is_drawn_alike:
             return self._by_spread(name, expected, new)
         least = self._least_tolerance(name, expected, old[0].dtype)
-        pair = Pair.of(expected, new)
         tolerance = max(least, self._tolerances.of(self._section, name))
-        if pair.is_bitwise_equal and new[0].dtype == old[0].dtype:
+        if new[0].dtype == old[0].dtype and are_equal(expected, new):
             return Compared(
                 section=self._section,
                 name=name,
@@ -98,23 +106,28 @@ class SectionComparison:
                 differs=False,
                 is_bitwise_equal=True,
             )
+        pair = Pair.of(expected, new)
         blocks = {
             block: distance
             for block, distance in pair.by_block(name, self._arms.facts["qkv_rows"]).items()
             if distance > max(least, self._tolerances.of(self._section, name, block))
         }
         is_narrower = stage != "forward" and EPSILON.get(new[0].dtype, 0) > EPSILON.get(old[0].dtype, 1)
+        distance = pair.distance()
+        is_far = distance > tolerance or bool(blocks)
         result = Compared(
             section=self._section,
             name=name,
-            distance=pair.distance(),
+            distance=distance,
             tolerance=tolerance,
-            differs=pair.distance() > tolerance or bool(blocks) or is_narrower,
+            differs=is_far or is_narrower,
+            is_only_narrower=is_narrower and not is_far,
             is_bitwise_equal=pair.is_bitwise_equal and not is_narrower,
         )
         if not result.differs:
             return result
-        found = [f"kept in {new[0].dtype}, and in {old[0].dtype} by the baseline"] if is_narrower else []
+        how = "summed" if stage == "gradient" else "kept"
+        found = [f"{how} in {new[0].dtype}, and in {old[0].dtype} by the baseline"] if is_narrower else []
         found += self._signatures(name, pair)
         for role, pieces in (("its", new), ("the baseline's", old)):
             if stage not in ("batch", "forward") and replica_spread(pieces, whole(pieces)) > tolerance:
@@ -126,9 +139,14 @@ class SectionComparison:
         if stage == "batch":
             return 0.0
         least = LEAST_TOLERANCE if stage == "init" else max(LEAST_TOLERANCE, EPSILON.get(dtype, 0) / 2)
-        if name == LOSS:
+        if name.startswith(REPORTED):
             # Three reruns say little about one number, but a mean errs no more than its terms do.
-            return max(least, self._tolerances.of(self._section, TOKEN_LOSSES))
+            least = max(least, self._tolerances.of(self._section, TOKEN_LOSSES))
+            # Megatron keeps some auxiliary losses in the activations' dtype.
+            return least if name == LOSS else max(least, self._arms.weight_epsilon)
+        if stage == "gradient":
+            # Each micro-batch's part is rounded as the weights are, and each layout cuts the batch anew.
+            return max(least, self._arms.weight_epsilon)
         if stage == "clip":
             # Each layout sums the norm in its own order, which no rerun of the baseline imitates.
             largest = max(math.prod(pieces[0].shape) for pieces in self._baseline.values())

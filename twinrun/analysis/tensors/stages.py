@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
 from twinrun.analysis.tensors.tolerance import Tolerances
-from twinrun.formats.diff import Diff, Finding, StageSummary
-from twinrun.formats.tensor_names import grouped, pattern
+from twinrun.formats.diff import Diff, Finding, LayerSummary, StageSummary
+from twinrun.formats.tensor_names import grouped, layer_of, pattern
 from twinrun.formats.trace import MASTER, PART, STAGES, Section, Stage, Trace
 
 # Beyond this, reruns lie so far apart that a real fault could pass.
@@ -17,7 +17,7 @@ _MOST = 0.75
 
 
 def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
-    """`reruns` is read only if some tensor exceeds its least tolerance, since reruns can only widen it."""
+    """`reruns` is read only while some tensor exceeds its tolerance, since a rerun can only widen it."""
     trained = [Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]]
     resumed = [Section(step, "state", resumed=True) for step in range(1, steps)]
     tolerances = Tolerances(arms.baseline, arms.facts["qkv_rows"])
@@ -25,17 +25,18 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
         section: list(SectionComparison(arms, section, tolerances))
         for section in [Section(0, "init"), *trained, *filter(arms.candidate.has, resumed)]
     }
-    beyond = {section.stage for section in trained if any(each.differs for each in compared[section])}
-    if doubtful := [section for section in trained if section.stage in beyond - {"batch"}]:
-        for rerun in reruns:
-            tolerances.add(rerun, doubtful)
+    waiting = iter(reruns)
+    while (doubtful := _doubtful({each: compared[each] for each in trained})) and (
+        rerun := next(waiting, None)
+    ):
+        tolerances.add(rerun, doubtful)
         compared |= {section: list(SectionComparison(arms, section, tolerances)) for section in doubtful}
 
     by_stage: dict[Stage, list[Compared]] = {stage: [] for stage in STAGES}
     for section, tensors in compared.items():
         by_stage[section.stage] += tensors
     _blame_state(by_stage)
-    first = next((stage for stage in STAGES if any(each.differs for each in by_stage[stage])), None)
+    first, passed_over = _first_stage(by_stage)
     named, following = causes(by_stage[first]) if first else ([], [])
     return Diff(
         stage=first,
@@ -43,11 +44,35 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
         reruns=tolerances.reruns,
         following=[each.name for each in following],
         stages=[summary(stage, compared) for stage, compared in by_stage.items()],
+        layers=[cell for stage, tensors in by_stage.items() for cell in _by_layer(stage, tensors)],
         not_checked=[
+            *passed_over,
             *(gap for stage, tensors in by_stage.items() for gap in _blind_spots(stage, tensors)),
             *_standstill(arms.baseline, trained),
         ],
     )
+
+
+def _doubtful(compared: Mapping[Section, Sequence[Compared]]) -> list[Section]:
+    """Every step of each stage in which a wider tolerance could clear a tensor."""
+    stages = {
+        section.stage
+        for section, tensors in compared.items()
+        if any(
+            each.differs and math.isfinite(each.distance) and not each.is_only_narrower for each in tensors
+        )
+    }
+    return [section for section in compared if section.stage in stages - {"batch"}]
+
+
+def _first_stage(by_stage: Mapping[Stage, Sequence[Compared]]) -> tuple[Stage | None, list[str]]:
+    """A narrow sum of gradients must not hide a larger fault after it. It is then only mentioned."""
+    stages = [stage for stage in STAGES if any(each.differs for each in by_stage[stage])]
+    gradients = [each for each in by_stage["gradient"] if each.differs]
+    if len(stages) > 1 and stages[0] == "gradient" and all(each.is_only_narrower for each in gradients):
+        names = ", ".join(grouped(dict.fromkeys(each.name for each in gradients)))
+        return stages[1], [f"What it costs that the gradient of {names} is {gradients[0].signatures[0]}."]
+    return next(iter(stages), None), []
 
 
 def _standstill(baseline: Trace, sections: Sequence[Section]) -> Iterator[str]:
@@ -93,6 +118,8 @@ def causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]
     """Split a stage's differing tensors into those to name and those that only follow from them."""
     differing = _earliest(compared)
     stage = differing[0].section.stage
+    if stage == "init" and (lone := [each for each in differing if not each.is_in_both]):
+        return _with_missing_layers(lone, compared), [each for each in differing if each.is_in_both]
     if stage == "forward":
         return differing[:1], differing[1:]
     if stage == "update":
@@ -102,6 +129,18 @@ def causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]
         [each for each in differing if each.name not in following],
         [each for each in differing if each.name in following],
     )
+
+
+def _with_missing_layers(lone: Sequence[Compared], compared: Sequence[Compared]) -> list[Compared]:
+    """Of tensors that only one arm has, say which belong to a layer that the other arm lacks altogether."""
+    shared = {layer_of(each.name) for each in compared if each.is_in_both}
+    words = "no rank of the other arm has a layer with this number"
+    return [
+        dataclasses.replace(each, signatures=(*each.signatures, words))
+        if layer_of(each.name) not in {*shared, None}
+        else each
+        for each in lone
+    ]
 
 
 def _with_first_step(found: Compared, compared: Sequence[Compared]) -> Compared:
@@ -163,6 +202,16 @@ def summary(stage: Stage, compared: Sequence[Compared]) -> StageSummary:
         nearest_to_tolerance=max((each.distance / each.tolerance for each in passed), default=0),
         largest_tolerance=_largest(each.tolerance for each in passed),
     )
+
+
+def _by_layer(stage: Stage, compared: Sequence[Compared]) -> Iterator[LayerSummary]:
+    by_layer: dict[str, list[Compared]] = {}
+    for each in compared:
+        outside = "embedding" if each.name.startswith("embedding") else "other"
+        by_layer.setdefault(layer_of(each.name) or outside, []).append(each)
+    for layer, tensors in by_layer.items():
+        counted = summary(stage, tensors)
+        yield LayerSummary(stage, layer, counted.tensors, counted.bitwise_equal, counted.differing)
 
 
 def combined(passes: Sequence[Sequence[StageSummary]]) -> list[StageSummary]:

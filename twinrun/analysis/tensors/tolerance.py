@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from twinrun.analysis.tensors.distance import Pair
+from twinrun.analysis.tensors.distance import Pair, are_equal
 from twinrun.formats.trace import Section, Trace, whole
 
 MARGIN = 5
@@ -21,10 +21,10 @@ class Tolerances:
         for section in sections:
             baseline = self._baseline.read(section)
             for name, pieces in rerun.read(section).items():
-                if name not in baseline:
+                if name not in baseline or are_equal(expected := whole(baseline[name]), pieces):
                     continue
                 # Of whole tensors, so that replicas which disagree in the baseline do not pass for noise.
-                pair = Pair.of_wholes(whole(baseline[name]), whole(pieces), pieces[0].shape)
+                pair = Pair.of_wholes(expected, whole(pieces), pieces[0].shape)
                 for block, distance in [
                     (None, pair.distance()),
                     *pair.by_block(name, self._qkv_rows).items(),

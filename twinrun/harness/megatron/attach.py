@@ -25,6 +25,18 @@ class Enough(BaseException):
     """Ends the script. Its own handlers must not catch this."""
 
 
+class _Totals(dict[str, Any]):
+    """Megatron adds each loss to its totals, auxiliary ones too, and zeroes them once they are printed."""
+
+    def __init__(self) -> None:
+        self.losses: dict[str, float] = {}
+
+    def __setitem__(self, name: str, total: Any) -> None:
+        if name.endswith("loss") and (float(total) or name not in self.losses):
+            self.losses[name] = float(total)
+        super().__setitem__(name, total)
+
+
 def build(run: RunSpec, flags: Flags, around: Callable[[], Any]) -> TrainingState:
     """The script's model and optimizer, made inside the context that `around` returns."""
     setup, built = training.setup_model_and_optimizer, []
@@ -41,9 +53,22 @@ def build(run: RunSpec, flags: Flags, around: Callable[[], Any]) -> TrainingStat
     return built[0]
 
 
-def train(run: RunSpec, flags: Flags, each_step: Callable[[TrainingState, int, TakeStep], None]) -> None:
-    """`each_step` is told how many steps are done. It takes the next one, or raises `Enough`."""
-    train_step = training.train_step
+def train(
+    run: RunSpec,
+    flags: Flags,
+    each_step: Callable[[TrainingState, int, TakeStep], None],
+    each_log: Callable[[dict[str, float]], None],
+) -> None:
+    """`each_step` is told how many steps are done, and takes the next one.
+
+    `each_log` then gets the losses that this rank would log for it, and may raise `Enough`.
+    """
+    train_step, training_log = training.train_step, training.training_log
+
+    def logged(losses: Any, _totals: Any, *arguments: Any, **options: Any) -> Any:
+        result = training_log(losses, totals := _Totals(), *arguments, **options)
+        each_log(totals.losses)
+        return result
 
     def watched(*arguments: Any, **options: Any) -> Any:
         given = inspect.signature(train_step).bind(*arguments, **options).arguments
@@ -64,7 +89,7 @@ def train(run: RunSpec, flags: Flags, each_step: Callable[[TrainingState, int, T
             raise RunFailedError(f"step {given['iteration'] + 1} raised {described(error)}") from error
         return returned[0]
 
-    with mock.patch.object(training, "train_step", watched):
+    with mock.patch.multiple(training, train_step=watched, training_log=logged):
         _run(run, flags)
 
 

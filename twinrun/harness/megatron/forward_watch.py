@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import itertools
 import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +13,17 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import get_attr_wrapped_model, unwrap_model
 
-from twinrun.formats.trace import TOKEN_LOSSES, Piece
+from twinrun.formats.trace import PART, TOKEN_LOSSES, Piece
 from twinrun.harness.cpu.attention import thd_get_partitioned_indices
+from twinrun.harness.handover import Handover
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.holdings import Place
 
 Pieces = list[tuple[str, Piece]]
 
-_WATCHED = re.compile(r"embedding|(decoder|mtp)\.layers\.\d+\.\w+|decoder\.final_(layer)?norm")
+_LAYER = r"(decoder|mtp)\.layers\.\d+(\.(mtp_model|transformer)_layer(\.layers\.\d+)?)?"
+_WATCHED = re.compile(rf"embedding|{_LAYER}\.\w+|decoder\.final_(layer)?norm")
+_ROUTER = re.compile(rf"{_LAYER}\.mlp\.router")
 
 
 class ForwardWatch:
@@ -27,6 +32,9 @@ class ForwardWatch:
     def __init__(self, model: weights.Model, length: int) -> None:
         self._length, self._width = length, unwrap_model(model[0]).config.hidden_size
         self._micro_batches: list[_MicroBatch] = []
+        self._first_seen: dict[tuple[str, int], tuple[str, _MicroBatch]] = {}
+        self.gradients: Pieces = []
+        """Of the modules' outputs, where those are narrower than fp32."""
         for chunk in unwrap_model(list(model)):
             chunk.register_forward_pre_hook(self._entering, with_kwargs=True)
             if chunk.post_process:
@@ -38,12 +46,14 @@ class ForwardWatch:
                 is_copy = name == "embedding" and not chunk.pre_process
                 if _WATCHED.fullmatch(name) and any(True for _ in module.parameters()) and not is_copy:
                     module.register_forward_hook(functools.partial(self._returned, name))
+                if _ROUTER.fullmatch(name):
+                    module.routing = functools.partial(self._routing, name, module.routing)
 
-    def begin(self, rows: np.ndarray, batch_size: int) -> None:
+    def begin(self, rows: np.ndarray, batch_size: int, handover: Handover) -> None:
         """`rows` says, for each of this rank's micro-batches, which sequences of the global batch it has."""
-        self._rows, self._batch_size = rows, batch_size
+        self._rows, self._batch_size, self._handover = rows, batch_size, handover
         self._calls: collections.Counter[int] = collections.Counter()
-        self._micro_batches = []
+        self._micro_batches, self._first_seen, self.gradients = [], {}, []
 
     def counting(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps the function that takes one micro-batch through one chunk of the model."""
@@ -83,6 +93,9 @@ class ForwardWatch:
         if (current := self._current) and (packed := options.get("packed_seq_params")):
             padded = packed.cu_seqlens_q_padded
             current.pack(packed.cu_seqlens_q if padded is None else padded)
+        mask = options.get("loss_mask")
+        if current and current.is_last and mask is not None and current.places_of(mask) is not None:
+            current.given["loss mask"] = current.piece(mask)
 
     def _embedding(self, _: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # Multi-token prediction embeds shifted tokens later on.
@@ -96,6 +109,8 @@ class ForwardWatch:
             losses = compute_loss(labels, *arguments, **options)
             # The model's own loss is the last that it computes.
             if current := self._current:
+                if earlier := current.returned.pop(TOKEN_LOSSES, None):
+                    current.returned[current.next_name(f"MTP {TOKEN_LOSSES}")] = earlier
                 current.given["labels"] = current.piece(labels)
                 current.returned[TOKEN_LOSSES] = current.piece(
                     losses[0] if isinstance(losses, tuple) else losses
@@ -106,11 +121,48 @@ class ForwardWatch:
 
     def _returned(self, name: str, _: object, __: object, output: Any) -> None:
         tensor = output[0] if isinstance(output, tuple) else output
+        # Multi-token prediction embeds shifted tokens later on.
+        is_shifted = name == "embedding" and (current := self._current) and name in current.returned
         # Anything narrower is one rank's columns of a projection.
-        if (current := self._current) and name not in current.returned and tensor.shape[2:] == (self._width,):
-            by_sequence = tensor.transpose(0, 1)
+        if torch.is_tensor(tensor) and tensor.shape[2:] == (self._width,) and not is_shifted:
+            self._record_and_replace(name, tensor)
+
+    def _routing(
+        self, name: str, route: Callable[..., Any], logits: torch.Tensor, *more: Any, **options: Any
+    ) -> Any:
+        """The choices are made from the baseline's logits, so rounding cannot tip one."""
+        if logits.ndim != 3:
+            return route(logits, *more, **options)
+        self._record_and_replace(f"{name}{PART}logits", logits)
+        routed = route(logits, *more, **options)
+        if (current := self._current) and routed[0].numel() == logits.numel():
+            by_sequence = routed[0].reshape(logits.shape).transpose(0, 1)
             if current.places_of(by_sequence) is not None:
-                current.returned[name] = current.piece(by_sequence)
+                current.returned[current.next_name(f"{name}{PART}choices")] = current.piece(by_sequence)
+        return routed
+
+    def _record_and_replace(self, module: str, tensor: torch.Tensor) -> None:
+        by_sequence = tensor.transpose(0, 1)
+        # A recomputed output is known by its values, since schedules recompute in orders of their own.
+        key = module, zlib.crc32(tensor.detach().float().contiguous().cpu().numpy().data)
+        current = self._current
+        if current and current.places_of(by_sequence) is not None:
+            self._first_seen[key] = current.next_name(module), current
+        elif key not in self._first_seen:
+            return
+        name, micro_batch = self._first_seen[key]
+        own = micro_batch.piece(by_sequence)
+        micro_batch.returned.setdefault(name, own)
+        self._handover.replace_output(name, own, by_sequence)
+        if tensor.requires_grad and tensor.element_size() < 4:
+            tensor.register_hook(functools.partial(self._gradient, name, micro_batch))
+
+    def _gradient(self, name: str, micro_batch: "_MicroBatch", gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return None
+        by_sequence = gradient.transpose(0, 1)
+        self.gradients.append((name, own := micro_batch.piece(by_sequence)))
+        return self._handover.replace_gradient(name, own, by_sequence).transpose(0, 1).contiguous()
 
 
 class _MicroBatch:
@@ -121,6 +173,11 @@ class _MicroBatch:
         self._shape = batch_size, length
         self._all_places = rows[:, None] * length + np.arange(length)
         self._places = self._context_share(self._all_places, torch.tensor([0, length]))
+
+    def next_name(self, name: str) -> str:
+        """For a module that may be called again, such as a repeated MTP layer."""
+        names = itertools.chain([name], (f"{name}, call {call}" for call in itertools.count(2)))
+        return next(each for each in names if each not in self.returned)
 
     def pack(self, ends: torch.Tensor) -> None:
         self._places = self._context_share(self._all_places.reshape(1, -1), ends.cpu())

@@ -21,6 +21,7 @@ MOST_CPU_WORK = 10**11
 
 _LEAST_SCHEDULE_STEPS = 100
 _DROPOUT = ("attention-dropout", "hidden-dropout")
+_RANDOM_ROUTING = ("moe-input-jitter-eps", "moe-router-force-load-balancing", "moe-router-force-biased")
 _MOST_INDEXED_STEPS = 1000
 
 
@@ -140,9 +141,12 @@ def _prepared(runs: Sequence[RunSpec]) -> Portable:
     no_dropout = {name: 0.0 for name in _DROPOUT if baseline.get(name) == candidate.get(name) != 0}
     if no_dropout:
         not_checked.append("Dropout, which was turned off in both arms.")
-    changed = [
-        dataclasses.replace(run, flags=run.flags | no_dropout | _short_index(run.flags)) for run in arms.runs
-    ]
+    random = [name for name in _RANDOM_ROUTING if name in baseline and baseline[name] == candidate.get(name)]
+    not_checked += [f"--{name}, which draws random numbers and was left out of both arms." for name in random]
+    changed = []
+    for run in arms.runs:
+        kept = {name: value for name, value in run.flags.items() if name not in random}
+        changed.append(dataclasses.replace(run, flags=kept | no_dropout | _short_index(run.flags)))
     return Portable(changed, not_checked, arms.erased)
 
 

@@ -18,7 +18,7 @@ from twinrun.processes.workers import Workers
 
 Steps = list[dict[str, Any]]
 
-_RERUNS = 3
+_RERUNS = [[1], [2, 3]]
 _RUN_SECONDS = 1800
 
 
@@ -42,14 +42,15 @@ class Tracer:
         return self._trace("baseline"), self._record(run, "baseline", self.steps)
 
     def reruns(self, run: RunSpec) -> Iterator[Trace]:
-        """The baseline with other rounding, side by side where each is one process on a CPU."""
-        numbers = range(1, _RERUNS + 1)
-        started = (self._start(run, f"rerun-{number}", self.steps, rerun=number) for number in numbers)
+        """The baseline with other rounding. The first often suffices, so only the others run side by side."""
         is_light = run.device == "cpu" and run.processes == 1
-        for number, ranks in zip(numbers, list(started) if is_light else started, strict=True):
-            _facts(run, ranks)
-            yield (trace := self._trace(f"rerun-{number}"))
-            shutil.rmtree(trace.folder)
+        for numbers in _RERUNS if is_light else [[number] for together in _RERUNS for number in together]:
+            started = [self._start(run, f"rerun-{number}", self.steps, rerun=number) for number in numbers]
+            for ranks in started:
+                _facts(run, ranks)
+            for number in numbers:
+                yield (trace := self._trace(f"rerun-{number}"))
+                shutil.rmtree(trace.folder)
 
     def candidate(self, run: RunSpec) -> tuple[Trace, dict[str, Any]]:
         """Stopped and resumed before each of its last two steps: some faults need a second resume."""
