@@ -46,8 +46,11 @@ class Fixed:
 
 _MUON, _PER_TOKEN = "optimizer=muon", "calculate-per-token-loss=true"
 _GTP2, _WHOLE_EXPERTS = "tensor-parallel-num-weight-shards=2", "expert-tensor-parallel-size=1"
-_DSA = f"{ENGINE} {MLA} normalization=RMSNorm experimental-attention-variant=dsa dsa-indexer-n-heads=2"
+_DSA = (
+    f"{ENGINE} {MLA} bf16=true normalization=RMSNorm experimental-attention-variant=dsa dsa-indexer-n-heads=2"
+)
 _DSA += " dsa-indexer-head-dim=16 dsa-indexer-topk=8 dsa-indexer-loss-coeff=0.01"
+_BIASES = "disable-bias-linear=false no-bias-dropout-fusion=true"
 _UNEVEN = f"{PP2} num-virtual-stages-per-pipeline-rank=2 decoder-last-pipeline-num-layers=2"
 
 # Known while `diff` was built.
@@ -122,7 +125,7 @@ BLIND = [
     Fixed(
         "abf04f46e3",
         "Gradient reduction when expert and dense GTP differ",
-        small(EXPERTS, _GTP2),
+        small(EXPERTS, f"expert-{_GTP2}"),
         "gradient",
         "experts",
     ),
@@ -130,7 +133,7 @@ BLIND = [
         "6183f9dbec",
         "Gradient counting for Muon with expert biases",
         small(
-            f"{GROUPED_EXPERTS} disable-bias-linear=false bf16=true",
+            f"{GROUPED_EXPERTS} {_BIASES} bf16=true",
             f"{TP2} {EP2} {_WHOLE_EXPERTS} use-distributed-optimizer=true",
             _MUON,
         ),
@@ -225,7 +228,12 @@ _SIZES = "self.num_global_tokens_per_local_expert"
 
 SWAPS = [
     (_SCHEDULES, "f6e0d425a5", "loss_scale * cp_size_for_scaling", "loss_scale"),
-    (_ROUTER, "9ef8a2a420", "aux_loss * aux_loss_scale_num_tokens", "aux_loss * num_local_tokens"),
+    (
+        _ROUTER,
+        "9ef8a2a420",
+        "aux_loss * aux_loss_scale_num_tokens",
+        "aux_loss * aux_loss_scale_num_tokens / self.tp_cp_group.size()",
+    ),
     (
         "core/models/common/language_module/language_module.py",
         "e0afe89a75",
@@ -320,10 +328,10 @@ EDITS = [
         _LINEAR,
         """
         @planted("strided-sums", globals(), "reduce_from_tensor_model_parallel_region")
-        def _(reduce, tensor, group):
+        def _(reduce, tensor, **options):
             if tensor.is_floating_point() and tensor.grad_fn and "Linear" in tensor.grad_fn.name():
-                return reduce(tensor.transpose(0, 1), group).transpose(0, 1).contiguous()
-            return reduce(tensor, group)
+                return reduce(tensor.transpose(0, 1), **options).transpose(0, 1).contiguous()
+            return reduce(tensor, **options)
     """,
     ),
     (

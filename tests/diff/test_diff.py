@@ -1,12 +1,15 @@
 """`diff` on real Megatron. benchmarks/faults.py runs the whole catalogue, and ten seeds."""
 
+import json
+
 import planted_faults
 import pytest
-from planted_faults import HARMLESS, PLANTED, RELEASED, signatures
+from planted_faults import HARMLESS, PLANTED, PP2, RELEASED, TP2, signatures, small
 
 from twinrun.configs.compose import compose
 from twinrun.errors import RunFailedError
-from twinrun.frameworks.megatron.probes.diff_plan import plan_diff
+from twinrun.frameworks.megatron.probes.diff_plan import overrides_without_each_parallelism, plan_diff
+from twinrun.workflows.diff_reduction import reduced_diff
 
 CASES = {case.kind: case for case in (*RELEASED, *PLANTED, *HARMLESS)}
 
@@ -16,8 +19,8 @@ def copy(tmp_path_factory):
     return planted_faults.plant(tmp_path_factory.mktemp("megatron"))
 
 
-def test_the_split_that_tensor_parallelism_loses_is_named(command):
-    answer = command("diff", "arm=tp2", "optimizer=muon", "--json")
+def test_the_split_that_tensor_parallelism_loses_is_named(command, tmp_path):
+    answer = command("diff", "arm=tp2", "optimizer=muon", "--json", "--report", tmp_path)
     result = answer.json
     assert (answer.status, result["stage"]) == (1, "update")
     assert {each["parameter"] for each in result["findings"]} == {
@@ -26,6 +29,12 @@ def test_the_split_that_tensor_parallelism_loses_is_named(command):
     assert {"q", "k", "v"} <= {each["block"] for each in result["findings"]}
     (update,) = (stage for stage in result["stages"] if stage["stage"] == "update")
     assert update["bitwise_equal"] == update["tensors"] - 2
+    assert [(each["stage"], each["layer"]) for each in result["layers"] if each["differing"]][:2] == [
+        ("update", f"decoder.layers.{n}") for n in (0, 1)
+    ]
+    assert result["reproduce"] == "twinrun diff arm=tp2 optimizer=muon"
+    assert json.loads((tmp_path / "diff.json").read_text()) == result
+    assert "linear_qkv.weight" in (tmp_path / "report.html").read_text()
 
 
 def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(command):
@@ -42,12 +51,13 @@ def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(com
     [
         "0.19.2: Muon, GTP64",
         "Init tied to the layout",
-        "Labels shifted after a sequence split",
+        "The dataset's last label is not shifted",
         "Data position lost on the second resume",
         "One module's output 0.1 % too large",
         "Auxiliary loss scaled by a degree",
         "Tied gradient not reduced",
         "GTP64 sums its gradients",
+        "In bf16, one expert's gradient 10 % too large",
         "Local clip norm",
         "Optimizer silently replaced",
         "One weight's step 1 % too long",
@@ -64,12 +74,28 @@ def test_a_fault_is_found_at_its_stage_and_nothing_innocent_is_named(workers, co
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["Another summation order, Muon in bf16", "Activation recomputation", "GTP2 on 0.21.0"]
+    "kind", ["Another summation order, Muon, in fp32", "Activation recomputation, in bf16", "GTP2, in bf16"]
 )
 def test_a_harmless_change_has_no_finding(workers, copy, kind):
     result = CASES[kind].run(workers, copy)
     assert result.findings == []
     assert not any("resuming" in gap or "too far apart" in gap for gap in result.not_checked)
+    assert all(each.largest_tolerance < 0.03 for each in result.stages if each.stage == "gradient")
+
+
+@pytest.mark.slow
+def test_a_command_is_reduced_to_the_flags_that_its_finding_needs(workers):
+    needed = "arm=tp1", "optimizer=adam", "+arm.flags.adam-beta1=0.5"
+    result = reduced_diff(*needed, "+flags.seq-length=4", workers=workers)
+    assert result.reproduce == f"twinrun diff {' '.join(needed)}"
+
+
+def test_each_kind_of_parallelism_can_be_taken_away_by_itself():
+    given = small("", f"{TP2} {PP2} context-parallel-size=1").split()
+    assert list(overrides_without_each_parallelism(compose(given).shared)) == [
+        ["+arm.flags.sequence-parallel=null", "+arm.flags.tensor-model-parallel-size=null"],
+        ["+arm.flags.pipeline-model-parallel-size=null"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +122,13 @@ def test_ranks_are_real_wherever_they_fit(overrides, ranks, with_fewer_shards):
 def test_a_resume_that_fails_is_no_answer(workers, copy):
     with pytest.raises(RunFailedError, match=r"saving and resuming failed.*unreadable"):
         planted_faults.Case("", "arm=tp1", "failing-load").run(workers, copy)
+
+
+def test_random_routing_is_left_out_unless_it_is_the_change():
+    for where, kept in (("flags", False), ("arm.flags", True)):
+        arms = plan_diff(compose(["arm=tp1", f"+{where}.moe-input-jitter-eps=0.1"]).shared).arms
+        assert ("moe-input-jitter-eps" in arms.runs[1].flags) == kept
+        assert any("jitter" in gap for gap in arms.not_checked) != kept
 
 
 def test_dropout_is_turned_off_unless_it_is_the_change():

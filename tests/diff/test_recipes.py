@@ -1,30 +1,17 @@
 """The stand-ins under real Megatron: each kind of layer and of parallelism, against an independent answer."""
 
 import pytest
+from planted_faults import ENGINE, EXPERTS, MAMBA, MLA, TP2, small
 
 from twinrun.workflows.diff import diff
 
-SMALL = "optimizer=adam +flags.num-attention-heads=4 +flags.num-query-groups=2 +flags.kv-channels=16"
-SMALL += " +flags.global-batch-size=8 +flags.micro-batch-size=2 +flags.seq-length=16"
-ENGINE = "transformer-impl=transformer_engine"
-EXPERTS = "num-experts=4 moe-aux-loss-coeff=0.01 swiglu=true moe-token-dispatcher-type=alltoall"
-MLA = "multi-latent-attention=true group-query-attention=false num-query-groups=null qk-layernorm=true"
-MLA += " q-lora-rank=16 kv-lora-rank=16 qk-head-dim=8 qk-pos-emb-head-dim=8 v-head-dim=16"
-TP2 = "tensor-model-parallel-size=2 sequence-parallel=true"
-MAMBA = "hybrid-layer-pattern='M*-' num-layers=null mamba-state-dim=8 mamba-head-dim=16 mamba-num-groups=2"
-MAMBA += " spec=[megatron.core.models.hybrid.hybrid_layer_specs,hybrid_stack_spec]"
 DELTA_NET = "experimental-attention-variant=gated_delta_net linear-attention-freq=2 normalization=RMSNorm"
 DELTA_NET += " swiglu=true"
 DELTA_NET += " linear-key-head-dim=8 linear-value-head-dim=8 linear-num-key-heads=2 linear-num-value-heads=4"
 
 
 def difference(workers, both, candidate, *more):
-    overrides = [
-        *("arm=recipe", "baseline=single", *SMALL.split(), *more),
-        *(f"+flags.{flag}" for flag in both.split()),
-        *(f"+arm.flags.{flag}" for flag in candidate.split()),
-    ]
-    return diff(*overrides, workers=workers)
+    return diff(*small(both, candidate, *more).split(), workers=workers)
 
 
 def assert_equal_to_rounding(result):
@@ -53,8 +40,8 @@ def slow(*values, id):
 def test_the_stand_in_gives_the_loss_and_gradients_of_megatrons_own_layers(workers, both, candidate):
     result = difference(workers, both, candidate)
     assert_equal_to_rounding(result)
-    # Arms that ran the very same code would be equal to the bit.
-    assert any(each.largest_within_tolerance for each in result.stages)
+    # The ranks themselves report that they built other layers. On some CPUs the two agree to the bit.
+    assert any("another kind of layers" in gap for gap in result.not_checked)
 
 
 @pytest.mark.parametrize(
@@ -90,13 +77,19 @@ def test_a_change_of_the_model_on_the_stand_in_is_found(workers):
 
 @pytest.mark.slow
 def test_a_mask_of_the_loss_is_run_and_not_left_out(workers):
-    result = difference(workers, "", "eod-mask-loss=true", "+flags.seq-length=128")
-    assert result.stage == "forward"
+    result = difference(workers, "seq-length=128", "eod-mask-loss=true")
+    assert (result.stage, result.parameters) == ("batch", ["loss mask"])
+
+
+@pytest.mark.slow
+def test_auxiliary_losses_are_tensors_of_their_own(workers):
+    result = difference(workers, EXPERTS, "micro-batch-size=4")
+    assert (result.stage, result.parameters) == ("forward", ["reported load_balancing_loss"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("codes", ["code=megatron-0.17.1", "code=megatron-0.18.2 arm.code=megatron-0.21.0"])
 def test_older_releases_and_two_releases_are_compared(workers, codes):
-    result = diff("arm=tp2", *SMALL.split(), *codes.split(), workers=workers)
+    result = difference(workers, "", "tensor-model-parallel-size=2", *codes.split())
     assert result.findings == []
     assert all(each.tensors for each in result.stages)

@@ -14,18 +14,21 @@ FACTS = {"qkv_rows": {"q": 8, "k": 2, "v": 2}, "degrees": {"the GTP degree": 2}}
 K_ROWS = [8, 9, 20, 21]
 
 
-def record(folder, edit=lambda stage, name, tensor, rank: tensor, *, replicated=False):
+def record(
+    folder, edit=lambda stage, name, tensor, rank: tensor, *, replicated=False, names=(QKV, FC1), narrow=None
+):
     """One step on two ranks, which each hold half of the rows or all of them."""
     trace = Trace(folder)
     for index, stage in enumerate(STAGES):
         for rank in range(2):
             pieces = []
-            for name in (QKV, FC1):
+            for name in names:
                 tensor = np.random.default_rng([index, len(name)]).standard_normal(SHAPE).astype(np.float32)
                 values = edit(stage, name, tensor, rank).astype(np.float32).ravel()
                 own = np.arange(values.size) if replicated else np.split(np.arange(values.size), 2)[rank]
                 shard = 0 if replicated else rank
-                piece = Piece(shape=SHAPE, positions=own, values=values[own], dtype="float32", shard=shard)
+                dtype = "bfloat16" if stage == narrow else "float32"
+                piece = Piece(shape=SHAPE, positions=own, values=values[own], dtype=dtype, shard=shard)
                 pieces.append((name, piece))
             trace.write(Section(int(stage != "init"), stage), rank, pieces)
     return trace
@@ -128,3 +131,21 @@ def test_updates_of_zero_are_not_taken_for_equal_ones(tmp_path):
     still = record(tmp_path, lambda stage, name, tensor, rank: tensor * (stage != "update"))
     result = compare_stages(Arms(baseline=still, candidate=still, facts=FACTS, is_drawn_alike=True), 1, [])
     assert ["no weight of the baseline moved" in gap for gap in result.not_checked] == [True]
+
+
+def test_reruns_stop_once_every_tensor_is_within_its_tolerance(compare):
+    assert compare(noisy(0.01, 0), reruns=[noisy(1e-4, 1), noisy(0.01, 2), noisy(0.01, 3)]).reruns == 2
+
+
+def test_a_layer_that_one_arm_lacks_is_named_before_what_else_differs(compare):
+    other = FC1.replace(".0.", ".1.")
+    result = compare(only("init", QKV, lambda tensor, _: tensor * 2), names=(QKV, other))
+    assert (result.stage, result.parameters, result.following) == ("init", [FC1, other], [QKV])
+    assert ["a layer with this number" in each.signature for each in result.findings] == [False, True]
+
+
+@pytest.mark.parametrize(("factor", "stage"), [(1, "gradient"), (2, "update")])
+def test_a_narrow_sum_of_gradients_is_a_finding_that_hides_no_larger_one(compare, factor, stage):
+    result = compare(only("update", FC1, lambda tensor, _: tensor * factor), narrow="gradient")
+    assert result.stage == stage
+    assert "summed in bfloat16" in (result.not_checked[0] if factor > 1 else result.findings[0].signature)

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments
-from twinrun.report.tensors import print_audit
+from twinrun.report.terminal.audit import print_audit
 from twinrun.workflows.audit import audit
 
 

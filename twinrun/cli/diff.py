@@ -1,6 +1,7 @@
 """`twinrun diff`: the first stage at which two arms differ, and the tensors that do."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -9,10 +10,13 @@ from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.cli._overrides import add_override_arguments
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
-from twinrun.report.diff import print_diff
+from twinrun.report.terminal.diff import print_diff
+from twinrun.secrets import redacted
 from twinrun.workflows.diff import diff
 from twinrun.workflows.diff_checkpoints import diff_checkpoints
 from twinrun.workflows.diff_records import diff_records
+from twinrun.workflows.diff_reduction import reduced_diff
+from twinrun.workflows.report_folder import create_report_folder, store_diff_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,23 +35,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="nudged recordings of A, for tolerances",
     )
+    parser.add_argument(
+        "--reduce",
+        action="store_true",
+        help="drop each flag and kind of parallelism that a finding does not need",
+    )
+    parser.add_argument(
+        "--report", type=Path, metavar="DIR", help="write report.html, report.png and diff.json there"
+    )
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.records or arguments.reruns:
-        result = _of_recordings(arguments)
-    elif not arguments.checkpoints:
-        result = diff(*arguments.overrides, config_dir=arguments.config_dir)
-    elif arguments.overrides or arguments.config_dir:
-        raise InputError("--checkpoints compares what was saved, and takes no overrides. Leave them out.")
-    else:
-        result = diff_checkpoints(*arguments.checkpoints)
+    if arguments.report:
+        create_report_folder(arguments.report)
+    result = redacted(_result(arguments))
+    # First, since a reader that stops early, such as `head`, must not cost the report.
+    if arguments.report:
+        print(f"Report: {store_diff_report(result, arguments.report)}", file=sys.stderr)
     if arguments.json:
         print_json(result.to_json())
     else:
         print_diff(Console(), result)
     return int(result.stage is not None)
+
+
+def _result(arguments: argparse.Namespace) -> Diff:
+    if arguments.reduce and (arguments.records or arguments.checkpoints):
+        raise InputError("--reduce runs the arms again, so it needs overrides, not what was saved.")
+    if arguments.records or arguments.reruns:
+        return _of_recordings(arguments)
+    if not arguments.checkpoints:
+        return (reduced_diff if arguments.reduce else diff)(
+            *arguments.overrides, config_dir=arguments.config_dir
+        )
+    if arguments.overrides or arguments.config_dir:
+        raise InputError("--checkpoints compares what was saved, and takes no overrides. Leave them out.")
+    return diff_checkpoints(*arguments.checkpoints)
 
 
 def _of_recordings(arguments: argparse.Namespace) -> Diff:

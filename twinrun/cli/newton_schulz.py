@@ -7,7 +7,7 @@ from rich.console import Console
 
 from twinrun.cli._flags import add_json_argument, print_json
 from twinrun.formats.newton_schulz import Precision
-from twinrun.report.newton_schulz import print_newton_schulz
+from twinrun.report.terminal.newton_schulz import print_newton_schulz
 from twinrun.workflows.newton_schulz import newton_schulz
 
 

@@ -14,7 +14,7 @@ def pattern(name: str) -> str:
 
 def layer_of(name: str) -> str | None:
     """Such as `decoder.layers.3`."""
-    found = re.match(r"\w+\.layers\.\d+", name)
+    found = re.match(r"\w+\.layers\.\d+(?=\.|#|$)", name)
     return found[0] if found else None
 
 

@@ -131,7 +131,9 @@ class _Probe:
     ) -> None:
         """Megatron counts `done` steps, and `due` were taken before."""
         self._trainer, self._trace, self._baseline, self._rerun = trainer, trace, baseline, rerun
-        self._shares = holdings.holdings(trainer, fused_names=fused_names)
+        initial = baseline.read(Section(0, "init")) if baseline else {}
+        shapes = {name: pieces[0].shape for name, pieces in initial.items()}
+        self._shares = holdings.holdings(trainer, shapes, fused_names=fused_names)
         self._held = [share for share in self._shares if share.optimizer is not None]
         self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length)
         self._reduced_in = reductions.watch(trainer.model)

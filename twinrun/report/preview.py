@@ -3,8 +3,8 @@
 from rich.console import Console
 
 from twinrun.formats.preview import DryRun, Preview
-from twinrun.report.tensors import print_audit
 from twinrun.report.terminal import print_line, print_plain, print_table
+from twinrun.report.terminal.audit import print_audit
 
 
 def print_preview(console: Console, preview: Preview) -> None:

@@ -1,5 +1,6 @@
 """Run two arms for a few steps, and find where they first differ."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from twinrun.frameworks.megatron.probes import diff_plan
 from twinrun.frameworks.megatron.probes.diff_runs import Tracer
 from twinrun.frameworks.megatron.probes.portable import Portable, name_weights_differently
 from twinrun.processes.workers import Workers, started
+from twinrun.secrets import redactor
 from twinrun.wording import plural
 from twinrun.workflows.audit import observe, one_comparison, refuse_if_the_change_was_left_out
 
@@ -33,8 +35,10 @@ def diff(*overrides: str, config_dir: str | Path | None = None, workers: Workers
             if passes[-1].stage:
                 break
     last = passes[-1]
+    command = ["twinrun", "diff", *(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
     return replace(
         last,
+        reproduce=shlex.join(map(redactor(), command)) if last.stage else None,
         stages=last.stages if last.stage else combined([each.stages for each in passes]),
         method="\n".join(each.method for each in passes),
         shrunken=[one for each in passes for one in each.shrunken],
@@ -47,7 +51,7 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
     observed = observe(workers, plan.to_audit())
     for run, arm in zip(plan.arms.runs, observed, strict=True):
         diff_plan.check_size(run, arm)
-    steps = diff_plan.steps(observed[0])
+    steps = diff_plan.steps(plan.arms.runs, observed[0])
     rules = compare_rules(*observed).findings
     try:
         result = _compare(workers, plan.arms, steps)
@@ -102,6 +106,8 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
         )
     if tracer.resume_failure:
         result = result.also_not_checked(f"Saving and resuming, which failed. {tracer.resume_failure}")
+    else:
+        result = _with_the_resume(result, first_resumed_step=len(steps) - 1)
     vocabularies = [each["draws"]["padded vocabulary"] for each in (facts, baseline_facts)]
     if len(set(vocabularies)) > 1:
         padding = "Megatron pads the vocabulary to {}, and to {} in the baseline, and masks no padding"
@@ -117,8 +123,19 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
         )
     method = f"{len(steps)} steps on {plural(candidate.world_size, f'{candidate.ranks} rank')}"
     if result.reruns:
-        method += f", with tolerances from {result.reruns} reruns of the baseline"
+        method += f", with tolerances from {plural(result.reruns, 'rerun')} of the baseline"
     return replace(result, method=f"{method}.")
+
+
+def _with_the_resume(result: Diff, first_resumed_step: int) -> Diff:
+    """A finding at `state` says for itself whether it is of a resume."""
+    findings = [
+        _also_signed(each, "the candidate was resumed just before this step")
+        if each.stage != "state" and (each.step or 0) >= first_resumed_step
+        else each
+        for each in result.findings
+    ]
+    return replace(result, findings=findings)
 
 
 def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
@@ -147,12 +164,15 @@ def _with_communication(emulated: Diff, real: Diff, ranks: int) -> Diff:
     if real.stage in _EMULATED_STAGES and not emulated.stage:
         names = ", ".join(grouped(real.parameters))
         gaps.append(f"Why the {real.stage} of {names} differs on the real ranks alone. Try arm=gtp2.")
+    in_full = {each.stage for each in emulated.stages if each.stage in _EMULATED_STAGES or each.differing}
     return replace(
         real if is_earlier else emulated,
         stages=[
-            (full if full.stage in _EMULATED_STAGES or full.differing else few)
+            (full if full.stage in in_full else few)
             for full, few in zip(emulated.stages, real.stages, strict=True)
         ],
+        layers=[cell for cell in emulated.layers if cell.stage in in_full]
+        + [cell for cell in real.layers if cell.stage not in in_full],
         method=f"{emulated.method} For communication, the same with GTP at 2: {real.method}",
         not_checked=list(dict.fromkeys([*gaps, *emulated.not_checked, *real.not_checked])),
     )

@@ -1,10 +1,10 @@
-"""A folder with a result and its reports, as `compare --report` makes it."""
+"""A folder with a result and its reports, as `--report` makes it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinrun.analysis.comparing.result import with_command
 from twinrun.errors import InputError
+from twinrun.formats.diff import Diff
 from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
 from twinrun.report import PAGE, write_report
@@ -25,7 +25,18 @@ def create_report_folder(folder: Path) -> None:
 
 def store_report(result: Result, folder: Path, command: Sequence[str]) -> Path:
     """Write result.json and the reports, and return the page. `command` is the words after `twinrun`."""
+    # Imported here, so that a diff does not wait for SciPy.
+    from twinrun.analysis.comparing.result import with_command
+
     shared = redacted(with_command(result, command))
     shared.save(ExperimentFolder(folder).result)
     write_report(shared, folder)
+    return folder / PAGE
+
+
+def store_diff_report(result: Diff, folder: Path) -> Path:
+    """Write diff.json, the picture and the page, and return the page."""
+    from twinrun.report.documents.diff import write_diff_report
+
+    write_diff_report(redacted(result), folder)
     return folder / PAGE

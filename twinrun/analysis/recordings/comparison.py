@@ -9,7 +9,7 @@ from twinrun.analysis.recordings.batches import compare_batches
 from twinrun.analysis.recordings.recording import Recording
 from twinrun.analysis.recordings.steps import Steps
 from twinrun.analysis.tensors.section import Compared
-from twinrun.analysis.tensors.stages import causes, findings, summary
+from twinrun.analysis.tensors.stages import by_layer, causes, findings, summary
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
 from twinrun.formats.tensor_names import grouped
@@ -50,6 +50,7 @@ def compare_recordings(baseline: Recording, candidate: Recording, reruns: Sequen
         findings=[finding for each in named for finding in findings(each)],
         following=[each.name for each in following],
         stages=[summary(stage, tensors) for stage, tensors in by_stage.items() if tensors],
+        layers=[cell for stage, tensors in by_stage.items() for cell in by_layer(stage, tensors)],
         reruns=len(noisy),
         method=_method(count, len(noisy), min(baseline.bits, candidate.bits)),
         not_checked=list(dict.fromkeys([*gaps, *_gaps(steps, compared, is_clean=first is None)])),

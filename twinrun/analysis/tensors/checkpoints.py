@@ -9,7 +9,7 @@ import numpy as np
 from twinrun.analysis.tensors import signatures
 from twinrun.analysis.tensors.distance import Pair, block_of_rows, ratio_of_norms
 from twinrun.analysis.tensors.section import LEAST_TOLERANCE, VOCABULARY, Compared
-from twinrun.analysis.tensors.stages import findings, summary
+from twinrun.analysis.tensors.stages import by_layer, findings, summary
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
 from twinrun.formats.tensor_names import grouped
@@ -48,6 +48,7 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
         stage="state" if differing else None,
         findings=[finding for each in differing for finding in findings(each)],
         stages=[summary("state", compared)],
+        layers=list(by_layer("state", compared)),
         method="Saved tensors, without their padding. The weights that differ most come first.",
         not_checked=list(_gaps(baseline, candidate, unmatched, blocks)),
     )

@@ -160,7 +160,7 @@ class SectionComparison:
     def _signatures(self, name: str, pair: Pair) -> Iterator[str]:
         stage = self._section.stage
         if stage == "batch":
-            yield from signatures.of_batch(name, pair)
+            yield from signatures.of_batch(pair)
             return
         yield from (found := list(signatures.of_values(pair, self._arms.facts["degrees"])))
         if stage == "gradient" and not found:

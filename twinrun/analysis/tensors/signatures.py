@@ -52,7 +52,7 @@ def of_init(pair: Pair) -> Iterator[str]:
         yield "its shards are copies of each other"
 
 
-def of_batch(name: str, pair: Pair) -> Iterator[str]:
+def of_batch(pair: Pair) -> Iterator[str]:
     if len(pair.shape) == 1:
         counts = np.zeros(pair.shape)
         counts[pair.positions] = pair.candidate
@@ -61,7 +61,7 @@ def of_batch(name: str, pair: Pair) -> Iterator[str]:
         return
     places = np.unique(pair.positions[pair.baseline != pair.candidate] % pair.shape[1])
     if len(places) <= min(_MOST_PLACES, pair.shape[1] // 2):
-        yield f"{name} differ only at position {', '.join(map(str, places))} of each sequence"
+        yield f"only at position {', '.join(map(str, places))} of each sequence"
 
 
 def of_update(pair: Pair, gradient: np.ndarray) -> Iterator[str]:

@@ -44,7 +44,7 @@ def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
         reruns=tolerances.reruns,
         following=[each.name for each in following],
         stages=[summary(stage, compared) for stage, compared in by_stage.items()],
-        layers=[cell for stage, tensors in by_stage.items() for cell in _by_layer(stage, tensors)],
+        layers=[cell for stage, tensors in by_stage.items() for cell in by_layer(stage, tensors)],
         not_checked=[
             *passed_over,
             *(gap for stage, tensors in by_stage.items() for gap in _blind_spots(stage, tensors)),
@@ -204,12 +204,12 @@ def summary(stage: Stage, compared: Sequence[Compared]) -> StageSummary:
     )
 
 
-def _by_layer(stage: Stage, compared: Sequence[Compared]) -> Iterator[LayerSummary]:
-    by_layer: dict[str, list[Compared]] = {}
+def by_layer(stage: Stage, compared: Sequence[Compared]) -> Iterator[LayerSummary]:
+    grouped_tensors: dict[str, list[Compared]] = {}
     for each in compared:
         outside = "embedding" if each.name.startswith("embedding") else "other"
-        by_layer.setdefault(layer_of(each.name) or outside, []).append(each)
-    for layer, tensors in by_layer.items():
+        grouped_tensors.setdefault(layer_of(each.name) or outside, []).append(each)
+    for layer, tensors in grouped_tensors.items():
         counted = summary(stage, tensors)
         yield LayerSummary(stage, layer, counted.tensors, counted.bitwise_equal, counted.differing)
 

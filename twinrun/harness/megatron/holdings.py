@@ -1,6 +1,6 @@
 """Read and overwrite one rank's share of each parameter, of its gradient and of its optimizer state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,15 +66,22 @@ class Holding:
         return gradient
 
 
-def holdings(trainer: TrainingState, *, fused_names: bool) -> list[Holding]:
+def holdings(
+    trainer: TrainingState, shapes: Mapping[str, tuple[int, ...]], *, fused_names: bool
+) -> list[Holding]:
+    """`shapes` are the baseline's, of whole tensors."""
     found = {}
     for wrapper in _leaves(trainer.optimizer):
         owned = {held for group in wrapper.optimizer.param_groups for held in group["params"]}
         for parameter, held, span in _candidates(trainer, wrapper):
             if held in owned:
                 found[parameter] = (wrapper.optimizer, held, span)
-    result, placed = [], layouts(trainer.model)
-    for name, parameter in weights.named_parameters(trainer.model, fused_names=fused_names).items():
+    named = weights.named_parameters(trainer.model, fused_names=fused_names)
+    result, placed = (
+        [],
+        layouts(trainer.model, {named[name]: shapes[name] for name in named if name in shapes}),
+    )
+    for name, parameter in named.items():
         layout = placed[parameter]
         optimizer, held, span = found.get(parameter, (None, None, slice(None)))
         result.append(

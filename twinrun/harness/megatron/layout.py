@@ -1,5 +1,7 @@
 """Where one rank's shard of a parameter lies in the whole tensor. Nothing here communicates."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +52,13 @@ class Layout:
         return padded.chunk(self.gtp_ranks)[self.gtp_rank].flatten()
 
 
-def layouts(model: weights.Model) -> dict[torch.Tensor, Layout]:
+def layouts(
+    model: weights.Model, known_shapes: Mapping[torch.Tensor, tuple[int, ...]] | None = None
+) -> dict[torch.Tensor, Layout]:
     """A model's own description for its checkpoints says how it is cut, which the tags do not always.
 
-    Under GTP that description would gather the weights, so the tags have to do.
+    Under GTP that description would gather the weights, so the tags have to do. They are also taken where
+    only they give a known whole shape: the description is then at fault, and a resume will show it.
     """
     found = {}
     for chunk in unwrap_model(list(model)):
@@ -64,8 +69,12 @@ def layouts(model: weights.Model) -> dict[torch.Tensor, Layout]:
             group = parallel_state.get_data_parallel_group(with_context_parallel=True)
             described = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
         for name, parameter in parameters.items():
-            cut = _as_saved(described[name]) if name in described else _as_tagged(parameter, name, config)
-            found[parameter] = _layout(parameter, *cut)
+            tagged = functools.partial(_as_tagged, parameter, name, config)
+            layout = _layout(parameter, *(_as_saved(described[name]) if name in described else tagged()))
+            known = (known_shapes or {}).get(parameter, layout.shape)
+            if known != layout.shape and (other := _layout(parameter, *tagged())).shape == known:
+                layout = other
+            found[parameter] = layout
     return found
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import SHARDS, Flags, RunSpec
 from twinrun.frameworks.megatron import shrink
-from twinrun.frameworks.megatron.arms import flags, run_spec, surroundings
+from twinrun.frameworks.megatron.arms import flags, parallelism, run_spec, surroundings
 from twinrun.frameworks.megatron.probes.portable import Portable, arms_here, portable
 from twinrun.frameworks.megatron.shrink import degrees
 from twinrun.processes import machine, ranks
@@ -74,6 +74,16 @@ def plan_diff(config: Config) -> DiffPlan:
     return DiffPlan(_prepared(emulated), _prepared(smaller))
 
 
+def overrides_without_each_parallelism(config: Config) -> Iterator[list[str]]:
+    """For each kind of parallelism that the candidate has, the overrides that take it away."""
+    own = flags.merged(config, config.arm)
+    for kind in parallelism.FLAGS:
+        fewer = parallelism.without(own, kind)
+        changed = [name for name, value in own.items() if value and fewer.get(name) != value]
+        if any(str(own[name]) != "1" for name in changed):
+            yield [f"+arm.flags.{name}={repr(fewer[name]) if name in fewer else 'null'}" for name in changed]
+
+
 def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
     count, tokens = _parameters(observed), observed["tokens_per_step"]
     if count > MOST_PARAMETERS[run.device]:
@@ -87,17 +97,20 @@ def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
     )
 
 
-def steps(baseline: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Four steps, from what the audit observed of the baseline.
+def steps(runs: Sequence[RunSpec], baseline: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Four or five steps, from what the audit observed of the baseline.
 
     A first update under warm-up is 0, so the schedule jumps into the warm-up, and later into the decay.
     The two random gradients lie on either side of the clipping threshold.
     """
     at_threshold = (baseline["clip"] or 1) / math.sqrt(_parameters(baseline))
     in_warm_up = int(baseline["warm_up_samples"]) // 2
+    # Megatron overlaps no gather in its first step, and what one overlapped step leaves shows in the next.
+    is_gathered_late = any(run.flags.get("overlap-param-gather") for run in runs)
     planned = [
         (in_warm_up, None),
         (in_warm_up, at_threshold * 4),
+        *[(in_warm_up, None)] * is_gathered_late,
         (in_warm_up, at_threshold / 4),
         (in_warm_up + int(baseline["decay_samples"]) // 2, None),
     ]

@@ -7,47 +7,53 @@ from rich.console import Console
 
 from twinrun.formats.diff import Diff, Finding, StageSummary
 from twinrun.formats.tensor_names import grouped
-from twinrun.report.tensors import print_not_checked
 from twinrun.report.terminal import print_line, print_table
+from twinrun.report.terminal.audit import print_not_checked
 
 _MOST_PARAMETERS = 24
+NO_PROOF = "That does not show that the arms train alike."
 
 
 def print_diff(console: Console, result: Diff) -> None:
-    title = f"{result.candidate} against {result.baseline}"
-    if result.stage:
-        print_line(console, f"{title}: the first stage that differs is {result.stage}", "bold red")
-    else:
-        print_line(console, f"{title}: no findings", "bold")
-        print_line(console, "That does not show that the arms train alike.")
-    print_line(console, result.method, "dim")
-    _print_shrunken(console, result)
-    console.print()
-    print_table(console, ["stage", "tensors", "outcome"], map(_stage_row, result.stages))
+    print_line(console, headline(result), "bold red" if result.stage else "bold")
+    if not result.stage:
+        print_line(console, NO_PROOF)
     _print_findings(console, result.findings)
     if result.following:
-        _print_following(console, result.following)
+        print_line(console, following(result), "dim")
+    if result.reproduce:
+        console.print()
+        print_line(console, f"Reproduce it: {result.reproduce}")
+    console.print()
+    print_table(console, ["stage", "tensors", "outcome"], map(stage_row, result.stages))
+    console.print()
+    for line in method(result):
+        print_line(console, line, "dim")
     console.print()
     print_not_checked(console, result.not_checked)
 
 
-def _print_shrunken(console: Console, result: Diff) -> None:
-    for each in result.shrunken:
-        print_line(console, f"Shrunk to {each.layout}: {each.changes}", "dim")
+def headline(result: Diff) -> str:
+    outcome = f"the first stage that differs is {result.stage}" if result.stage else "no findings"
+    return f"{result.candidate} against {result.baseline}: {outcome}"
 
 
-def _print_following(console: Console, names: Sequence[str]) -> None:
-    console.print()
-    print_line(
-        console, f"These differ too, and may only follow from that: {', '.join(grouped(names))}", "dim"
-    )
+def following(result: Diff) -> str:
+    return f"These differ too, perhaps only as a result: {', '.join(grouped(result.following))}"
 
 
-def _stage_row(stage: StageSummary) -> list[object]:
+def method(result: Diff) -> list[str]:
+    return [
+        *result.method.splitlines(),
+        *(f"Shrunk to {each.layout}: {each.changes}" for each in result.shrunken),
+    ]
+
+
+def stage_row(stage: StageSummary) -> list[object]:
     rest = stage.tensors - stage.differing - stage.bitwise_equal
     if stage.bitwise_equal == stage.tensors:
         return [stage.stage, stage.tensors, "bitwise equal"]
-    largest, tolerance = _size(stage.largest_within_tolerance), _size(stage.largest_tolerance)
+    largest, tolerance = size_in_words(stage.largest_within_tolerance), size_in_words(stage.largest_tolerance)
     within = f"largest {largest}, tolerance up to {tolerance}"
     counts = {
         "differ": stage.differing,
@@ -79,11 +85,11 @@ def _print_findings(console: Console, findings: Sequence[Finding]) -> None:
 
 def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) -> None:
     part, step = tensor.block or "", f" at step {tensor.step}" if tensor.step else ""
-    size = f"{_size(tensor.relative_difference)}{step} (tolerance {_size(tensor.tolerance)})"
+    size = f"{size_in_words(tensor.relative_difference)}{step} (tolerance {size_in_words(tensor.tolerance)})"
     print_line(console, f"  {f'{part} differs'.strip()} by {size}")
     if blocks:
         sizes = (
-            f"{str(each.block).removeprefix(part).strip()} {_size(each.relative_difference)}"
+            f"{str(each.block).removeprefix(part).strip()} {size_in_words(each.relative_difference)}"
             for each in blocks
         )
         print_line(console, f"  by block: {', '.join(sizes)}")
@@ -91,7 +97,7 @@ def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) 
         print_line(console, f"  {tensor.signature}", "yellow")
 
 
-def _size(number: float | None) -> str:
+def size_in_words(number: float | None) -> str:
     if number is None:
         return "an unbounded amount"
     return f"{100 * number:.3g} %" if 1e-3 <= number < 9.99 else f"{number:.2g}"
