@@ -100,7 +100,7 @@ KNOWN = [
     Fixed(
         "a0430bf876",
         "A bucket is gathered twice, and its stale handle spoils the next step",
-        small(ENGINE, f"{DISTRIBUTED} ddp-bucket-size=1000"),
+        small("transformer-impl=local", f"{DISTRIBUTED} ddp-bucket-size=1000"),
         "forward",
         ".",
     ),
@@ -261,12 +261,10 @@ SWAPS = [
         "self.config.expert_gtp_weight_remat_size != self.config.gtp_weight_remat_size",
         "False",
     ),
-    (
-        "core/optimizer/layer_wise_optimizer.py",
-        "6183f9dbec",
-        "getattr(self.pg_collection, 'expt_tp', self.tp_group)",
-        "self.tp_group",
-    ),
+    # In 0.21.0 the biases have left the optimizer that had this fault, so it goes into the filter itself.
+    (_LINEAR, "6183f9dbec", "expert_tp_group is not None", "False"),
+    ("core/optimizer/distrib_optimizer.py", "9a45638758", "next(iter(steps), None)", "None"),
+    ("core/optimizer/distrib_optimizer.py", "9a45638758", "len(steps) <= 1", "True"),
     (_ROUTER, "e3fe5508c9", "seq_length * bsz", "seq_length"),
     ("core/ssm/mamba_layer.py", "7711346974", "self.config.layernorm_epsilon", "1e-5"),
     (

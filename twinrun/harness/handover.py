@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from twinrun.formats.trace import Piece, whole
+from twinrun.formats.trace import Piece
 
 # In units of the dtype's epsilon. One module's backward pass errs by about a quarter.
 _ROUNDING = 2
@@ -23,15 +23,6 @@ class Handover:
 
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     gradients: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, *sections: Mapping[str, list[Piece]]) -> "Handover":
-        return cls(
-            *(
-                {name: whole(pieces).reshape(pieces[0].shape) for name, pieces in section.items()}
-                for section in sections
-            )
-        )
 
     def replace_output(self, name: str, own: Piece, tensor: torch.Tensor) -> None:
         """In place, and unseen by autograd. `own` was recorded from `tensor`."""

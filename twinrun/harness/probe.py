@@ -7,7 +7,6 @@ therefore shows in the stage that makes it, and is not carried into the later on
 import contextlib
 import functools
 import math
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,11 +29,7 @@ from twinrun.harness.megatron.holdings import Holding, Place
 from twinrun.harness.megatron.trainer import Trainer
 from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.ranks import build_trainer, join_ranks
-
-# About what an fp32 sum of a few thousand terms moves by when its order changes.
-_FP32_SUM_ROUNDING = 1e-6
-_LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES = 1 / 32, 1024
-_TIPPED_WEIGHT_SHARE, _LEAST_TIPPED_WEIGHTS = 1 / 64, 2
+from twinrun.harness.rerun_noise import RerunNoise, random_stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,14 +147,14 @@ class _Probe:
         """`rows` are this rank's sequences of the global batch, by micro-batch."""
         trainer, self._step = self._trainer, step
         trainer.scheduler.step(step.skipped_samples)
-        forward, backward = (Section(step.number, "forward", backward=each) for each in (False, True))
-        given = map(self._baseline.read, (forward, backward)) if self._baseline else ()
-        self._watch.begin(rows, batch_size, Handover.of(*given))
+        self._noise = RerunNoise(self._rerun, step.number)
+        self._watch.begin(rows, batch_size, self._handover())
         self._exact = [
             (each.parameter, each.parameter.detach().clone()) for each in self._shares if self._rerun
         ]
         for each in self._shares if self._rerun else ():
-            self._nudge_weight(each)
+            factors = self._noise.of_weight(each.name, each.place.shape, each.parameter.dtype)
+            _multiply(each.place, each.parameter, factors)
 
         self._clipped: dict[int, Any] = {}
         self._updates = {id(each): torch.zeros_like(each.held, dtype=torch.float32) for each in self._held}
@@ -177,7 +172,7 @@ class _Probe:
         self._record("batch", self._watch.batch())
         self._record("forward", [*self._watch.forward(), *_scalar(LOSS, result.loss)])
         if not self._baseline:
-            self._write(backward, self._watch.gradients)
+            self._write(Section(step.number, "forward", backward=True), self._watch.gradients)
         self._note_clipped(each for each in self._held if id(each) not in self._clipped)
         clipped = [(each.name, self._clipped[id(each)]) for each in self._held]
         self._record("clip", [*clipped, *_scalar(GRADIENT_NORM, result.grad_norm or None)])
@@ -206,7 +201,7 @@ class _Probe:
         given = self._of_baseline(Section(self._step.number, "gradient"))
         for each in self._shares:
             if sd := self._step.random_gradient_sd:
-                given[each.name] = sd * self._random(each.name, 0).standard_normal(
+                given[each.name] = sd * random_stream(each.name, self._step.number, 0).standard_normal(
                     math.prod(each.place.shape)
                 )
             if each.name in given and each.parameter.requires_grad:
@@ -231,9 +226,8 @@ class _Probe:
         self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
             is_coarse = any(each.parameter.dtype != torch.float32 for each in own)
-            # A gradient made in bf16 has so few distinct mantissas that a small nudge may tip none of them.
-            values = 1 if is_coarse else math.prod(place.shape)
-            self._nudge(name, place, gradient, _gradient_nudge(optimizer, values))
+            factors = self._noise.of_clipped_gradient(name, place.shape, optimizer, is_coarse=is_coarse)
+            _multiply(place, gradient, factors)
         before = [each.held.detach().float().clone() for each in own]
         result = step()
         for each, old in zip(own, before, strict=True):
@@ -245,27 +239,17 @@ class _Probe:
             gradient = torch.zeros_like(each.held) if each.held_gradient is None else each.held_gradient
             self._clipped[id(each)] = each.held_place.piece(gradient)
 
-    def _nudge_weight(self, share: Holding) -> None:
-        """In a narrow dtype, a few values move by their last bit, which tips much later rounding."""
-        if share.parameter.dtype == torch.float32:
-            self._nudge(share.name, share.place, share.parameter, _FP32_SUM_ROUNDING)
-            return
-        size = math.prod(share.place.shape)
-        tipped = min(1, max(_TIPPED_WEIGHT_SHARE, _LEAST_TIPPED_WEIGHTS / size))
-        signs = self._random(share.name, self._rerun).choice(
-            [-1, 0, 1], size, p=[tipped / 2, 1 - tipped, tipped / 2]
-        )
-        # Three quarters of epsilon reach the next number, whatever the mantissa.
-        factors = 1 + 0.75 * torch.finfo(share.parameter.dtype).eps * signs
-        share.place.overwrite(share.parameter, whole([share.place.piece(share.parameter)]) * factors)
-
-    def _nudge(self, name: str, place: Place, tensor: torch.Tensor, size: float) -> None:
-        """Move each value as rounding might."""
-        factors = 1 + size * self._random(name, self._rerun).uniform(-1, 1, math.prod(place.shape))
-        place.overwrite(tensor, whole([place.piece(tensor)]) * factors)
-
-    def _random(self, name: str, stream: int) -> np.random.Generator:
-        return np.random.default_rng([zlib.crc32(name.encode()), self._step.number, stream])
+    def _handover(self) -> Handover:
+        if not self._baseline:
+            return Handover()
+        outputs, gradients = {}, {}
+        for name, pieces in self._baseline.read(Section(self._step.number, "forward")).items():
+            outputs[name] = whole(pieces).reshape(pieces[0].shape)
+        for name, pieces in self._baseline.read(Section(self._step.number, "forward", backward=True)).items():
+            shape, dtype = pieces[0].shape, getattr(torch, pieces[0].dtype)
+            factors = self._noise.of_output_gradient(name, shape, dtype) if self._rerun else 1
+            gradients[name] = (whole(pieces) * factors).reshape(shape)
+        return Handover(outputs, gradients)
 
     def _of_baseline(self, section: Section) -> dict[str, np.ndarray]:
         return (
@@ -291,14 +275,8 @@ class _Probe:
 _Start = Callable[[TrainingState, int, int], _Probe]
 
 
-def _gradient_nudge(optimizer: torch.optim.Optimizer, values: int) -> float:
-    """Newton-Schulz in bf16 ignores a change until some value rounds the other way, and then amplifies it.
-
-    A nudge must therefore be sure to tip several values, or a rerun would show no noise where there is much.
-    """
-    if getattr(optimizer, "fp32_matmul_prec", "highest") == "highest":
-        return _FP32_SUM_ROUNDING
-    return torch.finfo(torch.bfloat16).eps * min(1, max(_LEAST_TIPPED_SHARE, _LEAST_TIPPED_VALUES / values))
+def _multiply(place: Place, tensor: torch.Tensor, factors: np.ndarray) -> None:
+    place.overwrite(tensor, whole([place.piece(tensor)]) * factors)
 
 
 def _around(optimizer: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> Any:

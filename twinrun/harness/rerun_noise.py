@@ -1,0 +1,58 @@
+"""Move a rerun's weights and gradients as another layout's rounding might. That gives the tolerances."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+# About what an fp32 sum of a few thousand terms moves by when its order changes.
+_FP32_SUM_ROUNDING = 1e-6
+_TIPPED_WEIGHTS, _TIPPED_GRADIENTS, _LEAST_TIPPED = 1 / 64, 1 / 16, 2
+_LEAST_TIPPED_FOR_MUON, _LEAST_SHARE_FOR_MUON = 1024, 1 / 32
+
+
+def random_stream(name: str, step: int, stream: int) -> np.random.Generator:
+    """The same numbers on every rank and in every layout."""
+    return np.random.default_rng([zlib.crc32(name.encode()), step, stream])
+
+
+@dataclass(frozen=True)
+class RerunNoise:
+    """Each method gives a factor for every value of a whole tensor."""
+
+    rerun: int
+    step: int
+
+    def of_weight(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        if dtype == torch.float32:
+            return self._uniform(name, shape, _FP32_SUM_ROUNDING)
+        return self._tipped(name, shape, dtype, _TIPPED_WEIGHTS)
+
+    def of_output_gradient(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        return self._tipped(name, shape, dtype, _TIPPED_GRADIENTS)
+
+    def of_clipped_gradient(
+        self, name: str, shape: tuple[int, ...], optimizer: torch.optim.Optimizer, *, is_coarse: bool
+    ) -> np.ndarray:
+        """Newton-Schulz in bf16 ignores a change until some value rounds the other way, then amplifies it.
+
+        A nudge must be sure to tip several values, or a rerun would show no noise where there is much.
+        """
+        if getattr(optimizer, "fp32_matmul_prec", "highest") == "highest":
+            return self._uniform(name, shape, _FP32_SUM_ROUNDING)
+        # A gradient made in bf16 has so few distinct mantissas that a small nudge may tip none of them.
+        share = 1 if is_coarse else max(_LEAST_SHARE_FOR_MUON, _LEAST_TIPPED_FOR_MUON / math.prod(shape))
+        return self._uniform(name, shape, torch.finfo(torch.bfloat16).eps * min(1, share))
+
+    def _uniform(self, name: str, shape: tuple[int, ...], size: float) -> np.ndarray:
+        return 1 + size * random_stream(name, self.step, self.rerun).uniform(-1, 1, math.prod(shape))
+
+    def _tipped(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, share: float) -> np.ndarray:
+        """A few values move by their last bit, which tips much of the rounding after them."""
+        share = min(1, max(share, _LEAST_TIPPED / math.prod(shape)))
+        odds = [share / 2, 1 - share, share / 2]
+        signs = random_stream(name, self.step, self.rerun).choice([-1, 0, 1], math.prod(shape), p=odds)
+        # Three quarters of epsilon reach the next number, whatever the mantissa.
+        return 1 + 0.75 * torch.finfo(dtype).eps * signs
