@@ -16,6 +16,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 PART = "#"
 """Joins a parameter's name to that of a tensor which the optimizer keeps for it."""
 LOSS, TOKEN_LOSSES, GRADIENT_NORM, MASTER = "reported loss", "token losses", "gradient norm", "master"
+LOSS_MASK, CHOICES = "loss mask", "choices"
 REPORTED = "reported "
 """Starts the name of each loss as Megatron's log has it."""
 

@@ -13,7 +13,7 @@ from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.audit import RuleFinding
 from twinrun.formats.diff import Diff, Finding, Shrunken
 from twinrun.formats.tensor_names import grouped
-from twinrun.formats.trace import STAGES, TOKEN_LOSSES
+from twinrun.formats.trace import CHOICES, STAGES, TOKEN_LOSSES
 from twinrun.frameworks.megatron.probes import diff_plan
 from twinrun.frameworks.megatron.probes.diff_runs import Tracer
 from twinrun.frameworks.megatron.probes.portable import Portable, name_weights_differently
@@ -115,6 +115,9 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
             _also_signed(each, padding.format(*vocabularies)) if each.parameter == TOKEN_LOSSES else each
             for each in result.findings
         ]
+        result = replace(result, findings=findings)
+    if reason := diff_plan.why_routing_depends_on_the_layout(candidate):
+        findings = [_also_signed(each, reason) if each.block == CHOICES else each for each in result.findings]
         result = replace(result, findings=findings)
     if moved:
         result = result.also_not_checked(

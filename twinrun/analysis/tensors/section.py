@@ -12,7 +12,18 @@ from twinrun.analysis.tensors import signatures
 from twinrun.analysis.tensors.distance import EPSILON, Pair, are_equal, norm, replica_spread
 from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.errors import InputError
-from twinrun.formats.trace import LOSS, MASTER, PART, REPORTED, TOKEN_LOSSES, Piece, Section, Trace, whole
+from twinrun.formats.trace import (
+    LOSS,
+    LOSS_MASK,
+    MASTER,
+    PART,
+    REPORTED,
+    TOKEN_LOSSES,
+    Piece,
+    Section,
+    Trace,
+    whole,
+)
 
 LEAST_TOLERANCE = 1e-5
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -73,10 +84,10 @@ class SectionComparison:
 
     def _must_be_in_both(self, name: str) -> bool:
         # Modules, and what an optimizer keeps, may go by other names in another implementation.
-        stage = self._section.stage
-        return stage not in ("forward", "clip") and (
-            PART not in name or (self._section.resumed and self._was_saved(name))
-        )
+        # A script may keep its loss mask where it cannot be seen.
+        if self._section.stage in ("forward", "clip") or name == LOSS_MASK:
+            return False
+        return PART not in name or (self._section.resumed and self._was_saved(name))
 
     def _was_saved(self, name: str) -> bool:
         return name not in self._candidate and name in self._arms.candidate.read(

@@ -13,7 +13,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import get_attr_wrapped_model, unwrap_model
 
-from twinrun.formats.trace import PART, TOKEN_LOSSES, Piece
+from twinrun.formats.trace import CHOICES, LOSS_MASK, PART, TOKEN_LOSSES, Piece
 from twinrun.harness.cpu.attention import thd_get_partitioned_indices
 from twinrun.harness.handover import Handover
 from twinrun.harness.megatron import weights
@@ -62,8 +62,13 @@ class ForwardWatch:
             rows = self._rows[self._calls[id(model)] % len(self._rows)]
             self._calls[id(model)] += 1
             is_last = get_attr_wrapped_model(model, "post_process")
-            self._micro_batches.append(_MicroBatch(rows, self._batch_size, self._length, is_last))
-            return forward(data, model, *arguments, **options)
+            self._micro_batches.append(own := _MicroBatch(rows, self._batch_size, self._length, is_last))
+            output, loss = forward(data, model, *arguments, **options)
+            # Megatron's scripts bind the mask as the first argument of their loss function.
+            mask = next(iter(getattr(loss, "args", ())), None)
+            if is_last and torch.is_tensor(mask) and own.places_of(mask) is not None:
+                own.given[LOSS_MASK] = own.piece(mask)
+            return output, loss
 
         return counted
 
@@ -93,9 +98,6 @@ class ForwardWatch:
         if (current := self._current) and (packed := options.get("packed_seq_params")):
             padded = packed.cu_seqlens_q_padded
             current.pack(packed.cu_seqlens_q if padded is None else padded)
-        mask = options.get("loss_mask")
-        if current and current.is_last and mask is not None and current.places_of(mask) is not None:
-            current.given["loss mask"] = current.piece(mask)
 
     def _embedding(self, _: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # Multi-token prediction embeds shifted tokens later on.
@@ -138,7 +140,7 @@ class ForwardWatch:
         if (current := self._current) and routed[0].numel() == logits.numel():
             by_sequence = routed[0].reshape(logits.shape).transpose(0, 1)
             if current.places_of(by_sequence) is not None:
-                current.returned[current.next_name(f"{name}{PART}choices")] = current.piece(by_sequence)
+                current.returned[current.next_name(f"{name}{PART}{CHOICES}")] = current.piece(by_sequence)
         return routed
 
     def _record_and_replace(self, module: str, tensor: torch.Tensor) -> None:

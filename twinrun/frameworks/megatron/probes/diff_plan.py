@@ -84,6 +84,15 @@ def overrides_without_each_parallelism(config: Config) -> Iterator[list[str]]:
             yield [f"+arm.flags.{name}={repr(fewer[name]) if name in fewer else 'null'}" for name in changed]
 
 
+def why_routing_depends_on_the_layout(run: RunSpec) -> str | None:
+    by_design = "the tokens that each rank holds, so it depends on the layout by design"
+    if "sinkhorn" in str(run.flags.get("moe-router-load-balancing-type")):
+        return f"sinkhorn routing balances {by_design}"
+    if run.flags.get("moe-expert-capacity-factor"):
+        return f"an expert's capacity counts {by_design}"
+    return None
+
+
 def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
     count, tokens = _parameters(observed), observed["tokens_per_step"]
     if count > MOST_PARAMETERS[run.device]:
