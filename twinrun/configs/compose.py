@@ -129,13 +129,18 @@ def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
             raise InputError(f"`{typed}` cannot be swept. Give it one value.")
         else:
             values = itertools.islice(override.sweep_string_iterator(), MOST_COMPARISONS + 1)
-            axes.append([(f"{key}={value}", f"{override.get_key_element()}={value}") for value in values])
+            axes.append([(_label(key, value), f"{override.get_key_element()}={value}") for value in values])
     if not 0 < math.prod(map(len, axes)) <= MOST_COMPARISONS:
         raise InputError(f"A sweep needs between 1 and {MOST_COMPARISONS} comparisons.")
     return {
         " ".join(label for label, _ in point if label): [override for _, override in point]
         for point in itertools.product(*axes)
     }
+
+
+def _label(key: str, value: str) -> str:
+    """Without the quotes that keep arguments text."""
+    return f"{key}=" + (value.replace("'", "") if _ARGS_KEY.fullmatch(key) else value)
 
 
 def _for_hydra(override: str) -> str:

@@ -13,6 +13,8 @@ def check_limits(config: Config) -> None:
     for key in ("steps", "seed", "world_size", "replicates", "max_replicates"):
         if (number := getattr(config, key)) is not None and number < 1:
             raise InputError(f"{key} must be 1 or more, not {number}.")
+    if config.record < 0:
+        raise InputError(f"record must be a number of steps, not {config.record}.")
     if not config.replicates <= (config.max_replicates or config.replicates) <= MOST_REPLICATES:
         raise InputError(f"Keep replicates <= max_replicates <= {MOST_REPLICATES}.")
 

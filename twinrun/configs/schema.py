@@ -154,6 +154,8 @@ class Config:
     """The part of the curve to compare, such as `4B:16.8B` or `50%:100%`. Null is the second half."""
     margin: float = 0.1
     """The largest difference in loss, in percent, that counts as equivalent."""
+    record: int = 0
+    """Record so many first steps in each arm. That checks the matching, and names the tensors that differ."""
     floor: str | None = None
     """A file from `twinrun floor`."""
 

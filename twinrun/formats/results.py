@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from twinrun.formats.audit import Audit
+from twinrun.formats.diff import Diff
 from twinrun.formats.spec import Flags
 from twinrun.formats.stored_files import (
     FINITE_NUMBERS,
@@ -320,6 +321,8 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     audit: Audit | None = field(default=None, metadata=only_with("audit", "arms"))
     """Of the update rules. Only an experiment has one, and `arms`."""
     arms: LaunchedArms | None = field(default=None, metadata=only_with("arms"))
+    diff: Diff | None = field(default=None, metadata=only_with("diff"))
+    """Of the recordings of each arm's first run, where the launch made them."""
 
 
 @dataclass(frozen=True)

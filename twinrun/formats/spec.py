@@ -72,13 +72,15 @@ class RunSpec:
     stand_in: bool = False
     """On a CPU, Megatron needs the stand-ins for Transformer Engine and the other GPU libraries."""
     nudged: bool = False
-    """It starts from its own copy of the init, moved as rounding would, since nothing else varies."""
+    """Its initial weights are moved as rounding would move them, since nothing else may vary."""
     unset: list[str] = field(default_factory=list)
     """The variables that its ranks must not inherit."""
     rounded_fingerprint: bool = False
     """The built-in trainer fingerprints its init in bf16, since the arms differ in precision."""
     words: list[str] = field(default_factory=list)
     """The command line of a trainer other than Megatron, before anything is filled in."""
+    recorded_steps: int = 0
+    """How many of its first steps the recorder sketches. That changes no result, so the id leaves it out."""
     caveats: list[str] = field(default_factory=list)
     """How it differs from what was configured. Every answer about it says so."""
 

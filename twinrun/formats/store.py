@@ -108,6 +108,10 @@ class RunFolder:
         return self.path / "out"
 
     @property
+    def recording(self) -> Path:
+        return self.path / "recording"
+
+    @property
     def ingredients(self) -> Path:
         return self.path / "ingredients.json"
 

@@ -83,6 +83,8 @@ class Trainer(ABC):
     """As in `trainer.name`."""
     fingerprints: ClassVar[tuple[str, ...]] = ()
     """Which of `init` and `data` every finished run has stored, for matching the arms."""
+    is_nudged_by_the_recorder: ClassVar[bool] = False
+    """Whether a `nudged` run needs the recorder for that, since the trainer has no init to copy."""
     can_be_audited: ClassVar[bool] = False
 
     # Planning

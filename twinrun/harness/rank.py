@@ -11,6 +11,7 @@ from pathlib import Path
 
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.stored_files import read_json
+from twinrun.harness import record
 from twinrun.harness.megatron import source
 from twinrun.harness.witness.sitecustomize import Witness
 
@@ -24,6 +25,7 @@ def main(call_file: str) -> None:
     source.load(run.code.path, run.device, stand_in=run.stand_in)
     gc.freeze()
     gc.enable()
+    record.install()
     pkgutil.resolve_name(call["target"])(spec=call["spec"], rendezvous="env://", **call["arguments"])
 
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from twinrun.errors import InputError, TwinrunError
 from twinrun.formats.spec import Device
+from twinrun.harness import record
 from twinrun.harness.megatron import source
 from twinrun.harness.witness.sitecustomize import Witness
 
@@ -87,6 +88,7 @@ def _run(request: dict[str, Any], code: str, device: Device, witness: Witness) -
             witness.report()
             if device != "cpu":
                 source.load(code, device)
+            record.install()
             outcome = {"value": pkgutil.resolve_name(request["target"])(**request["arguments"])}
             status = 0
         # torch's errors in loading a checkpoint are no Exception.

@@ -87,7 +87,10 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
             result,
             shrunken=[Shrunken(plan.shrunken.layout, plan.shrunken.changes)],
             method=f"{plan.shrunken.layout}: {result.method}",
-        ).also_not_checked("The recipe's full sizes and degrees, since it was shrunk.")
+        ).also_not_checked(
+            "The recipe's full sizes and degrees, since it was shrunk. For those, record it on your cluster: "
+            "`twinrun launch ... cluster=slurm steps=3 record=3`."
+        )
     return result
 
 

@@ -35,6 +35,7 @@ from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
 from twinrun.workflows.audit import stored_audits
+from twinrun.workflows.recorded_arms import recorded_diff
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ def _with_arms(
         baseline=with_ids(comparison.baseline, planned.baseline),
         candidate=with_ids(comparison.candidate, planned.candidate),
         audit=audit,
+        diff=recorded_diff(planned, folder),
         arms=LaunchedArms(_arm(planned.baseline[0], folder), _arm(planned.candidate[0], folder)),
     )
 
@@ -229,6 +231,11 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
 
 
 def _unchecked_matching(planned: PlannedComparison) -> Iterator[str]:
-    taken = trainer_of(planned.baseline[0]).fingerprints
+    taken = (
+        FINGERPRINTS if planned.baseline[0].recorded_steps else trainer_of(planned.baseline[0]).fingerprints
+    )
     if unchecked := [meaning for kind, meaning in FINGERPRINTS.items() if kind not in taken]:
-        yield (f"Nothing checked that the arms {' and '.join(unchecked)}. If not, the delta includes that.")
+        yield (
+            f"Nothing checked that the arms {' and '.join(unchecked)}. If not, the delta includes that. "
+            "For a PyTorch trainer, record=1 checks it."
+        )

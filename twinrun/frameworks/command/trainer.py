@@ -30,10 +30,15 @@ _IN_A_FOLDER = 'cd "$1" && shift && exec "$@"'
 _ALONE = "unset RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT; "
 _LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|accelerate|mpirun|srun")
 _STARTS_AGAIN = "twinrun cannot resume a command. A run that is interrupted starts again from its first step."
+_NUDGED = (
+    "twinrun varies no seed here, and reruns might show no noise. So each run of a PyTorch model has its "
+    "initial weights nudged as rounding would."
+)
 
 
 class CommandTrainer(Trainer):
     name = "command"
+    is_nudged_by_the_recorder = True
 
     def arms(self, config: Config) -> list[Arms]:
         _refuse_megatrons_keys(config)
@@ -45,7 +50,7 @@ class CommandTrainer(Trainer):
         baseline, candidate = named_apart(*runs)
         if baseline.varied != candidate.varied:
             raise InputError("Only one arm is given {seed}. Put it into trainer.command.")
-        return [Arms(baseline, candidate, [_STARTS_AGAIN])]
+        return [Arms(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])]
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         if "steps" not in words.placeholders(run.words):
@@ -132,7 +137,9 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         ranks="real",
         device=device,
         world_size=world_size,
-        varied=_varied(config, own),
+        varied=(varied := _varied(config, own)),
+        nudged=varied != "seed",
+        caveats=[_NUDGED] * (varied != "seed"),
         # The folder may hold data and outputs. What a run reads in it is recorded, and compared on reuse.
         code=Source(name=str(folder), path=str(folder), digest=digest_of(str(folder))),
         container=commands.container(config),

@@ -12,8 +12,8 @@ from twinrun.formats.spec import RunSpec
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.local.runner import LocalRunner
 from twinrun.launch.protocol import Cluster, Request, Runner, Start
-from twinrun.launch.runs.attempt import as_command
 from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.instruments import instrumented
 from twinrun.processes.programs import Command
 from twinrun.processes.ranks import check_fits
 from twinrun.wording import plural
@@ -55,7 +55,8 @@ class LocalCluster(Cluster):
         request, trainer = self.request, trainer_of(run)
         program = trainer.program(run, request.folder, attempt := request.next_attempt(run), None)
         if isinstance(program, Command):
-            program = as_command(program, run, request.folder.run(run.id), attempt)
+            stored = request.folder.run(run.id)
+            program = instrumented(program, run, stored, attempt).as_command(run, stored, attempt)
         state = "finished" if request.is_finished(run) else _size(run)
         return RunPreview(f"{run.name} ({run.id}): {state}", trainer.shown(run, program))
 

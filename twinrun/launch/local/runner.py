@@ -15,7 +15,7 @@ from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.progress import PhaseProgress, following
 from twinrun.launch.protocol import Runner, Start
 from twinrun.launch.runs import folders
-from twinrun.launch.runs.attempt import Attempt, begin_attempt, rank_variables
+from twinrun.launch.runs.attempt import Attempt, begin_attempt
 from twinrun.launch.wandb.sync import syncing
 from twinrun.processes import machine
 from twinrun.processes.ranks import Ranks
@@ -104,10 +104,10 @@ class LocalRunner(Runner):
         ranks = Ranks(
             self._workers,
             run,
-            attempt.program,
+            attempt.started.program,
             log=attempt.output.pipe,
             gpus=slots if run.device == "cuda" else (),
-            env=rank_variables(stored, attempt.number),
+            env=attempt.started.variables,
             shift=attempt.watch.gpu_shift,
         )
         self._active.append(_Active(attempt, claim, slots, ranks))

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from twinrun.configs import metrics
@@ -13,6 +14,8 @@ from twinrun.frameworks.protocol import Arms
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
 from twinrun.secrets import scrub
+
+_RECORDED_PAIRS = 3
 
 
 def plan(composed: Composed, command: Sequence[str]) -> Experiment:
@@ -55,6 +58,15 @@ def _comparison(name: str, config: Config, arms: Arms) -> PlannedComparison:
         trainer_of(baseline).replicate(arms, index, (index, offset + index))
         for index in range(analysis.max_replicates)
     ]
+    if config.record:
+        if baseline.ranks == "emulated":
+            raise InputError("record needs ranks=real. For emulated ranks, use `twinrun diff`.")
+        # Where only rounding varies, further runs of the baseline give the tolerances.
+        recorded = _RECORDED_PAIRS if baseline.varied == "rounding" else 1
+        pairs[:recorded] = [
+            (replace(ours, recorded_steps=config.record), replace(theirs, recorded_steps=config.record))
+            for ours, theirs in pairs[:recorded]
+        ]
     return PlannedComparison(
         name=name,
         baseline=[run for run, _ in pairs],

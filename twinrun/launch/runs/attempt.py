@@ -1,6 +1,5 @@
 """One try at one run, seen from the process that supervises its ranks, here or on a cluster."""
 
-import dataclasses
 import re
 import shutil
 import sys
@@ -14,13 +13,12 @@ from twinrun.formats.store import ExperimentFolder, RunFolder, State
 from twinrun.formats.stored_files import log_tail, write_json
 from twinrun.frameworks.protocol import Watch
 from twinrun.frameworks.trainers import trainer_of
-from twinrun.harness.witness.sitecustomize import NOTES
 from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.runs.ingredients import IngredientsRecorder
+from twinrun.launch.runs.instruments import Instrumented, instrumented
 from twinrun.launch.runs.rank_output import RankOutput
-from twinrun.processes import programs
-from twinrun.processes.programs import Call, Command, Program
+from twinrun.processes.programs import Call, Command
 from twinrun.processes.workers import Workers
 from twinrun.secrets import redacted
 
@@ -29,13 +27,13 @@ _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception)\b: .+)")
 
 @dataclass(kw_only=True)
 class Attempt:
-    """Start `program` in every rank, printing to `output.pipe`. Call `follow` now and then, and `conclude`
+    """Start `started` in every rank, printing to `output.pipe`. Call `follow` now and then, and `conclude`
     once all ranks have ended."""
 
     run: RunSpec
     stored: RunFolder
     number: int
-    program: Program
+    started: Instrumented
     output: RankOutput
     watch: Watch
     ingredients: IngredientsRecorder
@@ -51,9 +49,9 @@ class Attempt:
 
     def command(self) -> Command:
         """The program as a command, for ranks that a scheduler starts."""
-        if isinstance(self.program, Call):
-            write_json(self.stored.call(self.number), {**vars(self.program), "spec": self.run.to_json()})
-        return as_command(self.program, self.run, self.stored, self.number)
+        if isinstance(program := self.started.program, Call):
+            write_json(self.stored.call(self.number), {**vars(program), "spec": self.run.to_json()})
+        return self.started.as_command(self.run, self.stored, self.number)
 
     def follow(self) -> bool:
         """Keep the run folder current. Returns whether the ranks should be ended: they diverged or hang."""
@@ -105,32 +103,25 @@ def begin_attempt(
         # A container can only mount what exists.
         cache.mkdir(parents=True, exist_ok=True)
     resumed_at = trainer.saved_step(stored.checkpoints)
+    if resumed_at is None:
+        shutil.rmtree(stored.recording, ignore_errors=True)
     ingredients = IngredientsRecorder(run, folder, inheritance, mounts or {})
     ingredients.begin(resumes=resumed_at is not None)
     number = stored.begin_attempt()
     watch = trainer.watch(run, folder, number, workers)
     idle = Command([sys.executable, "-c", "pass"])
+    program = idle if watch.has_nothing_left else trainer.program(run, folder, number, minutes)
     return Attempt(
         run=run,
         stored=stored,
         number=number,
-        program=idle if watch.has_nothing_left else trainer.program(run, folder, number, minutes),
+        started=instrumented(program, run, stored, number, resumes=resumed_at is not None),
         output=RankOutput(stored.log(number)),
         watch=watch,
         ingredients=ingredients,
         resumed_at=resumed_at,
         stall_minutes=stall_minutes,
     )
-
-
-def rank_variables(stored: RunFolder, attempt: int) -> dict[str, str]:
-    """They tell each rank where to note what it imports and reads."""
-    return {NOTES: str(stored.notes_prefix(attempt))}
-
-
-def as_command(program: Program, run: RunSpec, stored: RunFolder, attempt: int) -> Command:
-    command = programs.as_command(program, run, stored.call(attempt))
-    return dataclasses.replace(command, env={**command.env, **rank_variables(stored, attempt)})
 
 
 def _last_exception(log: Path) -> str | None:

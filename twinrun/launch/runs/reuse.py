@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from twinrun.errors import InputError
+from twinrun.formats.recording import index_files, read_index
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks.trainers import trainer_of
@@ -42,6 +43,8 @@ def stale_runs(experiment: Experiment, folder: ExperimentFolder, smoke_steps: in
             continue
         if changes := _changes(run, stored, present):
             why = _listed(changes)
+        elif run.purpose == "train" and _recorded_steps(stored) < run.recorded_steps:
+            why = "its first steps were not recorded"
         elif run.init in stale and (run.init not in damaged or run.purpose == "check"):
             why = "the init that it started from is made again"
         elif run.id in still_read and has_ended(stored) and not trainer.can_load(stored.checkpoints):
@@ -115,6 +118,12 @@ def _changes(run: RunSpec, stored: RunFolder, present: Present) -> list[str]:
             else:
                 changes.append(f"{subject} {'is gone' if new == ABSENT else 'has changed'}")
     return changes
+
+
+def _recorded_steps(stored: RunFolder) -> int:
+    """As many as were asked for."""
+    files = index_files(stored.recording)
+    return read_index(files[0])[0].steps if files else 0
 
 
 def _is_ignored(name: str, inheritance: Inheritance) -> bool:

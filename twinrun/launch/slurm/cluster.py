@@ -15,7 +15,7 @@ from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.protocol import Cluster, Request, Runner, Start
 from twinrun.launch.runs import folders
-from twinrun.launch.runs.attempt import as_command
+from twinrun.launch.runs.instruments import instrumented
 from twinrun.launch.slurm import allocation, budget, checks, queue, srun, submitting
 from twinrun.launch.slurm.batch import Batch, job_log
 from twinrun.launch.slurm.job_step import minutes_to_train
@@ -169,7 +169,8 @@ class SlurmCluster(Cluster):
             minutes_to_train(run, cluster, 60 * cluster.time_minutes),
         )
         program = trainer_of(run).program(run, self._folder, attempt, minutes)
-        command = as_command(program, run, self._folder.run(run.id), attempt)
+        stored = self._folder.run(run.id)
+        command = instrumented(program, run, stored, attempt).as_command(run, stored, attempt)
         return srun.srun_line(
             run, command, self._folder, self._setup, master=("FIRST_NODE", "PORT"), place={}
         )

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from twinrun.formats import tensor_names
+from twinrun.formats.diff import Diff
 from twinrun.formats.results import (
     ROLES,
     ComparisonResult,
@@ -13,6 +15,7 @@ from twinrun.formats.results import (
 )
 from twinrun.wording import amount, between, count, place, plural
 
+_MOST_TENSORS = 3
 _VARIED = {
     "rounding": "replicates differ by rounding only",
     "seed": "replicates differ by seed",
@@ -125,6 +128,8 @@ def margin(c: ComparisonResult) -> str:
 
 
 def notes(c: ComparisonResult) -> Iterator[str]:
+    if c.diff:
+        yield _recorded(c.diff)
     yield from c.notes
     if c.family_size > 1:
         yield f"Verdicts are corrected for {c.family_size} comparisons (Holm); intervals are not."
@@ -135,6 +140,19 @@ def notes(c: ComparisonResult) -> Iterator[str]:
             f"Runs may be added up to {c.max_runs} an arm, so each look tests at "
             f"{100 * c.tests.level:.3g} %; intervals are not adjusted."
         )
+
+
+def _recorded(diff: Diff) -> str:
+    matched = "weights and batches" if any(each.stage == "batch" for each in diff.stages) else "weights"
+    start = f"In the recorded first steps, the arms' {matched} match"
+    if not diff.stage:
+        return f"{start}, and no tensor differs by more than rounding would."
+    names = list(tensor_names.grouped(diff.parameters))
+    more = f" and {len(names) - _MOST_TENSORS} more" if len(names) > _MOST_TENSORS else ""
+    pattern = f" ({diff.findings[0].signature})" if diff.findings[0].signature else ""
+    return f"{start}. They first differ in the {diff.stage} of {names[0]}{pattern}" + "".join(
+        [*(f", {name}" for name in names[1:_MOST_TENSORS]), more, "."]
+    )
 
 
 def family_notes(comparisons: Sequence[ComparisonResult]) -> list[str]:

@@ -102,7 +102,8 @@ def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
     else:
         return
     raise InputError(
-        f"Arm {run.arm} {excess} on device={run.device}. Add shrink=true. `twinrun audit` works at full size."
+        f"Arm {run.arm} {excess} on device={run.device}. Add shrink=true. `twinrun audit` works at full "
+        "size, and so does a recording on your cluster: `twinrun launch ... cluster=slurm steps=3 record=3`."
     )
 
 
