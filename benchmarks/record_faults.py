@@ -71,7 +71,9 @@ def print_harmless(recorder: Recorder, copy: Path, cases: list[Case], seeds: ran
         for case in cases[seed % 2 :: 2]:
             for reruns, result in zip(RERUNS, compare(recorder, copy, case, f"seed={seed}"), strict=True):
                 is_clean = described(result) == "no findings"
-                outcomes[reruns]["clean" if is_clean else "flagged" if isinstance(result, Diff) else "failed"] += 1
+                outcomes[reruns][
+                    "clean" if is_clean else "flagged" if isinstance(result, Diff) else "failed"
+                ] += 1
                 if not is_clean:
                     print(f"{case.kind}, seed {seed}, {reruns} reruns: {described(result)}", flush=True)
         for reruns, counts in outcomes.items():
@@ -85,7 +87,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs=2, type=int, default=(11, 20), metavar=("FIRST", "LAST"))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the recordings there, and reuse them")
     arguments = parser.parse_args()
-    os.environ["PYTHONPATH"] = TESTS
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
     faults = [
         case
         for case in planted_faults.RELEASED + planted_faults.PLANTED
@@ -94,7 +96,9 @@ def main() -> None:
     harmless = [case for case in planted_faults.HARMLESS if re.search(arguments.only, case.kind)]
     with tempfile.TemporaryDirectory() as scratch, Workers() as workers:
         folder = (arguments.keep or Path(scratch)).resolve()
-        copy = folder / "planted" if (folder / "planted").exists() else planted_faults.plant(folder / "planted")
+        copy = (
+            folder / "planted" if (folder / "planted").exists() else planted_faults.plant(folder / "planted")
+        )
         recorder = Recorder(workers, folder)
         if "faults" in arguments.parts:
             print_faults(recorder, copy, faults)

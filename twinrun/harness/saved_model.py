@@ -30,6 +30,7 @@ class SavedModel:
         """`path` is an `iter_*` folder, the folder that holds those, or a run's folder."""
         self._saved = SavedTensors(_iteration_folder(path))
         self.arguments = self._saved.arguments()
+        self.unread: list[str] = []
         self._load = functools.lru_cache(maxsize=1)(self._saved.tensor)
         names = {key: key for key in self._saved.weight_keys()}
         if not names:
@@ -70,5 +71,5 @@ def _iteration_folder(path: Path) -> Path:
             return folder / (f"iter_{latest:0>7}" if latest.isdecimal() else "release")
     raise InputError(
         f"{path} is not a checkpoint in Megatron's torch_dist format. Give an iter_* folder, which holds "
-        "`.metadata`, the folder above it, or a run's folder."
+        "`.metadata`, the folder above it, a run's folder, or a .pt or safetensors file."
     )

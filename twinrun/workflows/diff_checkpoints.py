@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 from pathlib import Path
 
-from twinrun.analysis.tensors.checkpoints import compare_checkpoints
+from twinrun.analysis.tensors.checkpoints import Saved, compare_checkpoints
 from twinrun.formats.diff import Diff
 from twinrun.frameworks.megatron.arms.sources import missing_extra
 
@@ -12,7 +12,11 @@ from twinrun.frameworks.megatron.arms.sources import missing_extra
 def diff_checkpoints(baseline: Path, candidate: Path) -> Diff:
     if importlib.util.find_spec("torch") is None:
         raise missing_extra("torch")
+    from twinrun.harness.saved_files import SavedFiles, is_saved_as_files
     from twinrun.harness.saved_model import SavedModel
 
-    result = compare_checkpoints(SavedModel(baseline), SavedModel(candidate))
+    def opened(path: Path) -> Saved:
+        return SavedFiles(path) if is_saved_as_files(path) else SavedModel(path)
+
+    result = compare_checkpoints(opened(baseline), opened(candidate))
     return dataclasses.replace(result, baseline=str(baseline), candidate=str(candidate))

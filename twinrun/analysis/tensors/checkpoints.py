@@ -23,6 +23,7 @@ class Saved(Protocol):
     shapes: dict[str, tuple[int, ...]]
     arguments: dict[str, Any]
     has_flat_optimizer_state: bool
+    unread: list[str]
 
     def read(self, name: str) -> np.ndarray: ...
 
@@ -36,6 +37,8 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
         weight = name.partition(PART)[0]
         if name == weight:
             kept_rows[name] = _matching_rows(name, old, new)
+        elif weight not in baseline.shapes and old.shape == new.shape:
+            kept_rows[weight] = [slice(None)] * 2
         elif any(saved.shapes[name] != saved.shapes.get(weight) for saved in (baseline, candidate)):
             unmatched.append(name)
             continue
@@ -92,7 +95,7 @@ def _compared(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, 
     with np.errstate(all="ignore"):
         squares = np.hstack(
             [
-                [np.square(rows.astype(np.float64) - others).sum(1), np.square(rows, dtype=np.float64).sum(1)]
+                _squares(rows, others)
                 for rows, others in zip(np.array_split(old, parts), np.array_split(new, parts), strict=True)
             ]
         )
@@ -114,6 +117,13 @@ def _compared(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, 
     )
 
 
+def _squares(old: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
+    """Of each row's difference, and of the row. A mask may hold the same infinities in both."""
+    shared = np.isinf(old) & (old == new)
+    old, new = (np.where(shared, 0, each).astype(np.float64, copy=False) for each in (old, new))
+    return [np.square(old - new).sum(1), np.square(old).sum(1)]
+
+
 def _signatures(old: np.ndarray, new: np.ndarray, distance: float) -> Iterator[str]:
     if old.size <= _VALUES_AT_ONCE:
         yield from signatures.of_values(Pair.of_wholes(old, new, old.shape), {})
@@ -133,11 +143,14 @@ def _gaps(
     if baseline.has_flat_optimizer_state or candidate.has_flat_optimizer_state:
         yield "The distributed optimizer's flat buffers. Save with --dist-ckpt-optim-fully-reshardable."
     if unmatched:
-        kinds = sorted({name.partition(PART)[2] for name in unmatched})
+        parts = (name.partition(PART) for name in unmatched)
+        kinds = sorted({part if weight in baseline.shapes else weight for weight, _, part in parts})
         yield f"Optimizer state that is not saved alike in both: {', '.join(kinds)}."
     resized = [name for name in VOCABULARY if baseline.shapes.get(name) != candidate.shapes.get(name)]
     if resized:
         yield f"The rows of {', '.join(grouped(resized))} that only one checkpoint has."
-    if not blocks:
+    if unread := sorted({*baseline.unread, *candidate.unread}):
+        yield f"What {', '.join(unread)} would make, since no code of a checkpoint is run."
+    if not blocks and any(".linear_qkv." in name for name in baseline.shapes):
         yield "The q, k and v blocks, since the checkpoints hold no arguments."
     yield "Random number state, the learning-rate schedule and the data position."

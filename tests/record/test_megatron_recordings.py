@@ -1,0 +1,58 @@
+"""Recordings of Megatron's `pretrain()` on real ranks."""
+
+import pytest
+from recorded_megatron import Recorder
+
+from twinrun.workflows.diff_records import diff_records
+
+pytestmark = pytest.mark.slow
+
+SIZES = "num-attention-heads=4 num-query-groups=2 kv-channels=16 global-batch-size=8 micro-batch-size=2"
+DISTRIBUTED = "use-distributed-optimizer=true overlap-grad-reduce=true overlap-param-gather=true"
+TIED = "untie-embeddings-and-output-weights=false"
+EXPERTS = "num-experts=4 moe-token-dispatcher-type=alltoall moe-aux-loss-coeff=0"
+
+
+def small(both, candidate):
+    shared = (f"+flags.{flag}" for flag in f"{SIZES} swiglu=true {both}".split())
+    own = (f"+arm.flags.{flag}" for flag in candidate.split())
+    return ["arm=recipe", "baseline=single", "optimizer=adam", *shared, *own]
+
+
+@pytest.fixture(scope="module")
+def recorder(workers, tmp_path_factory):
+    return Recorder(workers, tmp_path_factory.mktemp("recordings"))
+
+
+def test_the_lost_split_of_0_19_2_is_named_and_0_21_0_has_no_finding(recorder):
+    faulty = recorder.compared(["arm=gtp2", "optimizer=muon", "code=megatron-0.19.2"], reruns=0)
+    assert faulty.stage == "update"
+    assert faulty.parameters == [
+        f"decoder.layers.{layer}.self_attention.linear_qkv.weight" for layer in (0, 1)
+    ]
+    assert {each.block for each in faulty.findings} == {None, "q", "k", "v"}
+    fixed = recorder.compared(["arm=gtp2", "optimizer=muon"], reruns=1)
+    assert (fixed.findings, fixed.reruns) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("both", "layout"),
+    [
+        (TIED, "tensor-model-parallel-size=2"),
+        (TIED, "pipeline-model-parallel-size=2"),
+        (EXPERTS, "expert-model-parallel-size=2"),
+    ],
+)
+def test_a_layout_is_placed_as_one_rank_has_it(recorder, both, layout):
+    result = recorder.compared(small(both, layout), reruns=0)
+    assert result.findings == []
+    assert [each.stage for each in result.stages] == ["init", "batch", "gradient", "clip", "update", "state"]
+    assert result.stages[2].largest_within_tolerance < 1e-4
+
+
+def test_the_distributed_optimizers_masters_are_placed_and_no_bit_changes(recorder):
+    baseline, candidate = recorder.arms([*small("bf16=true", DISTRIBUTED), "world_size=2"])
+    recorded = recorder.trained(candidate)
+    assert (candidate.world_size, len(recorded.losses)) == (2, 3)
+    assert recorded.losses == recorder.trained(candidate, steps=0).losses
+    assert diff_records(recorder.trained(baseline).folder, recorded.folder).findings == []
