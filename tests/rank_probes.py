@@ -69,7 +69,7 @@ def imported_from(spec, rendezvous):
 
 
 def adapt_something_missing(spec, rendezvous):
-    from twinrun.harness.megatron.patching import replace
+    from twinrun.harness.patching import replace
 
     replace("megatron.core.utils", "no_such_function", None)
 

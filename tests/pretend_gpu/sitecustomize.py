@@ -28,7 +28,7 @@ def pretend():
 
     from twinrun.harness.cpu import packages
     from twinrun.harness.megatron import cpu
-    from twinrun.harness.megatron.patching import replace, returning, wrap
+    from twinrun.harness.patching import replace, returning, wrap
 
     # torch's own code must go on finding none.
     torch.cuda.is_available = lambda: sys._getframe(1).f_globals["__name__"] in ASK_FOR_A_GPU

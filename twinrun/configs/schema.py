@@ -36,7 +36,7 @@ class Arm:
     args: list[str] = field(default_factory=list)
     """Words added last to the command line, for a trainer other than Megatron."""
     world_size: int | None = None
-    """This arm's own number of ranks, for `trainer=command`."""
+    """This arm's own number of ranks, for a trainer other than Megatron."""
     env: dict[str, Any] = field(default_factory=dict)
     """Environment variables for this arm's ranks."""
     code: Code = field(default_factory=Code)
@@ -74,7 +74,7 @@ class Data:
 class TrainerConfig:
     name: str = MISSING
     """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script.
-    `command`: any command."""
+    `command`: any command. `torchtitan`: its own trainer."""
     overrides: list[str] = field(default_factory=list)
     """They replace defaults that do not suit this trainer. The command line wins over these."""
     command: str | None = None
@@ -83,6 +83,9 @@ class TrainerConfig:
     """The file or folder under `{out}` in which the command logs its loss. Null is what it prints."""
     pattern: str | None = None
     """A regular expression for its lines, as `--pattern` takes."""
+    module: str | None = None
+    """For `torchtitan`: this and the next are its `--module` and `--config`."""
+    config: str | None = None
     script: str | None = None
     """Null is `pretrain_gpt.py` in `code.path`, or twinrun's own for a release."""
     check_script: bool = True

@@ -113,6 +113,10 @@ class Trainer(ABC):
         """The preparation that takes this run's fingerprints before it starts, if one does."""
         return None
 
+    def decides_fingerprint(self, run: RunSpec, kind: str) -> object:
+        """Runs that are equal in this must agree in their fingerprints of that kind."""
+        return run.seed
+
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         """The run's first steps, with its schedule kept."""
         return dataclasses.replace(run, purpose="smoke", last_step=min(run.first_step + steps, run.last_step))

@@ -6,8 +6,9 @@ from twinrun.frameworks.command.trainer import CommandTrainer
 from twinrun.frameworks.megatron.builtin import BuiltinTrainer
 from twinrun.frameworks.megatron.script import ScriptTrainer
 from twinrun.frameworks.protocol import Trainer
+from twinrun.frameworks.torchtitan.trainer import TorchtitanTrainer
 
-TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer(), CommandTrainer()]
+TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer(), CommandTrainer(), TorchtitanTrainer()]
 
 
 def trainer_named(name: str) -> Trainer:

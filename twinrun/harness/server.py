@@ -1,4 +1,4 @@
-"""Import one Megatron once, then fork a process for each task. An import takes seconds, a fork none.
+"""Import one trainer once, then fork a process for each task. An import takes seconds, a fork none.
 
 Standard input brings one JSON request a line: a function or a command to start, or `{"kill": id}`.
 Standard output gets `{"id", "status"}` as each task ends. A task's result or error goes to the file that its
@@ -22,6 +22,7 @@ from twinrun.errors import InputError, TwinrunError
 from twinrun.formats.spec import Device
 from twinrun.harness import record
 from twinrun.harness.megatron import source
+from twinrun.harness.torchtitan import source as torchtitan_source
 from twinrun.harness.witness.sitecustomize import Witness
 
 _PR_SET_PDEATHSIG = 1
@@ -35,7 +36,9 @@ def serve(code: str, device: Device, options: list[str]) -> None:
     os.dup2(2, 1)
     witness = Witness()
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
-    if "unadapted" in options:
+    if "torchtitan" in options:
+        torchtitan_source.load(code, device)
+    elif "unadapted" in options:
         source.load_unadapted(code)
     elif device == "cpu" and "commands" not in options:
         source.load(code, device, stand_in="stand-in" in options)

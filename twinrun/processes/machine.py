@@ -1,7 +1,9 @@
 """What this machine offers to local runs."""
 
+import contextlib
 import functools
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -9,6 +11,7 @@ from pathlib import Path
 
 from twinrun.errors import InputError
 
+_PORTS = range(15000, 29000)
 _LEAST_FREE_BYTES = 64 << 20
 _QUERY_SECONDS = 60
 
@@ -30,8 +33,11 @@ def gpus() -> tuple[str, ...]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Below those that the system hands out, which another run's gloo could take before our rank listens."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise InputError(f"Found no free port between {_PORTS.start} and {_PORTS.stop} for the ranks to meet on.")
 
 
 def check_disk(out: Path) -> None:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     import twinrun.harness.probe
     import twinrun.harness.saved_weights
     import twinrun.harness.script
+    import twinrun.harness.torchtitan.rank
+    import twinrun.harness.torchtitan.settings
     import twinrun.harness.train  # noqa: F401
     from twinrun import harness as harness
 else:
@@ -53,6 +55,8 @@ class Command:
     env: dict[str, str] = field(default_factory=dict)
     import_folders: list[str] = field(default_factory=list)
     """What must come first on Python's path, on a cluster."""
+    forked: Call | None = None
+    """The same as a call, which spares a rank on this machine's CPU its imports."""
 
 
 Program = Call | Command

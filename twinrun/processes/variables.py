@@ -10,4 +10,5 @@ _CUDAS_OWN_CONNECTIONS = "8"
 
 def device_connections(run: RunSpec) -> str:
     """CUDA_DEVICE_MAX_CONNECTIONS, unless it is set. Megatron asks for 1, and under FSDP for more."""
-    return _CUDAS_OWN_CONNECTIONS if run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"} else "1"
+    uses_fsdp = run.trainer == "torchtitan" or run.flags.keys() & {"use-torch-fsdp2", "use-megatron-fsdp"}
+    return _CUDAS_OWN_CONNECTIONS if uses_fsdp else "1"

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
-from twinrun.processes.programs import Call, Program
+from twinrun.processes.programs import Call, Command, Program
 from twinrun.processes.variables import GPU_VARIABLE, device_connections
 
 _EXIT_SECONDS = 30
@@ -47,7 +47,7 @@ class Task:
 
 
 class Workers:
-    """Processes that have imported Megatron, which takes seconds, and fork for each task.
+    """Processes that have imported Megatron or torchtitan, which takes seconds, and fork for each task.
 
     One starts for each Megatron, device and environment that is asked for. All end with the `with` block.
     """
@@ -86,7 +86,11 @@ class Workers:
         env: Mapping[str, str] | None,
     ) -> Task:
         request: dict[str, Any]
+        if isinstance(program, Command) and program.forked and run.device == "cpu":
+            program = program.forked
         if isinstance(program, Call):
+            if program.target.startswith("twinrun.harness.torchtitan."):
+                options = ["torchtitan"]
             request = {"target": program.target, "arguments": program.arguments}
         else:
             request, options, env = {"command": program.words}, ["commands"], {**(env or {}), **program.env}
@@ -115,7 +119,8 @@ def started(shared: Workers | None) -> contextlib.AbstractContextManager[Workers
 
 class _Server:
     def __init__(self, run: RunSpec, options: list[str], scratch: Path) -> None:
-        self._code, self._scratch = run.code.name, scratch
+        self._code = f"{'torchtitan' if 'torchtitan' in options else 'Megatron'} in {run.code.name}"
+        self._scratch = scratch
         self._ids = itertools.count()
         self._waiting: dict[int, Task] = {}
         self._death: Exception | None = None
@@ -183,7 +188,7 @@ class _Server:
             self._death = (
                 RunFailedError(f"The process that starts ranks was killed by signal {-status}.")
                 if status < 0
-                else InputError(f"The Megatron in {self._code} could not be imported. {last_line}")
+                else InputError(f"The {self._code} could not be imported. {last_line}")
             )
         for task in self._waiting.values():
             task.future.set_exception(self._death)

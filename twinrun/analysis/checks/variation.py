@@ -68,6 +68,9 @@ def check_matching(
                 f"Runs {baseline[0].name!r} and {candidate[0].name!r} differ in {what}, and the noise is "
                 "rounding alone, so luck would pass for an effect. Match the arms, or vary the seed."
             )
+        # No order would pair these. They are reported once, as not matched.
+        if key == "twinrun.data_fingerprint" and ours.isdisjoint(theirs):
+            continue
         if paired:
             warnings += [
                 f"Runs {first.name!r} and {second.name!r} are paired but differ in {what}. Check their order."

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from twinrun.harness.cpu import packages
 from twinrun.harness.megatron import cpu_gtp, cpu_torch
-from twinrun.harness.megatron.patching import replace, returning, wrap
+from twinrun.harness.patching import replace, returning, wrap
 
 
 def adapt(*, stand_in: bool) -> None:

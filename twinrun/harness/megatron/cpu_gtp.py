@@ -3,7 +3,7 @@
 import importlib
 
 from twinrun.harness.cpu import collectives, matmul
-from twinrun.harness.megatron.patching import replace, returning
+from twinrun.harness.patching import replace, returning
 
 _GTP = "megatron.core.tensor_parallel.generalized_tensor_parallelism"
 

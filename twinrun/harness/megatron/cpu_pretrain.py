@@ -19,7 +19,7 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import file_digest
-from twinrun.harness.megatron.patching import replace, returning, wrap
+from twinrun.harness.patching import replace, returning, wrap
 
 _HELPERS = "megatron.core.datasets.helpers_cpp"
 _COMPILE_SECONDS = 600

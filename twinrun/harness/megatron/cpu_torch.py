@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from twinrun.harness.megatron.patching import replace, returning, wrap
+from twinrun.harness.patching import replace, returning, wrap
 
 _FACTORIES = (
     *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn"),

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from twinrun.harness.megatron.patching import replace, returning, wrap
+from twinrun.harness.patching import replace, returning, wrap
 
 _GENERATIONS = (10, 9)
 """Blackwell and Hopper. Megatron asks each for something that it does not ask of the other."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from twinrun.harness.megatron.patching import wrap
+from twinrun.harness.patching import wrap
 
 
 def bridge() -> None:

@@ -30,7 +30,8 @@ def check_fingerprints(comparison: str, runs: list[RunSpec], folder: ExperimentF
                         f"{stored.path} has no {kind} fingerprint. Train it again with fresh=true."
                     )
                 continue
-            other, expected = seen.setdefault((kind, run.seed), (run.name, fingerprint))
+            group = kind, trainer_of(run).decides_fingerprint(run, kind)
+            other, expected = seen.setdefault(group, (run.name, fingerprint))
             if fingerprint != expected:
                 raise InputError(
                     f"{comparison}: no verdict, because {other} and {run.name} did not {meaning} "

@@ -41,6 +41,9 @@ def shape_of(run: RunSpec, cluster: ClusterConfig) -> Shape:
     if run.purpose == "preflight":
         # One of the run's nodes, since a site may hand out no less.
         return replace(shape_of(replace(run, purpose="train"), cluster), nodes=1, tasks_per_node=1)
+    if run.purpose == "init" and run.processes == 1:
+        # A trainer may save its init on one rank, whatever its runs take.
+        cluster = replace(cluster, nodes=None)
     tasks, most = run.processes, cluster.gpus_per_node
     if run.device == "cuda":
         if most == 0:

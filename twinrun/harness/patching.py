@@ -14,7 +14,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     if not hasattr(owner, name):
         raise InputError(
             f"twinrun needs to adapt {getattr(owner, '__name__', type(owner).__name__)}.{name}, which this "
-            "Megatron or torch does not have. Use a supported release, or ranks=real on GPUs."
+            "trainer or torch does not have. Use a supported release or, for Megatron, ranks=real on GPUs."
         )
     setattr(owner, name, wrapper(getattr(owner, name)))
 

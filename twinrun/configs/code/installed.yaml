@@ -1,0 +1,2 @@
+# The release of the trainer that is installed beside twinrun.
+path: null

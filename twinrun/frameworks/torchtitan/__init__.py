@@ -1,0 +1,1 @@
+"""What the launcher must know of torchtitan."""

@@ -1,0 +1,243 @@
+"""From a config to the first run of each arm. torchtitan's own parser says how many ranks and steps."""
+
+import dataclasses
+import math
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, cast
+
+from twinrun.configs.schema import Arm, Config
+from twinrun.errors import InputError, RunFailedError, about_arm
+from twinrun.formats.spec import Device, Flags, RunSpec, Settings, digest_of, named_apart
+from twinrun.frameworks import commands
+from twinrun.frameworks.protocol import Arms
+from twinrun.frameworks.torchtitan import assets, refusals, sources
+from twinrun.processes import machine
+from twinrun.processes.programs import call, harness
+from twinrun.processes.variables import GPU_VARIABLE
+from twinrun.processes.workers import Workers, started
+
+DATA_DEGREE = "data-parallel-degree"
+"""Among a run's flags, which hold what twinrun made of its words."""
+TOKENIZER, DATASET = "hf_assets_path", "dataloader.dataset_path"
+"""Flags too, for the user's own files."""
+OWN_TOKENIZER, OWN_TEXT = "byte-tokenizer", "embedded-text"
+"""In their place, with a digest of twinrun's."""
+
+_DEFAULT_SEED = 1234
+_RESOLVE_SECONDS = 600
+# Where the debug configs look, in a checkout of torchtitan.
+_DEBUG_TOKENIZER, _DEBUG_DATASET = Path("tests/assets/tokenizer"), Path("tests/assets/c4_test")
+_SUBCOMMAND = re.compile(r"activation[-_]checkpoint:")
+_NUDGED = (
+    "Reruns would be bitwise equal under these settings, so each run's init was nudged as rounding would: "
+    "one weight in 16 moved by its last bit."
+)
+_ON_A_CPU = "On a CPU, dense attention stands in for FlexAttention, and nothing is compiled."
+
+
+def pair(config: Config) -> Arms:
+    refusals.check_keys(config)
+    arms = (config.baseline, config.arm)
+    runs, settings = [], []
+    with started(None) as workers:
+        for arm in arms:
+            with about_arm(arm.name):
+                asked = _as_asked(config, arm)
+                settings.append(resolving(asked, workers)())
+                refusals.check_settings(settings[-1])
+                runs.append(_completed(asked, settings[-1], config, arm))
+    refusals.check_pair(settings[0], settings[1], runs[0].device)
+    _check_alike(runs, settings)
+    baseline, candidate = named_apart(*_varying(config, runs, settings))
+    return Arms(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate)])
+
+
+def resolving(run: RunSpec, workers: Workers) -> Callable[[], Settings]:
+    task = workers.start_without_a_gpu(run, call(harness.torchtitan.settings.resolve, words=run.words))
+
+    def answer() -> Settings:
+        try:
+            return dict(task.result(_RESOLVE_SECONDS))
+        except RunFailedError as error:
+            raise InputError(f"torchtitan could not resolve its config: {error}") from None
+
+    return answer
+
+
+def unmatched(baseline: RunSpec, candidate: RunSpec) -> list[str]:
+    if baseline.flags[DATA_DEGREE] == candidate.flags[DATA_DEGREE]:
+        return []
+    return [
+        f"{_other_batches(baseline, candidate)} The arms are NOT matched. The seed does not move the data, "
+        "so every replicate has that same difference: the delta includes it, and the interval does not."
+    ]
+
+
+def _other_batches(baseline: RunSpec, candidate: RunSpec) -> str:
+    return (
+        f"The arms' data-parallel degrees are {baseline.flags[DATA_DEGREE]} and "
+        f"{candidate.flags[DATA_DEGREE]}, and torchtitan's data order changes with that degree."
+    )
+
+
+def sequences_per_step(run: RunSpec, settings: Settings) -> int:
+    given = int(settings["training.global_batch_size"])
+    return given if given >= 0 else int(settings["training.local_batch_size"]) * _data_degree(run)
+
+
+def _data_degree(run: RunSpec) -> int:
+    return int(str(run.flags[DATA_DEGREE]))
+
+
+def _as_asked(config: Config, arm: Arm) -> RunSpec:
+    """Enough of a run for its words to be resolved."""
+    code = sources.torchtitan(arm.code.path or config.code.path)
+    if not (config.trainer.module and config.trainer.config):
+        raise InputError("Give trainer.module and trainer.config, as torchtitan's --module and --config.")
+    words = ["--module", config.trainer.module, "--config", config.trainer.config]
+    words += _joined(config.args, arm.args)
+    commands.refuse_secret("The command", shlex.join(words))
+    refusals.check_words(words)
+    has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
+    container = commands.container(config)
+    return RunSpec(
+        arm=arm.name,
+        replicate=0,
+        words=words,
+        flags={},
+        env=commands.environment(config, arm),
+        unset=commands.unset_variables(config, arm),
+        trainer="torchtitan",
+        ranks="real",
+        device=cast(Device, config.device or ("cuda" if has_gpus else "cpu")),
+        world_size=1,
+        varied="rounding",
+        code=code,
+        container=container,
+        pad_for_alignment=None,
+        # An image has its own packages, whatever this machine has.
+        versions={} if container else {"torch": sources.installed("torch").version},
+        last_step=0,
+    )
+
+
+def _joined(shared: list[str], own: list[str]) -> list[str]:
+    """All that follows a subcommand belongs to it, so that goes last. An arm's own replaces a shared one."""
+
+    def parted(words: list[str]) -> tuple[list[str], list[str]]:
+        start = next((index for index, word in enumerate(words) if _SUBCOMMAND.match(word)), len(words))
+        return words[:start], words[start:]
+
+    (shared_options, shared_rest), (own_options, own_rest) = parted(shared), parted(own)
+    return [*shared_options, *own_options, *(own_rest or shared_rest)]
+
+
+def _completed(run: RunSpec, settings: Settings, config: Config, arm: Arm) -> RunSpec:
+    world_size, data_degree = _layout(settings, arm.world_size or config.world_size)
+    scheduled = int(settings["training.steps"])
+    last_step, words = config.steps or scheduled, run.words
+    if last_step > scheduled:
+        if "training.steps" in refusals.options(words):
+            raise InputError(f"steps={last_step} is beyond --training.steps {scheduled}. Keep one.")
+        words = ["--training.steps", str(last_step), *words]
+    if last_step < 1:
+        raise InputError(f"training.steps must be at least 1, not {last_step}.")
+    own_seed = _DEFAULT_SEED if settings["debug.seed"] == "None" else int(settings["debug.seed"])
+    flags: Flags = {
+        "seed": own_seed if config.seed is None else config.seed,
+        "steps": last_step,
+        DATA_DEGREE: data_degree,
+        # A config function can change while its name does not.
+        "settings": digest_of(settings),
+        **_tokenizer(settings),
+        **_dataset(settings),
+    }
+    return dataclasses.replace(run, words=words, flags=flags, world_size=world_size, last_step=last_step)
+
+
+def _layout(settings: Settings, world_size: int | None) -> tuple[int, int]:
+    """The number of ranks, by default the fewest that fit, and the data-parallel degree on them."""
+
+    def degree(kind: str) -> int:
+        given = int(settings[f"parallelism.{kind}_degree"])
+        if given < 1 and (kind, given) != ("data_parallel_shard", -1):
+            raise InputError(f"parallelism.{kind}_degree must be at least 1, not {given}.")
+        return given
+
+    # Experts are spread over the ranks that also shard the weights or the sequence.
+    within = degree("tensor_parallel") * degree("context_parallel")
+    of_a_model, shards = within * degree("pipeline_parallel"), degree("data_parallel_shard")
+    fewest_shards = shards if shards > 0 else math.lcm(within, degree("expert_parallel")) // within
+    fewest = of_a_model * degree("data_parallel_replicate") * fewest_shards
+    if world_size and (world_size % fewest or (shards > 0 and world_size != fewest)):
+        fits = fewest if shards > 0 else f"a multiple of {fewest}"
+        raise InputError(f"Its layout needs {fits} ranks, not world_size={world_size}.")
+    return world_size or fewest, (world_size or fewest) // of_a_model
+
+
+def _tokenizer(settings: Settings) -> Flags:
+    folder = Path(settings[TOKENIZER])
+    if folder.exists():
+        return {TOKENIZER: str(folder.resolve())}
+    if folder == _DEBUG_TOKENIZER:
+        return {OWN_TOKENIZER: assets.digest()}
+    if settings.get("tokenizer.class") != "HuggingFaceTokenizer":
+        return {}
+    raise InputError(f"There is no tokenizer in {folder}. Give its folder with +args=[--{TOKENIZER},DIR].")
+
+
+def _dataset(settings: Settings) -> Flags:
+    given = settings.get(DATASET, "None")
+    is_debug = settings.get("dataloader.dataset", "").lower() == "c4_test"
+    if given == "None" and not is_debug:
+        return {}
+    if (path := _DEBUG_DATASET if given == "None" else Path(given)).exists():
+        return {DATASET: str(path.resolve())}
+    if given == "None":
+        return {OWN_TEXT: assets.digest()}
+    # Any other name may be that of a dataset on a hub.
+    if path.is_absolute() or given.startswith("."):
+        raise InputError(f"--{DATASET}: {given} does not exist.")
+    return {}
+
+
+def _check_alike(runs: list[RunSpec], settings: list[Settings]) -> None:
+    baseline, candidate = runs
+    ours, theirs = map(sequences_per_step, runs, settings)
+    if ours != theirs:
+        raise InputError(
+            f"The arms take {ours} and {theirs} sequences a step. Give both one batch size, as in "
+            f"+args=[--training.global_batch_size,{math.lcm(ours, theirs)}]."
+        )
+    for name, _ in sorted(baseline.variables.items() ^ candidate.variables.items()):
+        if baseline.device == "cpu" and GPU_VARIABLE.fullmatch(name):
+            raise InputError(f"The arms differ in {name}, which has no effect on a CPU. Use device=cuda.")
+    for key in ("steps", "seed"):
+        if baseline.flags[key] != candidate.flags[key]:
+            raise InputError(
+                f"The arms differ in their {key} ({baseline.flags[key]} and {candidate.flags[key]}). "
+                f"Set {key}=N for both."
+            )
+
+
+def _varying(config: Config, runs: list[RunSpec], settings: list[Settings]) -> list[RunSpec]:
+    """With what differs between their replicates, and their caveats."""
+    is_cpu = runs[0].device == "cpu"
+    reruns_are_equal = is_cpu or any(each["debug.deterministic"] == "True" for each in settings)
+    is_unmatched = bool(unmatched(*runs))
+    varied = config.vary or ("seed" if reruns_are_equal or is_unmatched else "rounding")
+    if is_unmatched and varied == "rounding":
+        raise InputError(
+            f"{_other_batches(*runs)} With vary=rounding that order would pass for an effect. Give both arms "
+            "one degree, or use vary=seed for a comparison that is marked as not matched."
+        )
+    nudged = reruns_are_equal and varied == "rounding"
+    own = {OWN_TOKENIZER: "a byte-level tokenizer", OWN_TEXT: "the English text embedded in Python's help"}
+    used = [words for flag, words in own.items() if flag in runs[0].flags]
+    replaced = f"torchtitan's debug assets (tests/assets) are not here, so the arms use {' and '.join(used)}."
+    caveats = [*[replaced] * bool(used), *[_ON_A_CPU] * is_cpu, *[_NUDGED] * nudged]
+    kind = cast(Literal["rounding", "seed"], varied)
+    return [dataclasses.replace(run, varied=kind, nudged=nudged, caveats=caveats) for run in runs]

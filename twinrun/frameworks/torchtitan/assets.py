@@ -1,0 +1,43 @@
+"""A byte-level tokenizer and a small text, for torchtitan's debug configs. Its wheel lacks their own."""
+
+import functools
+import json
+import random
+from pathlib import Path
+
+from twinrun.formats.spec import digest_of
+from twinrun.formats.stored_files import write_whole
+
+TOKENIZER, TEXT = "tokenizer", "text"
+
+
+def digest() -> str:
+    """The text changes with Python's version."""
+    return digest_of(_contents())
+
+
+def write(folder: Path) -> None:
+    for name, content in _contents().items():
+        if not (file := folder / name).is_file():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, content.encode())
+
+
+@functools.cache
+def _contents() -> dict[str, str]:
+    from pydoc_data.topics import topics
+
+    paragraphs = [each for topic in sorted(topics) for each in topics[topic].split("\n\n") if each.strip()]
+    # torchtitan reads a dataset from its start, and would spend a short run on one topic.
+    random.Random(0).shuffle(paragraphs)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": 256, "</s>": 257}
+    tokenizer = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "ByteFallback"},
+    }
+    return {
+        f"{TOKENIZER}/tokenizer.json": json.dumps(tokenizer),
+        f"{TOKENIZER}/tokenizer_config.json": json.dumps({"bos_token": "<s>", "eos_token": "</s>"}),
+        f"{TEXT}/train.jsonl": "".join(json.dumps({"text": each}) + "\n" for each in paragraphs),
+    }
