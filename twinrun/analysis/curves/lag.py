@@ -62,7 +62,7 @@ def _falling_fit(curve: Floats, weights: Floats) -> Floats:
     """The nearest curve that never rises."""
     if (np.diff(curve) <= 0).all():
         return curve
-    # Only here, since this import adds a tenth of a second to every command.
+    # Only here, since this import takes a fifth as long as a whole `twinrun compare`.
     from scipy.optimize import isotonic_regression
 
     return isotonic_regression(curve, weights=weights, increasing=False).x
