@@ -115,6 +115,8 @@ def train(*words):
         backward(batch)
         for optimizer in optimizers:
             optimizer.step()
+        if "new-optimizers" in words:
+            optimizers = optimizers_for(model, words)
         if "decayed" in words:
             plain.head.weight.data *= 0.99
         if "evaluated" in words:

@@ -18,7 +18,7 @@ from twinrun.workflows.diff_records import diff_records
 
 STEPS, SECONDS = 3, 300
 # With these, one seed does not give the weights of one rank.
-DRAWN_BY_LAYOUT = {"pipeline-model-parallel-size", "expert-model-parallel-size"}
+DRAWN_BY_LAYOUT = {"pipeline-model-parallel-size", "expert-model-parallel-size", "moe-grouped-gemm"}
 
 
 def train(spec, rendezvous, flags):

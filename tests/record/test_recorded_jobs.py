@@ -36,6 +36,7 @@ def test_a_recorded_job_has_bitwise_the_losses_of_a_plain_one(job, words):
         *[("", change) for change in ("accumulated", "closure", "compiled", "evaluated", "ddp", "fsdp2")],
         *[(baseline, "accumulated") for baseline in ("bf16", "muon", "sgd")],
         ("unclipped", "tp"),
+        ("sgd", "new-optimizers"),
     ],
 )
 def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):

@@ -32,6 +32,7 @@ Allowed = Callable[[str, str | None, float], float]
 _SENSITIVITY = 30
 # In fewer values, noise may look like a change of scale.
 _ENOUGH_FOR_A_SCALE = 64
+_BF16_BITS = 7
 
 
 class Steps:
@@ -61,9 +62,10 @@ class Steps:
             compared = self._initial(old, new)
         else:
             compared = self._kept(Section(step - 1, "state"), earlier)
-        shared = self._drawn & old.keys() & new.keys()
-        distances = (relative_difference(old[name].parts[None], new[name].parts[None]) for name in shared)
-        self._drift = max((each for each in distances if SKETCH_ROUNDING < each < math.inf), default=0)
+        drift = self._drift_of(new)
+        # What the reruns have drifted too is already in their gradients.
+        covered = max((self._drift_of(self._read(each, step, "weights")) for each in self._reruns), default=0)
+        self._drift = drift if drift > 2 * covered else 0
         return compared
 
     def gradients(self, step: int) -> list[Compared]:
@@ -121,12 +123,18 @@ class Steps:
     def _read(self, recording: Recording, step: int, kind: Kind) -> Sketches:
         return {name: each.cut_to(self._size) for name, each in recording.sketches(step, kind).items()}
 
+    def _drift_of(self, weights: Sketches) -> float:
+        """The farthest from the baseline's of the weights that did not start as zeros."""
+        old = self._weights[0]
+        shared = self._drawn & old.keys() & weights.keys()
+        distances = (relative_difference(old[name].parts[None], weights[name].parts[None]) for name in shared)
+        return max((each for each in distances if SKETCH_ROUNDING < each < math.inf), default=0)
+
     def _initial(self, old: Sketches, new: Sketches) -> list[Compared]:
         nudged = min(each.nudged_bits for each in self._arms)
 
         def allowed(name: str, _: str | None, size: float) -> float:
-            stored = {old[name].place.bits, new[name].place.bits}
-            bits = min(nudged, *stored) if len(stored) > 1 else nudged
+            bits = min(nudged, old[name].place.bits, new[name].place.bits)
             return max(LEAST_TOLERANCE, 2 * epsilon(bits)) * size
 
         return list(self._compare(Section(0, "init"), old, new, allowed))
@@ -216,6 +224,8 @@ class Steps:
             yield "not finite in the baseline"
             return
         yield from signatures.of_values(pair, self._candidate.degrees)
+        if section.stage == "gradient" and self._bits > _BF16_BITS:
+            yield from signatures.of_gradient(pair)
         if section.stage == "update" and name in self._stepped_on:
             yield from signatures.of_update(pair, self._stepped_on[name].parts[None])
 

@@ -139,7 +139,7 @@ class Hooks:
     def _begins_a_step(self, optimizer: Any) -> bool:
         """An optimizer may step others, or its own base class. The outermost call is the step."""
         self._depth += 1
-        if self._depth == 1 and self._taken.get(id(optimizer), 0) == self._steps:
+        if self._depth == 1 and self._taken.get(_key(optimizer), 0) == self._steps:
             self._stop()
         return self._depth == 1 and self._is_on
 
@@ -183,7 +183,7 @@ class Hooks:
         if self._depth:
             return
         step, self._step = self._step, None
-        number = self._taken[id(optimizer)] = self._taken.get(id(optimizer), 0) + 1
+        number = self._taken[_key(optimizer)] = self._taken.get(_key(optimizer), 0) + 1
         sections = step.sections(self._unclipped)
         for each in sections["gradient"]:
             self._unclipped.pop(each.name, None)
@@ -191,3 +191,9 @@ class Hooks:
         self._writer.step(sections, step=number, **{**facts, **step.facts()})
         if min(self._taken.values()) == self._steps:
             self._forward_hook.remove()
+
+
+def _key(optimizer: Any) -> int:
+    """A script may make a new optimizer for the same parameters, whose steps go on with the count."""
+    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else ()
+    return id(next((each for group in groups for each in group["params"]), optimizer))
