@@ -56,3 +56,7 @@ def test_the_distributed_optimizers_masters_are_placed_and_no_bit_changes(record
     assert (candidate.world_size, len(recorded.losses)) == (2, 3)
     assert recorded.losses == recorder.trained(candidate, steps=0).losses
     assert diff_records(recorder.trained(baseline).folder, recorded.folder).findings == []
+    # The first step has a rate of 0, and copies the masters over the weights.
+    nudged = recorder.trained(candidate, nudge=1)
+    assert nudged.losses[1] != recorded.losses[1]
+    assert diff_records(recorded.folder, nudged.folder).findings == []

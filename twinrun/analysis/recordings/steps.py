@@ -13,8 +13,10 @@ from twinrun.analysis.recordings.tolerance import (
     AssumedNoise,
     MeasuredNoise,
     Sketches,
+    are_elementwise,
     epsilon,
     flipped_signs,
+    orthogonalized,
     scale_of,
 )
 from twinrun.analysis.tensors import signatures
@@ -48,6 +50,7 @@ class Steps:
         self._drawn: set[str] = set()
         self._drift = 0.0
         self._gradient_distances: dict[tuple[str, str | None], float] = collections.defaultdict(float)
+        self._gradient_noise: dict[str, MeasuredNoise] = collections.defaultdict(MeasuredNoise)
         self.has_moved = False
         self.unmatched: set[str] = set()
         """Tensors that only one recording has at some step."""
@@ -89,7 +92,7 @@ class Steps:
         self._updates = [old, new]
         self.has_moved |= any(each.numbers.any() for each in old.values())
         optimizers = self._baseline.optimizers | self._candidate.optimizers
-        noise = MeasuredNoise(old, reruns) if reruns else AssumedNoise.of_updates(optimizers)
+        noise = MeasuredNoise().add(old, reruns) if reruns else AssumedNoise.of_updates(optimizers)
 
         def rounding(name: str) -> float:
             """An update is the difference of two rounded weights."""
@@ -99,6 +102,9 @@ class Steps:
 
         def allowed(name: str, block: str | None, size: float) -> float:
             inherited = self._inherited(name, block, old[name], has_signs=optimizers != {"SGD"})
+            if not are_elementwise(optimizers) and len(old[name].place.shape) > 1:
+                distance = self._gradient_distances[name, None]
+                inherited = max(inherited, orthogonalized(distance, has_reruns=bool(reruns)))
             return max(max(LEAST_TOLERANCE, noise.distance(name, block), inherited) * size, rounding(name))
 
         def with_scale(compared: Compared) -> Compared:
@@ -159,7 +165,9 @@ class Steps:
 
     def _gradients(self, section: Section, sketches: Sequence[Sketches]) -> list[Compared]:
         old, new, *reruns = sketches
-        noise = MeasuredNoise(old, reruns) if reruns else AssumedNoise.of_gradients(self._bits)
+        # The steps' passes are alike, and share their samples. A nudge may also wear off.
+        measured = self._gradient_noise[section.stage].add(old, reruns)
+        noise = measured if reruns else AssumedNoise.of_gradients(self._bits)
         sizes = [norm(each.parts[None]) / math.sqrt(each.values or 1) for each in old.values()]
         typical = statistics.median([size for size in sizes if math.isfinite(size)] or [0])
 

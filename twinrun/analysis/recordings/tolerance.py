@@ -22,11 +22,17 @@ _ROUNDINGS_IN_A_GRADIENT = 16
 _ELEMENTWISE = re.compile("adam|sgd|lion|lamb|rmsprop|adagrad|adadelta|adafactor", re.IGNORECASE)
 _LEAST_UPDATE_TOLERANCE = 1e-3
 # Newton-Schulz in bf16 turns the least difference between two gradients into several percent.
-_MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE = 0.2, 0.02
+_MATRIX_ROUNDING, _MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE = 0.1, 0.2, 0.02
+# Gradients that were 0.2 % apart have given updates 78 % apart, which is a gain of 17.
+_MATRIX_GAIN = 40
 
 
 def epsilon(bits: int) -> float:
     return 2.0**-bits
+
+
+def are_elementwise(optimizers: Iterable[str]) -> bool:
+    return all(map(_ELEMENTWISE.search, optimizers))
 
 
 def scale_of(baseline: np.ndarray, candidate: np.ndarray) -> tuple[float, float]:
@@ -39,16 +45,20 @@ def scale_of(baseline: np.ndarray, candidate: np.ndarray) -> tuple[float, float]
 
 
 class MeasuredNoise:
-    """Tolerances for one stage of one step, from reruns of the baseline."""
+    """Tolerances for one stage, from reruns of the baseline."""
 
-    def __init__(self, baseline: Sketches, reruns: Sequence[Sketches]) -> None:
+    def __init__(self) -> None:
         # A few reruns say little of one tensor, so the same tensor of every layer counts too.
         self._distances: dict[tuple[str, str | None], float] = collections.defaultdict(float)
         self._scales: dict[str, float] = collections.defaultdict(float)
+        self._typical = 0.0
+
+    def add(self, baseline: Sketches, reruns: Sequence[Sketches]) -> "MeasuredNoise":
         for rerun in reruns:
             for name in baseline.keys() & rerun.keys():
                 self._add(pattern(name), baseline[name], rerun[name])
         self._typical = statistics.median(self._distances.values() or [0])
+        return self
 
     def distance(self, name: str, block: str | None) -> float:
         return MARGIN * max(self._distances[pattern(name), block], self._typical)
@@ -77,7 +87,7 @@ class AssumedNoise:
 
     @classmethod
     def of_updates(cls, optimizers: Iterable[str]) -> "AssumedNoise":
-        if all(map(_ELEMENTWISE.search, optimizers)):
+        if are_elementwise(optimizers):
             return cls(_LEAST_UPDATE_TOLERANCE, _LEAST_UPDATE_TOLERANCE)
         return cls(_MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE)
 
@@ -86,6 +96,14 @@ class AssumedNoise:
 
     def scale(self, name: str) -> float:
         return self._scale
+
+
+def orthogonalized(gradient_distance: float, *, has_reruns: bool) -> float:
+    """How far Muon or the like may move an update. It raises noise to full size where a gradient lacks rank.
+
+    Reruns measure that, but a nudge of fp32 weights seldom reaches the bf16 rounding inside the optimizer.
+    """
+    return _MATRIX_ROUNDING if has_reruns else _MATRIX_GAIN * math.sqrt(gradient_distance)
 
 
 def flipped_signs(gradient_distance: float, values: int) -> float:

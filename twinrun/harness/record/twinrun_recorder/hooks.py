@@ -176,6 +176,8 @@ class Hooks:
 
     def _before_megatron_step(self, optimizer: Any) -> None:
         if self._begins_a_step(optimizer):
+            if self._nudge and not self._taken:
+                megatron_steps.nudge_masters(optimizer)
             self._step = megatron_steps.Step(self._writer, optimizer, list(self._called.values()))
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from . import megatron_places
 from .holdings import Located
 from .models import models, unwrapped
-from .places import UnplacedError
+from .places import UnplacedError, local
 from .steps import moved
 from .writer import Sketched, Writer
 
@@ -25,6 +25,15 @@ def watch(wrap: Callable[[Any], Any]) -> None:
         if "step" in vars(kind) and not hasattr(kind.step, "is_recorded"):
             kind.step = wrap(kind.step)
             kind.step.is_recorded = True
+
+
+def nudge_masters(optimizer: Any) -> None:
+    """Move them as the weights were moved, or the first step would copy the old values back."""
+    for wrapper in _leaves(optimizer):
+        for parameter, held, span in _owned(wrapper):
+            if held.dtype != parameter.dtype:
+                own = local(parameter) if span is None else local(parameter).view(-1)[span.start : span.stop]
+                local(held).add_(own.to(held.dtype) - local(held).to(own.dtype))
 
 
 class Step:

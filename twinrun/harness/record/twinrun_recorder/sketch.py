@@ -43,8 +43,8 @@ def sketch(tensor: torch.Tensor | None, place: Place, size: int) -> torch.Tensor
             for start in range(0, len(rows), height):
                 own = rows[start : start + height]
                 part = values.narrow(0, offset + start * width, len(own) * width).view(-1, width).to(kind)
-                narrow = part.T if is_vector else _signs(columns, _COLUMNS, size, kind, device).T @ part.T
-                total += narrow @ _row_signs(own, place.blocks, size, kind, device)
+                narrow = part if is_vector else part @ _signs(columns, _COLUMNS, size, kind, device)
+                total += narrow.T @ _row_signs(own, place.blocks, size, kind, device)
     return total.flatten(0, 1).to("cpu").double()
 
 
