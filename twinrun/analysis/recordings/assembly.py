@@ -74,8 +74,8 @@ class Assembly:
         kept: dict[int, np.ndarray] = {}
         for number, (rows, firsts, replicas) in enumerate(self._plans):
             kept[number] = stored = read(number, rows)
-            own, target, counts = firsts.T
-            sums[_expanded(target, counts)] += stored[_expanded(own, counts)]
+            for row, start, count in firsts:
+                sums[start : start + count] += stored[row : row + count]
             for other, copies in replicas.items():
                 own, theirs, target, counts = copies.T
                 apart = (
@@ -96,8 +96,10 @@ class Assembly:
             found[name] = replace(first, spread=spread) if first else Sketch(numbers, whole.place, spread)
         return found
 
-    def _plan(self, number: int, table: Table) -> tuple[int, np.ndarray, dict[int, np.ndarray]]:
-        row, firsts, replicas = 0, [], collections.defaultdict(list)
+    def _plan(self, number: int, table: Table) -> tuple[int, list[list[int]], dict[int, np.ndarray]]:
+        """The table's rows, the runs of them to add, and for each earlier table the replicas of its rows."""
+        row, replicas = 0, collections.defaultdict(list)
+        firsts: list[list[int]] = []
         heights = [math.prod(place.sketch_shape(self._size)[:2]) for place in table.places]
         shards = [(place.summand, place.boxes) for place in table.places]
         for name, index in zip(table.names, table.place_of, strict=True):
@@ -105,13 +107,13 @@ class Assembly:
             whole = self._whole(name, place, rows)
             first = whole.shards.setdefault(shards[index], (number, row))
             if first == (number, row):
-                firsts.append((row, whole.start, rows))
+                _extend(firsts, row, whole.start, rows)
             else:
                 replicas[first[0]].append((row, first[1], whole.start, rows))
                 self._last_use[first[0]] = number
             row += rows
         arrays = {other: np.array(copies) for other, copies in replicas.items()}
-        return row, np.array(firsts, int).reshape(-1, 3), arrays
+        return row, firsts, arrays
 
     def _whole(self, name: str, place: Place, rows: int) -> _Whole:
         if (whole := self._wholes.get((name, place.copy))) is None:
@@ -124,6 +126,14 @@ class Assembly:
                 "in a way that the recorder cannot place"
             )
         return whole
+
+
+def _extend(runs: list[list[int]], row: int, start: int, count: int) -> None:
+    """Most of a rank's sketches lie in the order of the sums, and one addition takes them all."""
+    if runs and row - runs[-1][0] == start - runs[-1][1] == runs[-1][2]:
+        runs[-1][2] += count
+    else:
+        runs.append([row, start, count])
 
 
 def _expanded(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
