@@ -3,6 +3,8 @@
 Each line of standard input is a request. Each line of standard output has its ranks' exit statuses.
 """
 
+import contextlib
+import gc
 import json
 import os
 import signal
@@ -36,6 +38,10 @@ def fork(words, env, log):
         os._exit(1)
 
 
+# What torch sets up at its first use is then done once.
+with contextlib.redirect_stdout(None):
+    recorded_job.train()
+gc.freeze()
 for line in sys.stdin:
     pids = [fork(*rank) for rank in json.loads(line)]
     print(json.dumps([os.waitpid(pid, 0)[1] for pid in pids]), flush=True)

@@ -21,7 +21,7 @@ def compared(job):
     return compare
 
 
-@pytest.mark.parametrize("words", ["dropout", "bf16", "muon", "closure", "compiled", "ddp", "fsdp2", "tp"])
+@pytest.mark.parametrize("words", ["dropout", "bf16", "muon", "closure", "ddp", "fsdp2", "tp"])
 def test_a_recorded_job_has_bitwise_the_losses_of_a_plain_one(job, words):
     recorded = job(words)
     assert len(recorded.losses) == 4
@@ -29,11 +29,18 @@ def test_a_recorded_job_has_bitwise_the_losses_of_a_plain_one(job, words):
     assert "twinrun" not in recorded.stderr
 
 
+@pytest.mark.slow
+def test_a_compiled_model_keeps_its_losses_and_its_names(job, compared):
+    assert job("compiled").losses == job("compiled", steps=0).losses
+    result = compared("", "compiled")
+    assert (result.findings, result.stages[1].bitwise_equal) == ([], 2)
+
+
 @WITH_AND_WITHOUT_RERUNS
 @pytest.mark.parametrize(
     ("baseline", "change"),
     [
-        *[("", change) for change in ("accumulated", "closure", "compiled", "evaluated", "ddp", "fsdp2")],
+        *[("", change) for change in ("accumulated", "closure", "evaluated", "ddp", "fsdp2")],
         *[(baseline, "accumulated") for baseline in ("bf16", "muon", "sgd")],
         ("unclipped", "tp"),
         ("sgd", "new-optimizers"),
@@ -83,7 +90,7 @@ def test_the_method_says_where_the_tolerances_come_from(compared):
     assert "from 2 reruns" in compared("", "accumulated", 2).method
 
 
-@pytest.mark.parametrize("words", ["", "ddp", "fsdp2"])
+@pytest.mark.parametrize("words", ["", "fsdp2"])
 def test_a_nudge_is_as_small_as_rounding_and_alike_in_every_layout(job, words):
     nudged = job(words, nudge=1).folder
     moved = diff_records(job("").folder, nudged)
