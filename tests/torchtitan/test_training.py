@@ -1,6 +1,7 @@
 """Real torchtitan runs on the CPU, from the launch to the verdict."""
 
 import dataclasses
+import json
 import math
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from twinrun.cli import main
 from twinrun.formats.results import Result
 from twinrun.frameworks.torchtitan.trainer import TorchtitanTrainer
 
@@ -29,8 +31,13 @@ def losses(run):
 
 def result_of(launched, arm):
     assert launched.status == 0, launched.stderr
-    (stored,) = launched.out.glob(f"experiments/{arm}-*/result.json")
+    stored = max(launched.out.glob(f"experiments/{arm}-*/result.json"), key=lambda file: file.stat().st_mtime)
     return Result.load(stored).comparisons[0]
+
+
+def diff_of_recordings(launched, arm, capsys):
+    recordings = [str(launched.runs(each)[0].recording) for each in ("baseline", arm)]
+    return main(["diff", "--json", "--records", *recordings]), json.loads(capsys.readouterr().out)
 
 
 def with_trouble(titan, shared, trouble, *more):
@@ -44,7 +51,7 @@ def named_log(failed):
 
 
 def test_tp2_is_equivalent_to_one_rank_from_the_same_weights_and_data(titan, shared):
-    launched = titan(TP2, "arm.name=tp2", out=shared)
+    launched = titan(TP2, "arm.name=tp2", "record=3", out=shared)
     comparison = result_of(launched, "tp2")
     assert comparison.verdict == "equivalent"
     assert not any("matched" in each.lower() for each in comparison.warnings)
@@ -52,6 +59,19 @@ def test_tp2_is_equivalent_to_one_rank_from_the_same_weights_and_data(titan, sha
     assert one == two and len({each["init"] for each in one}) == 3
     curve = losses(launched.runs("tp2")[0])
     assert all(loss == float(np.float32(loss)) != round(loss, 5) for loss in curve) and len(curve) == 12
+
+
+def test_the_recordings_of_tp2_and_one_rank_show_no_finding(titan, shared, capsys):
+    launched = titan(TP2, "arm.name=tp2", "record=3", "replicates=1", out=shared)
+    status, diff = diff_of_recordings(launched, "tp2", capsys)
+    assert (status, diff["stage"], diff["findings"]) == (0, None, [])
+
+
+def test_the_recordings_of_fsdp2_and_one_rank_differ_at_batch(titan, shared, capsys):
+    launched = titan(FSDP2, "arm.name=fsdp2", "record=3", "replicates=1", out=shared)
+    assert launched.status == 2 and "see the same data" in launched.stderr
+    status, diff = diff_of_recordings(launched, "fsdp2", capsys)
+    assert (status, diff["stage"]) == (1, "batch")
 
 
 def test_a_spoiled_learning_rate_is_worse(titan, shared):

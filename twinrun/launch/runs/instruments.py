@@ -34,7 +34,9 @@ def instrumented(
     request, recorder = recording_variables(stored.recording, run.recorded_steps or 1, nudge)
     if isinstance(program, Command):
         path = os.pathsep.join(filter(None, [recorder, program.env.get("PYTHONPATH")]))
-        program = Command(
-            program.words, {**program.env, "PYTHONPATH": path}, [recorder, *program.import_folders]
+        program = dataclasses.replace(
+            program,
+            env={**program.env, "PYTHONPATH": path},
+            import_folders=[recorder, *program.import_folders],
         )
     return Instrumented(program, variables | request)
