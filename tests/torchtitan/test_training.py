@@ -105,7 +105,12 @@ def test_ranks_save_and_stop_at_their_time_limit_and_then_go_on(titan, shared, m
         return dataclasses.replace(program(self, run, folder, attempt, 1e-6), forked=None)
 
     steady = titan("arm.name=tp2", TP2, "replicates=1", out=shared).runs("tp2")[0]
-    limited = (TP2.replace("]", ",--checkpoint.interval,100]"), "arm.name=limited", "replicates=1")
+    limited = (
+        TP2.replace("]", ",--checkpoint.interval,100]"),
+        "arm.name=limited",
+        "replicates=1",
+        "record=1",
+    )
     with monkeypatch.context() as patch:
         patch.setattr(TorchtitanTrainer, "program", out_of_time)
         assert "it stopped at step 1 of 12" in titan(*limited, out=shared).stderr
@@ -134,7 +139,11 @@ def test_a_nan_is_a_result(titan, shared):
 
 def test_with_rounding_each_run_is_nudged_from_one_init_and_stops_at_steps(titan):
     launched = titan(
-        "vary=rounding", "replicates=1", "steps=8", "+args=[--training.mixed_precision_param,bfloat16]"
+        "vary=rounding",
+        "replicates=1",
+        "steps=8",
+        "record=2",
+        "+args=[--training.mixed_precision_param,bfloat16]",
     )
     assert launched.status == 0, launched.stderr
     first, second = launched.runs()

@@ -26,6 +26,7 @@ _SET_FOR_EACH_RUN = ("debug.seed", "metrics.log_freq", "checkpoint.enable", "che
 class TorchtitanTrainer(Trainer):
     name = "torchtitan"
     fingerprints = ("init", "data")
+    is_nudged_by_the_recorder = True
 
     def arms(self, config: Config) -> list[Arms]:
         return [arms.pair(config)]
@@ -77,13 +78,12 @@ class TorchtitanTrainer(Trainer):
             "attempt": attempt,
             "last-step": run.last_step,
             "minutes": minutes,
-            "nudge": int(run.id.rpartition("-")[2], 16) if run.nudged else None,
         }
         words = [f"--{name}={value}" for name, value in own.items() if value is not None]
         words += ["--", *_torchtitans_words(run, folder)]
         return Command(
             [sys.executable, "-P", "-u", "-m", "twinrun.harness.torchtitan", *words],
-            run.env,
+            run.env | ({"PYTHONPATH": path} if (path := commands.python_path(run, [])) else {}),
             [str(PACKAGES)],
             forked=call(harness.torchtitan.rank.train, words=words),
         )

@@ -21,7 +21,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--attempt", type=int, default=1)
     parser.add_argument("--last-step", type=int, help="stop there, and keep the schedule")
     parser.add_argument("--minutes", type=float, help="save and stop after these")
-    parser.add_argument("--nudge", type=int, help="a seed for moving the initial weights as rounding would")
     parser.add_argument("words", nargs="+", help="torchtitan's own, after --")
     return parser.parse_args(words)
 
@@ -42,7 +41,5 @@ def train(words: list[str]) -> None:
 
     given = _parse(words)
     deadline = given.minutes and _STARTED + 60 * given.minutes
-    orders = given.run and training.Orders(
-        RunFolder(given.run), given.attempt, given.last_step, deadline, given.nudge
-    )
+    orders = given.run and training.Orders(RunFolder(given.run), given.attempt, given.last_step, deadline)
     training.train(given.words, orders)

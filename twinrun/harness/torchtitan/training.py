@@ -34,7 +34,6 @@ class Orders:
     last_step: int | None
     deadline: float | None
     """By `time.monotonic`."""
-    nudge: int | None
 
 
 def train(words: list[str], orders: Orders | None) -> None:
@@ -96,10 +95,6 @@ class _Follower:
                 fingerprint = weights.fingerprint(self._trainer.model_parts)
                 if self._is_writer:
                     self._orders.stored.update(fingerprints={"init": fingerprint})
-                if self._orders.nudge is not None:
-                    training = self._trainer.config.training
-                    is_bf16 = "bfloat16" in (training.dtype, training.mixed_precision_param)
-                    weights.nudge(self._trainer.model_parts, self._orders.nudge, as_bf16=is_bf16)
             return has_loaded
 
         return loaded

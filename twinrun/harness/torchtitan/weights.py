@@ -1,6 +1,5 @@
-"""Fingerprint and nudge a model's weights, alike in every layout."""
+"""Fingerprint a model's weights, alike in every layout."""
 
-import random
 from collections.abc import Sequence
 
 import torch
@@ -23,15 +22,3 @@ def fingerprint(parts: Sequence[torch.nn.Module]) -> str:
     of_each_rank: list[dict[str, str]] = [{}] * dist.get_world_size()
     dist.all_gather_object(of_each_rank, own)
     return digest_of(sorted({item for each in of_each_rank for item in each.items()}))
-
-
-@torch.no_grad()
-def nudge(parts: Sequence[torch.nn.Module], seed: int, *, as_bf16: bool) -> None:
-    """Flip the last bit of one weight in 16. Its own value decides which, so that replicas agree."""
-    multiplier = random.Random(seed).getrandbits(31) | 1
-    for parameter in (each for part in parts for each in part.parameters()):
-        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
-        bits = local.float().view(torch.int32)
-        # Zeros and ones, such as the gains of norms, are exact in any precision.
-        is_chosen = ((bits.long() * multiplier >> 28) & 15 == 0) & (bits & 0x7FFFFF != 0)
-        local.copy_((bits ^ (is_chosen.int() << 16 * as_bf16)).view(torch.float32))
