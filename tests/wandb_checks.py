@@ -1,4 +1,4 @@
-"""What the tests of W&B mirroring share."""
+"""What the tests of syncing to W&B share."""
 
 import json
 import subprocess

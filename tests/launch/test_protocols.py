@@ -11,7 +11,7 @@ from twinrun.cli import main
 from twinrun.formats.preview import DryRun
 from twinrun.formats.spec import RunSpec, Source
 from twinrun.frameworks import trainers
-from twinrun.frameworks.protocol import Arms, Trainer, Watch
+from twinrun.frameworks.protocol import ArmPair, Trainer, Watch
 from twinrun.launch import clusters
 from twinrun.launch.protocol import Cluster, Runner
 from twinrun.launch.runs import folders
@@ -53,7 +53,7 @@ class ToyTrainer(Trainer):
                 code=Source(name="toy 1.0", path="", digest="0"),
             )
 
-        return [Arms(first_run("old", config.baseline), first_run("new", config.arm))]
+        return [ArmPair(first_run("old", config.baseline), first_run("new", config.arm))]
 
     def program(self, run, folder, attempt, minutes):
         return Command([sys.executable, "-c", SCRIPT, run.id, str(run.flags["level"])])

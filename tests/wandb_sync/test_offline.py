@@ -45,7 +45,7 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
 
     [lost] = out.glob("wandb/offline-run-*")
     with syncing(experiment, folder, [spec]):
-        # The mirror takes up the first attempt's steps before the second replaces some of them.
+        # The sync takes up the first attempt's steps before the second replaces some of them.
         wait_for(lambda: not lost.exists() and list(out.glob("wandb/offline-run-*/*.wandb")))
         record_attempt(experiment, folder, spec, first=11)
     assert [(row["_step"], row["loss"]) for row in offline_history(out, spec.id)] == [
@@ -94,12 +94,12 @@ def test_a_group_holds_the_replicates_of_one_recipe(tmp_path):
 
 
 def test_a_receipt_of_the_first_format_holds_for_its_own_project_only(tmp_path):
-    mirror = declare_experiment(tmp_path)[0].mirror
-    outbox = Outbox(tmp_path, mirror)
+    target = declare_experiment(tmp_path)[0].wandb
+    outbox = Outbox(tmp_path, target)
     outbox.note_sent("workspace", None)
     shutil.copy(FROZEN, *outbox.path.glob("sent/*.json"))
     assert outbox.address("workspace") == json.loads(FROZEN.read_text())["url"]
-    assert not Outbox(tmp_path, dataclasses.replace(mirror, project="other")).has_sent("workspace")
+    assert not Outbox(tmp_path, dataclasses.replace(target, project="other")).has_sent("workspace")
 
 
 @pytest.mark.slow
@@ -108,5 +108,5 @@ def test_a_real_launch(launch):
     assert (launched.status, "warning: W&B" in launched.stderr) == (0, False)
     assert len(launched.runs()) == 2
     for run in launched.runs():
-        mirrored = offline_history(launched.out, run.manifest().id)
-        assert [row["loss"] for row in mirrored] == [row["loss"] for row in run.metrics()]
+        synced = offline_history(launched.out, run.manifest().id)
+        assert [row["loss"] for row in synced] == [row["loss"] for row in run.metrics()]

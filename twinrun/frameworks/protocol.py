@@ -22,7 +22,7 @@ from twinrun.processes.workers import Workers
 
 
 @dataclass(frozen=True)
-class Arms:
+class ArmPair:
     """The first run of each arm of one comparison."""
 
     baseline: RunSpec
@@ -93,10 +93,10 @@ class Trainer(ABC):
         """Called before each plan, for a trainer that remembers digests: its files may have changed."""
 
     @abstractmethod
-    def arms(self, config: Config) -> list[Arms]:
+    def arms(self, config: Config) -> list[ArmPair]:
         """Usually one pair. Each run has a `seed` among its flags, and names the trainer that trains it."""
 
-    def replicate(self, arms: Arms, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
+    def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         """The pair of runs at this index, with these replicate numbers."""
 
         def numbered(run: RunSpec, number: int) -> RunSpec:

@@ -64,7 +64,7 @@ def _parse_as_its_script(run: RunSpec) -> Namespace:
     except script.NotImportableError:
         if run.device == "cpu":
             raise
-    # The preflight job runs it where its packages are, and judges the flags that it adds.
+    # The preflight runs it where its packages are, and judges the flags that it adds.
     return script.parse(None, run.flags, run.world_size, ignore_unknown=True)
 
 

@@ -18,7 +18,7 @@ from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands
 from twinrun.frameworks.command import words
 from twinrun.frameworks.command.watch import LogWatch
-from twinrun.frameworks.protocol import Arms, Files, Trainer, Watch
+from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
 from twinrun.processes import machine
 from twinrun.processes.programs import Command, Program
 from twinrun.processes.workers import Workers
@@ -40,7 +40,7 @@ class CommandTrainer(Trainer):
     name = "command"
     is_nudged_by_the_recorder = True
 
-    def arms(self, config: Config) -> list[Arms]:
+    def arms(self, config: Config) -> list[ArmPair]:
         _refuse_megatrons_keys(config)
         shared = [*words.split(config.trainer.command), *config.args]
         runs = []
@@ -50,7 +50,7 @@ class CommandTrainer(Trainer):
         baseline, candidate = named_apart(*runs)
         if baseline.varied != candidate.varied:
             raise InputError("Only one arm is given {seed}. Put it into trainer.command.")
-        return [Arms(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])]
+        return [ArmPair(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])]
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         if "steps" not in words.placeholders(run.words):

@@ -15,7 +15,7 @@ from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks.megatron import copies
 from twinrun.frameworks.megatron.arms import batch_schedule, flags, inputs, pairs, sources
 from twinrun.frameworks.megatron.attempts import checkpoints, preparation
-from twinrun.frameworks.protocol import Arms, Files, Trainer
+from twinrun.frameworks.protocol import ArmPair, Files, Trainer
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers
 
@@ -31,7 +31,7 @@ class MegatronTrainer(Trainer):
     def forget_files(self) -> None:
         sources.forget()
 
-    def arms(self, config: Config) -> list[Arms]:
+    def arms(self, config: Config) -> list[ArmPair]:
         return pairs.pairs(config)
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:

@@ -14,7 +14,7 @@ from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
 from twinrun.frameworks.megatron.attempts.watches import PreflightWatch
 from twinrun.frameworks.megatron.common import MegatronTrainer
-from twinrun.frameworks.protocol import Arms, Watch
+from twinrun.frameworks.protocol import ArmPair, Watch
 from twinrun.processes.programs import Call, Program, call_in_ranks, harness
 from twinrun.processes.workers import Workers
 
@@ -25,7 +25,7 @@ _DECIDE_THE_INIT = ("init_method_std", "embedding_init_method_std", "init_method
 class ScriptTrainer(MegatronTrainer):
     name = "megatron"
 
-    def replicate(self, arms: Arms, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
+    def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         baseline, candidate = super().replicate(arms, index, numbers)
         if baseline.branch:
             return baseline, candidate

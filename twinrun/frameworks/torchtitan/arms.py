@@ -12,7 +12,7 @@ from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, RunFailedError, about_arm
 from twinrun.formats.spec import Device, Flags, RunSpec, Settings, digest_of, named_apart
 from twinrun.frameworks import commands
-from twinrun.frameworks.protocol import Arms
+from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.torchtitan import assets, refusals, sources
 from twinrun.processes import machine
 from twinrun.processes.programs import call, harness
@@ -38,7 +38,7 @@ _NUDGED = (
 _ON_A_CPU = "On a CPU, dense attention stands in for FlexAttention, and nothing is compiled."
 
 
-def pair(config: Config) -> Arms:
+def pair(config: Config) -> ArmPair:
     refusals.check_keys(config)
     arms = (config.baseline, config.arm)
     runs, settings = [], []
@@ -52,7 +52,7 @@ def pair(config: Config) -> Arms:
     refusals.check_pair(settings[0], settings[1], runs[0].device)
     _check_alike(runs, settings)
     baseline, candidate = named_apart(*_varying(config, runs, settings))
-    return Arms(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate)])
+    return ArmPair(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate)])
 
 
 def resolving(run: RunSpec, workers: Workers) -> Callable[[], Settings]:

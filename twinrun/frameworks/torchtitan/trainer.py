@@ -12,7 +12,7 @@ from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands
 from twinrun.frameworks.copying import files_under
-from twinrun.frameworks.protocol import Arms, Files, Trainer, Watch
+from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
 from twinrun.frameworks.torchtitan import arms, assets, checkpoints, sources
 from twinrun.frameworks.torchtitan.watches import SeedWatch, TrainingWatch
 from twinrun.processes.programs import PACKAGES, Command, Program, call, harness
@@ -28,10 +28,10 @@ class TorchtitanTrainer(Trainer):
     fingerprints = ("init", "data")
     is_nudged_by_the_recorder = True
 
-    def arms(self, config: Config) -> list[Arms]:
+    def arms(self, config: Config) -> list[ArmPair]:
         return [arms.pair(config)]
 
-    def replicate(self, arms: Arms, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
+    def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         baseline, candidate = super().replicate(arms, index, numbers)
         init = _seed_checkpoint(baseline).id
         return dataclasses.replace(baseline, init=init), dataclasses.replace(candidate, init=init)

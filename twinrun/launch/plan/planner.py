@@ -10,7 +10,6 @@ from twinrun.configs.compose import Composed
 from twinrun.configs.schema import MOST_REPLICATES, Config
 from twinrun.errors import InputError
 from twinrun.formats.store import floor_file
-from twinrun.frameworks.protocol import Arms
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
 from twinrun.secrets import scrub
@@ -40,7 +39,7 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     )
 
 
-def _comparison(name: str, config: Config, arms: Arms) -> PlannedComparison:
+def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
     baseline = arms.baseline
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"

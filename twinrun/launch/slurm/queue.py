@@ -4,11 +4,11 @@ A job's name says which experiment submitted it and what it trains. So no stored
 day give to another job, is ever acted on.
 """
 
+import logging
 import os
 import re
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ def patiently(ask: Callable[[], _Answer]) -> _Answer:
         try:
             return ask()
         except SlurmError as error:
-            print(f"{error}\nTrying again in {pause} s.", file=sys.stderr)
+            logging.getLogger(__name__).warning(f"{error}\nTrying again in {pause} s.")
             time.sleep(pause)
     return ask()
 

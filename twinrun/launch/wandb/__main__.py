@@ -11,7 +11,7 @@ import pydantic
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.wandb.outbox import Outbox
-from twinrun.launch.wandb.request import Request
+from twinrun.launch.wandb.request import SyncRequest
 
 _POLL_SECONDS = 1.0
 # A poll reads whole metric files, and the cores belong to the training.
@@ -19,7 +19,7 @@ _REST_FOR_EACH_SECOND_OF_WORK = 20
 
 
 def main() -> None:
-    request = pydantic.TypeAdapter(Request).validate_json(sys.stdin.readline())
+    request = pydantic.TypeAdapter(SyncRequest).validate_json(sys.stdin.readline())
     finish = threading.Event()
     threading.Thread(target=_watch_launch, args=(finish,), daemon=True).start()
     try:
@@ -38,17 +38,17 @@ def _watch_launch(finish: threading.Event) -> None:
     os._exit(1)
 
 
-def _serve(request: Request, finish: threading.Event) -> None:
+def _serve(request: SyncRequest, finish: threading.Event) -> None:
     # Imported late, so that a launch that dies during these seconds is noticed.
     import wandb
 
-    from twinrun.launch.wandb.history import History
+    from twinrun.launch.wandb.history import RunHistory
     from twinrun.launch.wandb.summary import send_summary
 
     folder = ExperimentFolder(Path(request.folder))
     experiment, outbox = Experiment.load(folder), Outbox(folder.out, request.target)
     specs = {run.id: run for run in experiment.runs()}
-    histories = [History(experiment, specs[each], folder.run(each), outbox) for each in request.runs]
+    histories = [RunHistory(experiment, specs[each], folder.run(each), outbox) for each in request.runs]
     while not finish.is_set():
         started = time.process_time()
         for history in histories:

@@ -13,7 +13,7 @@ from twinrun.launch.wandb import client
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
 
 
-class History:
+class RunHistory:
     """Call `catch_up` whenever the folder may have grown, and `close` at the end."""
 
     def __init__(self, experiment: Experiment, spec: RunSpec, stored: RunFolder, outbox: Outbox) -> None:

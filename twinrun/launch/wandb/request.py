@@ -6,7 +6,7 @@ from twinrun.launch.plan.experiment import WandbProject
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class SyncRequest:
     """It is the first line of the process's input. A second line says that no more steps will come."""
 
     folder: str

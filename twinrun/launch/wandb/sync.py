@@ -17,7 +17,7 @@ from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment, WandbProject
 from twinrun.launch.wandb.outbox import Outbox, run_name, summary_name, workspace_name
-from twinrun.launch.wandb.request import Request
+from twinrun.launch.wandb.request import SyncRequest
 from twinrun.secrets import redacted
 
 AFTER_TRAINING_SECONDS = 45
@@ -38,7 +38,7 @@ def syncing(experiment: Experiment, folder: ExperimentFolder, runs: Sequence[Run
     if not (trained and _is_on(experiment, folder)):
         yield
         return
-    request = Request(folder=str(folder.path), target=experiment.wandb, runs=trained)
+    request = SyncRequest(folder=str(folder.path), target=experiment.wandb, runs=trained)
     with _sending(request, AFTER_TRAINING_SECONDS, lambda reason: _warn(experiment, folder, reason)):
         yield
 
@@ -69,14 +69,14 @@ def sync(experiment: Experiment, folder: ExperimentFolder, target: WandbProject,
 
 def _whole(
     experiment: Experiment, folder: ExperimentFolder, target: WandbProject, page: Path, *, again: bool
-) -> Request:
+) -> SyncRequest:
     outbox = Outbox(folder.out, target)
 
     def is_due(name: str) -> bool:
         return again or not outbox.has_sent(name)
 
     stored = {run.id: folder.run(run.id) for run in experiment.runs()}
-    return Request(
+    return SyncRequest(
         folder=str(folder.path),
         target=target,
         runs=[run_id for run_id, each in stored.items() if each.exists() and is_due(run_name(each))],
@@ -104,7 +104,7 @@ def _warn(experiment: Experiment, folder: ExperimentFolder, reason: str) -> None
 
 
 @contextlib.contextmanager
-def _sending(request: Request, patience: float | None, failed: Callable[[str], None]) -> Iterator[None]:
+def _sending(request: SyncRequest, patience: float | None, failed: Callable[[str], None]) -> Iterator[None]:
     """`failed` is called at most once, as soon as there is a reason."""
     dropped = {f"WANDB_{name}" for name in _NOT_INHERITED}
     process = subprocess.Popen(

@@ -88,7 +88,9 @@ def schedule(flags: Flags) -> batch_schedule.BatchSchedule:
 
 def first_batch(flags: Flags) -> int:
     """The global batch size of the first step."""
-    return count(flags, "global-batch-size") if "global-batch-size" in flags else schedule(flags).stages[0][1]
+    return (
+        count(flags, "global-batch-size") if "global-batch-size" in flags else schedule(flags).periods[0][1]
+    )
 
 
 def with_micro_batch(flags: Flags, world_size: int) -> Flags:
@@ -103,7 +105,7 @@ def with_micro_batch(flags: Flags, world_size: int) -> Flags:
             f"{micro_batch}. Make global-batch-size a multiple of {data_ranks * micro_batch}."
         )
     if batch_schedule.FLAG in flags:
-        batch = math.gcd(*(size for _, size in schedule(flags).stages if size % data_ranks == 0), batch)
+        batch = math.gcd(*(size for _, size in schedule(flags).periods if size % data_ranks == 0), batch)
     return {"micro-batch-size": batch // data_ranks, **flags}
 
 

@@ -8,12 +8,12 @@ from twinrun.formats.spec import SHARDS, RunSpec, command_line, named_apart
 from twinrun.frameworks.megatron import shrink
 from twinrun.frameworks.megatron.arms import flags, inputs, run_spec, stand_ins, surroundings
 from twinrun.frameworks.megatron.attempts import nudging
-from twinrun.frameworks.protocol import Arms
+from twinrun.frameworks.protocol import ArmPair
 
 _LENGTHS = {"train-iters", "train-samples"}
 
 
-def pairs(config: Config) -> list[Arms]:
+def pairs(config: Config) -> list[ArmPair]:
     """A shrunken recipe has one for each pass over its kinds of parallelism."""
     if not shrink.is_wanted(config, default="false"):
         return [_pair(config)]
@@ -25,7 +25,7 @@ def first_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     return named_apart(*run_spec.arm_runs(config))
 
 
-def _pair(config: Config, shrunken: shrink.Pass | None = None) -> Arms:
+def _pair(config: Config, shrunken: shrink.Pass | None = None) -> ArmPair:
     baseline, candidate = first_runs(config)
     if shrunken:
         baseline, candidate = (
@@ -39,7 +39,7 @@ def _pair(config: Config, shrunken: shrink.Pass | None = None) -> Arms:
         baseline, candidate = nudging.nudged(baseline, candidate)
     changes = [f"Shrunk to {shrunken.layout}: {shrunken.changes}"] if shrunken else []
     notes = [*changes, *_notes(config, baseline, candidate)]
-    return Arms(baseline, candidate, notes, shrunken.layout if shrunken else "")
+    return ArmPair(baseline, candidate, notes, shrunken.layout if shrunken else "")
 
 
 def _notes(config: Config, baseline: RunSpec, candidate: RunSpec) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from twinrun.errors import InputError
 from twinrun.frameworks.megatron.recipe.command_line import TrainingCall, has_megatron_flags, training_call
 from twinrun.frameworks.megatron.recipe.config import Recipe
-from twinrun.frameworks.megatron.recipe.shell_reader import Command, Reader
+from twinrun.frameworks.megatron.recipe.shell_reader import Reader, ShellCommand
 from twinrun.frameworks.megatron.recipe.unknowns import OTHER_SOURCES, UNKNOWN, unknown
 from twinrun.secrets import scrub
 
@@ -31,7 +31,7 @@ def _followed(text: str) -> Reader:
     return reader
 
 
-def _the_training_call(commands: list[Command]) -> TrainingCall:
+def _the_training_call(commands: list[ShellCommand]) -> TrainingCall:
     stray = [each for each in commands if each.words[0].startswith("--") and each.words[0][2:3] != "\0"]
     if stray and len(stray) == len(commands):
         return TrainingCall(None, [word for each in stray for word in each.words], stray[-1].exported)

@@ -31,7 +31,7 @@ _WORK_OF_A_STATEMENT = 200
 
 
 @dataclass(frozen=True)
-class Command:
+class ShellCommand:
     line: int
     words: list[str]
     exported: dict[str, str | None]
@@ -47,7 +47,7 @@ class _Scope:
 
 class Reader:
     def __init__(self) -> None:
-        self.commands: list[Command] = []
+        self.commands: list[ShellCommand] = []
         """Those with flags, or with a Python script."""
         self.unread_files: dict[str, None] = {}
         self._variables = Variables()
@@ -416,7 +416,7 @@ class Reader:
             self._other_shell(words[:index], words[index], words[index + 1 :], line)
         elif is_call or has_flags(words):
             self._spend(len(self._variables.values))
-            self.commands.append(Command(line, words, self._variables.environment()))
+            self.commands.append(ShellCommand(line, words, self._variables.environment()))
 
     def _other_shell(self, launcher: list[str], code: str, following: list[str], line: int) -> None:
         is_wrapped = code.startswith("--wrap=") or launcher[-1:] == ["--wrap"]
