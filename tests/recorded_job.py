@@ -40,6 +40,7 @@ class Model(nn.Module):
 def laid_out(model, words):
     """Returns the model, and this rank's share of the batch."""
     if "compiled" in words:
+        torch._dynamo.config.error_on_recompile = True
         return torch.compile(model, backend="aot_eager"), slice(None)
     if "RANK" not in os.environ:
         return model, slice(None)

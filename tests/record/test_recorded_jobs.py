@@ -30,7 +30,7 @@ def test_a_recorded_job_has_bitwise_the_losses_of_a_plain_one(job, words):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_keeps_its_losses_and_its_names(job, compared):
+def test_a_compiled_model_keeps_its_graphs_losses_and_names(job, compared):
     assert job("compiled").losses == job("compiled", steps=0).losses
     result = compared("", "compiled")
     assert (result.findings, result.stages[1].bitwise_equal) == ([], 2)

@@ -71,12 +71,18 @@ class Hooks:
     def _stop(self, reason: str | None = None) -> None:
         """The optimizer's hooks stay, idle: torch is in a loop over them."""
         self._is_on, self._step = False, None
-        self._forward_hook.remove()
+        self._leave_forward_passes()
         self._holdings = Holdings(list)
         forget_signs()
         if reason:
             with contextlib.suppress(OSError):
                 os.write(2, f"twinrun: the recorder stopped, and the job goes on: {reason}\n".encode())
+
+    def _leave_forward_passes(self) -> None:
+        """Without the hook, torch.compile would build its graphs again, perhaps with other kernels."""
+        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        if not counters.get("stats", {}).get("unique_graphs"):
+            self._forward_hook.remove()
 
     @functools.cached_property
     def _writer(self) -> Writer:
@@ -84,7 +90,7 @@ class Hooks:
         return Writer(self._out, self._steps, self._nudge)
 
     def _on_forward(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._is_on:
             # torch does not hand a global hook the keyword arguments.
             self._safely(self._see_call, module, arguments, sys._getframe(1))
 
@@ -192,7 +198,7 @@ class Hooks:
         facts = {"batch": self._batch.take(), "bits": self._bits, "nudged_bits": self._nudged_bits}
         self._writer.step(sections, step=number, **{**facts, **step.facts()})
         if min(self._taken.values()) == self._steps:
-            self._forward_hook.remove()
+            self._leave_forward_passes()
 
 
 def _key(optimizer: Any) -> int:
