@@ -1,10 +1,10 @@
 """What recording costs a job of 300 million parameters, beside `torch.save` of the same tensors.
 
 A plain job and a recorded one take their steps in turn, since the machine's speed drifts. Each has one
-thread, and only 256 tokens a step. The recorder's work does not grow with the batch, so its share of a real
-step is smaller.
+thread and few tokens. The recorder's work does not grow with the batch, so its share of a real step is less.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -20,11 +20,11 @@ from typing import Any
 
 from twinrun.processes.recording import recording_variables
 
-RECORDED, STEPS, TOKENS = 3, 6, 256
+RECORDED, STEPS = 3, 4
 IDLE_CALLS = 5000
 
 
-def job() -> None:
+def job(length: int) -> None:
     """Does what each line of standard input names, and prints its CPU seconds, its result and the peak MB."""
     import torch
 
@@ -35,7 +35,7 @@ def job() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> float:
-        tokens = torch.randint(4096, (1, TOKENS + 1))
+        tokens = torch.randint(4096, (1, length + 1))
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:])
         loss.backward()
@@ -75,10 +75,12 @@ def job() -> None:
         )
 
 
-def start(stack: contextlib.ExitStack, env: dict[str, str]) -> Callable[[str], dict[str, Any]]:
+def start(stack: contextlib.ExitStack, tokens: int, env: dict[str, str]) -> Callable[[str], dict[str, Any]]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = stack.enter_context(
-        subprocess.Popen([sys.executable, __file__, "job"], env=os.environ | env, **pipes)
+        subprocess.Popen(
+            [sys.executable, __file__, "--job", f"--tokens={tokens}"], env=os.environ | env, **pipes
+        )
     )
 
     def ask(task: str) -> dict[str, Any]:
@@ -88,11 +90,11 @@ def start(stack: contextlib.ExitStack, env: dict[str, str]) -> Callable[[str], d
     return ask
 
 
-def main() -> None:
+def main(tokens: int) -> None:
     with contextlib.ExitStack() as stack:
         out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         variables, folder = recording_variables(out, RECORDED)
-        plain, recorded = start(stack, {}), start(stack, {**variables, "PYTHONPATH": folder})
+        plain, recorded = start(stack, tokens, {}), start(stack, tokens, {**variables, "PYTHONPATH": folder})
         print(f"{plain('count')['result']:,} parameters")
         steps = [(plain("step"), recorded("step")) for _ in range(STEPS)]
         assert all(old["result"] == new["result"] for old, new in steps), "the losses differ"
@@ -114,4 +116,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    job() if sys.argv[1:] == ["job"] else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=512, help="in a step")
+    parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    (job if arguments.job else main)(arguments.tokens)

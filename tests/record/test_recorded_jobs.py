@@ -1,6 +1,7 @@
 """Recordings of real jobs: what is found, what is not, and that the job stays as it was."""
 
 import re
+import shutil
 
 import pytest
 
@@ -83,6 +84,21 @@ def test_a_block_of_a_fused_weight_is_named_with_its_size(compared):
     whole, block = compared("", "ddp halved-keys").findings
     assert (whole.stage, whole.parameter) == ("gradient", "blocks.1.qkv.weight")
     assert (block.block, block.relative_difference) == ("k", pytest.approx(0.5, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("change", "stage"), [("", None), ("doubled", "gradient"), ("nan", "gradient"), ("unshifted", "batch")]
+)
+def test_sequences_that_are_cut_another_way_are_blamed_only_if_the_gradients_turn(
+    job, tmp_path, change, stage
+):
+    index = shutil.copytree(job(change).folder, tmp_path / "cut") / "rank-000000.jsonl"
+    index.write_text(
+        index.read_text().replace('"length":12,', '"length":6,').replace('prints":[', 'prints":[1,')
+    )
+    result = diff_records(job("").folder, index.parent)
+    assert result.stage == stage
+    assert ("different forms" in result.not_checked[0]) == (stage != "batch")
 
 
 def test_the_method_says_where_the_tolerances_come_from(compared):

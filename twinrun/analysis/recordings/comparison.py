@@ -32,9 +32,8 @@ def compare_recordings(baseline: Recording, candidate: Recording, reruns: Sequen
         is_clean = not any(each.differs for each in compared)
         compared += steps.weights(step) if is_clean else []
         trained = [*steps.gradients(step), *steps.updates(step)] if is_clean else []
-        do_gradients_agree = not any(each.differs and each.section.stage == "gradient" for each in trained)
         for batch, is_certain in compare_batches(baseline, candidate, step):
-            if batch.differs and do_gradients_agree and not is_certain:
+            if batch.differs and not is_certain and not _suggest_other_data(trained):
                 gaps.append(f"The batch's {batch.name}, which the two models are given in different forms.")
             else:
                 compared.append(batch)
@@ -55,6 +54,16 @@ def compare_recordings(baseline: Recording, candidate: Recording, reruns: Sequen
         method=_method(count, len(noisy), min(baseline.bits, candidate.bits)),
         not_checked=list(dict.fromkeys([*gaps, *_gaps(steps, compared, is_clean=first is None)])),
     )
+
+
+def _suggest_other_data(compared: Sequence[Compared]) -> bool:
+    """Other data turns nearly every gradient, and does not just scale it."""
+    turned = [
+        each.differs and not any("direction" in words for words in each.signatures)
+        for each in compared
+        if each.section.stage == "gradient"
+    ]
+    return 2 * sum(turned) > len(turned)
 
 
 def _method(steps: int, reruns: int, bits: int) -> str:

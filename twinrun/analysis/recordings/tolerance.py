@@ -21,10 +21,10 @@ _LEAST_GRADIENT_TOLERANCE = 1e-3
 _ROUNDINGS_IN_A_GRADIENT = 16
 _ELEMENTWISE = re.compile("adam|sgd|lion|lamb|rmsprop|adagrad|adadelta|adafactor", re.IGNORECASE)
 _LEAST_UPDATE_TOLERANCE = 1e-3
-# Newton-Schulz in bf16 turns the least difference between two gradients into several percent.
-_MATRIX_ROUNDING, _MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE = 0.1, 0.2, 0.02
-# Gradients that were 0.2 % apart have given updates 78 % apart, which is a gain of 17.
-_MATRIX_GAIN = 40
+# Newton-Schulz in bf16 turns the least difference between two gradients into several percent or more.
+_MATRIX_ROUNDING, _MATRIX_UPDATE_TOLERANCE, _MATRIX_SCALE_TOLERANCE = 0.1, 0.5, 0.02
+# Gradients that were 7e-5 apart have given updates 41 % apart, which is 50 times the square root.
+_MATRIX_GAIN = 100
 
 
 def epsilon(bits: int) -> float:
