@@ -33,10 +33,10 @@ def compare_recordings(baseline: Recording, candidate: Recording, reruns: Sequen
         compared += steps.weights(step) if is_clean else []
         trained = [*steps.gradients(step), *steps.updates(step)] if is_clean else []
         for batch, is_certain in compare_batches(baseline, candidate, step):
-            if batch.differs and not is_certain and not _suggest_other_data(trained):
-                gaps.append(f"The batch's {batch.name}, which the two models are given in different forms.")
-            else:
+            if not batch.differs or is_certain or _suggest_other_data(trained):
                 compared.append(batch)
+            elif is_clean:
+                gaps.append(f"The batch's {batch.name}, which the two models are given in different forms.")
         compared += trained
 
     first = next((each.section for each in compared if each.differs), None)
