@@ -10,6 +10,7 @@ from twinrun.configs.compose import Composed
 from twinrun.configs.schema import MOST_REPLICATES, Config
 from twinrun.errors import InputError
 from twinrun.formats.store import floor_file
+from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
 from twinrun.secrets import scrub
