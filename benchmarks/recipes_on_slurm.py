@@ -5,7 +5,6 @@ Empty files stand for the data and the tokenizer that it leaves open. The launch
 skip the audit, which never stops a launch on GPUs. Arguments choose the recipes whose names hold one of them.
 """
 
-import collections
 import contextlib
 import io
 import sys
@@ -18,9 +17,10 @@ from unittest import mock
 import yaml
 from _recipes import checkout, overrides_after_init, recipes
 
-from twinrun.cli import launch, main
+from twinrun.cli import main
 from twinrun.errors import TwinrunError
 from twinrun.processes.workers import Workers
+from twinrun.workflows import experiment
 
 ON_SLURM = ("cluster=slurm", "cluster.gpus_per_node=8", "cluster.container.image=pytorch", "dry_run=true")
 CHOSEN = {"seed": 1, "tokenizer-type": "HuggingFaceTokenizer"}
@@ -55,10 +55,7 @@ def launch_all(megatron: Path, scratch: Path, parts: list[str]) -> None:
     with (
         Workers() as workers,
         mock.patch.multiple(
-            launch,
-            Workers=lambda: contextlib.nullcontext(workers),
-            audits_before_launch=lambda *_: collections.defaultdict(dict),
-            print_audit=mock.DEFAULT,
+            experiment, started=lambda _: contextlib.nullcontext(workers), audits_before_launch=lambda *_: {}
         ),
     ):
         for name, file in chosen.items():

@@ -18,7 +18,7 @@ from twinrun.errors import InputError
     [
         (b"", "is empty"),
         (b" \n\n", "is empty"),
-        (gzip.compress(b""), "is empty"),
+        (gzip.compress(b"", mtime=0), "is empty"),
         (bytes(range(256)) * 20, "is a binary file"),
         (b"Dear all,\nthe loss looks fine at each step.\n", "no loss line of a known framework"),
         (b'{"name": "a package", "version": 3}', "no loss line of a known framework"),
