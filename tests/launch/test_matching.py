@@ -1,5 +1,7 @@
 """Which arms count as matched, and which are refused before they train."""
 
+import math
+
 import pytest
 
 from twinrun.configs.compose import compose
@@ -58,7 +60,10 @@ def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, i
     )
     assert ran.status == 0, ran.stderr
     assert {run.manifest().settings["tensor_model_parallel_size"] for run in ran.runs()} == {"1", "4"}
-    assert ran.comparison["verdict"] == "equivalent"
+    # Megatron pads the vocabulary further under TP and masks no padding, which an untrained model pays for.
+    padding_pct = 100 * (math.log(50304) / math.log(50688) - 1)
+    assert ran.comparison["delta_pct"] == pytest.approx(padding_pct, rel=0.02)
+    assert ran.comparison["verdict"] in ("better", "equivalent")
 
 
 def test_a_script_on_other_code_is_said_to_have_unchecked_batches():
