@@ -77,7 +77,8 @@ def test_init_and_one_launch_find_the_fault_and_clear_the_fix(
     assert [path.name for path in script.parent.iterdir()] == ["train.py"]
 
 
-@pytest.mark.parametrize("release", ["0.19.2", pytest.param("0.21.0", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.19.2", "0.21.0"])
 def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_path, release):
     both = (*SMALL, f"code=megatron-{release}", "replicates=1")
     plain = (*both, "arm=tp1", "+arm.flags.adam-beta2=0.99")
@@ -207,6 +208,7 @@ def test_deterministic_settings_are_announced_and_get_paired_seeds(overrides, va
     assert note in said[0] if note else not said
 
 
+@pytest.mark.slow
 def test_the_study_at_256_gpus_passes_megatrons_checks_and_is_a_plain_command(launch):
     ran = launch("experiment=muon_qkv_256gpu", "dry_run=true")
     assert (ran.status, ran.out.exists()) == (0, False), ran.stderr

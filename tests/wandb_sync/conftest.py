@@ -2,7 +2,7 @@ import pytest
 from wandb_mock import serve
 from wandb_upload_mock import UploadMock
 
-from twinrun.report.messages import showing_messages
+from twinrun.messages import showing_messages
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from twinrun import __version__
 from twinrun.errors import InputError, TwinrunError
-from twinrun.report.messages import showing_messages
+from twinrun.messages import showing_messages
 from twinrun.secrets import redacted
 
 COMMANDS = {

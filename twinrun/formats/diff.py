@@ -2,9 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
-from twinrun.formats.trace import Stage
+Stage = Literal["init", "batch", "forward", "gradient", "clip", "update", "state"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 _OF_A_WHOLE_TENSOR = ("step", "tolerance", "signature")
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Stage = Literal["init", "batch", "forward", "gradient", "clip", "update", "state"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
+from twinrun.formats.diff import STAGES as STAGES
+from twinrun.formats.diff import Stage as Stage
 
 PART = "#"
 """Joins a parameter's name to that of a tensor which the optimizer keeps for it."""

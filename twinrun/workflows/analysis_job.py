@@ -13,8 +13,8 @@ from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm import queue
 from twinrun.launch.slurm.records import Stop
 from twinrun.launch.slurm.runners import QueueRunner, storing_errors
+from twinrun.messages import showing_messages
 from twinrun.report.launch import print_outcome
-from twinrun.report.messages import showing_messages
 from twinrun.workflows.publish import publish
 from twinrun.workflows.training import advance
 
