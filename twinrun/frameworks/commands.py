@@ -66,3 +66,20 @@ def container(config: Config) -> Source | None:
     if not file.is_file():
         raise InputError(f"cluster.container.image: {file} is not a file.")
     return Source(name=str(file), path=str(file), digest=sampled_digest(file))
+
+
+def megatrons_keys(config: Config) -> list[str]:
+    """What a config sets that only Megatron's trainers can act on."""
+    arms = (config.baseline, config.arm)
+    given = {
+        "Megatron's flags": config.flags
+        or any(each.flags for each in (*arms, config.model, config.optimizer)),
+        "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
+        "arm=single": not all(arm.parallel for arm in arms),
+        "shrink": config.shrink not in (None, "false", "False"),
+        "ranks=emulated": config.ranks == "emulated",
+        "branch_from": config.branch_from,
+        "data.path": config.data.path,
+        "trainer.script": config.trainer.script,
+    }
+    return [what for what, is_given in given.items() if is_given]

@@ -158,19 +158,7 @@ def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unkn
 
 
 def _refuse_megatrons_keys(config: Config) -> None:
-    arms = (config.baseline, config.arm)
-    given = {
-        "Megatron's flags": config.flags
-        or any(each.flags for each in (*arms, config.model, config.optimizer)),
-        "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
-        "arm=single": not all(arm.parallel for arm in arms),
-        "shrink": config.shrink not in (None, "false", "False"),
-        "ranks=emulated": config.ranks == "emulated",
-        "branch_from": config.branch_from,
-        "data.path": config.data.path,
-        "trainer.script": config.trainer.script,
-    }
-    for what in (what for what, is_given in given.items() if is_given):
+    for what in commands.megatrons_keys(config):
         raise InputError(
             f"trainer=command cannot act on {what}. Change an arm with +arm.args=[...], +arm.env.NAME=VALUE "
             "or arm.code.path=DIR."

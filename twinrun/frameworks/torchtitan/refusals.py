@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import Device, Settings
+from twinrun.frameworks.commands import megatrons_keys
 
 _OWN_OPTIONS = {
     "debug.seed": "Use seed=N",
@@ -33,19 +34,7 @@ _IDLE_ON_A_CPU = re.compile(
 
 
 def check_keys(config: Config) -> None:
-    arms = (config.baseline, config.arm)
-    given = {
-        "Megatron's flags": any(each.flags for each in (*arms, config, config.model, config.optimizer)),
-        "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
-        "arm=single": not all(arm.parallel for arm in arms),
-        "shrink": config.shrink not in (None, "false", "False"),
-        "ranks=emulated": config.ranks == "emulated",
-        "branch_from": config.branch_from,
-        "data.path": config.data.path,
-        "trainer.script": config.trainer.script,
-        "trainer.command": config.trainer.command,
-    }
-    for what in (what for what, is_given in given.items() if is_given):
+    for what in [*megatrons_keys(config), *["trainer.command"] * bool(config.trainer.command)]:
         raise InputError(
             f"trainer=torchtitan cannot act on {what}. Give torchtitan's own overrides, as in "
             "+args=[--training.seq_len,512] or +arm.args=[--parallelism.tensor_parallel_degree,2]."
