@@ -146,6 +146,8 @@ class Config:
     """Runs in each arm."""
     max_replicates: int | None = None
     """Add a pair of runs at a time, up to this many an arm, until the verdict is clear."""
+    stop_early: bool = False
+    """Pause all runs at declared looks, and stop a comparison whose arms already differ beyond the margin."""
     vary: str | None = None
     """What differs between replicates: `rounding`, or `seed` for a new seed in each pair of runs.
 

@@ -261,6 +261,20 @@ class PlotCurves(_TwoArms[list[RunCurve]]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EarlyStop:
+    """The early look that ended a comparison. Its verdict says nothing of the steps after that."""
+
+    step: int
+    """Every run reached it, unless it diverged."""
+    last_step: int
+    """The planned end."""
+    level: float | None = None
+    """Of the look's test, after any correction. None if a run diverged."""
+    ci: Interval | None = None
+    """The delta's interval at that level. All of it lies beyond the margin."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ComparisonResult(_TwoArms[list[RunResult]]):
     """One verdict, with every number that is shown beside it."""
 
@@ -323,6 +337,7 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     arms: LaunchedArms | None = field(default=None, metadata=only_with("arms"))
     diff: Diff | None = field(default=None, metadata=only_with("diff"))
     """Of the recordings of each arm's first run, where the launch made them."""
+    stopped_early: EarlyStop | None = field(default=None, metadata=only_with("stopped_early"))
 
 
 @dataclass(frozen=True)

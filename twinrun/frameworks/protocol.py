@@ -86,6 +86,8 @@ class Trainer(ABC):
     is_nudged_by_the_recorder: ClassVar[bool] = False
     """Whether a `nudged` run needs the recorder for that, since the trainer has no init to copy."""
     can_be_audited: ClassVar[bool] = False
+    can_pause: ClassVar[bool] = False
+    """Whether it can save and stop at a given step, and later go on as if it had not."""
 
     # Planning
 

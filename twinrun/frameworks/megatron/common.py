@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 class MegatronTrainer(Trainer):
     fingerprints = ("init", "data")
     can_be_audited = True
+    can_pause = True
 
     def forget_files(self) -> None:
         sources.forget()

@@ -16,6 +16,19 @@ from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.inheritance import Inheritance
 
 
+@dataclass(frozen=True, order=True)
+class EarlyLook:
+    """A test of the runs' first steps."""
+
+    fraction: float
+    """Of the steps that the runs take."""
+    level: float
+    """Its share of the 5 % of false alarms."""
+
+
+EARLY_LOOKS = (EarlyLook(0.1, 0.005), EarlyLook(0.2, 0.005))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
     """How a comparison will be judged. Choosing this after seeing the curves would bias the verdict."""
