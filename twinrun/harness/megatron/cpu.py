@@ -1,16 +1,14 @@
-"""Run Megatron without a GPU. No adaptation here, or in its two helpers, touches an update rule."""
+"""Run Megatron without a GPU. No adaptation here, or in its helpers, touches an update rule."""
 
 import contextlib
 import importlib.util
 import logging
 import queue
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from twinrun.harness.cpu import packages
+from twinrun.harness.cpu import packages, wide_matmuls
 from twinrun.harness.megatron import cpu_gtp, cpu_torch
 from twinrun.harness.patching import replace, returning, wrap
 
@@ -34,7 +32,7 @@ def adapt(*, stand_in: bool) -> None:
     replace(factory, "_get_field_docstrings", returning({}))
     if importlib.util.find_spec("emerging_optimizers"):
         for step in ("newton_schulz_step", "batched_newton_schulz_step"):
-            wrap("emerging_optimizers.orthogonalized_optimizers.muon_utils", step, _with_wide_matmuls)
+            wrap("emerging_optimizers.orthogonalized_optimizers.muon_utils", step, wide_matmuls.widened)
 
 
 def _keep_random_streams_on_the_cpu() -> None:
@@ -75,27 +73,3 @@ def _queue_checkpoint_results_in_process() -> None:
     if importlib.util.find_spec(writer):
         is_public = hasattr(importlib.import_module(writer), "get_write_results_queue")
         replace(writer, "get_write_results_queue" if is_public else "_get_write_results_queue", queue.Queue)
-
-
-class _WideMatmuls(TorchFunctionMode):
-    """Multiply bf16 in fp32 and round the result, as a GPU's accumulator does.
-
-    A CPU without bf16 instructions is otherwise about eight times slower a step.
-    """
-
-    _MATMULS = frozenset({torch.Tensor.matmul, torch.Tensor.__matmul__, torch.addmm, torch.baddbmm})
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in self._MATMULS and args[0].dtype == torch.bfloat16:
-            return func(*(matrix.float() for matrix in args), **(kwargs or {})).bfloat16()
-        return func(*args, **(kwargs or {}))
-
-
-def _with_wide_matmuls(step: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def widened(*arguments: Any, **options: Any) -> torch.Tensor:
-        with _WideMatmuls():
-            return step(*arguments, **options)
-
-    return widened
