@@ -1,5 +1,6 @@
-"""Collectives among pieces of unequal size, which NCCL has and gloo lacks. Experts under TP need them."""
+"""Where gloo lacks a collective that NCCL has, or is needlessly slow."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,33 @@ from twinrun.harness.cpu.collectives import Finished
 
 
 def fill_gaps() -> None:
+    """Collectives among pieces of unequal size. Experts under TP need them."""
     dist.all_gather = _gathering_any_sizes(dist.all_gather)
     dist.reduce_scatter = _scattering_any_sizes(dist.reduce_scatter)
+
+
+@functools.cache
+def spare_a_lone_rank() -> None:
+    """Gloo hands even one rank's collectives to a thread and waits for it, dozens of times a step."""
+    all_reduce, all_gather = dist.all_reduce, dist.all_gather
+
+    def reduce(
+        tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if async_op or dist.get_world_size() > 1:
+            return all_reduce(tensor, op, group, async_op)
+        return None
+
+    def gather(
+        tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if async_op or dist.get_world_size() > 1:
+            return all_gather(tensor_list, tensor, group, async_op)
+        (own,) = tensor_list
+        own.detach().copy_(tensor.detach())
+        return None
+
+    dist.all_reduce, dist.all_gather = reduce, gather
 
 
 def _gathering_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:

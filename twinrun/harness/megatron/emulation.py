@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import SHARDS, Flags
+from twinrun.harness.cpu import gloo
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.shard_update import ShardedUpdate
 from twinrun.harness.megatron.trainer import Trainer
@@ -122,6 +123,7 @@ def assignments(trainer: Trainer) -> dict[str, Assignment]:
 
 def _alone(flags: Flags) -> Trainer:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    gloo.spare_a_lone_rank()
     return Trainer(flags)
 
 
