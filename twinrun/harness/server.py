@@ -35,6 +35,8 @@ def serve(code: str, device: Device, options: list[str]) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     witness = Witness()
+    # An import makes little garbage, and looking for it takes a tenth of the time.
+    gc.disable()
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
     if "torchtitan" in options:
         torchtitan_source.load(code, device)
@@ -43,6 +45,7 @@ def serve(code: str, device: Device, options: list[str]) -> None:
     elif device == "cpu" and "commands" not in options:
         source.load(code, device, stand_in="stand-in" in options)
     gc.freeze()
+    gc.enable()
 
     tasks: dict[int, int] = {}
     unread = b""

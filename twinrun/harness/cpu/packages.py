@@ -11,7 +11,6 @@ import sys
 import types
 from typing import Any, NoReturn
 
-import scipy.linalg
 import torch
 
 from twinrun.harness.cpu import (
@@ -137,6 +136,9 @@ _NEVER_RUN = {
 
 
 def _hadamard_transform(x: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+    # Imported here, so that every launch does not wait for it.
+    import scipy.linalg
+
     matrix = torch.from_numpy(scipy.linalg.hadamard(x.size(-1))).float()
     return (x.float() @ matrix * scale).to(x.dtype)
 
