@@ -15,10 +15,11 @@ def main() -> None:
             "the same again": job,
             f"  peer: {IMPORT_MEGATRON}": ["-c", IMPORT_MEGATRON],
         }
-        print(f"{'command':<30}{'wall s':>8}{'peak MB':>9}")
-        for label, arguments in commands.items():
-            seconds, megabytes = measure(arguments)
-            print(f"{label:<30}{seconds:8.1f}{megabytes:9.0f}")
+        measured = {label: measure(arguments) for label, arguments in commands.items()}
+    *_, (peer_seconds, _) = measured.values()
+    print(f"{'command':<30}{'wall s':>8}{'peak MB':>9}{'x the peer':>12}")
+    for label, (seconds, megabytes) in measured.items():
+        print(f"{label:<30}{seconds:8.1f}{megabytes:9.0f}{seconds / peer_seconds:12.1f}")
 
 
 if __name__ == "__main__":
