@@ -1,3 +1,170 @@
-"""`stop_early=true` on the study's fault and on its fix."""
+"""`stop_early=true`: its false alarms over all looks, its cost in power, and the study's fault and its fix.
+
+The peer is the same comparison with no early look.
+"""
+
+import argparse
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import verdicts
+from simulations import NO_MARGIN, SD, curve
+
+import twinrun
+from twinrun import Run
+from twinrun.analysis.comparing.early import after_early_looks, early_verdict, early_window
+from twinrun.analysis.comparing.family import holm
+from twinrun.analysis.stats.calibration import splits_of
+from twinrun.analysis.stats.verdict import DIFFERENT
+from twinrun.launch.plan.early_looks import EARLY_LOOKS
 
 SEEDS = (1, 2, 3, 4, 5)
+STEPS = np.arange(1.0, 21)
+STRETCHES = np.searchsorted([2, 4, 10], STEPS)
+"""Which of the first look, the second, the middle and the window each step belongs to."""
+
+Pair = tuple[list[Run], list[Run]]
+
+
+def judged(pairs: Sequence[Pair], *, early: bool, first: int | None = None, **settings: Any) -> list[str]:
+    """The verdicts of one launch. With `first`, runs are added from that many an arm."""
+    stopped: dict[int, str] = {}
+    at_a_look = {key: value for key, value in settings.items() if key != "floor"}
+    for look in EARLY_LOOKS if early else ():
+        due = [index for index in range(len(pairs)) if index not in stopped]
+        for index in due:
+            steps = pairs[index][0][0].steps
+            # Public logs are sparse, so the look is at the last point that they have by then.
+            step = int(steps[steps <= look.fraction * steps[-1]].max(initial=0))
+            if step > 0 and all(step in run.steps for arm in pairs[index] for run in arm):
+                arms = ([verdicts.up_to(run, step) for run in arm[:first]] for arm in pairs[index])
+                so_far = twinrun.compare(*arms, window=early_window(0, step), **at_a_look)
+                if stop := early_verdict(so_far, step=step, last_step=0, level=look.level / len(due)):
+                    stopped[index] = stop.verdict
+    rest = [pair for index, pair in enumerate(pairs) if index not in stopped]
+    most = len(pairs[0][0])
+    for runs in range(first or most, most + 1):
+        family = [
+            twinrun.compare(ours[:runs], theirs[:runs], max_runs=first and most, **settings)
+            for ours, theirs in rest
+        ]
+        spent = sum(look.level for look in EARLY_LOOKS) * early
+        family = after_early_looks(holm(family, stopped=len(stopped)), spent)
+        if not any(each.wants_more_runs for each in family):
+            break
+    return [*stopped.values(), *(each.verdict for each in family)]
+
+
+def alarmed(found: Sequence[str]) -> bool:
+    return any(verdict in (*DIFFERENT, "diverged") for verdict in found)
+
+
+def arm(random: np.random.Generator, runs: int, late: float = 0.0, seeds: Any = 0.0) -> list[Run]:
+    """Each stretch has noise of its own, so each look is a new chance of a false alarm: the worst case."""
+    offsets = SD * random.normal(size=(runs, 4))[:, STRETCHES] + late * (STRETCHES == 3) + seeds
+    return [Run.from_arrays(STEPS, curve(100 * STEPS) * np.exp(offset)) for offset in offsets]
+
+
+def simulated(trials: int) -> Iterator[str]:
+    random = np.random.default_rng(0)
+
+    def row(label: str, draw: Callable[[], list[Pair]], counts: Any = alarmed, **settings: Any) -> str:
+        settings.setdefault("margin_pct", NO_MARGIN)
+        launches = (draw() for _ in range(trials))
+        found = [
+            [counts(judged(each, early=early, **settings)) for early in (True, False)] for each in launches
+        ]
+        return f"| {label} | {' | '.join(f'{rate:.1f}' for rate in 100 * np.mean(found, axis=0))} |"
+
+    def plain(runs: int, late: float = 0.0) -> Callable[[], list[Pair]]:
+        return lambda: [(arm(random, runs), arm(random, runs, late))]
+
+    def paired() -> list[Pair]:
+        seeds = 20 * SD * random.normal(size=(3, 1))
+        return [(arm(random, 3, seeds=seeds), arm(random, 3, seeds=seeds))]
+
+    def sweep() -> list[Pair]:
+        baseline = arm(random, 3)
+        return [(baseline, arm(random, 3)) for _ in range(3)]
+
+    yield row("False alarms, 3v3", plain(3))
+    yield row("False alarms, 3 pairs of seeds", paired, paired=True)
+    yield row("False alarms, adding runs from 2 to 4 an arm", plain(4), first=2)
+    yield row("Any false alarm among 3 candidates with one baseline", sweep)
+    yield row(
+        "Power at 3v3 for 3 sd, in the second half only", plain(3, 3 * SD), lambda found: "worse" in found
+    )
+    for label, late in (("equal arms", 0.0), ("arms that end at the margin", math.log1p(4 * SD))):
+        yield row(
+            f"`equivalent` within 4 sd at 3v3, for {label}",
+            plain(3, late),
+            lambda found: "equivalent" in found,
+            margin_pct=400 * SD,
+        )
+
+
+def public(data: Path, splits: int) -> Iterator[str]:
+    sets = verdicts.load(data)
+    for size, with_floor in ((2, False), (3, False), (2, True)):
+        rates = []
+        for seed, reruns in verdicts.usable(sets, size, with_floor):
+            settings = {"margin_pct": NO_MARGIN, "floor": reruns.floor if with_floor else None}
+            launches = (
+                [tuple(reruns.arms(*split, 0))]
+                for split in splits_of(range(len(reruns.runs)), size, splits, seed)
+            )
+            found = [[judged(each, early=early, **settings) for early in (True, False)] for each in launches]
+            rates.append(
+                np.mean([[*map(alarmed, both), both[0][0] in ("higher", "lower")] for both in found], axis=0)
+            )
+        ours, plain, stops = 100 * np.mean(rates, axis=0)
+        label = f"{len(rates)} public sets, {size}v{size}{' with a borrowed floor' * with_floor}"
+        yield f"| False alarms, {label} | {ours:.1f} ({stops:.1f} at an early look) | {plain:.1f} |"
+
+
+def study(out: str) -> Iterator[str]:
+    for seed in SEEDS:
+        cells = []
+        for code in (["code=megatron-0.19.2"], []):
+            words = ["arm=gtp64", "optimizer=muon", *code, f"seed={seed}", "stop_early=true", f"out={out}"]
+            (each,) = twinrun.run_experiment(*words).comparisons
+            where = f"step {stop.step} of {stop.last_step}" if (stop := each.stopped_early) else "the end"
+            cells.append(f"`{each.verdict}` at {where}, {each.delta_pct:+.3f} %")
+        yield f"| {seed} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("simulated", "public", "study"))
+    parser.add_argument(
+        "--data", type=Path, default=verdicts.DATA, help="holds replicates.csv and replicates/"
+    )
+    parser.add_argument("--trials", type=int, default=3000)
+    parser.add_argument("--splits", type=int, default=40, help="for each set")
+    arguments = parser.parse_args()
+
+    def show(rows: Iterator[str]) -> None:
+        for row in rows:
+            print(row, flush=True)
+
+    if arguments.only != "study":
+        print("| In percent | `stop_early=true` | Without |\n|---|---|---|")
+    if arguments.only in (None, "simulated"):
+        show(simulated(arguments.trials))
+    if arguments.only in (None, "public"):
+        if (arguments.data / "replicates.csv").is_file():
+            show(public(arguments.data, arguments.splits))
+        else:
+            print(f"Skipped: {arguments.data} holds no replicates.csv.")
+    if arguments.only in (None, "study"):
+        print("\n| Seed | With the fault | With the fix |\n|---|---|---|")
+        with tempfile.TemporaryDirectory() as out:
+            show(study(out))
+
+
+if __name__ == "__main__":
+    main()

@@ -16,6 +16,8 @@ from tensor_commands import command as command
 import twinrun
 from twinrun.cli import COMMANDS, main
 from twinrun.configs.schema import Config
+from twinrun.formats.results import EarlyStop
+from twinrun.formats.stored_files import as_json
 
 FROZEN = Path(__file__).parent / "frozen"
 INTERFACE = FROZEN / "interface.txt"
@@ -107,7 +109,9 @@ def test_the_json_of_the_tensor_commands_is_the_frozen_one(tmp_path, command):
 
 def test_the_public_interface_is_the_frozen_one(tmp_path, capsys, launch):
     faulty = launch("arm=gtp2", "code=megatron-0.19.2", "steps=4", "replicates=2", "+flags.num-layers=1")
+    stop = as_json(EarlyStop(step=1, last_step=4))
     current = {
+        *json_keys({"stopped_early": stop}, "result.comparisons[]"),
         *(*python_names(), *flags(), *config_keys(), *config_choices()),
         *(*printed_keys(tmp_path, capsys), *json_keys(faulty.result, "result")),
     }

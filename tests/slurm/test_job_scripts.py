@@ -212,6 +212,14 @@ def test_the_estimate_goes_by_the_best_step_time_there_is():
     assert "Estimate: 32 GPU-hours (up to 48 with added runs), going by the arms' own" in dry_run(*guessed)
 
 
+def test_early_looks_lower_the_estimate_and_the_budget_must_still_cover_the_end():
+    early = (*ON_GPUS, "budget.step_seconds=9", "stop_early=true")
+    shown = dry_run(*early)
+    assert "Estimate: 24 GPU-hours" in shown and "stops the runs, 2.4 GPU-hours." in shown
+    with pytest.raises(InputError, match="would take 24,"):
+        dry_run(*early, "budget.gpu_hours=23.9")
+
+
 def test_a_plan_is_refused_over_its_budget_and_not_at_it():
     dry_run(*ON_GPUS, "budget.step_seconds=9", "budget.gpu_hours=24", "budget.max_nodes=2")
     with pytest.raises(InputError, match=r"budget\.gpu_hours is 23\.9, .* would take 24,"):

@@ -179,3 +179,14 @@ def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch):
     assert ran.status == 0, ran.stderr
     spoiled, harmless = (each["verdict"] for each in ran.result["comparisons"])
     assert spoiled == "worse" and harmless in ("equivalent", "identical")
+
+
+def test_each_early_look_is_a_phase_and_a_pause_is_no_restart(slurm, launch, twinrun):
+    # The first step's learning rate is 0, so the first look cannot see the other one.
+    arms = (*SMALL[1:-1], "arm=tp1", "+arm.flags.lr=3e-2", "replicates=2", "steps=20")
+    launched = launch(*arms, *ON_SLURM, "stop_early=true", "cluster.max_restarts=0", "wait=true")
+    assert launched.status == 0, launched.stderr
+    assert launched.comparison["stopped_early"]["step"] == 4
+    assert [(run.last_step(), run.attempts()) for run in launched.runs()] == [(4, [1, 2])] * 4
+    status = twinrun("status", launched.out)
+    assert "Runs: 4 paused." in status and "by step 4 of 20" in status

@@ -150,3 +150,14 @@ def test_with_rounding_each_run_is_nudged_from_one_init_and_stops_at_steps(titan
     assert first.manifest().fingerprints == second.manifest().fingerprints
     assert losses(first) != losses(second) and losses(first) == pytest.approx(losses(second), rel=2e-3)
     assert len(losses(first)) == 8 and "total steps 12" in first.log(1).read_text()
+
+
+def test_runs_pause_at_an_early_look_and_go_on_to_the_unbroken_losses(titan, tmp_path):
+    arms = ("+arm.args=[--optimizer.lr,0.1]", "arm.name=faster", "steps=10", "replicates=2", "vary=rounding")
+    stopped = titan(*arms, "stop_early=true")
+    assert result_of(stopped, "faster").stopped_early.step == 2
+    assert {(run.manifest().state, run.last_step()) for run in stopped.runs()} == {("paused", 2)}
+    continued = titan(*arms[:3], "replicates=1", "vary=rounding").runs("faster")[0]
+    assert "Training starts at step 3" in continued.log(2).read_text()
+    unbroken = titan(*arms[:3], "replicates=1", "vary=rounding", out=tmp_path / "unbroken")
+    assert losses(continued) == losses(unbroken.runs("faster")[0])

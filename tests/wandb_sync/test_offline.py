@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from sample_results import declare_experiment, finished_experiment, judged, loss_of, record_attempt
-from wandb_checks import have_ended, offline_history, wait_for
+from wandb_checks import have_ended, offline_history, offline_records, wait_for
 
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
 from twinrun.launch.wandb.sync import syncing
@@ -52,6 +52,18 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
         (step, loss_of(spec, step, attempt=1 if step <= 10 else 2)) for step in range(1, 21)
     ]
     assert (server.bodies, capsys.readouterr().err) == ([], "")
+
+
+@pytest.mark.slow
+def test_a_paused_run_has_not_failed_and_is_sent_again_when_it_goes_on(tmp_path):
+    experiment, folder = declare_experiment(tmp_path, mode="offline")
+    spec = experiment.runs()[0]
+    with syncing(experiment, folder, [spec]):
+        record_attempt(experiment, folder, spec, last=2)
+        folder.run(spec.id).update(state="paused")
+    (ending,) = (each["exit"] for each in offline_records(tmp_path, spec.id) if each["type"] == "exit")
+    assert not ending.get("exit_code", ending.get("exitCode"))
+    assert not Outbox(tmp_path, experiment.wandb).has_sent(run_name(folder.run(spec.id)))
 
 
 def test_the_verdict_sends_reused_runs_and_the_summary_once(tmp_path):

@@ -83,6 +83,8 @@ class RunSpec:
     """How many of its first steps the recorder sketches. That changes no result, so the id leaves it out."""
     caveats: list[str] = field(default_factory=list)
     """How it differs from what was configured. Every answer about it says so."""
+    pause_at: int | None = None
+    """The step of an early look, at which it is to save and stop for now. The id leaves it out."""
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
@@ -152,6 +154,10 @@ class RunSpec:
     def takes_steps(self) -> bool:
         """Whether it records its losses, and resumes from its checkpoints."""
         return self.purpose in ("train", "smoke")
+
+    @property
+    def next_stop(self) -> int:
+        return self.pause_at or self.last_step
 
     @property
     def processes(self) -> int:

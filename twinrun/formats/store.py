@@ -36,7 +36,7 @@ FINGERPRINTS = {"init": "start from the same weights", "data": "see the same dat
 FLOOR_FILE = "floor.json"
 _TAIL_BYTES = 4096
 
-State = Literal["planned", "running", "finished", "diverged", "failed"]
+State = Literal["planned", "running", "paused", "finished", "diverged", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)

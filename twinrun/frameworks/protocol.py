@@ -15,7 +15,7 @@ from typing import ClassVar
 from twinrun.configs import metrics
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.formats.spec import RunSpec, Settings
+from twinrun.formats.spec import RunSpec, Settings, digest_of
 from twinrun.formats.store import ExperimentFolder
 from twinrun.processes.programs import Program
 from twinrun.processes.workers import Workers
@@ -87,7 +87,7 @@ class Trainer(ABC):
     """Whether a `nudged` run needs the recorder for that, since the trainer has no init to copy."""
     can_be_audited: ClassVar[bool] = False
     can_pause: ClassVar[bool] = False
-    """Whether it can save and stop at a given step, and later go on as if it had not."""
+    """Whether its ranks save and stop at `run.pause_at`, and can later go on as if they had not."""
 
     # Planning
 
@@ -118,6 +118,10 @@ class Trainer(ABC):
     def decides_fingerprint(self, run: RunSpec, kind: str) -> object:
         """Runs that are equal in this must agree in their fingerprints of that kind."""
         return run.seed
+
+    def data_fingerprint(self, run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
+        """Of the data in these first rows of the run's metrics, for matching the arms at an early look."""
+        return digest_of([row["batch_hash"] for row in rows])
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         """The run's first steps, with its schedule kept."""

@@ -19,7 +19,7 @@ from twinrun.harness.ranks import build_trainer
 
 
 def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more_flags: Flags) -> None:
-    """Train from the run's last checkpoint until it ends or time is up. The caller holds its claim."""
+    """Train from the last checkpoint to the next stop, or until time is up. The caller holds its claim."""
     run, store, started = RunSpec.from_json(spec), RunFolder(Path(folder)), time.monotonic()
     assert run.data
     is_writer = os.environ.get("RANK", "0") == "0"
@@ -41,7 +41,10 @@ def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more
                 dist.barrier()
                 return
             is_last = trainer.steps_done == run.last_step
-            must_stop = not is_last and _is_out_of_time(trainer.arguments.exit_duration_in_mins, started)
+            must_stop = not is_last and (
+                trainer.steps_done == run.pause_at
+                or _is_out_of_time(trainer.arguments.exit_duration_in_mins, started)
+            )
             if is_last or must_stop or trainer.steps_done % trainer.arguments.save_interval == 0:
                 if is_writer:
                     store.flush(attempt)

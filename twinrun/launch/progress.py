@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from twinrun.formats.spec import RunSpec
-from twinrun.launch.plan.phases import TITLES
+from twinrun.launch.plan.phases import title
 from twinrun.wording import plural
 
 _log = logging.getLogger(__name__)
@@ -41,6 +41,6 @@ class PhaseProgress:
 
 @contextlib.contextmanager
 def following(runs: Sequence[RunSpec], open_display: OpenDisplay | None) -> Iterator[PhaseProgress]:
-    _log.info(f"{TITLES[runs[0].purpose]}: {plural(len(runs), 'run')}.")
+    _log.info(f"{title(runs)}: {plural(len(runs), 'run')}.")
     with open_display(runs) if open_display else contextlib.nullcontext() as display:
         yield PhaseProgress(len(runs), display)

@@ -15,7 +15,7 @@ from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.progress import OpenDisplay
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_arrived
 from twinrun.processes.workers import Workers
 
 
@@ -32,8 +32,8 @@ class Request:
     def is_redone(self, run: RunSpec) -> bool:
         return run.id in self.stale or (self.config.fresh and run.purpose == "train")
 
-    def is_finished(self, run: RunSpec) -> bool:
-        return has_ended(self.folder.run(run.id)) and not self.is_redone(run)
+    def has_arrived(self, run: RunSpec) -> bool:
+        return has_arrived(run, self.folder.run(run.id)) and not self.is_redone(run)
 
     def next_attempt(self, run: RunSpec) -> int:
         return 1 if self.is_redone(run) else max(self.folder.run(run.id).attempts(), default=0) + 1

@@ -35,7 +35,7 @@ class Bars:
 
     def reached(self, run: RunSpec, step: int) -> None:
         if run.id not in self._active:
-            self._active[run.id] = self._bars.add_task(run.name, total=run.last_step)
+            self._active[run.id] = self._bars.add_task(run.name, total=run.next_stop)
         self._bars.update(self._active[run.id], completed=step)
 
     def ended(self, run: RunSpec) -> None:

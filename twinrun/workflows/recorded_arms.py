@@ -5,20 +5,28 @@ import dataclasses
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
 from twinrun.formats.recording import index_files
+from twinrun.formats.results import EarlyStop
 from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
 from twinrun.launch.plan.experiment import PlannedComparison
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_arrived
 from twinrun.workflows.diff_records import diff_records
 
 _UNMATCHED = {"init": FINGERPRINTS["init"], "batch": FINGERPRINTS["data"]}
 
 
-def recorded_diff(planned: PlannedComparison, folder: ExperimentFolder) -> Diff | None:
+def recorded_diff(
+    planned: PlannedComparison, folder: ExperimentFolder, stop: EarlyStop | None
+) -> Diff | None:
     """None if no recording was asked for. Arms that it shows to be unmatched get no verdict."""
     baseline, candidate = planned.runs(1)
     if not baseline.recorded_steps:
         return None
-    reruns = [run for run in planned.baseline[1:] if run.recorded_steps and has_ended(folder.run(run.id))]
+    reruns = [
+        run
+        for run in planned.baseline[1:]
+        if run.recorded_steps
+        and has_arrived(dataclasses.replace(run, pause_at=stop.step if stop else None), folder.run(run.id))
+    ]
     for run in (baseline, candidate, *reruns):
         if not index_files((stored := folder.run(run.id)).recording):
             raise InputError(

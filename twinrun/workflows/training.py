@@ -2,7 +2,6 @@
 
 from twinrun.errors import InputError
 from twinrun.formats.results import Result
-from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.protocol import Runner
 from twinrun.workflows.verdict import judge
 
@@ -13,11 +12,11 @@ def advance(runner: Runner) -> Result | None:
     while (judgement := judge(experiment, folder)).result is None:
         needed = runner.first(judgement.needed)
         if refusal := runner.refusal(needed):
-            if next_phase(experiment, folder, experiment.first_look()):
+            judgement = judge(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")
+            if judgement.result is None:
                 raise InputError(
                     f"{refusal} Raise the budget and launch again: what has been trained is kept."
                 )
-            judgement = judge(experiment, folder, no_more_runs=f"No more runs were added: {refusal}")
             break
         if not runner.train(needed):
             return None

@@ -7,6 +7,7 @@ from typing import Any
 
 from twinrun.analysis.comparing.comparison import Comparison
 from twinrun.analysis.comparing.contrast import contrast
+from twinrun.analysis.comparing.early import after_early_looks
 from twinrun.analysis.comparing.family import holm
 from twinrun.analysis.comparing.procedure import check_declaration
 from twinrun.analysis.comparing.result import result_of, with_command
@@ -35,6 +36,7 @@ from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
 from twinrun.workflows.audit import stored_audits
+from twinrun.workflows.early_looks import check_in_step, take_early_looks
 from twinrun.workflows.recorded_arms import recorded_diff
 
 
@@ -52,7 +54,6 @@ class _StoredRuns:
     def __init__(self, folder: ExperimentFolder) -> None:
         self.folder = folder
         self.launched_at: dict[str, str] = {}
-        self.incidents: dict[str, list[str]] = {}
         self._curves: dict[tuple[str, str], Run] = {}
 
     def read(self, comparisons: Sequence[PlannedComparison], replicates: Mapping[str, int]) -> None:
@@ -64,8 +65,7 @@ class _StoredRuns:
         )
         unread = [key for key in wanted if key not in self._curves]
         for run_id in dict.fromkeys(run_id for run_id, _ in unread):
-            manifest = self.folder.run(run_id).manifest()
-            self.launched_at[run_id], self.incidents[run_id] = manifest.launched_at, manifest.incidents
+            self.launched_at[run_id] = self.folder.run(run_id).manifest().launched_at
         groups = [([str(self.folder.run(run_id).path)], _as_logged(metric)) for run_id, metric in unread]
         with reading(groups) as read:
             for (run_id, metric), logs in zip(unread, read, strict=True):
@@ -79,6 +79,7 @@ class _StoredRuns:
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
     """Refuse a window, margin or floor that could not answer, before any training."""
     run = planned.baseline[0]
+    check_in_step(planned, settings)
     check_declaration(
         steps=run.last_step,
         tokens_per_step=trainer_of(run).tokens_per_step(run, settings[run.id]),
@@ -93,42 +94,56 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
     Nothing but the folders is consulted, so a launch that was interrupted stops at the same look.
     `no_more_runs` is a reason to end at the last look that can be taken, even if it is not clear.
     """
-    replicates = experiment.first_look()
+    early = take_early_looks(experiment, folder)
+    if early.needed:
+        return Judgement(early.needed)
+    stopped = {
+        each.name: _with_caveats(early.stopped[each.name], each, experiment, folder)
+        for each in experiment.comparisons
+        if each.name in early.stopped
+    }
+    going_on = [each for each in experiment.comparisons if each.name not in stopped]
+    differing = sum(each.verdict != "diverged" for each in stopped.values())
+    replicates = {name: count * (name not in stopped) for name, count in experiment.first_look().items()}
     comparisons: list[Comparison] = []
     stored = _StoredRuns(folder)
     while not (needed := next_phase(experiment, folder, replicates)):
-        for each in experiment.comparisons:
+        for each in going_on:
             reuse.check_alike(each.name, list(each.runs(replicates[each.name])), experiment, folder)
-        stored.read(experiment.comparisons, replicates)
-        by_metric = [
-            _compare(each, experiment, stored, replicates[each.name]) for each in experiment.comparisons
-        ]
+        stored.read(going_on, replicates)
+        by_metric = [_compare(each, experiment, stored, replicates[each.name]) for each in going_on]
         single = {primary.name: primary for primary, *_ in by_metric}
         further = [each for _, *others in by_metric for each in others]
         contrasts = [
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
-        family = holm([*single.values(), *further, *contrasts])
+        family = holm([*single.values(), *further, *contrasts], stopped=differing)
+        family = after_early_looks(family, experiment.level_spent_early())
         comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
         # Only the primary metric asks for more runs.
         if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
-            return Judgement([], _result(comparisons, contrasts, experiment, folder))
+            return Judgement([], _result(stopped, comparisons, contrasts, experiment, folder))
         replicates = experiment.next_look(replicates, unclear)
     if not (no_more_runs and comparisons):
         return Judgement(needed)
     warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
-    return Judgement([], _result(warned, contrasts, experiment, folder))
+    return Judgement([], _result(stopped, warned, contrasts, experiment, folder))
 
 
 def _result(
-    comparisons: list[Comparison],
+    stopped: Mapping[str, Comparison],
+    trained_out: list[Comparison],
     contrasts: list[Comparison],
     experiment: Experiment,
     folder: ExperimentFolder,
 ) -> Result:
+    rest = iter(trained_out)
+    comparisons = [*(stopped.get(each.name) or next(rest) for each in experiment.comparisons), *rest]
     result = with_command(result_of(comparisons, contrasts, curves=True), ["launch", *experiment.command])
     audits = stored_audits(folder)
-    further = [each for each in experiment.comparisons for _ in each.analysis.metrics[1:]]
+    further = [
+        each for each in experiment.comparisons if each.name not in stopped for _ in each.analysis.metrics[1:]
+    ]
     described = [
         _with_arms(comparison, planned, audits.get(planned.name), folder)
         for planned, comparison in zip([*experiment.comparisons, *further], result.comparisons, strict=True)
@@ -151,7 +166,7 @@ def _with_arms(
         baseline=with_ids(comparison.baseline, planned.baseline),
         candidate=with_ids(comparison.candidate, planned.candidate),
         audit=audit,
-        diff=recorded_diff(planned, folder),
+        diff=recorded_diff(planned, folder, comparison.stopped_early),
         arms=LaunchedArms(_arm(planned.baseline[0], folder), _arm(planned.candidate[0], folder)),
     )
 
@@ -189,8 +204,17 @@ def _compare(
             planned, str(folder.floor(analysis.floor_digest)) if analysis.floor_digest else analysis.floor
         ),
     )
-    incidents = [f"Run {run.name}: {each}." for run in runs for each in stored.incidents[run.id]]
-    warned = primary.with_warnings(
+    return [_with_caveats(primary, planned, experiment, folder), *further]
+
+
+def _with_caveats(
+    primary: Comparison, planned: PlannedComparison, experiment: Experiment, folder: ExperimentFolder
+) -> Comparison:
+    runs = list(planned.runs(len(primary.baseline)))
+    incidents = [
+        f"Run {run.name}: {each}." for run in runs for each in folder.run(run.id).manifest().incidents
+    ]
+    return primary.with_warnings(
         *incidents,
         *_later_changes(planned),
         *_unchecked_matching(planned),
@@ -198,7 +222,6 @@ def _compare(
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
     )
-    return [warned, *further]
 
 
 def _as_logged(metric: str) -> str:
@@ -219,6 +242,10 @@ def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:
 
 def _later_changes(planned: PlannedComparison) -> Iterator[str]:
     first, now = (dataclasses.asdict(each) for each in (planned.first_declared, planned.analysis))
+    # Looks that are dropped are still paid for, and a note says so. That is how a stopped launch goes on.
+    if not first.pop("early_looks") and now["early_looks"]:
+        yield "The early looks were declared after the first launch."
+    del now["early_looks"]
     # A floor counts by its contents, where the first launch recorded them.
     digests = [each.pop("floor_digest") for each in (first, now)]
     if all(digests):

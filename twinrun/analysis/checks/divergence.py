@@ -21,6 +21,8 @@ class Divergence:
     run: str
     step: float
     cause: str
+    is_rise: bool = False
+    """Whether the loss is finite, and only stayed up until the run's last point."""
 
     def __str__(self) -> str:
         return f"Run {self.run!r} {self.cause} at {place(self.step, 'steps')}."
@@ -63,7 +65,8 @@ def _can_rise(run: Run) -> bool:
 
 
 def _blow_up(run: Run, factor: float, step: float) -> Divergence:
-    return Divergence(run.name, step, f"blew up and stayed at {factor:.2g}x its best loss or more, starting")
+    cause = f"blew up and stayed at {factor:.2g}x its best loss or more, starting"
+    return Divergence(run.name, step, cause, is_rise=True)
 
 
 def restarts(runs: Sequence[Run]) -> list[Divergence]:

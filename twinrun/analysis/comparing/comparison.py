@@ -18,7 +18,7 @@ from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.onset import Bin
 from twinrun.analysis.stats.public_noise import PublicScale
 from twinrun.analysis.stats.verdict import Decision, Evidence, Tests
-from twinrun.formats.results import Axis, Requirement, Varied, Verdict
+from twinrun.formats.results import Axis, EarlyStop, Requirement, Varied, Verdict
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Comparison:
     arm_names: tuple[str | None, str | None] = field(default=(None, None), repr=False)
     rank: int | None = field(default=None, repr=False)
     """Among the candidates against one baseline, from the lowest delta."""
+    early_stop: EarlyStop | None = field(default=None, repr=False)
 
     @property
     def verdict(self) -> Verdict:

@@ -12,21 +12,24 @@ from twinrun.analysis.stats.looks import level_of
 from twinrun.analysis.stats.verdict import Tests, decide
 
 
-def holm(comparisons: Sequence[Comparison]) -> list[Comparison]:
+def holm(comparisons: Sequence[Comparison], *, stopped: int = 0) -> list[Comparison]:
     """Decide each comparison again as one of a family. Intervals stay unadjusted.
 
     Claims of a difference are one family and claims of equivalence another. Holm needs no independence, so
-    comparisons may share a baseline.
+    comparisons may share a baseline. `stopped` more were found to differ at an early look: they count as
+    different, and as not equivalent.
     """
     family = list(comparisons)
     tested = {i: c.measurement.evidence for i, c in enumerate(family) if c.measurement and c.tests}
-    if len(tested) < 2:
+    if (size := len(tested) + stopped) < 2:
         return family
-    raw = np.array([(e.p_different, e.p_equivalent, e.p_not_worse) for e in tested.values()])
-    adjusted = np.transpose([holm_adjusted(column) for column in raw.T]).tolist()
+    raw = np.array(
+        [(e.p_different, e.p_equivalent, e.p_not_worse) for e in tested.values()] + [(0, 1, 1)] * stopped
+    )
+    adjusted = np.transpose([holm_adjusted(column) for column in raw.T]).tolist()[: len(tested)]
     for (i, evidence), (different, equivalent, not_worse) in zip(tested.items(), adjusted, strict=True):
         tests = Tests(different, equivalent, not_worse, level_of(family[i].max_runs, in_family=True))
-        family[i] = replace(family[i], tests=tests, decision=decide(evidence, tests), family_size=len(tested))
+        family[i] = replace(family[i], tests=tests, decision=decide(evidence, tests), family_size=size)
     return family
 
 

@@ -95,6 +95,8 @@ def _regressions(comparison: "Comparison") -> Iterator[str]:
 
 def _objections_to_any_pass(comparison: "Comparison") -> Iterator[str]:
     """What fails every requirement, whatever the verdict."""
+    if comparison.early_stop:
+        yield "the runs were stopped early"
     if (measured := comparison.measurement) is None:
         return
     if measured.evidence.why_no_pass:

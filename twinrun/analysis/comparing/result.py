@@ -105,7 +105,21 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         step_time=None,
         curves=thinned_curves(comparison) if curves else None,
     )
-    return with_json_numbers(_with_measurement(result, measured, comparison) if measured else result)
+    result = _with_measurement(result, measured, comparison) if measured else result
+    return with_json_numbers(_stopped(result, comparison.early_stop) if comparison.early_stop else result)
+
+
+def _stopped(result: ComparisonResult, stop: results.EarlyStop) -> ComparisonResult:
+    """Without what would be taken for the end of training."""
+    return dataclasses.replace(
+        result,
+        stopped_early=stop,
+        last_tenth=None,
+        largest_regression=None,
+        final=results.FinalValues(),
+        baseline=[dataclasses.replace(run, final=None) for run in result.baseline],
+        candidate=[dataclasses.replace(run, final=None) for run in result.candidate],
+    )
 
 
 def _with_measurement(

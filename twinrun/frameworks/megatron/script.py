@@ -1,7 +1,7 @@
 """`trainer=megatron`: a training script that calls Megatron's own `pretrain()`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from twinrun.configs import metrics
 from twinrun.errors import InputError
@@ -10,7 +10,7 @@ from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.commands import as_typed, witnessed
 from twinrun.frameworks.megatron.arms import inputs, matching, sources
 from twinrun.frameworks.megatron.attempts import checkpoints, commands, nudging, preparation
-from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch
+from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch, data_fingerprint
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
 from twinrun.frameworks.megatron.attempts.watches import PreflightWatch
 from twinrun.frameworks.megatron.common import MegatronTrainer
@@ -40,6 +40,9 @@ class ScriptTrainer(MegatronTrainer):
 
     def check_of(self, run: RunSpec) -> RunSpec:
         return preparation.check(run)
+
+    def data_fingerprint(self, run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
+        return data_fingerprint(run, rows)
 
     def check_pair(
         self, baseline: RunSpec, candidate: RunSpec, settings: Mapping[str, Settings], workers: Workers

@@ -27,6 +27,7 @@ class TorchtitanTrainer(Trainer):
     name = "torchtitan"
     fingerprints = ("init", "data")
     is_nudged_by_the_recorder = True
+    can_pause = True
 
     def arms(self, config: Config) -> list[ArmPair]:
         return [arms.pair(config)]
@@ -77,6 +78,7 @@ class TorchtitanTrainer(Trainer):
             "run": folder.run(run.id).path,
             "attempt": attempt,
             "last-step": run.last_step,
+            "pause-at": run.pause_at,
             "minutes": minutes,
         }
         words = [f"--{name}={value}" for name, value in own.items() if value is not None]

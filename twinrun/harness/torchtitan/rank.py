@@ -20,6 +20,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--run", type=Path, help="the run folder that gets each step's metrics")
     parser.add_argument("--attempt", type=int, default=1)
     parser.add_argument("--last-step", type=int, help="stop there, and keep the schedule")
+    parser.add_argument("--pause-at", type=int, help="save and stop at this step")
     parser.add_argument("--minutes", type=float, help="save and stop after these")
     parser.add_argument("words", nargs="+", help="torchtitan's own, after --")
     return parser.parse_args(words)
@@ -41,5 +42,7 @@ def train(words: list[str]) -> None:
 
     given = _parse(words)
     deadline = given.minutes and _STARTED + 60 * given.minutes
-    orders = given.run and training.Orders(RunFolder(given.run), given.attempt, given.last_step, deadline)
+    orders = given.run and training.Orders(
+        RunFolder(given.run), given.attempt, given.last_step, deadline, given.pause_at
+    )
     training.train(given.words, orders)

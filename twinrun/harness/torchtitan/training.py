@@ -34,6 +34,7 @@ class Orders:
     last_step: int | None
     deadline: float | None
     """By `time.monotonic`."""
+    pause_at: int | None = None
 
 
 def train(words: list[str], orders: Orders | None) -> None:
@@ -103,7 +104,8 @@ class _Follower:
         def goes_on() -> bool:
             if not should_continue() or self._trainer.step == self._orders.last_step:
                 return False
-            if self._trainer.step > self._first_step and self._is_out_of_time():
+            is_at_pause = self._trainer.step == self._orders.pause_at
+            if self._trainer.step > self._first_step and (is_at_pause or self._is_out_of_time()):
                 self._save()
                 return False
             self._batch_hash, self._step_began = 0, time.perf_counter()

@@ -57,7 +57,7 @@ class LocalCluster(Cluster):
         if isinstance(program, Command):
             stored = request.folder.run(run.id)
             program = instrumented(program, run, stored, attempt).as_command(run, stored, attempt)
-        state = "finished" if request.is_finished(run) else _size(run)
+        state = "finished" if request.has_arrived(run) else _size(run)
         return RunPreview(f"{run.name} ({run.id}): {state}", trainer.shown(run, program))
 
 

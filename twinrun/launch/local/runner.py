@@ -87,7 +87,7 @@ class LocalRunner(Runner):
                     f"Another launch is training {run.name} ({run.id}); waiting for it."
                 )
             return False
-        if folders.has_ended(stored):
+        if folders.has_arrived(run, stored):
             claim.release()
             progress.ended(run, "was trained by another launch")
             return True

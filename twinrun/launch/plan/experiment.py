@@ -13,20 +13,8 @@ from twinrun.formats.spec import RunSpec, digest_of, file_digest
 from twinrun.formats.store import ExperimentFolder
 from twinrun.formats.stored_files import read_as, write_json, write_whole
 from twinrun.frameworks.trainers import trainer_of
+from twinrun.launch.plan.early_looks import EarlyLook
 from twinrun.launch.plan.inheritance import Inheritance
-
-
-@dataclass(frozen=True, order=True)
-class EarlyLook:
-    """A test of the runs' first steps."""
-
-    fraction: float
-    """Of the steps that the runs take."""
-    level: float
-    """Its share of the 5 % of false alarms."""
-
-
-EARLY_LOOKS = (EarlyLook(0.1, 0.005), EarlyLook(0.2, 0.005))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +29,7 @@ class Analysis:
     floor_digest: str | None = None
     """Once declared, a floor is read from its copy in the experiment's folder."""
     metrics: list[str] = field(default_factory=lambda: ["loss"])
+    early_looks: list[EarlyLook] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +100,15 @@ class Experiment:
     def arms(self) -> list[RunSpec]:
         """The first run of each arm."""
         return self.runs({each.name: 1 for each in self.comparisons})
+
+    def early_looks(self) -> list[EarlyLook]:
+        """In their order. A comparison may lack one that would come too soon for it."""
+        return sorted({look for each in self.comparisons for look in each.analysis.early_looks})
+
+    def level_spent_early(self) -> float:
+        """Of the 5 %. Looks that the first launch declared count too, since the runs may have had them."""
+        firsts = {look for each in self.comparisons for look in each.first_declared.early_looks}
+        return sum(look.level for look in firsts.union(self.early_looks()))
 
     def first_look(self) -> dict[str, int]:
         """Each comparison's runs an arm, before any are added."""

@@ -15,17 +15,28 @@ def check_run(run: RunSpec, experiment: Experiment, folder: ExperimentFolder) ->
                 check_fingerprints(each.name, [*each.runs(1), *pair], folder)
 
 
-def check_fingerprints(comparison: str, runs: list[RunSpec], folder: ExperimentFolder) -> None:
-    """Compare what these runs of a comparison have measured so far. Runs with one seed must all agree."""
+def check_fingerprints(
+    comparison: str, runs: list[RunSpec], folder: ExperimentFolder, *, until: int | None = None
+) -> None:
+    """Compare what these runs of a comparison have measured so far. Runs with one seed must all agree.
+
+    At an early look, the data is that of the steps `until` the look.
+    """
     seen: dict[tuple[str, object], tuple[str, str]] = {}
     for run in [*filter(None, (trainer_of(run).check_of(run) for run in runs)), *runs]:
         if not (stored := folder.run(run.id)).exists():
             continue
         manifest = stored.manifest()
+        fingerprints = dict(manifest.fingerprints)
+        if until and run.purpose == "train" and "data" in trainer_of(run).fingerprints:
+            fingerprints.pop("data", None)
+            if manifest.state != "diverged" or stored.last_step() > until:
+                rows = [row for row in stored.metrics() if row["step"] <= until]
+                fingerprints["data"] = trainer_of(run).data_fingerprint(run, rows)
         for kind, meaning in FINGERPRINTS.items():
-            if (fingerprint := manifest.fingerprints.get(kind)) is None:
+            if (fingerprint := fingerprints.get(kind)) is None:
                 is_due = run.purpose == "train" and kind in trainer_of(run).fingerprints
-                if is_due and manifest.state == "finished":
+                if is_due and (manifest.state == "finished" or (until and manifest.state == "paused")):
                     raise InputError(
                         f"{stored.path} has no {kind} fingerprint. Train it again with fresh=true."
                     )

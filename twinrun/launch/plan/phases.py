@@ -1,15 +1,17 @@
 """What has to run next, as the run folders alone tell it. A phase is the runs that can start together."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan import matching
+from twinrun.launch.plan.early_looks import EarlyLook
 from twinrun.launch.plan.experiment import Experiment, smoke_runs
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_arrived, has_ended
 
-TITLES = {
+_TITLES = {
     "preflight": "Judging each arm on one GPU",
     "init": "Saving the shared init and indexing the data",
     "check": "Checking what each arm loads",
@@ -18,21 +20,32 @@ TITLES = {
 }
 
 
+def title(phase: Sequence[RunSpec]) -> str:
+    pauses = " or ".join(dict.fromkeys(f"{run.pause_at:,}" for run in phase if run.pause_at))
+    return f"Training up to the look at step {pauses}" if pauses else _TITLES[phase[0].purpose]
+
+
 def next_phase(
-    experiment: Experiment, folder: ExperimentFolder, replicates: Mapping[str, int]
+    experiment: Experiment,
+    folder: ExperimentFolder,
+    replicates: Mapping[str, int],
+    look: EarlyLook | None = None,
 ) -> list[RunSpec]:
     """The runs that can all start now, for this many runs an arm in each comparison. Empty at the end.
+
+    For an early look, that end is the look's step, and the runs pause there.
 
     Raises:
         InputError: the fingerprints measured so far show that the arms are not matched.
     """
 
     def unfinished(runs: list[RunSpec]) -> list[RunSpec]:
-        return [run for run in runs if not has_ended(folder.run(run.id))]
+        return [run for run in runs if not has_arrived(run, folder.run(run.id))]
 
     for each in experiment.comparisons:
         matching.check_fingerprints(each.name, list(each.runs(replicates[each.name])), folder)
-    runs = unfinished(experiment.runs(replicates))
+    runs = experiment.runs(replicates)
+    runs = unfinished([dataclasses.replace(run, pause_at=look.step(run)) for run in runs] if look else runs)
     return next(filter(None, map(unfinished, experiment.preparations(replicates))), runs) if runs else []
 
 
@@ -40,8 +53,8 @@ def smoke_phase(
     needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, steps: int
 ) -> list[RunSpec]:
     """The smoke runs that must end before these runs start. An arm whose first run has ended needs none."""
-    untried = {run.id for run in needed} & {arm.id for arm in experiment.arms()}
-    smokes = smoke_runs([run for run in needed if run.id in untried], steps)
+    arms = {arm.id: arm for arm in experiment.arms()}
+    smokes = smoke_runs([arms[run.id] for run in needed if run.id in arms], steps)
     for run in smokes:
         if (stored := folder.run(run.id)).exists() and stored.manifest().state == "diverged":
             raise InputError(

@@ -12,6 +12,7 @@ from twinrun.errors import InputError
 from twinrun.formats.store import floor_file
 from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
+from twinrun.launch.plan import early_looks
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
 from twinrun.secrets import scrub
 
@@ -20,6 +21,7 @@ _RECORDED_PAIRS = 3
 
 def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     shared, comparisons = composed.shared, list[PlannedComparison]()
+    early_looks.check_launch(composed)
     for trainer in TRAINERS:
         trainer.forget_files()
     for name, config in composed.comparisons.items():
@@ -44,6 +46,7 @@ def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
     baseline = arms.baseline
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"
+    looks, on_the_looks = early_looks.declared(config, baseline)
     analysis = Analysis(
         window=config.window or (own_half if baseline.branch else None),
         margin_pct=config.margin,
@@ -51,6 +54,7 @@ def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
         floor=config.floor and str(floor_file(Path(config.floor).expanduser().resolve())),
         replicates=config.replicates,
         max_replicates=config.max_replicates or config.replicates,
+        early_looks=looks,
     )
     # An arm against itself measures the noise, and needs runs of its own to do so.
     offset = MOST_REPLICATES if baseline.id == arms.candidate.id else 0
@@ -73,5 +77,5 @@ def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
         candidate=[run for _, run in pairs],
         analysis=analysis,
         first_declared=analysis,
-        notes=arms.notes,
+        notes=[*arms.notes, *on_the_looks],
     )

@@ -14,7 +14,7 @@ from twinrun.formats.stored_files import log_tail, write_json
 from twinrun.frameworks.protocol import Watch
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.inheritance import Inheritance
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_ended, has_saved
 from twinrun.launch.runs.ingredients import IngredientsRecorder
 from twinrun.launch.runs.instruments import Instrumented, instrumented
 from twinrun.launch.runs.rank_output import RankOutput
@@ -68,10 +68,14 @@ class Attempt:
         self.output.close()
         self.ingredients.finish()
         shortfall = self.watch.settle(succeeded=error is None)
-        if not has_ended(self.stored):
+        if has_ended(self.stored):
+            if self.run.purpose == "smoke":
+                shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
+        elif has_saved(self.run, self.stored, self.run.pause_at):
+            self.stored.update(state="paused")
+            self.watch.goes_on = False
+        else:
             self.stored.update(state="failed", error=redacted(self._why_it_failed(error, shortfall)))
-        elif self.run.purpose == "smoke":
-            shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         return self.stored.manifest().state
 
     def _why_it_failed(self, error: str | None, shortfall: str | None) -> str:
@@ -110,7 +114,8 @@ def begin_attempt(
     number = stored.begin_attempt()
     watch = trainer.watch(run, folder, number, workers)
     idle = Command([sys.executable, "-c", "pass"])
-    program = idle if watch.has_nothing_left else trainer.program(run, folder, number, minutes)
+    has_nothing_left = watch.has_nothing_left or has_saved(run, stored, run.pause_at)
+    program = idle if has_nothing_left else trainer.program(run, folder, number, minutes)
     return Attempt(
         run=run,
         stored=stored,

@@ -26,6 +26,18 @@ def has_ended(stored: RunFolder) -> bool:
     return stored.exists() and stored.manifest().state in ("finished", "diverged")
 
 
+def has_saved(run: RunSpec, stored: RunFolder, step: int | None) -> bool:
+    """Whether its steps up to this one are recorded, and would not be trained again if it resumed."""
+    if step is None or (trainer_of(run).saved_step(stored.checkpoints) or 0) < step:
+        return False
+    return stored.exists() and stored.unbroken_until() >= step
+
+
+def has_arrived(run: RunSpec, stored: RunFolder) -> bool:
+    """Whether it has come as far as it is asked to: to its pause, or else to its end."""
+    return has_ended(stored) or has_saved(run, stored, run.pause_at)
+
+
 def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str) -> None:
     """Write the manifest of a run that has none. The caller holds its claim."""
     if stored.exists():

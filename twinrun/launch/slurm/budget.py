@@ -8,6 +8,7 @@ from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks.trainers import trainer_of
+from twinrun.launch.plan.early_looks import EarlyLook
 from twinrun.launch.plan.experiment import Experiment, smoke_runs
 from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.slurm.records import Setup, Usage
@@ -44,8 +45,12 @@ def estimate(
     setup: Setup,
     *,
     fresh: bool = False,
+    look: EarlyLook | None = None,
 ) -> Cost:
-    """For the steps that these runs have yet to take. Start-up and saving are not foreseen."""
+    """For the steps that these runs have yet to take. Start-up and saving are not foreseen.
+
+    That is to their end, unless a `look` is given: no run starts that the budget could not finish.
+    """
     arm_of = {
         run.id: arm
         for each in experiment.comparisons
@@ -70,6 +75,8 @@ def estimate(
             60 * setup.cluster.time_minutes / max(steps, 1),
         )
         basis, seconds = next(each for each in zip(_BASES, guesses, strict=True) if each[1] is not None)
+        if look:
+            steps = max(steps - (run.last_step - look.step(run)), 0)
         gpu_seconds += gpus * steps * (seconds or 0)
         bases.add(basis)
     return Cost(gpu_seconds / 3600, " and ".join(sorted(bases)), is_timed=_BASES[-1] not in bases)

@@ -1,6 +1,7 @@
 """`cluster=slurm`: check the plan with SLURM and the budget, submit it, and perhaps wait."""
 
 import contextlib
+import dataclasses
 import logging
 import shlex
 import time
@@ -12,6 +13,7 @@ from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.preview import DryRun
 from twinrun.formats.spec import RunSpec
 from twinrun.frameworks.trainers import trainer_of
+from twinrun.launch.plan.early_looks import EarlyLook
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.protocol import Cluster, Request, Runner, Start
 from twinrun.launch.runs import folders
@@ -78,13 +80,16 @@ class SlurmCluster(Cluster):
         if most.gpu_hours:
             more = f" (up to {hours(most.gpu_hours)} with added runs)" if most != first else ""
             lines.append(f"Estimate: {hours(first.gpu_hours)} GPU-hours{more}, going by {most.basis}.")
+            if looks := experiment.early_looks():
+                least = self._estimate(experiment.first_look(), looks[0]).gpu_hours
+                lines.append(f"If the first early look stops the runs, {hours(least)} GPU-hours.")
         return lines
 
     def dry_run(self) -> DryRun:
         """For each run that is not finished, its job script and the job step that the script will start."""
         folder, cluster, scripts = self._folder, self._config.cluster, []
         for run in self._experiment.runs_and_preparations(cluster.smoke_steps):
-            if not self.request.is_finished(run):
+            if not self.request.has_arrived(run):
                 script = [] if cluster.job_id else Batch(run, folder, self._setup).script().splitlines()
                 ranks = f"# Its ranks: {shlex.join(self._srun_line(run))}"
                 scripts.append([f"# {run.name} ({run.id})", *script, ranks, ""])
@@ -144,11 +149,14 @@ class SlurmCluster(Cluster):
                 "`twinrun cancel`."
             )
 
-    def _estimate(self, replicates: Mapping[str, int] | None) -> budget.Cost:
-        wanted = self._experiment.runs(replicates)
-        return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=self._config.fresh)
+    def _estimate(self, replicates: Mapping[str, int] | None, look: EarlyLook | None = None) -> budget.Cost:
+        wanted, fresh = self._experiment.runs(replicates), self._config.fresh
+        return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=fresh, look=look)
 
     def _over_budget(self) -> str | None:
+        if self._has_had_a_look():
+            # It may have stopped the runs for good. If not, the loop holds the next phase to the budget.
+            return None
         estimate = self._estimate(self._experiment.first_look())
         # A smoke run will time the steps, and the analysis job will then judge the plan.
         if not estimate.gpu_hours or (self._config.cluster.smoke_steps and not estimate.is_timed):
@@ -161,6 +169,12 @@ class SlurmCluster(Cluster):
             else " For a closer estimate, set budget.step_seconds or cluster.smoke_steps."
         )
         return refusal and f"{refusal} Nothing was submitted.{advice}"
+
+    def _has_had_a_look(self) -> bool:
+        looks, runs = self._experiment.early_looks(), self._experiment.runs(self._experiment.first_look())
+        return bool(looks) and all(
+            self.request.has_arrived(dataclasses.replace(run, pause_at=looks[0].step(run))) for run in runs
+        )
 
     def _srun_line(self, planned: RunSpec) -> list[str]:
         run, cluster = self._setup.snapshot.relocated(planned), self._config.cluster

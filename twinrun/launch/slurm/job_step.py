@@ -18,7 +18,7 @@ from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan import matching
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.runs.attempt import Attempt, begin_attempt
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_arrived
 from twinrun.launch.slurm import budget, endings, queue, srun
 from twinrun.launch.slurm.queue import Allocation
 from twinrun.launch.slurm.records import Setup, Submission, Usage
@@ -64,7 +64,7 @@ class JobStep:
         except Timeout:
             raise ClaimedError(f"Another launch is training {stored.path}.") from None
         with claim:
-            if has_ended(stored):
+            if has_arrived(self.run, stored):
                 return False
             with syncing(self.experiment, self.folder, [self.run]):
                 if not self._train(allocation, is_own_job=is_own_job):

@@ -10,6 +10,7 @@ from twinrun.errors import InputError, RunFailedError, TwinrunError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import read_as, write_json
+from twinrun.launch.runs.folders import has_saved
 from twinrun.launch.slurm.snapshot import Snapshot
 
 
@@ -30,6 +31,8 @@ class Tries:
     earlier_attempts: int
     """Those of earlier launches, which do not count as restarts."""
     job_ids: list[str] = field(default_factory=list)
+    pause_at: int | None = None
+    """The early look that these jobs were to reach. What follows it is counted anew."""
 
 
 @dataclass(kw_only=True)
@@ -47,6 +50,11 @@ class Submission:
 
     def save(self, folder: ExperimentFolder) -> None:
         write_json(folder.submission, dataclasses.asdict(self))
+
+    def open_tries(self, run: RunSpec, stored: RunFolder) -> Tries | None:
+        """None if the run has had no job, or if its jobs have brought it to the look that they were for."""
+        tries = self.runs.get(run.id)
+        return None if tries is None or has_saved(run, stored, tries.pause_at) else tries
 
     def restarts(self, run: RunSpec, stored: RunFolder) -> int:
         """A job that ended before its ranks started counts too."""

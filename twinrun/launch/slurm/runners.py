@@ -45,7 +45,7 @@ class QueueRunner(_WithinBudget):
     def train(self, needed: Sequence[RunSpec]) -> bool:
         submitted, awaited = submitting.submit(needed, self.experiment, self.folder, self._carry_on)
         already = f", {awaited} in the queue already" if awaited else ""
-        title = phases.TITLES[needed[0].purpose]
+        title = phases.title(needed)
         logging.getLogger(__name__).info(f"{title}: {plural(submitted, 'job')} submitted{already}.")
         return False
 

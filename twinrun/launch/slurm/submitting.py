@@ -50,7 +50,8 @@ def prepare(
         if not stored.exists():
             with stored.claim():
                 folders.create(run, stored, settings.get(run.id, {}), experiment.launched_at)
-        submission.runs.setdefault(run.id, Tries(earlier_attempts=len(stored.attempts())))
+        tries = submission.open_tries(run, stored) or Tries(earlier_attempts=len(stored.attempts()))
+        submission.runs[run.id] = dataclasses.replace(tries, pause_at=run.pause_at)
 
 
 def submit(
@@ -69,7 +70,7 @@ def submit(
     awaited = {run.id: by_work[key] for run in needed if (key := queue.work_key(folder, run)) in by_work}
     due = [run for run in needed if run.id not in awaited and is_due(run, folder, submission)]
     # One that ended since the caller looked is for the next analysis job to find.
-    if not due and not awaited and not any(folders.has_ended(folder.run(run.id)) for run in needed):
+    if not due and not awaited and not any(folders.has_arrived(run, folder.run(run.id)) for run in needed):
         raise _failure(needed, folder, submission)
     prepare(due, experiment, folder, submission)
 
@@ -105,8 +106,8 @@ def runs_at_once(runs: Sequence[RunSpec], setup: Setup) -> int:
 
 def cause(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str | None:
     """Why a run that this launch started, and whose job has left the queue, has not ended."""
-    stored, tries = folder.run(run.id), submission.runs.get(run.id)
-    if tries is None or not tries.job_ids:
+    stored = folder.run(run.id)
+    if (tries := submission.open_tries(run, stored)) is None or not tries.job_ids:
         return None
     log, manifest = job_log(folder, tries.job_ids[-1]), stored.manifest()
     if not log.exists():
@@ -135,10 +136,10 @@ def _in_its_way(earlier: Sequence[str], taken_over: int, at_once: int) -> Sequen
 
 def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bool:
     """Whether it has had no job yet, or the cluster ended its job without a requeue."""
-    stored, tries = folder.run(run.id), submission.runs.get(run.id)
-    if folders.has_ended(stored):
+    stored = folder.run(run.id)
+    if folders.has_arrived(run, stored):
         return False
-    if tries is None or not tries.job_ids:
+    if (tries := submission.open_tries(run, stored)) is None or not tries.job_ids:
         return True
     ending = endings.of_job(job_log(folder, tries.job_ids[-1]))
     if _is_stuck(ending, stored) and submission.restarts(run, stored):

@@ -13,7 +13,7 @@ from twinrun.errors import RunFailedError, TwinrunError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.runs.folders import has_ended
+from twinrun.launch.runs.folders import has_arrived
 from twinrun.launch.slurm import endings, queue
 from twinrun.launch.slurm.job_step import ClaimedError, JobStep
 from twinrun.launch.slurm.records import Setup, Stop
@@ -58,5 +58,5 @@ def _train(step: JobStep) -> None:
     if goes_on and not step.stop.is_set() and queue.patiently(lambda: queue.allocation(job_id)):
         queue.patiently(lambda: queue.requeue(job_id))
         print(endings.REQUEUED)
-    elif not has_ended(stored):
+    elif not has_arrived(step.run, stored):
         raise RunFailedError(f"{step.run.name}: {stored.manifest().error}")

@@ -49,7 +49,7 @@ class RunHistory:
         run, self._run, state = self._run, None, self._seen[2]
         url = None if run.offline else run.url
         run.summary["state"] = state
-        client.close_run(run, failed=state != "finished")
+        client.close_run(run, failed=state not in ("finished", "paused"))
         if has_ended(self._stored) and self._seen == self._progress():
             self._outbox.note_sent(run_name(self._stored), url)
         self._claim.close()

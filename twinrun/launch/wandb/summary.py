@@ -40,6 +40,8 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
     primary = comparisons[0]
     ci_pct = primary.ci_pct and list(primary.ci_pct)
     run.summary.update({"verdict": primary.verdict, "delta_pct": primary.delta_pct, "ci_pct": ci_pct})
+    if stop := primary.stopped_early:
+        run.summary["stopped_early_at_step"] = stop.step
     url = None if run.offline else run.url
     client.close_run(run)
     outbox.note_sent(summary_name(folder), url)

@@ -73,7 +73,8 @@ def _charts(c: ComparisonResult) -> Iterator[tuple[str, str, figures.Chart]]:
     curves, window = c.curves, c.window
     if not curves:
         return
-    yield "Every run", "Each replicate, over all of training.", partial(charts.run_curves, c=c)
+    stretch = "until the early stop" if c.stopped_early else "over all of training"
+    yield "Every run", f"Each replicate, {stretch}.", partial(charts.run_curves, c=c)
     if (
         window.ends
         and not c.window.at_end

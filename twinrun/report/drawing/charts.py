@@ -43,6 +43,8 @@ def forest_rows(result: Result) -> list[tuple[str, ComparisonResult | LastTenth,
     [c] = comparisons
     if c.delta is not None and c.window.at_end:
         return [("final value", c, c)]
+    if c.delta is not None and c.stopped_early:
+        return [("window", c, c)]
     return [] if c.delta is None or not c.last_tenth else [("window", c, c), ("last 10 %", c.last_tenth, c)]
 
 
@@ -52,7 +54,8 @@ def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
     for row, (label, estimate, c) in enumerate(rows):
         own = estimate is c
         colour = TONES[content.tone(c)] if own else MUTED
-        said = [", ".join(filter(None, [c.verdict, statements.short_objection(c)]))] if own else []
+        verdict = f"{c.verdict}{' so far' * bool(c.stopped_early and not c.diverged)}"
+        said = [", ".join(filter(None, [verdict, statements.short_objection(c)]))] if own else []
         if estimate.delta is not None:
             interval = f" ({between(estimate.ci, c.unit)})" if estimate.ci and not narrow else ""
             said.append(amount(estimate.delta, c.unit) + interval)

@@ -89,7 +89,8 @@ def _noise_multiple(c: ComparisonResult) -> str:
 
 
 def _verdict(comparison: ComparisonResult) -> Text:
-    return text(comparison.verdict, f"bold {_STYLES.get(comparison.verdict, 'yellow')}")
+    style = f"bold {_STYLES.get(comparison.verdict, 'yellow')}"
+    return text(f"{comparison.verdict}{statements.when(comparison)}", style)
 
 
 def _settings(settings: Sequence[SettingDifference]) -> list[tuple[str, str]]:

@@ -43,7 +43,7 @@ def tone(c: ComparisonResult) -> str:
 
 
 def verdict(c: ComparisonResult) -> str:
-    return f"{c.verdict}{statements.objection(c)}"
+    return f"{c.verdict}{statements.when(c)}{statements.objection(c)}"
 
 
 def arm_name(c: ComparisonResult, arm: Role) -> str:
@@ -82,7 +82,9 @@ def headline(result: Result) -> str:
     tally = [f"{number} {word}" for word, number in Counter(c.verdict for c in comparisons).items()]
     moved = sum(statements.short_objection(c) == "guard moved" for c in comparisons)
     guards = f"; a guard moved in {moved}" if moved else ""
-    return f"{plural(len(comparisons), 'comparison')}: {', '.join(tally)}{guards}."
+    stopped = sum(bool(c.stopped_early) for c in comparisons)
+    early = f"; {stopped} stopped early" if stopped else ""
+    return f"{plural(len(comparisons), 'comparison')}: {', '.join(tally)}{early}{guards}."
 
 
 def claim(c: ComparisonResult) -> str:
@@ -97,7 +99,7 @@ def claim(c: ComparisonResult) -> str:
         start = f"These runs cannot tell whether {candidate} differs from {baseline}"
     else:
         subject = "The candidate" if candidate == "the candidate" else candidate
-        start = f"{subject} {_CLAIMS[c.verdict]} {baseline}"
+        start = f"{subject} {_CLAIMS[c.verdict]} {baseline}{statements.when(c)}"
     size = "" if c.verdict == "identical" else f": {amount(c.delta, c.unit)}"
     return f"{start}{size} in {c.metric}{statements.objection(c)}."
 

@@ -33,6 +33,11 @@ def objection(c: ComparisonResult) -> str:
     return f", {joint} {' and '.join(signs)}" if signs else ""
 
 
+def when(c: ComparisonResult) -> str:
+    """Such as " by step 10 of 100", to follow the verdict of an early stop. Otherwise empty."""
+    return f" by step {stop.step:,} of {stop.last_step:,}" if (stop := c.stopped_early) else ""
+
+
 def short_objection(c: ComparisonResult) -> str:
     """For a table's cell. A warning names the guard."""
     if any(guard.fails for guard in c.guards):
@@ -47,7 +52,9 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
         yield "delta", f"{with_interval(c, unit)} in {c.metric}"
     if c.noise_band and c.ci90 and c.noise_multiple is not None:
         yield "noise band", f"{between(c.noise_band, unit)}; the delta is {c.noise_multiple:.1f}x that"
-        yield "margin", f"{margin(c)}; the 90 % interval is {between(c.ci90, unit)}"
+        stop = c.stopped_early
+        level, ci = (stop.level, stop.ci) if stop and stop.level and stop.ci else (0.1, c.ci90)
+        yield "margin", f"{margin(c)}; the {100 * (1 - level):.6g} % interval is {between(ci, unit)}"
     if scale := c.public_noise:
         extremes = f"±{scale.quietest_pct:.2g} % in the quietest, ±{scale.noisiest_pct:.2g} % in the noisiest"
         yield "public noise", f"two seeds are within ±{scale.median_pct:.2g} % in the median set, {extremes}"
@@ -56,10 +63,11 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     if axis and window.ends and window.at_end:
         ends = " to ".join(dict.fromkeys(count(end, axis) for end in window.ends))
         yield "window", f"each run's last value, at {ends} {axis}"
-    elif axis and window.ends and c.last_tenth:
+    elif axis and window.ends:
         stretch = f"{count(window.ends[0], axis)} to {count(window.ends[1], axis)} {axis}"
         yield "window", f"{stretch} ({plural(window.points, 'point')})"
-        yield "last 10 %", with_interval(c.last_tenth, unit)
+        if c.last_tenth:
+            yield "last 10 %", with_interval(c.last_tenth, unit)
     if final(c, "baseline") and final(c, "candidate"):
         yield "final value", ", ".join(f"{final(c, arm)} {given_name(c, arm) or arm}" for arm in ROLES)
     ours, theirs = (sum(run.counted for run in c.of(arm)) for arm in ROLES)
@@ -171,9 +179,9 @@ def warnings(comparisons: Sequence[ComparisonResult]) -> list[str]:
 
 
 def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
-    """The reason for each `inconclusive` or `diverged`, which a table of verdicts does not show."""
+    """The reason for each `inconclusive`, `diverged` or early stop. A table of verdicts lacks it."""
     for c in comparisons:
-        if c.verdict in ("inconclusive", "diverged"):
+        if c.verdict in ("inconclusive", "diverged") or c.stopped_early:
             more = f" To settle it: {_runs_needed(c)}." if c.runs_needed else ""
             yield f"{c.name}: {c.reason}{more}"
 

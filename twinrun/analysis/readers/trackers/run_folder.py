@@ -1,5 +1,6 @@
 """The run folders that twinrun itself writes."""
 
+import dataclasses
 import itertools
 import math
 from pathlib import Path
@@ -13,7 +14,8 @@ from twinrun.formats.store import FINGERPRINTS, RunFolder
 _THROUGHPUT = "tokens per second"
 
 
-def _read(folder: RunFolder) -> Log:
+def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
+    """With `until`, as a run that was meant to end at that step, whatever became of it afterwards."""
     manifest, rows = folder.manifest(), folder.metrics()
     steps = manifest.logged_steps or manifest.last_step - manifest.first_step
     if manifest.state == "finished" and len(rows) < steps:
@@ -21,6 +23,13 @@ def _read(folder: RunFolder) -> Log:
             f"The run in {folder.path} finished, and its metrics hold only {len(rows):,} of its "
             f"{steps:,} steps. Restore the folder from a copy, or move it away and launch again."
         )
+    if until is not None:
+        rows = [row for row in rows if row["step"] <= until]
+        reached = bool(rows) and rows[-1]["step"] == until
+        # The stored fingerprint of the data is of all steps, and only some runs may have one.
+        fingerprints = {kind: each for kind, each in manifest.fingerprints.items() if kind != "data"}
+        state = "finished" if reached else manifest.state
+        manifest = dataclasses.replace(manifest, last_step=until, state=state, fingerprints=fingerprints)
     if not rows and manifest.state != "diverged":
         raise InputError(
             f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
@@ -61,7 +70,7 @@ def _read(folder: RunFolder) -> Log:
 
 
 def _read_folder(path: Path, _name: str, _metric: str | None) -> list[Log] | None:
-    return [_read(RunFolder(path))] if RunFolder(path).exists() else None
+    return [read_run_folder(RunFolder(path))] if RunFolder(path).exists() else None
 
 
 FORMAT = LogFormat("its own run folders", folder=_read_folder)

@@ -84,6 +84,8 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
         **flags,
         **({"load": str(stored.checkpoints)} if resumes else _start(run, folder)),
         "tensorboard-dir": str(stored.events(attempt)),
+        # Megatron saves and exits at the next multiple of this, and its schedule does not change.
+        **({"exit-interval": run.pause_at} if run.pause_at else {}),
     }
 
 

@@ -1,6 +1,7 @@
 """Follow a script's attempt. A script knows nothing of run folders, and may exit with 0 too early."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 
 from twinrun.errors import TwinrunError
 from twinrun.formats.spec import RunSpec, digest_of
@@ -107,10 +108,7 @@ class ScriptWatch(Watch):
             return None
         if [row["step"] for row in rows] != list(range(self.run.first_step + 1, self.run.last_step + 1)):
             return f"its log has not exactly the steps {self.run.first_step + 1} to {self.run.last_step}"
-        flags = self.run.identity()["flags"]
-        data = digest_of(
-            [[flags.get(name) for name in _FINGERPRINTED_FLAGS], [row.get("samples") for row in rows]]
-        )
+        data = data_fingerprint(self.run, rows)
         self.stored.update(
             state="finished", fingerprints={**self.stored.manifest().fingerprints, "data": data}
         )
@@ -142,6 +140,14 @@ class ScriptWatch(Watch):
         self.stored.update(state="finished", fingerprints={"init": fingerprint})
         shutil.rmtree(self.stored.checkpoints)
         return None
+
+
+def data_fingerprint(run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
+    """A script's batches are not recorded, so this is of what decides them."""
+    flags = run.identity()["flags"]
+    return digest_of(
+        [[flags.get(name) for name in _FINGERPRINTED_FLAGS], [row.get("samples") for row in rows]]
+    )
 
 
 def has_gpus(run: RunSpec) -> bool:
