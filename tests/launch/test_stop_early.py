@@ -68,10 +68,10 @@ def test_real_runs_stop_at_a_look_and_go_on_to_the_unbroken_losses(launch, tmp_p
 def test_a_script_pauses_twice_and_ends_with_the_unbroken_losses(launch, in_ranks, tmp_path):
     in_ranks("rank_probes:write_indexed_dataset", prefix=str(tmp_path / "corpus"))
     data = (f"+flags.data-path={tmp_path / 'corpus'}", "+flags.split='100,0,0'", "vary=rounding")
-    arms = (*SCRIPTED, *data, *SMALL, "optimizer=adam", "+arm.flags.adam-eps=1.1e-8", "steps=20", "margin=1")
+    arms = (*SCRIPTED, *data, *SMALL, "optimizer=adam", "+arm.flags.adam-eps=1.1e-8", "steps=20")
     looked = launch(*arms, "stop_early=true")
     assert looked.status == 0, looked.stderr
-    assert (looked.comparison["verdict"], states(looked)) == ("equivalent", {("finished", 20, 3)})
+    assert "stopped_early" not in looked.comparison and states(looked) == {("finished", 20, 3)}
     unbroken = losses(launch(*arms, "replicates=1", out=tmp_path / "unbroken"))
     assert len(unbroken) == 2 and unbroken.items() <= losses(looked).items()
 

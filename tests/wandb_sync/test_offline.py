@@ -55,7 +55,7 @@ def test_every_step_is_there_once_after_a_kill_and_a_resume(server, tmp_path, ca
 
 
 @pytest.mark.slow
-def test_a_paused_run_has_not_failed_and_is_sent_again_when_it_goes_on(tmp_path):
+def test_a_paused_run_has_not_failed_and_is_not_taken_for_whole(tmp_path):
     experiment, folder = declare_experiment(tmp_path, mode="offline")
     spec = experiment.runs()[0]
     with syncing(experiment, folder, [spec]):
