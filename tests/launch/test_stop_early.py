@@ -19,6 +19,7 @@ from twinrun.launch.runs import folders
 from twinrun.workflows.experiment import checked_launch, planned_launch
 
 SMALL = ("arm=tp1", "+flags.num-layers=1", "+flags.global-batch-size=8", "replicates=2")
+FASTER = (*SMALL, "+arm.flags.lr=3e-2", "+flags.lr-warmup-fraction=0", "steps=20")
 CONTRAST = ("+experiment.comparisons={a:[seed\\=1],b:[seed\\=2]}", "+experiment.contrasts={c:[a,b]}")
 SCRIPTED = ("trainer=megatron", "+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=256")
 
@@ -31,10 +32,8 @@ def states(launched):
     return {(run.manifest().state, run.last_step(), len(run.attempts())) for run in launched.runs()}
 
 
-def test_real_runs_stop_at_a_look_and_go_on_to_the_unbroken_losses(launch, tmp_path, capsys):
-    # Under Adam, reruns would still be bitwise equal at the look.
-    arms = (*SMALL, "+arm.flags.lr=3e-2", "+flags.lr-warmup-fraction=0", "steps=20")
-    stopped = launch(*arms, "stop_early=true")
+def test_real_runs_stop_at_a_look_and_every_report_says_so(launch, capsys):
+    stopped = launch(*FASTER, "stop_early=true")
     assert stopped.status == 0, stopped.stderr
     early = stopped.comparison
     assert (early["verdict"], early["stopped_early"]["step"]) == ("lower", 2)
@@ -52,14 +51,18 @@ def test_real_runs_stop_at_a_look_and_go_on_to_the_unbroken_losses(launch, tmp_p
             for words in ("last 10", "final value", "tokens behind", "tokens ahead", "all of training")
         )
 
-    again = launch(*arms, "stop_early=true")
+    again = launch(*FASTER, "stop_early=true")
     assert (again.comparison, states(again)) == (early, {("paused", 2, 1)})
 
-    continued = launch(*arms)
+
+@pytest.mark.slow
+def test_stopped_runs_go_on_to_the_unbroken_losses(launch, tmp_path):
+    assert states(launch(*FASTER, "stop_early=true")) == {("paused", 2, 1)}
+    continued = launch(*FASTER)
     assert states(continued) == {("finished", 20, 2)}
     assert "stopped_early" not in continued.comparison and "tested at 4 %" in continued.stdout
     assert all("guard" in warning for warning in continued.comparison["warnings"])
-    unbroken = launch(*arms, "replicates=1", out=tmp_path / "unbroken")
+    unbroken = launch(*FASTER, "replicates=1", out=tmp_path / "unbroken")
     assert len(losses(unbroken)) == 2 and losses(unbroken).items() <= losses(continued).items()
     assert "Early looks" not in unbroken.stdout
 

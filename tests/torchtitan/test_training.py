@@ -153,7 +153,13 @@ def test_with_rounding_each_run_is_nudged_from_one_init_and_stops_at_steps(titan
 
 
 def test_runs_pause_at_an_early_look_and_go_on_to_the_unbroken_losses(titan, tmp_path):
-    arms = ("+arm.args=[--lr_scheduler.warmup_steps,1]", "arm.name=faster", "steps=10", "replicates=2", "vary=rounding")
+    arms = (
+        "+arm.args=[--lr_scheduler.warmup_steps,1]",
+        "arm.name=faster",
+        "steps=10",
+        "replicates=2",
+        "vary=rounding",
+    )
     stopped = titan(*arms, "stop_early=true")
     assert result_of(stopped, "faster").stopped_early.step == 2
     assert {(run.manifest().state, run.last_step()) for run in stopped.runs()} == {("paused", 2)}
