@@ -28,7 +28,7 @@ from twinrun.errors import InputError
 
 MOST_COMPARISONS = 1000
 
-_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.path")
+_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.(path|rev)")
 # Whether a flag is set already is not for the user to know, so `+` makes no difference.
 _OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|sbatch|analysis_sbatch|srun)\..+")
 _TEXT_KEY = re.compile(r"\+*trainer\.(command|log|pattern)")
@@ -147,7 +147,7 @@ def _for_hydra(override: str) -> str:
     key, equals, value = override.partition("=")
     if not key.strip("+~"):
         raise InputError(f"`{override}` names no key. Write KEY=VALUE, with no space around the `=`.")
-    # Hydra's grammar would read much of a path as syntax. Commas still make a sweep.
+    # Hydra's grammar would read much of a path or a revision as syntax. Commas still make a sweep.
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
         value = ",".join(map(_quoted, paths))

@@ -24,6 +24,8 @@ class Code:
     """A version of megatron-core, installed into the cache on first use."""
     path: str | None = None
     """A folder that holds `megatron/`, such as a Megatron-LM checkout. It wins over `release`."""
+    rev: str | None = None
+    """A commit, branch or tag of the repository at `path`. Null is the folder as it is."""
     pad_for_alignment: int | None = None
     """Rows to which GTP pads each shard. No Megatron flag sets this; null leaves it to the code."""
 

@@ -9,11 +9,17 @@ import socket
 import subprocess
 from pathlib import Path
 
+import platformdirs
+
 from twinrun.errors import InputError
 
 _PORTS = range(15000, 29000)
 _LEAST_FREE_BYTES = 64 << 20
 _QUERY_SECONDS = 60
+
+
+def cache() -> Path:
+    return Path(os.environ.get("TWINRUN_CACHE") or platformdirs.user_cache_path("twinrun")).resolve()
 
 
 def cores() -> int:

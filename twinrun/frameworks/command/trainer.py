@@ -15,7 +15,7 @@ from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Device, RunSpec, Settings, Source, digest_of, named_apart
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks import commands
+from twinrun.frameworks import commands, revisions
 from twinrun.frameworks.command import words
 from twinrun.frameworks.command.watch import LogWatch
 from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
@@ -68,7 +68,7 @@ class CommandTrainer(Trainer):
         values = _values(run, folder)
         script = _ALONE * (run.world_size == 1) + _IN_A_FOLDER
         own = [words.filled(word, values) for word in run.words]
-        env = {"PYTHONUNBUFFERED": "1", **run.env, "PYTHONPATH": commands.python_path(run, [])}
+        env = {"PYTHONUNBUFFERED": "1", **run.env, "PYTHONPATH": commands.python_path(run, _roots(run))}
         return commands.witnessed(Command(["/bin/sh", "-c", script, "twinrun", run.code.path, *own], env))
 
     def shown(self, run: RunSpec, program: Program) -> str:
@@ -109,7 +109,11 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         raise InputError("Add steps=N, the length of a run. Without it, one that stops early would pass.")
     if config.trainer.log and not config.trainer.log.startswith("{out}"):
         raise InputError("trainer.log must begin with {out}, or all runs would log to one place.")
-    folder = Path(arm.code.path or config.code.path or ".").expanduser().resolve()
+    code = revisions.code_of(config, arm)
+    folder = Path(revisions.exported(code).path or ".").expanduser().resolve()
+    if code.rev:
+        named = [*own, *commands.environment(config, arm).get("PYTHONPATH", "").split(os.pathsep)]
+        _refuse_the_working_tree(named, revisions.repository(code).folder, folder)
     if not folder.is_dir():
         raise InputError(f"code.path: {folder} is not a folder.")
     has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
@@ -141,12 +145,30 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         nudged=varied != "seed",
         caveats=[_NUDGED] * (varied != "seed"),
         # The folder may hold data and outputs. What a run reads in it is recorded, and compared on reuse.
-        code=Source(name=str(folder), path=str(folder), digest=digest_of(str(folder))),
+        code=Source(name=revisions.name_of(folder), path=str(folder), digest=digest_of(str(folder))),
         container=commands.container(config),
         pad_for_alignment=None,
         versions={},
         last_step=config.steps,
     )
+
+
+def _refuse_the_working_tree(given: list[str], repository: Path, export: Path) -> None:
+    """Every commit would run the same file. A folder without code may hold data that git does not track."""
+    for path in (Path(word.rpartition("=")[2]) for word in given):
+        if path.is_absolute() and path.is_relative_to(repository):
+            own = export / path.relative_to(repository)
+            if own.is_file() or any(own.glob("*.py")) or any(own.glob("*/__init__.py")):
+                raise InputError(
+                    f"{path} is in the working tree, so code.rev would not change it. "
+                    f"Write {path.relative_to(repository)}: the command starts in the commit's own folder."
+                )
+
+
+def _roots(run: RunSpec) -> list[str]:
+    """A commit's packages must win over an editable install of the working tree."""
+    folder = Path(run.code.path)
+    return [str(each) for each in (folder, folder / "src") if revisions.is_exported(folder) and each.is_dir()]
 
 
 def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:

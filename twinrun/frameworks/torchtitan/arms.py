@@ -11,7 +11,7 @@ from typing import Literal, cast
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, RunFailedError, about_arm
 from twinrun.formats.spec import Device, Flags, RunSpec, Settings, digest_of, named_apart
-from twinrun.frameworks import commands
+from twinrun.frameworks import commands, revisions
 from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.torchtitan import assets, refusals, sources
 from twinrun.processes import machine
@@ -94,7 +94,7 @@ def _data_degree(run: RunSpec) -> int:
 
 def _as_asked(config: Config, arm: Arm) -> RunSpec:
     """Enough of a run for its words to be resolved."""
-    code = sources.torchtitan(arm.code.path or config.code.path)
+    code = sources.torchtitan(revisions.exported(revisions.code_of(config, arm)).path)
     if not (config.trainer.module and config.trainer.config):
         raise InputError("Give trainer.module and trainer.config, as torchtitan's --module and --config.")
     words = ["--module", config.trainer.module, "--config", config.trainer.config]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import Source, digest_of, file_digest
+from twinrun.frameworks import revisions
 from twinrun.frameworks.copying import copy_whole, files_under
 
 _PACKAGES = ("torchtitan", "torchtitan_recipes")
@@ -25,7 +26,7 @@ def torchtitan(path: str | None) -> Source:
     """A checkout, or else the installed release."""
     if path:
         folder = Path(path).expanduser().resolve()
-        name = str(folder)
+        name = revisions.name_of(folder)
     elif _holds_one(Path.cwd()):
         raise InputError("The working folder holds a torchtitan. Add code.path=. to train with it.")
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
 from twinrun.formats.spec import Flags, RunSpec, Scalar, Source, digest_of, file_digest, sampled_digest
+from twinrun.frameworks import revisions
 from twinrun.frameworks.megatron.attempts import checkpoints
 
 DATASET_FLAGS = ("data-path", "train-data-path", "valid-data-path", "test-data-path")
@@ -28,7 +29,7 @@ def script(named: str | None, code: Code) -> Source:
     if not file.is_file():
         raise InputError(f"There is no training script at {file}. Name yours with trainer.script=FILE.")
     digests = {str(each.relative_to(file.parent)): file_digest(each) for each in script_files(file)}
-    return Source(name=str(file), path=str(file), digest=digest_of(digests))
+    return Source(name=revisions.name_of(file), path=str(file), digest=digest_of(digests))
 
 
 def script_files(file: Path) -> set[Path]:

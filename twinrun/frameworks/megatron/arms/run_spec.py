@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Literal, cast
 
 from twinrun.configs.limits import check_choice
-from twinrun.configs.schema import Arm, Code, Config
+from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Device, Flags, RunSpec
+from twinrun.frameworks import revisions
 from twinrun.frameworks.commands import container, environment, unset_variables
 from twinrun.frameworks.megatron.arms import flags, inputs, parallelism, releases, scripts, sources, stand_ins
 from twinrun.processes import machine
@@ -149,8 +150,9 @@ def _run(
     config: Config, arm: Arm, own: Flags, world_size: int, varied: Literal["rounding", "seed"]
 ) -> RunSpec:
     versions = sources.package_versions()
-    code, image = _code(config.code, arm.code), config.cluster.container.image
+    asked, image = revisions.code_of(config, arm), config.cluster.container.image
     with about_arm(arm.name):
+        code = revisions.exported(asked)
         releases.check(code)
         branch, first_step = inputs.branch(config.branch_from) if config.branch_from else (None, 0)
         run = RunSpec(
@@ -175,7 +177,8 @@ def _run(
         )
         if config.trainer.name == "builtin":
             return dataclasses.replace(run, data=sources.text(config.data.path))
-        named = config.trainer.script or (code.path and str(scripts.of_checkout(Path(code.path), own)))
+        named = config.trainer.script and revisions.exported_file(asked, config.trainer.script)
+        named = named or (code.path and str(scripts.of_checkout(Path(code.path), own)))
         return dataclasses.replace(
             run,
             trainer="megatron",
@@ -199,14 +202,6 @@ def _located(run: RunSpec, config: Config) -> RunSpec:
             )
         absolute, digests = inputs.located(run.flags)
         return dataclasses.replace(run, flags=absolute, inputs=digests)
-
-
-def _code(shared: Code, own: Code) -> Code:
-    if own.release or own.path:
-        return own
-    if own.pad_for_alignment is None:
-        return shared
-    return dataclasses.replace(shared, pad_for_alignment=own.pad_for_alignment)
 
 
 def _check(config: Config) -> None:

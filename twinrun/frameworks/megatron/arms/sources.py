@@ -4,31 +4,27 @@ import functools
 import hashlib
 import importlib.metadata
 import logging
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from twinrun.configs.schema import Code
 from twinrun.errors import InputError
 from twinrun.formats.spec import Source, digest_of, file_digest
 from twinrun.formats.stored_files import write_whole
+from twinrun.frameworks import revisions
 from twinrun.frameworks.copying import files_under
+from twinrun.processes.machine import cache as cache
 
 _log = logging.getLogger(__name__)
 
 SOURCE_SUFFIXES = {".py", ".cpp", ".cu", ".cuh", ".h"}
 _NUMERICAL_PACKAGES = ("torch", "emerging-optimizers")
 _INSTALL_SECONDS = 600
-
-
-def cache() -> Path:
-    return Path(os.environ.get("TWINRUN_CACHE") or platformdirs.user_cache_path("twinrun")).resolve()
 
 
 @functools.cache
@@ -49,7 +45,7 @@ def missing_extra(package: str) -> InputError:
 def megatron(code: Code) -> Source:
     if code.path is not None:
         folder = Path(code.path).expanduser().resolve()
-        return _megatron_in(folder, str(folder))
+        return _megatron_in(folder, revisions.name_of(folder))
     if not re.fullmatch(r"\d[\w.]*", code.release or ""):
         raise InputError(f"code.release must be a version of megatron-core, not {code.release!r}.")
     return _megatron_in(_release(str(code.release)), f"megatron-{code.release}")
@@ -78,7 +74,7 @@ def _megatron_in(folder: Path, name: str) -> Source:
     for part in ("core", "training"):
         if not (folder / "megatron" / part).is_dir():
             raise InputError(
-                f"code.path: {folder} has no megatron/{part}. Name the folder that holds `megatron/`, "
+                f"code.path: {name} has no megatron/{part}. Name the folder that holds `megatron/`, "
                 "such as a Megatron-LM checkout."
             )
     files = (file for file in files_under(folder / "megatron") if file.suffix in SOURCE_SUFFIXES)
