@@ -16,6 +16,8 @@ from twinrun.messages import showing_messages
 from twinrun.secrets import redacted
 
 COMMANDS = {
+    "check": "run the audit, the diff and the loss, until one finds a difference",
+    "bisect": "find the commit, or the flags, that made a difference",
     "launch": "train matched arms and give the verdict",
     "status": "show how far an experiment's runs have come, and their cost",
     "cancel": "end an experiment's SLURM jobs",

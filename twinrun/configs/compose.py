@@ -150,27 +150,27 @@ def _for_hydra(override: str) -> str:
     # Hydra's grammar would read much of a path or a revision as syntax. Commas still make a sweep.
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
-        value = ",".join(map(_quoted, paths))
+        value = ",".join(map(quoted, paths))
     if _TEXT_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
-        value = _quoted(value)
+        value = quoted(value)
     if _ARGS_KEY.fullmatch(key):
         if not value.startswith("["):
             raise InputError(f"`{override}` must be a list, as in {key}=[--lr,0.1].")
         # Hydra would make numbers of them, and then spell `010` as `10` and `true` as `True`.
-        value = _ARGUMENT.sub(lambda word: word[1] if word[1][0] in "'\"" else _quoted(word[1]), value)
+        value = _ARGUMENT.sub(lambda word: word[1] if word[1][0] in "'\"" else quoted(word[1]), value)
     if equals and (_OPEN_KEY.fullmatch(key) or _ARGS_KEY.fullmatch(key)):
         key = f"++{key.lstrip('+')}"
     return f"{_GROUP_KEYS.get(key, key)}{equals}{value}"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
 def _search_path(config_dir: Path) -> str:
     if not config_dir.is_dir():
         raise InputError(f"--config-dir: {config_dir} is not a folder.")
-    return f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"
+    return f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]"
 
 
 def _key(override: str) -> str:

@@ -52,16 +52,17 @@ def exported_file(code: Code, named: str) -> str:
     return str(own)
 
 
-def is_exported(path: Path) -> bool:
-    return path.is_relative_to(_exports())
+def commit_in(path: Path) -> str | None:
+    """The commit whose export holds this folder or file."""
+    return path.relative_to(_exports()).parts[0] if path.is_relative_to(_exports()) else None
 
 
 def name_of(path: Path) -> str:
     """How reports call a folder or file of code."""
-    if not is_exported(path):
+    if not (commit := commit_in(path)):
         return str(path)
-    commit, *inside = path.relative_to(_exports()).parts
-    return f"{Path(*inside)} of commit {commit}" if inside else f"commit {commit}"
+    inside = path.relative_to(_exports() / commit)
+    return f"{inside} of commit {commit}" if inside.parts else f"commit {commit}"
 
 
 def _exports() -> Path:

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +35,10 @@ class Repository:
                 f"Check its spelling, or run `{fetch}` there."
             ) from None
 
-    def subject(self, commit: str) -> str:
-        return self._git("log", "-1", "--no-show-signature", "--format=%s", commit, "--")
+    def subjects(self, commits: Sequence[str]) -> dict[str, str]:
+        options = ["--no-walk=unsorted", "--no-show-signature", "--format=%H %s"]
+        lines = self._git("log", *options, *commits, "--").split("\n")
+        return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines)}
 
     def prefix(self) -> str:
         """Where `folder` lies in the repository."""

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +77,12 @@ class Workers:
             return self.start(run, call)
         return self._start(dataclasses.replace(run, device="cpu"), call, ["unadapted"], None, None)
 
+    def close_idle(self, is_spent: Callable[[Path], bool]) -> None:
+        """End the idle processes of each folder of code that will not be needed again."""
+        for key, server in list(self._servers.items()):
+            if server.is_idle and is_spent(server.folder):
+                self._servers.pop(key).close()
+
     def _start(
         self,
         run: RunSpec,
@@ -120,7 +126,7 @@ def started(shared: Workers | None) -> contextlib.AbstractContextManager[Workers
 class _Server:
     def __init__(self, run: RunSpec, options: list[str], scratch: Path) -> None:
         self._code = f"{'torchtitan' if 'torchtitan' in options else 'Megatron'} in {run.code.name}"
-        self._scratch = scratch
+        self.folder, self._scratch = Path(run.code.path), scratch
         self._ids = itertools.count()
         self._waiting: dict[int, Task] = {}
         self._death: Exception | None = None

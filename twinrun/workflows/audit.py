@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun.analysis.tensors.rules import compare_rules
-from twinrun.configs.compose import compose
+from twinrun.configs.compose import Composed, compose
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError, about_arm
 from twinrun.formats.audit import Audit
@@ -41,14 +41,19 @@ def audit(*overrides: str, config_dir: str | Path | None = None, workers: Worker
         return _audit_runs(running, baseline, candidate)
 
 
-def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> Config:
-    comparisons = compose(overrides, config_dir=Path(config_dir) if config_dir else None).comparisons
-    if len(comparisons) > 1:
+def only_comparison(composed: Composed) -> Config:
+    if len(composed.comparisons) > 1:
         raise InputError(
-            f"That experiment has {len(comparisons)} comparisons, and this command takes one. "
+            f"That experiment has {len(composed.comparisons)} comparisons, and this command takes one. "
             "Give its overrides, such as arm=gtp64 optimizer=muon."
         )
-    (config,) = comparisons.values()
+    (config,) = composed.comparisons.values()
+    return config
+
+
+def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> Config:
+    """The config of two arms that can be audited."""
+    config = only_comparison(compose(overrides, config_dir=Path(config_dir) if config_dir else None))
     if not trainer_named(config.trainer.name).can_be_audited:
         raise InputError(
             f"This needs Megatron, and the trainer is {config.trainer.name}. To look inside any other "

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinrun.errors import InputError
+from twinrun.formats.bisection import CommitBisection, SettingsBisection
+from twinrun.formats.check import Check
 from twinrun.formats.diff import Diff
 from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
@@ -31,6 +33,22 @@ def store_report(result: Result, folder: Path, command: Sequence[str]) -> Path:
     shared = redacted(with_command(result, command))
     shared.save(ExperimentFolder(folder).result)
     write_report(shared, folder)
+    return folder / PAGE
+
+
+def store_check_report(result: Check, folder: Path) -> Path:
+    """Write check.json and the reports, and return the page."""
+    from twinrun.report.documents.check import write_check_report
+
+    write_check_report(result, folder)
+    return folder / PAGE
+
+
+def store_bisection_report(result: CommitBisection | SettingsBisection, folder: Path) -> Path:
+    """Write bisect.json and the reports, and return the page."""
+    from twinrun.report.documents.check import write_bisection_report
+
+    write_bisection_report(result, folder)
     return folder / PAGE
 
 

@@ -168,7 +168,7 @@ def _refuse_the_working_tree(given: list[str], repository: Path, export: Path) -
 def _roots(run: RunSpec) -> list[str]:
     """A commit's packages must win over an editable install of the working tree."""
     folder = Path(run.code.path)
-    return [str(each) for each in (folder, folder / "src") if revisions.is_exported(folder) and each.is_dir()]
+    return [str(each) for each in (folder, folder / "src") if revisions.commit_in(folder) and each.is_dir()]
 
 
 def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:

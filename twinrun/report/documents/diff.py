@@ -4,13 +4,13 @@ import base64
 import functools
 from pathlib import Path
 
-import jinja2
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
 from twinrun.formats.diff import Diff, LayerSummary
 from twinrun.formats.stored_files import write_json, write_whole
 from twinrun.report import FIGURE, PAGE
+from twinrun.report.documents.templating import template
 from twinrun.report.drawing import figures
 from twinrun.report.drawing.charts import INK, NOISE, TONES, Legend
 from twinrun.report.terminal import diff
@@ -24,21 +24,17 @@ _MOST_LABELS = 14
 
 
 def write_diff_report(result: Diff, folder: Path) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=printable,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    picture = figures.png(functools.partial(_stages_by_layers, result=result))
-    page = environment.get_template("diff.html").render(
-        result=result, words=diff, picture=base64.b64encode(picture).decode()
+    picture = stages_picture(result)
+    page = template("diff.html").render(
+        diff=result, diff_words=diff, stages_picture=base64.b64encode(picture).decode()
     )
     write_json(folder / RESULT, result.to_json())
     write_whole(folder / FIGURE, picture)
     write_whole(folder / PAGE, page.encode())
+
+
+def stages_picture(result: Diff) -> bytes:
+    return figures.png(functools.partial(_stages_by_layers, result=result))
 
 
 def _stages_by_layers(axes: Axes, result: Diff) -> Legend:

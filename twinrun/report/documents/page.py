@@ -6,14 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-import jinja2
-from markupsafe import Markup, escape
-
 from twinrun.formats.results import ComparisonResult, Result
 from twinrun.parallel import mapped
+from twinrun.report.documents.templating import template
 from twinrun.report.drawing import charts, figures
 from twinrun.report.words import content, statements
-from twinrun.wording import printable
 
 # By the number of comparisons with charts.
 PARALLEL_FROM = 8
@@ -36,17 +33,8 @@ def drawing_pictures(result: Result) -> AbstractContextManager[Iterator[list[Pic
 
 
 def render(result: Result, pictures: Iterable[list[Picture]], stamp: str) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["unbroken"] = _unbroken
     forest, height = partial(charts.forest, result=result), figures.forest_height(result)
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         result=result,
         stamp=stamp,
         content=content,
@@ -58,11 +46,6 @@ def render(result: Result, pictures: Iterable[list[Picture]], stamp: str) -> str
         },
         pictures=list(pictures),
     )
-
-
-def _unbroken(words: str) -> Markup:
-    """Keep a percent sign on the line of its number."""
-    return escape(printable(words)).replace(" %", Markup("&nbsp;%"))
 
 
 def _pictures(c: ComparisonResult, svg: Callable[[figures.Chart], bytes]) -> list[Picture]:

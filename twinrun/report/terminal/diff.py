@@ -18,7 +18,7 @@ def print_diff(console: Console, result: Diff) -> None:
     print_line(console, headline(result), "bold red" if result.stage else "bold")
     if not result.stage:
         print_line(console, NO_PROOF)
-    _print_findings(console, result.findings)
+    print_findings(console, result.findings)
     if result.following:
         print_line(console, following(result), "dim")
     if result.reproduce:
@@ -67,7 +67,7 @@ def stage_row(stage: StageSummary) -> list[object]:
     ]
 
 
-def _print_findings(console: Console, findings: Sequence[Finding]) -> None:
+def print_findings(console: Console, findings: Sequence[Finding]) -> None:
     by_parameter: dict[str, list[Finding]] = {}
     for finding in findings:
         by_parameter.setdefault(finding.parameter, []).append(finding)

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
+from twinrun.formats.audit import Audit
 from twinrun.formats.results import ROLES, ComparisonResult, LaunchedArms, Result, Role, RunResult
 from twinrun.report.words import statements
 from twinrun.wording import amount, between, count, place, plural
@@ -155,8 +156,11 @@ def audit_summary(c: ComparisonResult) -> str | None:
 
 
 def findings(c: ComparisonResult) -> list[tuple[str, ...]]:
-    listed = c.audit.findings if c.audit else []
-    return [(each.parameter, each.rule, each.baseline, each.candidate) for each in listed]
+    return rule_rows(c.audit) if c.audit else []
+
+
+def rule_rows(audit: Audit) -> list[tuple[str, ...]]:
+    return [(each.parameter, each.rule, each.baseline, each.candidate) for each in audit.findings]
 
 
 def runs(c: ComparisonResult) -> list[tuple[str, str, str]]:

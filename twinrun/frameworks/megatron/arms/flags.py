@@ -140,6 +140,11 @@ def _length(flags: Flags) -> int | None:
     return None
 
 
+def alternatives(name: str) -> set[str]:
+    """The flag, and those that it replaces."""
+    return next((names for names in _ALTERNATIVES if name in names), {name})
+
+
 def _overlaid(flags: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     own = {normal(name): value for name, value in layer.items()}
     replaced = {rival for names in _ALTERNATIVES if names & without_unset(own).keys() for rival in names}

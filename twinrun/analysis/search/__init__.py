@@ -1,0 +1,1 @@
+"""Which commit or setting to try next, and what a trial has shown."""

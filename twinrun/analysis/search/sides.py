@@ -1,0 +1,49 @@
+"""Say from noisy losses whether a trial belongs to the good end of a search or to the bad one."""
+
+import math
+
+import numpy as np
+
+from twinrun.analysis.stats.estimate import Estimate, Noise, estimate
+from twinrun.formats.bisection import Side
+from twinrun.formats.results import ComparisonResult, RunResult
+
+
+def side_of(tried: ComparisonResult, ends: ComparisonResult, level: float) -> Side:
+    """Both compare a candidate with the good end. Either wrong answer has a chance of at most `level`.
+
+    No difference from the good end would prove nothing. So `same` needs a difference from the bad end.
+    """
+    if tried.verdict == "identical":
+        return "same"
+    if tried.verdict == "diverged":
+        lost = {each.run for each in tried.diverged}
+        return "unclear" if any(run.name in lost for run in tried.baseline) else "differs"
+    if ends.delta is None or tried.delta is None:
+        return (
+            "same"
+            if tried.tests and tried.tests.equivalent is not None and tried.tests.equivalent < level
+            else "unclear"
+        )
+    if not all(run.counted for run in (*tried.baseline, *tried.candidate, *ends.candidate)):
+        return "unclear"
+    sign = math.copysign(1, ends.delta)
+    if tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_above(0) < level:
+        return "differs"
+    is_nearer_the_good_end = sign * tried.delta < abs(ends.delta) / 2
+    return (
+        "same"
+        if is_nearer_the_good_end and _from(ends.candidate, tried, sign).p_below(0) < level
+        else "unclear"
+    )
+
+
+def _from(end: list[RunResult], tried: ComparisonResult, sign: float) -> Estimate:
+    """The trial's distance from one end, counted towards the bad one."""
+    ours, theirs = (
+        sign * np.log(np.array([run.window_mean for run in runs], dtype=float))
+        for runs in (end, tried.candidate)
+    )
+    floor = tried.floor
+    noise = Noise(math.log1p(floor.sd_pct / 100), floor.df) if floor and floor.used and floor.sd_pct else None
+    return estimate(ours, theirs, paired=tried.paired, floor=noise)

@@ -1,0 +1,50 @@
+"""From values back to the overrides that give them, so that every trial of a search can be typed again."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from twinrun.configs.compose import quoted
+from twinrun.configs.schema import Arm
+
+ArmKey = Literal["arm", "baseline"]
+
+_NAME = re.compile(r"[A-Za-z_][\w-]*", re.ASCII)
+_NO_TEXT = ("true", "false", "null", "inf", "nan")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def without(overrides: Sequence[str], *keys: str) -> list[str]:
+    """Less those that set one of these keys, or anything under it."""
+    dropped = re.compile(rf"({'|'.join(map(re.escape, keys))})(\..*)?")
+    return [each for each in overrides if not dropped.fullmatch(key_of(each))]
+
+
+def spelled(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(spelled, value))}]"
+    if isinstance(value, str):
+        return value if _NAME.fullmatch(value) and value.lower() not in _NO_TEXT else quoted(value)
+    return "null" if value is None else str(value).lower()
+
+
+def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
+    """They start from `recipe`, the arm that sets nothing."""
+    yield from (f"{key}=recipe", f"{key}.name={spelled(arm.name)}")
+    for mapping in ("flags", "env"):
+        for name, value in getattr(arm, mapping).items():
+            if _NAME.fullmatch(name):
+                yield f"+{key}.{mapping}.{name}={spelled(value)}"
+            else:
+                yield f"{key}.{mapping}={{{name}:{spelled(value)}}}"
+    if arm.args:
+        yield f"+{key}.args=[{','.join(map(quoted, arm.args))}]"
+    if not arm.parallel:
+        yield f"{key}.parallel=false"
+    others = {"world_size": arm.world_size} | {
+        f"code.{name}": value for name, value in vars(arm.code).items()
+    }
+    yield from (f"{key}.{name}={spelled(value)}" for name, value in others.items() if value is not None)

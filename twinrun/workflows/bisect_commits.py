@@ -1,0 +1,157 @@
+"""Find the first commit that differs from a good one."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+from twinrun.analysis.search.commits import CommitSearch
+from twinrun.configs import spelling
+from twinrun.errors import InputError
+from twinrun.formats.bisection import Commit, CommitBisection
+from twinrun.formats.check import Check
+from twinrun.formats.tensor_names import grouped
+from twinrun.frameworks import revisions
+from twinrun.processes.git import Repository
+from twinrun.processes.workers import Workers, started
+from twinrun.secrets import redacted
+from twinrun.wording import plural, short_hash
+from twinrun.workflows.check import Question
+from twinrun.workflows.trials import Limits, OverBudgetError, Trials, shows_again
+
+MOST_COMMITS = 20_000
+MOST_SKIPPED = 20
+_SPARE_TRIALS = 3
+"""By the loss, for the commits that come out unclear."""
+
+_log = logging.getLogger(__name__)
+
+
+def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> CommitBisection:
+    """Every commit runs the candidate arm, and is compared with the good commit."""
+    _refuse_other_differences(question)
+    repository = revisions.repository(question.config.code)
+    good, bad, parents = _history(repository, good, bad)
+    search, skipped, latest_same = CommitSearch(parents), 0, good
+    most_by_loss = math.ceil(math.log2(len(parents))) + _SPARE_TRIALS
+    with started(None) as workers:
+        trials = Trials(question, limits, workers)
+        ends = trials.tell_apart(_against(question, good, bad), f"{short_hash(good)} and {short_hash(bad)}")
+        assert ends.decided_by
+        _log.info(f"Searching {plural(len(parents), 'commit')}.")
+        unfinished, parent, confirmation = None, None, None
+        try:
+            while skipped < MOST_SKIPPED and (commit := search.next_commit()):
+                # Each commit's Megatron holds a gigabyte, and only these can be needed again.
+                _keep_only(workers, good, latest_same, search.differing)
+                side, _ = trials.trial(commit, _against(question, good, commit), ends, most_by_loss)
+                search.mark(commit, side)
+                skipped += side == "cannot run"
+                latest_same = commit if side == "same" else latest_same
+        except OverBudgetError as error:
+            unfinished = str(error)
+        else:
+            if len(search.candidates) == 1:
+                own = [each for each in parents[search.differing] if each == good or each in parents]
+                parent = latest_same if latest_same in own else own[0]
+                confirmation = trials.check(ends.decided_by, _against(question, parent, search.differing))
+            trials.finish()
+            _refuse_if_nothing_ran(trials, good, bad)
+            unfinished = _doubt(confirmation) if confirmation else _why_a_range(trials, skipped)
+    candidates = [Commit(*each) for each in repository.subjects(search.candidates).items()]
+    return redacted(
+        CommitBisection(
+            first_bad=search.differing if confirmation else None,
+            subject=candidates[0].subject if confirmation else None,
+            parent=parent,
+            candidates=candidates,
+            good=good,
+            bad=bad,
+            decided_by=ends.decided_by,
+            unfinished=unfinished,
+            notes=_notes(ends, confirmation, search.differing),
+            tensors=(confirmation or ends).tensors,
+            trials=trials.listed,
+            check=confirmation,
+            seconds=trials.seconds,
+        )
+    )
+
+
+def _refuse_other_differences(question: Question) -> None:
+    config = question.config
+    if config.code.rev or config.arm.code.rev or config.arm.code.path or config.arm.code.release:
+        raise InputError(
+            "bisect chooses each arm's commit. Give code.path, and leave out code.rev and arm.code."
+        )
+    is_given = spelling.without(question.overrides, "baseline") != question.overrides
+    if is_given and dataclasses.replace(config.baseline, name=config.arm.name) != config.arm:
+        raise InputError("Every commit runs `arm`, the good one too. Leave `baseline` out.")
+
+
+def _history(repository: Repository, good: str, bad: str) -> tuple[str, str, Mapping[str, Sequence[str]]]:
+    older, newer = repository.commit(good), repository.commit(bad)
+    if older == newer:
+        raise InputError(f"--good {good} and --bad {bad} are the same commit.")
+    if not (parents := repository.path_between(older, newer, MOST_COMMITS + 1)):
+        advice = f"Try the commit that `git merge-base {short_hash(older)} {short_hash(newer)}` gives."
+        if repository.path_between(newer, older, 1):
+            advice = "It is the later one. Swap them: --good is the older commit, whichever trains better."
+        raise InputError(f"--good {good} is no ancestor of --bad {bad}. {advice}")
+    if len(parents) > MOST_COMMITS:
+        raise InputError(
+            f"More than {MOST_COMMITS:,} commits lie between {good} and {bad}. Give a later --good."
+        )
+    return older, newer, parents
+
+
+def _against(question: Question, older: str, newer: str) -> list[str]:
+    arm = question.config.arm
+    baseline = dataclasses.replace(arm, name=f"{arm.name}-{short_hash(older)}")
+    return [
+        *spelling.without(question.overrides, "baseline", "arm.name"),
+        f"arm.name={spelling.spelled(f'{arm.name}-{short_hash(newer)}')}",
+        *spelling.arm_overrides("baseline", baseline),
+        f"code.rev={older}",
+        f"arm.code.rev={newer}",
+    ]
+
+
+def _keep_only(workers: Workers, *commits: str) -> None:
+    workers.close_idle(lambda code: revisions.commit_in(code) not in (None, *commits))
+
+
+def _refuse_if_nothing_ran(trials: Trials, good: str, bad: str) -> None:
+    if trials.listed and all(each.outcome == "cannot run" for each in trials.listed):
+        first = trials.listed[0]
+        raise InputError(
+            f"{short_hash(bad)} differs from {short_hash(good)}, but no commit between them runs "
+            f"({len(trials.listed)} tried). {short_hash(first.tried)}: {first.reason}"
+        )
+
+
+def _why_a_range(trials: Trials, skipped: int) -> str:
+    if skipped >= MOST_SKIPPED:
+        return f"{skipped} commits could not run. Try a narrower range, or an arm that runs on more of them."
+    if any(each.outcome == "unclear" for each in trials.listed):
+        return "The loss is too noisy to place the others. More replicates narrow the range."
+    return "All but the last of them cannot run."
+
+
+def _doubt(confirmation: Check) -> str | None:
+    if confirmation.differs:
+        return None
+    if confirmation.unanswered:
+        return f"It could not be checked against its parent. {confirmation.checks[0].reason}"
+    return "No difference from its parent was found, so the difference may have grown over several commits."
+
+
+def _notes(ends: Check, confirmation: Check | None, commit: str) -> list[str]:
+    if ends.loss:
+        return ["Only the loss tells the ends apart. The chance of a wrong commit or range is at most 5 %."]
+    if confirmation and confirmation.differs and not shows_again(ends, confirmation):
+        return [
+            f"The two ends differ elsewhere, in {', '.join(grouped(ends.tensors))}. "
+            f"To find that too, search again with --good {short_hash(commit)}."
+        ]
+    return []

@@ -1,0 +1,204 @@
+"""The whole investigation of two arms: the audit, the diff and the loss, until one finds a difference."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinrun.configs import spelling
+from twinrun.configs.compose import compose
+from twinrun.configs.schema import Config
+from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome, Outcome
+from twinrun.formats.results import ComparisonResult
+from twinrun.formats.spec import digest_of
+from twinrun.formats.tensor_names import grouped
+from twinrun.frameworks import revisions
+from twinrun.frameworks.trainers import trainer_named
+from twinrun.launch.clusters import checked_cluster
+from twinrun.launch.progress import OpenDisplay
+from twinrun.processes.workers import Workers, started
+from twinrun.report.words import content
+from twinrun.secrets import redacted
+from twinrun.wording import plural
+from twinrun.workflows.audit import audit, only_comparison
+from twinrun.workflows.diff import diff
+from twinrun.workflows.spending import Meter, untrained
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Question:
+    """Two arms, as overrides in which each branch and tag has become its commit's hash."""
+
+    overrides: list[str]
+    config_dir: Path | None
+    config: Config
+
+    @classmethod
+    def of(cls, overrides: Sequence[str], config_dir: Path | None) -> "Question":
+        """Refuses what no check could take, so that a slip of the keyboard costs nothing."""
+        composed = compose(overrides, config_dir=config_dir)
+        config = only_comparison(composed)
+        checked_cluster(composed)
+        if config.dry_run:
+            raise InputError("A dry run has no answer. Leave dry_run out, or use `twinrun launch`.")
+        codes = {"code": config.code} | {
+            f"{key}.code": revisions.code_of(config, arm)
+            for key, arm in (("baseline", config.baseline), ("arm", config.arm))
+            if arm.code.rev
+        }
+        pins = {f"{key}.rev": revisions.commit_of(code) for key, code in codes.items() if code.rev}
+        if pins:
+            overrides = [*spelling.without(overrides, *pins), *(f"{key}={rev}" for key, rev in pins.items())]
+            config = only_comparison(compose(overrides, config_dir=config_dir))
+        return cls(list(overrides), config_dir, config)
+
+    @property
+    def commits(self) -> dict[str, str]:
+        arms = {"baseline": self.config.baseline, "candidate": self.config.arm}
+        return {role: rev for role, arm in arms.items() if (rev := revisions.code_of(self.config, arm).rev)}
+
+    @property
+    def words(self) -> list[str]:
+        return [*(["--config-dir", str(self.config_dir)] if self.config_dir else []), *self.overrides]
+
+    def report_folder(self, command: str, *words: str) -> Path:
+        """Under `out`, with one folder for each question."""
+        name = f"{command}-{digest_of([*self.words, *words])[:8]}"
+        return Path(self.config.out).expanduser().resolve() / "reports" / name
+
+
+def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
+    """Only the loss can pass. A check that cannot run is recorded, and the next is tried."""
+    result = _unasked(question)
+    with contextlib.ExitStack() as with_workers:
+        workers: Workers | None = with_workers.enter_context(started(None))
+        for name in CHECKS:
+            if result.differs:
+                result = _with(result, CheckOutcome(name, "not needed"))
+                continue
+            if name == "loss":
+                question = _stopping_early(question)
+                if question.config.cluster.name != "local":
+                    # The wait for a queue may be long, and the workers hold gigabytes.
+                    with_workers.close()
+                    workers = None
+            _log.info(f"Checking the {name}." if name == "loss" else f"Running the {name}.")
+            result = _asked(result, name, question, workers, open_display)
+    if not result.training:
+        result = dataclasses.replace(result, training=untrained(question.overrides, question.config_dir))
+    return redacted(result)
+
+
+def one_check(name: CheckName, question: Question, workers: Workers) -> Check:
+    """Its runs train to their end."""
+    return redacted(_asked(_unasked(question), name, question, workers, None))
+
+
+def _unasked(question: Question) -> Check:
+    config = question.config
+    return Check(
+        passed=False,
+        decided_by=None,
+        baseline=config.baseline.name,
+        candidate=config.arm.name + "-changed" * (config.arm.name == config.baseline.name),
+        commits=question.commits,
+        checks=[],
+        command=["twinrun", "check", *question.words],
+    )
+
+
+def _stopping_early(question: Question) -> Question:
+    is_chosen = "stop_early" in map(spelling.key_of, question.overrides)
+    if is_chosen or not trainer_named(question.config.trainer.name).can_pause:
+        return question
+    return dataclasses.replace(question, overrides=[*question.overrides, "stop_early=true"])
+
+
+def _asked(
+    so_far: Check,
+    name: CheckName,
+    question: Question,
+    workers: Workers | None,
+    open_display: OpenDisplay | None,
+) -> Check:
+    began, meter = time.monotonic(), Meter()
+    outcome: Outcome
+    try:
+        if name == "audit":
+            so_far, outcome, reason = _by_the_audit(so_far, question, workers)
+        elif name == "diff":
+            so_far, outcome, reason = _by_the_diff(so_far, question, workers)
+        else:
+            so_far, outcome, reason = _by_the_loss(so_far, question, workers, meter, open_display)
+    except InputError as error:
+        outcome, reason = "cannot run", str(error)
+    except RunFailedError as error:
+        outcome, reason = "failed", str(error)
+    so_far = dataclasses.replace(so_far, training=meter.reading())
+    return _with(so_far, CheckOutcome(name, outcome, reason, round(time.monotonic() - began, 1)))
+
+
+def _with(so_far: Check, outcome: CheckOutcome) -> Check:
+    # An arm that breaks off in the diff, as at a resume, may have the very fault that was asked about.
+    passes = outcome.outcome == "passed" and all(each.outcome != "failed" for each in so_far.checks)
+    decides = passes or outcome.outcome in ("differs", "inconclusive")
+    return dataclasses.replace(
+        so_far,
+        passed=passes,
+        decided_by=outcome.name if decides else so_far.decided_by,
+        checks=[*so_far.checks, outcome],
+    )
+
+
+def _by_the_audit(so_far: Check, question: Question, workers: Workers | None) -> tuple[Check, Outcome, str]:
+    found = audit(*question.overrides, config_dir=question.config_dir, workers=workers)
+    tensors = list(dict.fromkeys(name for finding in found.findings for name in finding.parameters))
+    so_far = dataclasses.replace(so_far, audit=found, tensors=tensors)
+    compared = plural(found.parameters_compared, "parameter")
+    if tensors:
+        return so_far, "differs", f"Another update rule for {len(tensors)} of {compared}."
+    return so_far, "no findings", f"The update rules of {compared} agree."
+
+
+def _by_the_diff(so_far: Check, question: Question, workers: Workers | None) -> tuple[Check, Outcome, str]:
+    found = diff(*question.overrides, config_dir=question.config_dir, workers=workers)
+    so_far = dataclasses.replace(so_far, diff=found, tensors=found.parameters)
+    if found.stage:
+        first = next(iter(grouped(found.parameters)))
+        return so_far, "differs", f"The first stage that differs is {found.stage}, in {first}."
+    return so_far, "no findings", "No tensor of the first steps differs by more than rounding."
+
+
+def _by_the_loss(
+    so_far: Check, question: Question, workers: Workers | None, meter: Meter, open_display: OpenDisplay | None
+) -> tuple[Check, Outcome, str]:
+    # Imported here, so that a difference in the audit does not wait for SciPy.
+    from twinrun.workflows.experiment import checked_launch, planned_launch
+    from twinrun.workflows.publish import publish
+
+    cluster = planned_launch(question.overrides, config_dir=question.config_dir)
+    with checked_launch(cluster, workers) as launch:
+        meter.start(cluster.request)
+        result = launch.start(open_display)
+    if result is None:
+        _log.info(f"Waiting for the jobs. To watch them: twinrun status {launch.folder.path}")
+        result = launch.wait()
+    if question.config.wandb != "off":
+        publish(launch.folder, result)
+    outcomes = [(_outcome_of(each), each) for each in result.comparisons]
+    outcome, deciding = min(outcomes, key=lambda each: ("differs", "inconclusive", "passed").index(each[0]))
+    recorded = next((each.diff.parameters for each in result.comparisons if each.diff), [])
+    return dataclasses.replace(so_far, loss=result, tensors=recorded), outcome, content.claim(deciding)
+
+
+def _outcome_of(comparison: ComparisonResult) -> Outcome:
+    if comparison.meets["equivalent"]:
+        return "passed"
+    is_open = comparison.verdict in ("inconclusive", "equivalent", "identical")
+    return "inconclusive" if is_open and not any(guard.fails for guard in comparison.guards) else "differs"

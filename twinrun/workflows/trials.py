@@ -1,0 +1,194 @@
+"""The trials of a search. They keep to a budget, and are stored, so that a search resumes where it ended."""
+
+import dataclasses
+import importlib.metadata
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinrun.analysis.tensors.rules import STEP
+from twinrun.errors import InputError
+from twinrun.formats.bisection import Side, Trial
+from twinrun.formats.check import CHECKS, Check, CheckName
+from twinrun.formats.spec import digest_of
+from twinrun.formats.stored_files import read_as, write_json
+from twinrun.formats.tensor_names import pattern
+from twinrun.frameworks.megatron.probes.portable import arms_to_audit
+from twinrun.frameworks.trainers import trainer_named
+from twinrun.launch.plan.inheritance import Inheritance
+from twinrun.processes.workers import Workers
+from twinrun.wording import hours, plural
+from twinrun.workflows.check import Question, one_check
+
+_log = logging.getLogger(__name__)
+
+_WRONG_ANSWERS = 0.05
+_GO_ON = "Run the same command again to go on."
+
+
+class OverBudgetError(Exception):
+    """The search must end with what it has. The message says why."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one command. What an earlier command has stored is free."""
+
+    minutes: float | None = None
+    trials: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, limit in (("--max-minutes", self.minutes), ("--max-trials", self.trials)):
+            if limit is not None and not limit > 0:
+                raise InputError(f"{flag} must be above 0, not {limit:g}.")
+
+
+class Trials:
+    def __init__(self, question: Question, limits: Limits, workers: Workers) -> None:
+        config = question.config
+        for key in ("stop_early", "max_replicates", "fresh"):
+            if getattr(config, key):
+                raise InputError(
+                    f"Leave {key} out: bisect holds every trial to the same whole runs of the baseline."
+                )
+        self._folder = Path(config.out).expanduser().resolve() / "trials"
+        self._config_dir, self._gpu_hours = question.config_dir, config.budget.gpu_hours
+        self._limits, self._workers = limits, workers
+        self._began, self._new = time.monotonic(), 0
+        self._gpu_hours_of: list[float] = []
+        self._passing: list[Path] = []
+        self._loss_trials = 0
+        self.listed: list[Trial] = []
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self._began, 1)
+
+    def tell_apart(self, overrides: Sequence[str], ends: str) -> Check:
+        """The cheapest check that finds a difference. `ends` names the two arms in the error if none does."""
+        outcomes = []
+        for name in CHECKS:
+            found = self.check(name, overrides)
+            (outcome,) = found.checks
+            if found.differs and (name != "loss" or _differing_comparison(found) is not None):
+                _log.info(f"The {name} tells {ends} apart. {outcome.reason}")
+                self._new = 0
+                return found
+            _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
+            outcomes.append(outcome)
+        self.finish()
+        listed = "".join(f"\n  {each.name}: {each.outcome}. {each.reason}" for each in outcomes)
+        advice = "\nMore replicates may show a difference." * (outcomes[-1].outcome == "inconclusive")
+        raise InputError(f"No check tells {ends} apart, so there is nothing to search for.{listed}{advice}")
+
+    def trial(
+        self, label: str, overrides: Sequence[str], ends: Check, most_by_loss: int
+    ) -> tuple[Side, Check]:
+        """With the check that told the `ends` apart. So many trials by the loss share the error rate."""
+        assert ends.decided_by
+        if ends.loss:
+            self._loss_trials += 1
+            if self._loss_trials > most_by_loss:
+                raise OverBudgetError(
+                    f"More than {most_by_loss} trials would raise the chance of a wrong answer above 5 %. "
+                    "With more replicates, fewer are unclear."
+                )
+        found = self.check(ends.decided_by, overrides, within_budget=True)
+        side = _side(found, ends, _WRONG_ANSWERS / most_by_loss)
+        self._loss_trials -= bool(ends.loss and side == "cannot run")
+        self.listed.append(Trial(label, side, found.checks[0].reason))
+        why = f" {found.checks[0].reason.splitlines()[0]}" if side == "cannot run" else ""
+        _log.info(f"Trial {len(self.listed)}, {label}: {side}.{why}")
+        return side, found
+
+    def check(self, name: CheckName, overrides: Sequence[str], *, within_budget: bool = False) -> Check:
+        question = Question.of(overrides, self._config_dir)
+        key, is_whole = _key(name, question)
+        stored = self._folder / f"{name}-{key}.json"
+        if stored.exists():
+            found = read_as(Check, stored)
+        else:
+            if within_budget:
+                self._check_budget()
+            found = one_check(name, question, self._workers)
+            self._new += 1
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_json(stored, found.to_json())
+        # What could not run may be mended by then, and a loss is judged again from its run folders.
+        if found.unanswered or not is_whole:
+            self._passing.append(stored)
+        if found.training and found.training.gpu_hours:
+            self._gpu_hours_of.append(found.training.gpu_hours)
+        return found
+
+    def finish(self) -> None:
+        """Forget the trials that hold only for this search. One that is to be resumed does not call this."""
+        for stored in self._passing:
+            stored.unlink(missing_ok=True)
+
+    def _check_budget(self) -> None:
+        limits, spent = self._limits, self._gpu_hours_of
+        if limits.trials is not None and self._new >= limits.trials:
+            raise OverBudgetError(f"The budget of {plural(limits.trials, 'trial')} is spent. {_GO_ON}")
+        if limits.minutes is not None and self.seconds > 60 * limits.minutes:
+            raise OverBudgetError(f"The budget of {limits.minutes:g} minutes is spent. {_GO_ON}")
+        # The two ends trained two arms, and a trial trains one.
+        if self._gpu_hours and spent and sum(spent) + max([spent[0] / 2, *spent[1:]]) > self._gpu_hours:
+            raise OverBudgetError(
+                f"budget.gpu_hours is {self._gpu_hours:g}, and {hours(sum(spent))} are used. "
+                "Raise it to go on."
+            )
+
+
+def shows_again(ends: Check, found: Check) -> bool:
+    """Whether a check found the difference between the two ends, and not merely some difference."""
+    if ends.loss:
+        return found.differs
+    is_same_stage = (ends.diff and ends.diff.stage) == (found.diff and found.diff.stage)
+    return is_same_stage and not {*map(pattern, ends.tensors)}.isdisjoint(map(pattern, found.tensors))
+
+
+def _side(found: Check, ends: Check, level: float) -> Side:
+    if found.unanswered or (_has_no_step(found) and not _has_no_step(ends)):
+        return "cannot run"
+    if not (found.loss and ends.loss):
+        return "differs" if found.differs else "same"
+    # Imported here, so that a search by the audit or the diff does not wait for SciPy.
+    from twinrun.analysis.search.sides import side_of
+
+    index, tried = _differing_comparison(ends) or 0, found.loss.comparisons
+    return side_of(tried[min(index, len(tried) - 1)], ends.loss.comparisons[index], level)
+
+
+def _differing_comparison(found: Check) -> int | None:
+    """A guard that moved fails a check, and leaves a search by the loss nothing to go by."""
+    verdicts = [each.verdict for each in found.loss.comparisons] if found.loss else []
+    is_open = [verdict in ("identical", "equivalent", "inconclusive") for verdict in verdicts]
+    return is_open.index(False) if False in is_open else None
+
+
+def _has_no_step(found: Check) -> bool:
+    """Both checks report an optimizer that raises as a finding."""
+    if found.diff:
+        return not found.diff.stages
+    return bool(found.audit and any(each.rule == STEP for each in found.audit.findings))
+
+
+def _key(name: CheckName, question: Question) -> tuple[str, bool]:
+    """A hash of what decides a trial, and whether that is all of it."""
+    config = question.config
+    settings = {**dataclasses.asdict(config), "budget": None}
+    parts: list[object] = [importlib.metadata.version("twinrun"), settings]
+    trainer, is_whole = trainer_named(config.trainer.name), False
+    if trainer.can_be_audited:
+        trainer.forget_files()
+        try:
+            runs = arms_to_audit(config)
+        except InputError:
+            return digest_of(parts), False
+        inheritance = Inheritance.here(config.cluster)
+        parts += [(run.id, inheritance.variables_of(run)) for run in runs]
+        is_whole = name != "loss" and not any("PYTHONPATH" in run.env for run in runs)
+    return digest_of(parts), is_whole
