@@ -21,8 +21,8 @@ from _recipes import checkout
 LAST, COMMITS = "d98e8a64dd", 200
 PLANTED = random.Random(18).randrange(1, COMMITS)
 """The number of real commits before the planted one."""
-BROKEN = (50, 100, 150)
-"""Where a search that halves the range would look first."""
+BROKEN = (99, 100, 101)
+"""In the middle, where a search that halves the range looks first."""
 FILE, SOUND = "megatron/core/transformer/mlp.py", "return output, output_bias"
 FAULTY = "return output * 1.01, output_bias"
 ARM = ["arm=tp1", "optimizer=adam"]

@@ -1,4 +1,4 @@
-"""Run `audit`, `diff` and `newton-schulz` in the test's own process, on the session's workers."""
+"""Run the commands that start Megatron in the test's own process, on the session's workers."""
 
 import contextlib
 import json
@@ -22,6 +22,6 @@ class Answer:
 
 @pytest.fixture
 def command(workers, monkeypatch, capsys):
-    for module in ("audit", "diff", "newton_schulz"):
+    for module in ("audit", "diff", "newton_schulz", "check", "bisect_commits", "bisect_settings"):
         monkeypatch.setattr(f"twinrun.workflows.{module}.started", lambda _: contextlib.nullcontext(workers))
     return lambda *words: Answer(main(list(map(str, words))), *capsys.readouterr())

@@ -39,7 +39,7 @@ def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
             if _NAME.fullmatch(name):
                 yield f"+{key}.{mapping}.{name}={spelled(value)}"
             else:
-                yield f"{key}.{mapping}={{{name}:{spelled(value)}}}"
+                yield f"++{key}.{mapping}={{{name}:{spelled(value)}}}"
     if arm.args:
         yield f"+{key}.args=[{','.join(map(quoted, arm.args))}]"
     if not arm.parallel:

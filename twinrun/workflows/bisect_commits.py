@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping, Sequence
 
 from twinrun.analysis.search.commits import CommitSearch
@@ -21,8 +20,6 @@ from twinrun.workflows.trials import Limits, OverBudgetError, Trials, shows_agai
 
 MOST_COMMITS = 20_000
 MOST_SKIPPED = 20
-_SPARE_TRIALS = 3
-"""By the loss, for the commits that come out unclear."""
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +30,6 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
     repository = revisions.repository(question.config.code)
     good, bad, parents = _history(repository, good, bad)
     search, skipped, latest_same = CommitSearch(parents), 0, good
-    most_by_loss = math.ceil(math.log2(len(parents))) + _SPARE_TRIALS
     with started(None) as workers:
         trials = Trials(question, limits, workers)
         ends = trials.tell_apart(_against(question, good, bad), f"{short_hash(good)} and {short_hash(bad)}")
@@ -44,7 +40,9 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
             while skipped < MOST_SKIPPED and (commit := search.next_commit()):
                 # Each commit's Megatron holds a gigabyte, and only these can be needed again.
                 _keep_only(workers, good, latest_same, search.differing)
-                side, _ = trials.trial(commit, _against(question, good, commit), ends, most_by_loss)
+                side, _ = trials.trial(
+                    commit, _against(question, good, commit), ends, search.most_noisy_trials
+                )
                 search.mark(commit, side)
                 skipped += side == "cannot run"
                 latest_same = commit if side == "same" else latest_same

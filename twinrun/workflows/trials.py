@@ -24,7 +24,6 @@ from twinrun.workflows.check import Question, one_check
 
 _log = logging.getLogger(__name__)
 
-_WRONG_ANSWERS = 0.05
 _GO_ON = "Run the same command again to go on."
 
 
@@ -96,7 +95,7 @@ class Trials:
                     "With more replicates, fewer are unclear."
                 )
         found = self.check(ends.decided_by, overrides, within_budget=True)
-        side = _side(found, ends, _WRONG_ANSWERS / most_by_loss)
+        side = _side(found, ends, most_by_loss)
         self._loss_trials -= bool(ends.loss and side == "cannot run")
         self.listed.append(Trial(label, side, found.checks[0].reason))
         why = f" {found.checks[0].reason.splitlines()[0]}" if side == "cannot run" else ""
@@ -150,7 +149,7 @@ def shows_again(ends: Check, found: Check) -> bool:
     return is_same_stage and not {*map(pattern, ends.tensors)}.isdisjoint(map(pattern, found.tensors))
 
 
-def _side(found: Check, ends: Check, level: float) -> Side:
+def _side(found: Check, ends: Check, most_by_loss: int) -> Side:
     if found.unanswered or (_has_no_step(found) and not _has_no_step(ends)):
         return "cannot run"
     if not (found.loss and ends.loss):
@@ -159,7 +158,7 @@ def _side(found: Check, ends: Check, level: float) -> Side:
     from twinrun.analysis.search.sides import side_of
 
     index, tried = _differing_comparison(ends) or 0, found.loss.comparisons
-    return side_of(tried[min(index, len(tried) - 1)], ends.loss.comparisons[index], level)
+    return side_of(tried[min(index, len(tried) - 1)], ends.loss.comparisons[index], most_by_loss)
 
 
 def _differing_comparison(found: Check) -> int | None:

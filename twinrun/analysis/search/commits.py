@@ -1,8 +1,11 @@
 """Narrow down the first commit that differs, in a history that may have merges and broken commits."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from twinrun.formats.bisection import Side
+
+_SPARE_TRIALS = 3
 
 
 class CommitSearch:
@@ -20,6 +23,8 @@ class CommitSearch:
         """The earliest commit that is known to differ."""
         self._left = self._lineage[self.differing]
         self._skipped: set[str] = set()
+        self.most_noisy_trials = math.ceil(math.log2(len(parents))) + _SPARE_TRIALS
+        """So many share the chance of a wrong answer. The spare ones are for trials that are unclear."""
 
     @property
     def candidates(self) -> list[str]:

@@ -4,16 +4,17 @@ import math
 
 import numpy as np
 
-from twinrun.analysis.stats.estimate import Estimate, Noise, estimate
+from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, estimate
 from twinrun.formats.bisection import Side
 from twinrun.formats.results import ComparisonResult, RunResult
 
 
-def side_of(tried: ComparisonResult, ends: ComparisonResult, level: float) -> Side:
-    """Both compare a candidate with the good end. Either wrong answer has a chance of at most `level`.
+def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: int) -> Side:
+    """Both compare a candidate with the good end. So many `trials` share the 5 % of wrong answers.
 
     No difference from the good end would prove nothing. So `same` needs a difference from the bad end.
     """
+    level = ALPHA / trials
     if tried.verdict == "identical":
         return "same"
     if tried.verdict == "diverged":
