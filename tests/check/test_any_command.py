@@ -33,6 +33,7 @@ def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
         ("+arm.args=[--lr,2]", 1, "loss", "inconclusive"),
         ("+arm.args=[--fault,crash]", 3, None, "failed"),
         ("window=500:600", 2, None, "cannot run"),
+        ("+arm.env.NCCL_ALGO=Tree", 2, None, "cannot run"),
     ],
 )
 def test_nothing_but_equivalence_passes(override, status, decided_by, outcome, project, command):

@@ -1,6 +1,5 @@
 """`check` and `bisect` on real Megatron."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -16,12 +15,12 @@ HARMLESS = (
     *("+arm.flags.timing-log-level=1", "+arm.flags.num-workers=0", "+arm.flags.manual-gc=true"),
     *("+arm.flags.log-num-zeros-in-grad=true", "+arm.flags.distributed-timeout-minutes=20"),
 )
-LATE_FAULT = """
-    @planted("late-rate", OptimizerParamScheduler, "get_lr")
-    def _(rate, schedule, group):
-        from megatron.training import get_args
-        return rate(schedule, group) * (0.1 if getattr(get_args(), "curr_iteration", 0) > 6 else 1)
-"""
+LATE_FAULT = (
+    "megatron/core/optimizer_param_scheduler.py",
+    "param_group['lr'] = self.get_lr(param_group)",
+    "from megatron.training import get_args; "
+    "param_group['lr'] = self.get_lr(param_group) / (1 + 9 * (getattr(get_args(), 'curr_iteration', 0) > 6))",
+)
 MLP = "megatron/core/transformer/mlp.py", "return output, output_bias", "return output * 1.01, output_bias"
 
 
@@ -87,26 +86,19 @@ def test_the_guilty_settings_are_found_among_twelve(guilty, names, command):
 @pytest.mark.slow
 def test_a_commit_is_found_by_the_diff_and_a_late_fault_by_the_loss(command, tmp_path, monkeypatch):
     monkeypatch.setattr("twinrun.frameworks.revisions._exports", lambda: tmp_path / "commits")
-    history = History(plant(tmp_path / "Megatron-LM", [("core/optimizer_param_scheduler.py", LATE_FAULT)]))
-    good, guilty, bad = (
-        history.commit("Start"),
-        history.commit("Scale the MLP", *MLP),
-        history.commit("Notes"),
-    )
+    history = History(plant(tmp_path / "Megatron-LM"))
+    good, late = history.commit("Start"), history.commit("Lower the rate after a while", *LATE_FAULT)
+    guilty = history.commit("Scale the MLP", *MLP)
     arms = f"code.path={history.folder}", "arm=tp1", "optimizer=adam", *SMALL
 
-    search = "bisect", "--good", good, "--bad", bad, *arms
+    search = "bisect", "--good", good, "--bad", "main", *arms
     found = command(*search, "--json").json
     assert (found["first_bad"], found["subject"], found["decided_by"]) == (guilty, "Scale the MLP", "diff")
-    assert all("mlp" in name for name in found["tensors"]) and found["tensors"]
+    assert found["parent"] == late and found["tensors"] == ["decoder.layers.0.mlp"]
     monkeypatch.setattr("twinrun.workflows.trials.one_check", None)
     assert f"differs is {guilty}" in command(*search).stdout
 
-    late = "+arm.flags.app-tag-run-name=late-rate", "steps=16", "replicates=2", "stop_early=false"
-    ran = command("check", *arms, f"code.rev={good}", *late, "--report", "evidence")
-    stored = json.loads(Path("evidence/check.json").read_text())
-    assert (ran.status, [each["outcome"] for each in stored["checks"]]) == (
-        1,
-        [*["no findings"] * 2, "differs"],
-    )
-    assert good in Path("evidence/report.md").read_text()
+    commits = f"code.rev={good}", "arm.code.rev=main~"
+    ran = command("check", *arms, *commits, "steps=16", "replicates=2", "--report", "evidence", "--json")
+    assert (ran.status, outcomes(ran)) == (1, ["no findings", "no findings", "differs"])
+    assert late in Path("evidence/report.md").read_text()

@@ -79,7 +79,6 @@ def bisect_settings(question: Question, limits: Limits) -> SettingsBisection:
             while rest and subsets.side(frozenset(rest)) == "differs":
                 causes.append(subsets.cause_among(rest))
                 rest = [name for name in rest if name not in causes[-1]]
-            trials.finish()
         except OverBudgetError as error:
             unfinished = "Whether the other settings matter too is open. " * bool(causes) + str(error)
     causes.sort(key=len)

@@ -180,9 +180,11 @@ def _by_the_loss(
 ) -> tuple[Check, Outcome, str]:
     # Imported here, so that a difference in the audit does not wait for SciPy.
     from twinrun.workflows.experiment import checked_launch, planned_launch
+    from twinrun.workflows.gate import refuse_untested_variables
     from twinrun.workflows.publish import publish
 
     cluster = planned_launch(question.overrides, config_dir=question.config_dir)
+    refuse_untested_variables(cluster.request)
     with checked_launch(cluster, workers) as launch:
         meter.start(cluster.request)
         result = launch.start(open_display)

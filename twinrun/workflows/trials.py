@@ -57,7 +57,6 @@ class Trials:
         self._limits, self._workers = limits, workers
         self._began, self._new = time.monotonic(), 0
         self._gpu_hours_of: list[float] = []
-        self._passing: list[Path] = []
         self._loss_trials = 0
         self.listed: list[Trial] = []
 
@@ -73,11 +72,9 @@ class Trials:
             (outcome,) = found.checks
             if found.differs and (name != "loss" or _differing_comparison(found) is not None):
                 _log.info(f"The {name} tells {ends} apart. {outcome.reason}")
-                self._new = 0
                 return found
             _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
             outcomes.append(outcome)
-        self.finish()
         listed = "".join(f"\n  {each.name}: {each.outcome}. {each.reason}" for each in outcomes)
         advice = "\nMore replicates may show a difference." * (outcomes[-1].outcome == "inconclusive")
         raise InputError(f"No check tells {ends} apart, so there is nothing to search for.{listed}{advice}")
@@ -94,7 +91,7 @@ class Trials:
                     f"More than {most_by_loss} trials would raise the chance of a wrong answer above 5 %. "
                     "With more replicates, fewer are unclear."
                 )
-        found = self.check(ends.decided_by, overrides, within_budget=True)
+        found = self.check(ends.decided_by, overrides, is_a_trial=True)
         side = _side(found, ends, most_by_loss)
         self._loss_trials -= bool(ends.loss and side == "cannot run")
         self.listed.append(Trial(label, side, found.checks[0].reason))
@@ -102,30 +99,26 @@ class Trials:
         _log.info(f"Trial {len(self.listed)}, {label}: {side}.{why}")
         return side, found
 
-    def check(self, name: CheckName, overrides: Sequence[str], *, within_budget: bool = False) -> Check:
+    def check(self, name: CheckName, overrides: Sequence[str], *, is_a_trial: bool = False) -> Check:
+        """An audit or a diff that had an answer is kept. A loss is judged again, from its run folders."""
         question = Question.of(overrides, self._config_dir)
-        key, is_whole = _key(name, question)
+        key = None if name == "loss" else _key(question)
         stored = self._folder / f"{name}-{key}.json"
-        if stored.exists():
-            found = read_as(Check, stored)
-        else:
-            if within_budget:
-                self._check_budget()
-            found = one_check(name, question, self._workers)
-            self._new += 1
+        if key and stored.exists():
+            return read_as(Check, stored)
+        if is_a_trial:
+            self._check_budget()
+        found = one_check(name, question, self._workers)
+        training = found.training
+        if key and not found.unanswered:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(stored, found.to_json())
-        # What could not run may be mended by then, and a loss is judged again from its run folders.
-        if found.unanswered or not is_whole:
-            self._passing.append(stored)
-        if found.training and found.training.gpu_hours:
-            self._gpu_hours_of.append(found.training.gpu_hours)
+        self._new += is_a_trial and not found.unanswered and not (training and not training.steps_trained)
+        if training and training.gpu_hours is not None and (training.gpu_hours or not found.unanswered):
+            # What an earlier command trained counts too. A trial adds one of its two arms.
+            whole = training.gpu_hours + (training.gpu_hours_saved or 0)
+            self._gpu_hours_of.append(max(training.gpu_hours, whole / 2) if is_a_trial else whole)
         return found
-
-    def finish(self) -> None:
-        """Forget the trials that hold only for this search. One that is to be resumed does not call this."""
-        for stored in self._passing:
-            stored.unlink(missing_ok=True)
 
     def _check_budget(self) -> None:
         limits, spent = self._limits, self._gpu_hours_of
@@ -175,19 +168,20 @@ def _has_no_step(found: Check) -> bool:
     return bool(found.audit and any(each.rule == STEP for each in found.audit.findings))
 
 
-def _key(name: CheckName, question: Question) -> tuple[str, bool]:
-    """A hash of what decides a trial, and whether that is all of it."""
+def _key(question: Question) -> str | None:
+    """A hash of what decides an audit or a diff. None where no hash covers that."""
     config = question.config
-    settings = {**dataclasses.asdict(config), "budget": None}
-    parts: list[object] = [importlib.metadata.version("twinrun"), settings]
-    trainer, is_whole = trainer_named(config.trainer.name), False
-    if trainer.can_be_audited:
-        trainer.forget_files()
-        try:
-            runs = arms_to_audit(config)
-        except InputError:
-            return digest_of(parts), False
-        inheritance = Inheritance.here(config.cluster)
-        parts += [(run.id, inheritance.variables_of(run)) for run in runs]
-        is_whole = name != "loss" and not any("PYTHONPATH" in run.env for run in runs)
-    return digest_of(parts), is_whole
+    if not (trainer := trainer_named(config.trainer.name)).can_be_audited:
+        return None
+    trainer.forget_files()
+    try:
+        runs = arms_to_audit(config)
+    except InputError:
+        return None
+    if any("PYTHONPATH" in run.env for run in runs):
+        return None
+    inheritance = Inheritance.here(config.cluster)
+    arms = [(run.id, inheritance.variables_of(run), inheritance.python_path) for run in runs]
+    return digest_of(
+        [importlib.metadata.version("twinrun"), {**dataclasses.asdict(config), "budget": None}, arms]
+    )
