@@ -16,14 +16,18 @@ from tensor_commands import command as command
 import twinrun
 from twinrun.cli import COMMANDS, main
 from twinrun.configs.schema import Config
+from twinrun.formats.bisection import CommitBisection
+from twinrun.formats.check import Check
 from twinrun.formats.results import EarlyStop
-from twinrun.formats.stored_files import as_json
+from twinrun.formats.stored_files import as_json, read_as
 
 FROZEN = Path(__file__).parent / "frozen"
 INTERFACE = FROZEN / "interface.txt"
 # The keys of these mappings are the user's own.
-OPEN_MAPPINGS = {"flags", "env", "versions"}
-TENSOR_KEYS = ("json audit.", "json diff.", "json newton-schulz.")
+OPEN_MAPPINGS = {"flags", "env", "versions", "values", "commits"}
+# These hold the JSON of another command.
+NESTED = {"check.audit", "check.diff", "check.loss", "bisect.check"}
+TENSOR_KEYS = ("json audit.", "json diff.", "json newton-schulz.", "json check.", "json bisect.")
 PROMISED_MEMBERS = {
     "Run": ["from_arrays", "name", "metric", "steps", "values", "warnings"],
     "Floor": ["load", "save", "sd_pct", "df"],
@@ -72,7 +76,7 @@ def json_keys(content, path):
     elif isinstance(content, dict):
         for key, value in content.items():
             yield f"json {path}.{key}"
-            if key not in OPEN_MAPPINGS:
+            if key not in OPEN_MAPPINGS and f"{path}.{key}" not in NESTED:
                 yield from json_keys(value, f"{path}.{key}")
 
 
@@ -104,6 +108,10 @@ def test_the_json_of_the_tensor_commands_is_the_frozen_one(tmp_path, command):
     faulty = ("arm=gtp8", "ranks=emulated", "code=megatron-0.19.2", "+flags.num-layers=1")
     commands = [("audit", *faulty), ("diff", *faulty), ("newton-schulz", "--rows", 8, 2, 2, "--columns", 4)]
     current = {key for words in commands for key in json_keys(command(*words, "--json").json, words[0])}
+    out = f"out={tmp_path}"
+    for words in (("check", *faulty, out), ("bisect", "--settings", *faulty, "+arm.env.A=1", out)):
+        current |= {*json_keys(command(*words, "--json").json, words[0])}
+    current |= {f"json bisect.{field.name}" for field in dataclasses.fields(CommitBisection)}
     assert_frozen(current, tmp_path, of_tensors=True)
 
 
@@ -121,6 +129,11 @@ def test_the_public_interface_is_the_frozen_one(tmp_path, capsys, launch):
 @pytest.fixture
 def out(tmp_path):
     return shutil.copytree(FROZEN / "v1/out", tmp_path / "out")
+
+
+def test_a_stored_trial_of_format_1_opens():
+    stored = read_as(Check, FROZEN / "trial-v1.json")
+    assert (stored.differs, stored.decided_by, len(stored.audit.findings)) == (True, "audit", 1)
 
 
 def test_a_run_folder_of_format_1_opens_whole(out):

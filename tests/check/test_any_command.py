@@ -42,6 +42,7 @@ def test_nothing_but_equivalence_passes(override, status, decided_by, outcome, p
     assert outcomes(ran)[-1] == outcome
 
 
+@pytest.mark.slow
 def test_bisect_resumes_skips_a_broken_commit_and_names_the_guilty_one(history, project, command):
     history.git("tag", "start")
     parent, guilty = history.commit("Harmless"), history.commit("Lower the <b>rate", *RATE)
@@ -64,6 +65,7 @@ def test_bisect_resumes_skips_a_broken_commit_and_names_the_guilty_one(history, 
     assert (nothing_runs.status, "No module named 'tme'" in nothing_runs.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_commit_behind_a_broken_one_is_given_as_a_range(history, project, command):
     good, harmless = history.git("rev-parse", "HEAD"), history.commit("Harmless")
     broken = history.commit("Break it", *BREAK)

@@ -84,7 +84,7 @@ def test_the_guilty_settings_are_found_among_twelve(guilty, names, command):
 
 
 @pytest.mark.slow
-def test_a_commit_is_found_by_the_diff_and_a_late_fault_by_the_loss(command, tmp_path, monkeypatch):
+def test_a_commit_is_found_by_the_diff_and_a_late_fault_by_the_loss(command, launch, tmp_path, monkeypatch):
     monkeypatch.setattr("twinrun.frameworks.revisions._exports", lambda: tmp_path / "commits")
     history = History(plant(tmp_path / "Megatron-LM"))
     good, late = history.commit("Start"), history.commit("Lower the rate after a while", *LATE_FAULT)
@@ -102,3 +102,18 @@ def test_a_commit_is_found_by_the_diff_and_a_late_fault_by_the_loss(command, tmp
     ran = command("check", *arms, *commits, "steps=16", "replicates=2", "--report", "evidence", "--json")
     assert (ran.status, outcomes(ran)) == (1, ["no findings", "no findings", "differs"])
     assert late in Path("evidence/report.md").read_text()
+
+    # A commit that leaves the code alone reuses its parent's runs, and is still the one that is named.
+    history.git("checkout", "--quiet", "--detach", late)
+    same_code = history.commit("Notes")
+    again = launch(
+        *arms,
+        commits[0],
+        "arm.code.rev=HEAD",
+        "steps=16",
+        "replicates=2",
+        "stop_early=true",
+        out=Path("outputs"),
+    )
+    report = next(again.out.glob("experiments/*/report.md")).read_text()
+    assert ("Training:" in again.stderr, same_code in report, late in report) == (False, True, False)

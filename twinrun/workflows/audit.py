@@ -54,12 +54,16 @@ def only_comparison(composed: Composed) -> Config:
 def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> Config:
     """The config of two arms that can be audited."""
     config = only_comparison(compose(overrides, config_dir=Path(config_dir) if config_dir else None))
+    refuse_another_trainer(config)
+    return config
+
+
+def refuse_another_trainer(config: Config) -> None:
     if not trainer_named(config.trainer.name).can_be_audited:
         raise InputError(
             f"This needs Megatron, and the trainer is {config.trainer.name}. To look inside any other "
             "trainer, add record=1 to a launch, or use `twinrun record`."
         )
-    return config
 
 
 def audits_before_launch(

@@ -52,7 +52,7 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
             if len(search.candidates) == 1:
                 own = [each for each in parents[search.differing] if each == good or each in parents]
                 parent = latest_same if latest_same in own else own[0]
-                confirmation = trials.check(ends.decided_by, _against(question, parent, search.differing))
+                confirmation = trials.confirm(ends.decided_by, _against(question, parent, search.differing))
             _refuse_if_nothing_ran(trials, good, bad)
             unfinished = _doubt(confirmation) if confirmation else _why_a_range(trials, skipped)
     candidates = [Commit(*each) for each in repository.subjects(search.candidates).items()]

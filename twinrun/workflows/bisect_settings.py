@@ -117,4 +117,4 @@ def _of_the_rest(rest: Sequence[str], subsets: _Subsets) -> str:
     others = f"the other {plural(len(rest), 'setting')}" if len(rest) > 1 else rest[0]
     if side == "same":
         return f"With only {others}, the {subsets.ends.decided_by} does not find that difference."
-    return f"Whether {others} matter too is open. {found.checks[0].reason}"
+    return f"Not settled: {others}. {found.checks[0].reason}"

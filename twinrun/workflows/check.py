@@ -24,7 +24,7 @@ from twinrun.processes.workers import Workers, started
 from twinrun.report.words import content
 from twinrun.secrets import redacted
 from twinrun.wording import plural
-from twinrun.workflows.audit import audit, only_comparison
+from twinrun.workflows.audit import audit, only_comparison, refuse_another_trainer
 from twinrun.workflows.diff import diff
 from twinrun.workflows.spending import Meter, untrained
 
@@ -53,7 +53,7 @@ class Question:
             if arm.code.rev
         }
         pins = {f"{key}.rev": revisions.commit_of(code) for key, code in codes.items() if code.rev}
-        if pins:
+        if not {f"{key}={rev}" for key, rev in pins.items()} <= set(overrides):
             overrides = [*spelling.without(overrides, *pins), *(f"{key}={rev}" for key, rev in pins.items())]
             config = only_comparison(compose(overrides, config_dir=config_dir))
         return cls(list(overrides), config_dir, config)
@@ -130,6 +130,8 @@ def _asked(
     began, meter = time.monotonic(), Meter()
     outcome: Outcome
     try:
+        if name != "loss":
+            refuse_another_trainer(question.config)
         if name == "audit":
             so_far, outcome, reason = _by_the_audit(so_far, question, workers)
         elif name == "diff":

@@ -20,6 +20,7 @@ from twinrun.launch.plan.early_looks import EarlyLook
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.runs import reuse
+from twinrun.workflows.planned_names import named_as_planned
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,7 @@ def _look_at(
     matching.check_fingerprints(planned.name, runs, folder, until=step)
 
     def curve(run: RunSpec) -> Run:
-        return dataclasses.replace(
-            build_run(read_run_folder(folder.run(run.id), until=step), LOSS), name=run.name
-        )
+        return named_as_planned(build_run(read_run_folder(folder.run(run.id), until=step), LOSS), run)
 
     # With no floor: one is for the declared window, and says nothing of the noise here.
     so_far = compare(

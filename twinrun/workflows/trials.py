@@ -66,9 +66,9 @@ class Trials:
 
     def tell_apart(self, overrides: Sequence[str], ends: str) -> Check:
         """The cheapest check that finds a difference. `ends` names the two arms in the error if none does."""
-        outcomes = []
+        question, outcomes = Question.of(overrides, self._config_dir), []
         for name in CHECKS:
-            found = self.check(name, overrides)
+            found = self._check(name, question)
             (outcome,) = found.checks
             if found.differs and (name != "loss" or _differing_comparison(found) is not None):
                 _log.info(f"The {name} tells {ends} apart. {outcome.reason}")
@@ -91,7 +91,7 @@ class Trials:
                     f"More than {most_by_loss} trials would raise the chance of a wrong answer above 5 %. "
                     "With more replicates, fewer are unclear."
                 )
-        found = self.check(ends.decided_by, overrides, is_a_trial=True)
+        found = self._check(ends.decided_by, Question.of(overrides, self._config_dir), is_a_trial=True)
         side = _side(found, ends, most_by_loss)
         self._loss_trials -= bool(ends.loss and side == "cannot run")
         self.listed.append(Trial(label, side, found.checks[0].reason))
@@ -99,9 +99,12 @@ class Trials:
         _log.info(f"Trial {len(self.listed)}, {label}: {side}.{why}")
         return side, found
 
-    def check(self, name: CheckName, overrides: Sequence[str], *, is_a_trial: bool = False) -> Check:
+    def confirm(self, name: CheckName, overrides: Sequence[str]) -> Check:
+        """Outside the budget, since the answer needs it."""
+        return self._check(name, Question.of(overrides, self._config_dir))
+
+    def _check(self, name: CheckName, question: Question, *, is_a_trial: bool = False) -> Check:
         """An audit or a diff that had an answer is kept. A loss is judged again, from its run folders."""
-        question = Question.of(overrides, self._config_dir)
         key = None if name == "loss" else _key(question)
         stored = self._folder / f"{name}-{key}.json"
         if key and stored.exists():

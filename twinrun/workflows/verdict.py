@@ -37,6 +37,7 @@ from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
 from twinrun.workflows.audit import stored_audits
 from twinrun.workflows.early_looks import check_in_step, take_early_looks
+from twinrun.workflows.planned_names import named_as_planned, versions_as_planned
 from twinrun.workflows.recorded_arms import recorded_diff
 
 
@@ -72,8 +73,7 @@ class _StoredRuns:
                 self._curves[run_id, metric] = build_run(logs[0], _as_logged(metric))
 
     def curve(self, run: RunSpec, metric: str) -> Run:
-        # Another experiment may have trained it under another arm's name.
-        return dataclasses.replace(self._curves[run.id, metric], name=run.name)
+        return named_as_planned(self._curves[run.id, metric], run)
 
 
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
@@ -180,7 +180,7 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> LaunchedArm:
         world_size=run.world_size,
         flags=run.flags,
         env=run.env,
-        versions=folder.run(run.id).manifest().versions,
+        versions=versions_as_planned(folder.run(run.id), run),
     )
 
 

@@ -40,12 +40,16 @@ def check_comparisons(experiment: Experiment, settings: Mapping[str, Settings], 
             trainer_of(run).check_metric(metric, run, settings[run.id])
 
 
+def code_settings(run: RunSpec) -> Settings:
+    sources = {"code": run.code, "script": run.script}
+    return {key: f"{source.name} ({source.digest[:8]})" for key, source in sources.items() if source}
+
+
 def _own_settings(run: RunSpec) -> Settings:
     """What an arm can change beside its trainer's flags, and what its replicates can."""
     return {
         **run.seed_setting,
-        "code": f"{run.code.name} ({run.code.digest[:8]})",
+        **code_settings(run),
         **({} if run.words else {"code.pad_for_alignment": str(run.pad_for_alignment)}),
-        **({"script": f"{run.script.name} ({run.script.digest[:8]})"} if run.script else {}),
         **{f"env.{name}": value for name, value in run.variables.items()},
     }
