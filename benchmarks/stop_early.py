@@ -4,6 +4,7 @@ The peer is the same comparison with no early look.
 """
 
 import argparse
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +16,29 @@ import verdicts
 from simulations import NO_MARGIN, SD, curve
 
 import twinrun
-from twinrun import Run
-from twinrun.analysis.comparing.early import after_early_looks, early_verdict, early_window
+from twinrun import Comparison, Run
+from twinrun.analysis.comparing.early import after_early_looks, early_stop, early_windows
 from twinrun.analysis.comparing.family import holm
 from twinrun.analysis.stats.calibration import splits_of
 from twinrun.analysis.stats.verdict import DIFFERENT
 from twinrun.launch.plan.early_looks import EARLY_LOOKS
 
-SEEDS = (1, 2, 3, 4, 5)
-STEPS = np.arange(1.0, 21)
-STRETCHES = np.searchsorted([2, 4, 10], STEPS)
-"""Which of the first look, the second, the middle and the window each step belongs to."""
+SEEDS = (6, 7, 8, 9, 10)
+STEPS = np.arange(1.0, 201)
+STRETCHES = np.searchsorted([5, 10, 20, 40, 100], STEPS)
+"""Each early window is one, then comes the middle, and the last is the window of the end."""
 
 Pair = tuple[list[Run], list[Run]]
+
+
+def compared(arms: Sequence[list[Run]], settings: dict[str, Any], window: str) -> Comparison:
+    return twinrun.compare(*arms, window=window, **settings)
+
+
+def is_logged(window: str, pair: Pair) -> bool:
+    start, end = map(int, window.split(":"))
+    shared = functools.reduce(np.intersect1d, (run.steps for arm in pair for run in arm))
+    return bool(np.any((start <= shared) & (shared <= end)))
 
 
 def judged(pairs: Sequence[Pair], *, early: bool, first: int | None = None, **settings: Any) -> list[str]:
@@ -41,9 +52,11 @@ def judged(pairs: Sequence[Pair], *, early: bool, first: int | None = None, **se
             # Public logs are sparse, so the look is at the last point that they have by then.
             step = int(steps[steps <= look.fraction * steps[-1]].max(initial=0))
             if step > 0 and all(step in run.steps for arm in pairs[index] for run in arm):
-                arms = ([verdicts.up_to(run, step) for run in arm[:first]] for arm in pairs[index])
-                so_far = twinrun.compare(*arms, window=early_window(0, step), **at_a_look)
-                if stop := early_verdict(so_far, step=step, last_step=0, level=look.level / len(due)):
+                arms = [[verdicts.up_to(run, step) for run in arm[:first]] for arm in pairs[index]]
+                windows = early_windows(0, step, is_first=look == EARLY_LOOKS[0])
+                over = functools.partial(compared, arms, at_a_look)
+                logged = [each for each in windows if is_logged(each, pairs[index])]
+                if stop := early_stop(over, logged, step=step, last_step=0, level=look.level / len(due)):
                     stopped[index] = stop.verdict
     rest = [pair for index, pair in enumerate(pairs) if index not in stopped]
     most = len(pairs[0][0])
@@ -65,8 +78,8 @@ def alarmed(found: Sequence[str]) -> bool:
 
 def arm(random: np.random.Generator, runs: int, late: float = 0.0, seeds: Any = 0.0) -> list[Run]:
     """Each stretch has noise of its own, so each look is a new chance of a false alarm: the worst case."""
-    offsets = SD * random.normal(size=(runs, 4))[:, STRETCHES] + late * (STRETCHES == 3) + seeds
-    return [Run.from_arrays(STEPS, curve(100 * STEPS) * np.exp(offset)) for offset in offsets]
+    offsets = SD * random.normal(size=(runs, 6))[:, STRETCHES] + late * (STRETCHES == 5) + seeds
+    return [Run.from_arrays(STEPS, curve(10 * STEPS) * np.exp(offset)) for offset in offsets]
 
 
 def simulated(trials: int) -> Iterator[str]:

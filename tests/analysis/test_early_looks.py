@@ -7,7 +7,7 @@ import pytest
 from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, warned
 
 from twinrun import compare
-from twinrun.analysis.comparing.early import after_early_looks, early_verdict, early_window
+from twinrun.analysis.comparing.early import after_early_looks, early_stop, early_verdict, early_windows
 from twinrun.analysis.comparing.family import holm
 
 SE = SD * math.sqrt(2 / 3)
@@ -16,7 +16,7 @@ T_AT_HALF_A_PERCENT = 5.5976
 
 
 def look(baseline, candidate):
-    so_far = compare(baseline, candidate, window=early_window(0, 1000))
+    so_far = compare(baseline, candidate, window="501:1000")
     return early_verdict(so_far, step=1000, last_step=10_000, level=0.005)
 
 
@@ -36,6 +36,26 @@ def test_only_an_interval_wholly_beyond_the_margin_stops(sign, word):
 def test_a_certain_difference_within_the_margin_and_unknown_noise_do_not_stop():
     assert look(arm("a", sd=1e-7), arm("b", pct(0.09), sd=1e-7)) is None
     assert look(arm("a", sd=0), arm("b", pct(5), sd=0)) is None
+
+
+def test_the_first_look_finds_a_delta_that_cancels_in_its_latest_window():
+    windows = early_windows(0, 1000, is_first=True)
+    assert windows == ["501:1000", "251:500", "126:250"]
+    assert early_windows(100, 110, is_first=True) == ["106:110", "103:105"]
+    assert early_windows(0, 20, is_first=False) == ["11:20"]
+
+    def stop(candidate):
+        return early_stop(
+            lambda window: compare(arm("a"), candidate, window=window),
+            windows,
+            step=1000,
+            last_step=10_000,
+            level=0.006,
+        )
+
+    found = stop(arm("b", np.where(STEPS <= 750, -0.01, 0.01)))
+    assert (found.verdict, found.window.text, found.early_stop.level) == ("lower", "251:500", 0.002)
+    assert stop(arm("b")) is None
 
 
 def test_a_stop_says_nothing_of_the_last_tenth():

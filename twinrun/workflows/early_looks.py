@@ -1,11 +1,12 @@
 """Take the early looks that an experiment declared, as far as its run folders allow."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from twinrun.analysis.comparing.comparison import Comparison
-from twinrun.analysis.comparing.early import early_verdict, early_window
+from twinrun.analysis.comparing.early import early_stop, early_windows
 from twinrun.analysis.comparing.procedure import compare
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.readers.runs.curve import build_run
@@ -77,17 +78,20 @@ def _look_at(
         return named_as_planned(build_run(read_run_folder(folder.run(run.id), until=step), LOSS), run)
 
     # With no floor: one is for the declared window, and says nothing of the noise here.
-    so_far = compare(
+    comparing = functools.partial(
+        compare,
         list(map(curve, planned.baseline[: analysis.replicates])),
         list(map(curve, planned.candidate[: analysis.replicates])),
         name=planned.name,
-        window=early_window(first.first_step, step),
         margin_pct=analysis.margin_pct,
         paired=first.varied == "seed",
         varied=first.varied,
         interleaved=len({folder.run(run.id).manifest().launched_at for run in runs}) == 1,
     )
-    verdict = early_verdict(so_far, step=step, last_step=first.last_step, level=level)
+    windows = early_windows(first.first_step, step, is_first=look == min(analysis.early_looks))
+    verdict = early_stop(
+        lambda window: comparing(window=window), windows, step=step, last_step=first.last_step, level=level
+    )
     if verdict and (others := analysis.metrics[1:]):
         note = f"An early look judges the loss alone, so {' and '.join(others)} got no verdict."
         return dataclasses.replace(verdict, notes=[*verdict.notes, note])

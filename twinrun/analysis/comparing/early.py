@@ -1,6 +1,7 @@
 """Early looks: which comparisons stop there, and what the looks cost the test at the end."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from twinrun.analysis.comparing.comparison import Comparison, Measurement
@@ -12,9 +13,25 @@ from twinrun.formats.results import EarlyStop, Verdict
 _HOW_TO_GO_ON = "To train on, repeat the launch without stop_early."
 
 
-def early_window(first_step: int, step: int) -> str:
-    """The second half of the steps taken so far."""
-    return f"{(first_step + step) // 2 + 1}:{step}"
+def early_windows(first_step: int, step: int, *, is_first: bool) -> list[str]:
+    """The second half of the steps so far. The first look also takes the quarter and the eighth before it.
+
+    Early on a delta often changes its sign, and would cancel in one long window.
+    """
+    ends = [first_step + (step - first_step) // 2**halvings for halvings in range(4 if is_first else 2)]
+    latest, *earlier = ((start + 1, end) for end, start in itertools.pairwise(ends))
+    return [f"{start}:{end}" for start, end in (latest, *(each for each in earlier if each[0] < each[1]))]
+
+
+def early_stop(
+    over: Callable[[str], Comparison], windows: Sequence[str], *, step: int, last_step: int, level: float
+) -> Comparison | None:
+    """The verdict of the first window that gives one. `over` compares the runs. All share `level`."""
+    verdicts = (
+        early_verdict(over(window), step=step, last_step=last_step, level=level / len(windows))
+        for window in windows
+    )
+    return next(filter(None, verdicts), None)
 
 
 def early_verdict(so_far: Comparison, *, step: int, last_step: int, level: float) -> Comparison | None:
@@ -38,8 +55,8 @@ def early_verdict(so_far: Comparison, *, step: int, last_step: int, level: float
         return None
     side: Verdict = "higher" if low > 0 else "lower"
     reason = (
-        f"The arms differ by {where}: the candidate is {side}, by more than the margin of {margin}. "
-        f"That does not say which would end better. {_HOW_TO_GO_ON}"
+        f"The arms differ by {where}: over steps {so_far.window.text} the candidate is {side}, by more than "
+        f"the margin of {margin}. That does not say which would end better. {_HOW_TO_GO_ON}"
     )
     return replace(
         _without_claims_on_the_end(so_far, measured),
