@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from twinrun.workflows.bisect_settings import bisect_settings
+from twinrun.workflows.check import Question
+from twinrun.workflows.trials import Limits
+
 RATE = "train.py", "default=20", "default=2"
 BREAK, MEND = ("train.py", "import time", "import tme"), ("train.py", "import tme", "import time")
 
@@ -86,6 +90,19 @@ def test_settings_are_searched_among_a_commands_options_and_variables(project, c
     ran = command("bisect", "--settings", *project, *changes, "--json")
     assert (ran.status, ran.json["settings"], ran.json["decided_by"]) == (0, ["lr"], "loss")
     assert ran.json["values"]["lr"] == ["(not set)", "--lr 2"]
+
+
+def test_a_search_stops_before_a_trial_that_its_gpu_hours_do_not_cover(project, monkeypatch):
+    monkeypatch.setattr("twinrun.processes.machine.gpus", lambda: ("0", "1"))
+    question = Question.of([*project, "+arm.args=[--lr,2,--pieces,2]", "replicates=2"], None)
+    a_run = 60 * 0.0031 / 3600
+    # Only SLURM takes this key, and the private one has no GPUs.
+    question.config.budget.gpu_hours = 7 * a_run
+    found = bisect_settings(question, Limits())
+    assert (found.settings, len(found.trials)) == (["lr"], 1)
+    assert "budget.gpu_hours" in found.unfinished
+    spent = found.check.training
+    assert (spent.gpu_hours, spent.gpu_hours_saved) == pytest.approx((2 * a_run, 2 * a_run))
 
 
 @pytest.mark.parametrize(

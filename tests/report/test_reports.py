@@ -19,7 +19,7 @@ from twinrun.formats.audit import Audit, RuleFinding
 from twinrun.formats.results import Result
 from twinrun.formats.stored_files import as_json, write_json
 from twinrun.report import write_report
-from twinrun.report.documents import markdown
+from twinrun.report.documents import gfm
 from twinrun.report.drawing import figures
 from twinrun.report.drawing.charts import delta, run_curves, window_means
 from twinrun.report.words import content
@@ -91,15 +91,13 @@ def test_users_words_stay_text(tmp_path):
     "words", ["# a", "- a", "12. a", "> a", "_a_", "~~a~~", "a\\", "<b>", "&amp;", "![a](b)"]
 )
 def test_markdown_has_no_markup_of_the_users(words):
-    rendered = as_html(markdown._text(words))
+    rendered = as_html(gfm.text(words))
     assert (re.findall(r"<\w+", rendered), visible(rendered)) == (["<p"], words)
 
 
 def test_markdown_mentions_nobody_and_leaves_plain_words_alone():
-    assert not re.search(
-        r"@\w|#\d|:\w+:|://", html.unescape(markdown._text("@team #12 :smile: https://host"))
-    )
-    assert markdown._text("grad_norm: -0.5 to +1.5 % (50%:100%)") == "grad_norm: -0.5 to +1.5 % (50%:100%)"
+    assert not re.search(r"@\w|#\d|:\w+:|://", html.unescape(gfm.text("@team #12 :smile: https://host")))
+    assert gfm.text("grad_norm: -0.5 to +1.5 % (50%:100%)") == "grad_norm: -0.5 to +1.5 % (50%:100%)"
 
 
 def test_several_comparisons_share_one_forest_and_one_table(tmp_path):

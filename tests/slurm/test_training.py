@@ -1,5 +1,6 @@
 """Experiments that run to their end on a real controller."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -172,13 +173,13 @@ def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, tmp_path):
     assert not list(result.parent.rglob("*_submission.sh"))
 
 
-def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch):
-    ran = launch(
-        "-m", *project, "cluster=slurm", "replicates=3", "wait=true", "+arm.args=[--lr,1],[--pieces,4]"
-    )
-    assert ran.status == 0, ran.stderr
-    spoiled, harmless = (each["verdict"] for each in ran.result["comparisons"])
-    assert spoiled == "worse" and harmless in ("equivalent", "identical")
+def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch, twinrun):
+    spoiled = launch(*project, "cluster=slurm", "+arm.args=[--lr,1]", "--require", "no-regression")
+    assert (spoiled.status, spoiled.comparison["verdict"]) == (1, "worse"), spoiled.stderr
+
+    words = *project, "cluster=slurm", "+arm.args=[--pieces,4]", f"out={spoiled.out}"
+    harmless = json.loads(twinrun("check", *words, "--json"))
+    assert (harmless["passed"], harmless["training"]["steps_trained"]) == (True, 3 * 60)
 
 
 def test_each_early_look_is_a_phase_and_a_pause_is_no_restart(slurm, launch, twinrun):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrun.configs import spelling
+from twinrun.configs import metrics, spelling
 from twinrun.configs.compose import compose
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
@@ -44,6 +44,7 @@ class Question:
         """Refuses what no check could take, so that a slip of the keyboard costs nothing."""
         composed = compose(overrides, config_dir=config_dir)
         config = only_comparison(composed)
+        metrics.declared(config)
         checked_cluster(composed)
         if config.dry_run:
             raise InputError("A dry run has no answer. Leave dry_run out, or use `twinrun launch`.")
@@ -114,8 +115,10 @@ def _unasked(question: Question) -> Check:
 
 
 def _stopping_early(question: Question) -> Question:
+    config = question.config
     is_chosen = "stop_early" in map(spelling.key_of, question.overrides)
-    if is_chosen or not trainer_named(question.config.trainer.name).can_pause:
+    can_look = trainer_named(config.trainer.name).can_pause and metrics.declared(config)[0] == metrics.LOSS
+    if is_chosen or not can_look:
         return question
     return dataclasses.replace(question, overrides=[*question.overrides, "stop_early=true"])
 

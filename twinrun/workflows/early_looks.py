@@ -39,7 +39,7 @@ def check_in_step(planned: PlannedComparison, settings: Mapping[str, Settings]) 
     if planned.analysis.early_looks and ours != theirs:
         raise InputError(
             f"{planned.name}: stop_early=true needs the same steps and batch size in both arms. "
-            "Leave stop_early out."
+            "Set stop_early=false."
         )
 
 

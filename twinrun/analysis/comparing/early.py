@@ -10,7 +10,7 @@ from twinrun.analysis.stats.looks import level_of
 from twinrun.analysis.stats.verdict import Decision, crossing_note, decide
 from twinrun.formats.results import EarlyStop, Verdict
 
-_HOW_TO_GO_ON = "To train on, repeat the launch without stop_early."
+_HOW_TO_GO_ON = "To train on, repeat the command with stop_early=false."
 
 
 def early_windows(first_step: int, step: int, *, is_first: bool) -> list[str]:

@@ -12,7 +12,7 @@ from twinrun.frameworks.trainers import trainer_of
 
 _FEWEST_STEPS = 2
 _LARGEST_LEVEL = 0.025
-_LEAVE_IT_OUT = "Leave stop_early out."
+_TURN_IT_OFF = "Set stop_early=false."
 
 
 @dataclass(frozen=True, order=True)
@@ -42,7 +42,7 @@ def check_launch(composed: Composed) -> None:
     if asked == {True} and composed.contrasts:
         raise InputError(
             f"The contrast `{next(iter(composed.contrasts))}` needs both its comparisons at one step, and "
-            f"stop_early=true could stop one of them alone. {_LEAVE_IT_OUT}"
+            f"stop_early=true could stop one of them alone. {_TURN_IT_OFF}"
         )
 
 
@@ -53,11 +53,11 @@ def declared(config: Config, baseline: RunSpec) -> tuple[list[EarlyLook], list[s
     if not trainer_of(baseline).can_pause:
         raise InputError(
             f"stop_early=true pauses the runs, and trainer={baseline.trainer} cannot resume one. "
-            f"{_LEAVE_IT_OUT}"
+            f"{_TURN_IT_OFF}"
         )
     if (metric := metrics.declared(config)[0]) != metrics.LOSS:
         raise InputError(
-            f"stop_early=true looks at the training loss, not at metric={metric}. {_LEAVE_IT_OUT}"
+            f"stop_early=true looks at the training loss, not at metric={metric}. {_TURN_IT_OFF}"
         )
     if config.replicates < 2:
         return [], ["No early look is taken: it needs replicates=2 or more to measure the noise."]
