@@ -65,8 +65,18 @@ def test_bisect_resumes_skips_a_broken_commit_and_names_the_guilty_one(history, 
     assert ran.json["check"]["training"]["steps_trained"] == 0
     assert "Lower the &lt;b&gt;rate" in Path("outputs/evidence/report.html").read_text()
 
-    nothing_runs = command("bisect", "--good", broken + "~2", "--bad", broken, *project)
-    assert (nothing_runs.status, "No module named 'tme'" in nothing_runs.stderr) == (2, True)
+    assert not any("search again" in note for note in ran.json["notes"])
+
+    history.commit("Lower it further", "train.py", "default=2)", "default=0.5)")
+    partly = command("bisect", "--good", parent, "--bad", "main", *project, "--json").json
+    assert (partly["first_bad"], "search again" in partly["notes"][-1]) == (guilty, True)
+
+    bad_end = command("bisect", "--good", parent, "--bad", broken, *project)
+    assert (bad_end.status, "Could not compare" in bad_end.stderr, "'tme'" in bad_end.stderr) == (
+        2,
+        True,
+        True,
+    )
 
 
 @pytest.mark.slow
@@ -94,15 +104,15 @@ def test_settings_are_searched_among_a_commands_options_and_variables(project, c
 
 def test_a_search_stops_before_a_trial_that_its_gpu_hours_do_not_cover(project, monkeypatch):
     monkeypatch.setattr("twinrun.processes.machine.gpus", lambda: ("0", "1"))
-    question = Question.of([*project, "+arm.args=[--lr,2,--pieces,2]", "replicates=2"], None)
+    question = Question.of([*project, "+arm.args=[--lr,2,--pieces,2]"], None)
     a_run = 60 * 0.0031 / 3600
     # Only SLURM takes this key, and the private one has no GPUs.
-    question.config.budget.gpu_hours = 7 * a_run
+    question.config.budget.gpu_hours = 10 * a_run
     found = bisect_settings(question, Limits())
     assert (found.settings, len(found.trials)) == (["lr"], 1)
     assert "budget.gpu_hours" in found.unfinished
     spent = found.check.training
-    assert (spent.gpu_hours, spent.gpu_hours_saved) == pytest.approx((2 * a_run, 2 * a_run))
+    assert (spent.gpu_hours, spent.gpu_hours_saved) == pytest.approx((3 * a_run, 3 * a_run))
 
 
 @pytest.mark.parametrize(

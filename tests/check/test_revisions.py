@@ -1,5 +1,6 @@
 """`code.rev`: each arm trains its own commit, and the user's repository stays as it was."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,42 @@ def test_a_commits_package_wins_over_the_working_trees(history, project, launch,
     Path("src/settings.py").write_text("RATE = None\n")
     monkeypatch.setenv("PYTHONPATH", str(Path("src").resolve()))
     assert launch(*project, "code.rev=HEAD", "replicates=1").status == 0
+
+
+@pytest.mark.parametrize("way", ["PYTHONPATH", "cd"])
+def test_a_run_that_read_another_version_from_the_working_tree_has_no_verdict(
+    way, history, project, launch, monkeypatch
+):
+    Path("lib").mkdir()
+    Path("lib/settings.py").write_text("RATE = 20\n")
+    history.commit("Move the rate", "train.py", "default=20", "default=__import__('settings').RATE")
+    history.commit("Harmless")
+    history.commit(
+        "Lower it",
+        *(("lib/settings.py", "20", "2") if way == "PYTHONPATH" else ("train.py", "RATE", "RATE/9")),
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("lib").resolve()))
+    wrapper = f"trainer.command=sh -c 'cd \"{Path.cwd()}\" && exec {sys.executable} train.py --seed {{seed}}'"
+    words = *project, *[wrapper] * (way == "cd"), "replicates=1"
+
+    ran = launch(*words, "code.rev=HEAD~", "arm.code.rev=HEAD")
+    assert (ran.status, "from the working tree" in ran.stderr) == (2, True), ran.stderr
+    history.commit("Harmless too")
+    assert launch(*words, "code.rev=HEAD~", "arm.code.rev=HEAD").status == 0
+
+
+def test_a_check_says_what_it_did_not_test(history, project, command):
+    forgot = command("check", *project, "code.rev=HEAD")
+    assert (forgot.status, "arm.code.rev=REV" in forgot.stderr) == (2, True)
+
+    def warnings(*words):
+        return command("check", *project, *words, "window=500:600", "--json").json["warnings"]
+
+    history.commit("Harmless")
+    assert "no change was tested" in warnings()[0]
+    assert warnings("code.rev=HEAD~", "arm.code.rev=HEAD") == []
+    Path("train.py").write_text("an edit")
+    assert "not committed" in warnings("code.rev=HEAD~", "arm.code.rev=HEAD")[0]
 
 
 @pytest.mark.parametrize(

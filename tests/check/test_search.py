@@ -101,6 +101,7 @@ def against(good, runs):
         (0, 0.01, "unclear"),
         (0.01, 0.01, "unclear"),
         (0.004, SD, "differs"),
+        (-0.01, SD, "differs"),
     ],
 )
 @pytest.mark.parametrize("sign", [1, -1])
@@ -110,13 +111,14 @@ def test_a_trial_is_placed_only_where_the_loss_shows_it(offset, sd, side, sign):
     assert side_of(against(good, arm("tried", sign * offset, sd=sd)), ends, 10) == side
 
 
-def test_a_trial_that_diverges_differs_unless_the_good_end_did():
+def test_a_trial_that_diverges_differs_only_where_the_bad_end_alone_does():
     def diverged(runs):
         return [edited(runs[0], np.s_[500:], math.nan), *runs[1:]]
 
     good = arm("good")
     ends = against(good, diverged(arm("bad")))
     assert side_of(against(good, diverged(arm("tried"))), ends, 10) == "differs"
+    assert side_of(against(good, diverged(arm("tried"))), against(good, arm("bad", 0.01)), 10) == "unclear"
     assert side_of(against(diverged(good), arm("tried")), ends, 10) == "unclear"
     assert side_of(against(good, arm("tried")), ends, 10) == "same"
     assert side_of(against(good, arm("tried", sd=0.01)), ends, 10) == "unclear"

@@ -25,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     question = Question.of(arguments.overrides, arguments.config_dir)
-    create_report_folder(folder := arguments.report or question.report_folder("check"))
+    if arguments.report:
+        create_report_folder(arguments.report)
     result = check(question, Bars)
+    create_report_folder(folder := arguments.report or question.report_folder("check"))
     # First, since a reader that stops early, such as `head`, must not cost the report.
     page = store_check_report(result, folder)
     if arguments.json:

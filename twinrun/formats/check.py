@@ -53,6 +53,7 @@ class Check:
     tensors: list[str] = field(default_factory=list)
     """Those that the audit or the diff named."""
     checks: list[CheckOutcome]
+    warnings: list[str] = field(default_factory=list)
     training: Training | None = None
     """None if the runs could not be planned."""
     command: list[str]

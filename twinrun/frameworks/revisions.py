@@ -57,6 +57,15 @@ def commit_in(path: Path) -> str | None:
     return path.relative_to(_exports()).parts[0] if path.is_relative_to(_exports()) else None
 
 
+def version_in(export: Path, file: Path) -> Path | None:
+    """Of a file in a working tree, the one at the same place in an exported commit, if it has one."""
+    commit, top = commit_in(export), next((each for each in file.parents if (each / ".git").exists()), None)
+    if not (commit and top) or commit_in(file):
+        return None
+    own = _exports() / commit / file.relative_to(top)
+    return own if own.is_file() else None
+
+
 def name_of(path: Path) -> str:
     """How reports call a folder or file of code."""
     if not (commit := commit_in(path)):

@@ -40,6 +40,16 @@ class Repository:
         lines = self._git("log", *options, *commits, "--").split("\n")
         return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines)}
 
+    def has_edits_on(self, commit: str) -> bool:
+        """Whether the working tree is at this commit, and a tracked file in it has changed."""
+        if self._git("rev-parse", "--is-inside-work-tree") != "true":
+            return False
+        status = self._git(
+            "--no-optional-locks", "status", "--porcelain=2", "--branch", "--untracked-files=no"
+        )
+        lines = status.splitlines()
+        return f"# branch.oid {commit}" in lines and not all(line.startswith("#") for line in lines)
+
     def prefix(self) -> str:
         """Where `folder` lies in the repository."""
         return self._git("rev-parse", "--show-prefix")

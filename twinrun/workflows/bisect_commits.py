@@ -2,21 +2,22 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from twinrun.analysis.search.commits import CommitSearch
 from twinrun.configs import spelling
 from twinrun.errors import InputError
 from twinrun.formats.bisection import Commit, CommitBisection
 from twinrun.formats.check import Check
+from twinrun.formats.results import Interval
 from twinrun.formats.tensor_names import grouped
 from twinrun.frameworks import revisions
 from twinrun.processes.git import Repository
 from twinrun.processes.workers import Workers, started
 from twinrun.secrets import redacted
-from twinrun.wording import plural, short_hash
+from twinrun.wording import amount, plural, short_hash
 from twinrun.workflows.check import Question
-from twinrun.workflows.trials import Limits, OverBudgetError, Trials, shows_again
+from twinrun.workflows.trials import Limits, OverBudgetError, Trials, deciding_loss, shows_again
 
 MOST_COMMITS = 20_000
 MOST_SKIPPED = 20
@@ -66,7 +67,7 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
             bad=bad,
             decided_by=ends.decided_by,
             unfinished=unfinished,
-            notes=_notes(ends, confirmation, search.differing),
+            notes=list(_notes(ends, confirmation, search.differing)),
             tensors=(confirmation or ends).tensors,
             trials=trials.listed,
             check=confirmation,
@@ -104,10 +105,10 @@ def _history(repository: Repository, good: str, bad: str) -> tuple[str, str, Map
 
 def _against(question: Question, older: str, newer: str) -> list[str]:
     arm = question.config.arm
-    baseline = dataclasses.replace(arm, name=f"{arm.name}-{short_hash(older)}")
+    baseline = dataclasses.replace(arm, name=short_hash(older))
     return [
         *spelling.without(question.overrides, "baseline", "arm.name"),
-        f"arm.name={spelling.spelled(f'{arm.name}-{short_hash(newer)}')}",
+        f"arm.name={spelling.spelled(short_hash(newer))}",
         *spelling.arm_overrides("baseline", baseline),
         f"code.rev={older}",
         f"arm.code.rev={newer}",
@@ -131,8 +132,10 @@ def _why_a_range(trials: Trials, skipped: int) -> str:
     if skipped >= MOST_SKIPPED:
         return f"{skipped} commits could not run. Try a narrower range, or an arm that runs on more of them."
     if any(each.outcome == "unclear" for each in trials.listed):
-        return "The loss is too noisy to place the others. More replicates narrow the range."
-    return "All but the last of them cannot run."
+        return (
+            "The loss of the others diverged, or is too noisy to place. More replicates may narrow the range."
+        )
+    return "All but the last of them cannot run. Read their changes, or try an arm that they can run."
 
 
 def _doubt(confirmation: Check) -> str | None:
@@ -143,12 +146,23 @@ def _doubt(confirmation: Check) -> str | None:
     return "No difference from its parent was found, so the difference may have grown over several commits."
 
 
-def _notes(ends: Check, confirmation: Check | None, commit: str) -> list[str]:
-    if ends.loss:
-        return ["Only the loss tells the ends apart. The chance of a wrong commit or range is at most 5 %."]
-    if confirmation and confirmation.differs and not shows_again(ends, confirmation):
-        return [
-            f"The two ends differ elsewhere, in {', '.join(grouped(ends.tensors))}. "
-            f"To find that too, search again with --good {short_hash(commit)}."
-        ]
-    return []
+def _notes(ends: Check, confirmation: Check | None, commit: str) -> Iterator[str]:
+    again = f"To find the rest, search again with --good {short_hash(commit)}."
+    if whole := deciding_loss(ends):
+        yield (
+            "Only the loss tells the ends apart. If each commit trains like one of them, the chance of a "
+            "wrong commit or range is at most 5 %."
+        )
+        own = confirmation and deciding_loss(confirmation)
+        if own and _are_apart(own.ci, whole.ci):
+            sizes = [amount(each.delta, each.unit) for each in (own, whole)]
+            yield f"This commit moves the loss by {sizes[0]}, and the two ends differ by {sizes[1]}. {again}"
+    elif confirmation and confirmation.differs and not shows_again(ends, confirmation):
+        yield f"The two ends differ elsewhere, in {', '.join(grouped(ends.tensors))}. {again}"
+
+
+def _are_apart(one: Interval | None, other: Interval | None) -> bool:
+    match one, other:
+        case (float(low), float(high)), (float(other_low), float(other_high)):
+            return low > other_high or other_low > high
+    return False

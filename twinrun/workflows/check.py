@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from twinrun.formats.results import ComparisonResult
 from twinrun.formats.spec import digest_of
 from twinrun.formats.tensor_names import grouped
 from twinrun.frameworks import revisions
+from twinrun.frameworks.differences import differences
 from twinrun.frameworks.trainers import trainer_named
 from twinrun.launch.clusters import checked_cluster
 from twinrun.launch.progress import OpenDisplay
@@ -76,7 +77,7 @@ class Question:
 
 def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
     """Only the loss can pass. A check that cannot run is recorded, and the next is tried."""
-    result = _unasked(question)
+    result = dataclasses.replace(_unasked(question), warnings=list(_untested_changes(question)))
     with contextlib.ExitStack() as with_workers:
         workers: Workers | None = with_workers.enter_context(started(None))
         for name in CHECKS:
@@ -112,6 +113,18 @@ def _unasked(question: Question) -> Check:
         checks=[],
         command=["twinrun", "check", *question.words],
     )
+
+
+def _untested_changes(question: Question) -> Iterator[str]:
+    config = question.config
+    if not differences(config):
+        if config.code.rev and not (config.arm.code.rev or config.baseline.code.rev):
+            raise InputError("Both arms are the same commit. Name the candidate's with arm.code.rev=REV.")
+        yield "The arms have the same code and settings, so no change was tested."
+    code = revisions.code_of(config, config.arm)
+    is_a_change_of_code = code != revisions.code_of(config, config.baseline)
+    if is_a_change_of_code and code.rev and revisions.repository(code).has_edits_on(code.rev):
+        yield "The working tree has edits that are not committed. They were not tested."
 
 
 def _stopping_early(question: Question) -> Question:

@@ -12,6 +12,7 @@ from twinrun.analysis.tensors.rules import STEP
 from twinrun.errors import InputError
 from twinrun.formats.bisection import Side, Trial
 from twinrun.formats.check import CHECKS, Check, CheckName
+from twinrun.formats.results import ComparisonResult
 from twinrun.formats.spec import digest_of
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.formats.tensor_names import pattern
@@ -76,6 +77,8 @@ class Trials:
             _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
             outcomes.append(outcome)
         listed = "".join(f"\n  {each.name}: {each.outcome}. {each.reason}" for each in outcomes)
+        if found.unanswered:
+            raise InputError(f"Could not compare {ends}. Mend the cause, or choose two that run.{listed}")
         advice = "\nMore replicates may show a difference." * (outcomes[-1].outcome == "inconclusive")
         raise InputError(f"No check tells {ends} apart, so there is nothing to search for.{listed}{advice}")
 
@@ -140,9 +143,15 @@ class Trials:
 def shows_again(ends: Check, found: Check) -> bool:
     """Whether a check found the difference between the two ends, and not merely some difference."""
     if ends.loss:
-        return found.differs
+        ours, theirs = deciding_loss(ends), deciding_loss(found)
+        return bool(ours and theirs and ours.verdict == theirs.verdict)
     is_same_stage = (ends.diff and ends.diff.stage) == (found.diff and found.diff.stage)
     return is_same_stage and not {*map(pattern, ends.tensors)}.isdisjoint(map(pattern, found.tensors))
+
+
+def deciding_loss(found: Check) -> ComparisonResult | None:
+    index = _differing_comparison(found)
+    return None if index is None or not found.loss else found.loss.comparisons[index]
 
 
 def _side(found: Check, ends: Check, most_by_loss: int) -> Side:

@@ -19,7 +19,11 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: int) -> Sid
         return "same"
     if tried.verdict == "diverged":
         lost = {each.run for each in tried.diverged}
-        return "unclear" if any(run.name in lost for run in tried.baseline) else "differs"
+        # Unless the bad end diverges too, this is a broken commit that was mended later.
+        is_like_the_bad_end = ends.verdict == "diverged" and not any(
+            run.name in lost for run in tried.baseline
+        )
+        return "differs" if is_like_the_bad_end else "unclear"
     if ends.delta is None or tried.delta is None:
         return (
             "same"
@@ -29,9 +33,9 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: int) -> Sid
     if not all(run.counted for run in (*tried.baseline, *tried.candidate, *ends.candidate)):
         return "unclear"
     sign = math.copysign(1, ends.delta)
-    if tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_above(0) < level:
+    if tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_value < level:
         return "differs"
-    is_nearer_the_good_end = sign * tried.delta < abs(ends.delta) / 2
+    is_nearer_the_good_end = abs(tried.delta) < abs(ends.delta) / 2
     return (
         "same"
         if is_nearer_the_good_end and _from(ends.candidate, tried, sign).p_below(0) < level

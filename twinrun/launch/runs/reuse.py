@@ -4,12 +4,15 @@ import fnmatch
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from twinrun.errors import InputError
 from twinrun.formats.recording import index_files, read_index
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.frameworks import revisions
 from twinrun.frameworks.trainers import trainer_of
+from twinrun.harness.witness.sitecustomize import digest
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.plan.inheritance import ABSENT, Inheritance
 from twinrun.launch.runs.folders import has_ended
@@ -72,6 +75,8 @@ def check_alike(
     seen: dict[object, tuple[str, str]] = {}
     for run in runs:
         for kind, name, value in (Ingredients.load(folder.run(run.id)) or Ingredients()).entries():
+            if kind == "files" and name.startswith("/") and not _is_ignored(name, experiment.inheritance):
+                _refuse_the_working_tree(comparison, run, Path(name), value)
             # Each arm may have its own packages, its own Megatron and its own flags.
             is_shared = kind in ("variables", "images") or name.startswith("/")
             scope = (run.env.get("PYTHONPATH"), run.container) if kind == "packages" else is_shared or run.arm
@@ -95,6 +100,15 @@ def caveats(runs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
         yield (
             f"An earlier twinrun trained {_listed(unrecorded)}, and did not record the packages, files and "
             "variables that went in. If any has changed since, launch with fresh=true."
+        )
+
+
+def _refuse_the_working_tree(comparison: str, run: RunSpec, file: Path, as_read: str) -> None:
+    if (own := revisions.version_in(Path(run.code.path), file)) and digest(own) != as_read:
+        raise InputError(
+            f"{comparison}: no verdict, because {run.name} read {file} from the working tree, and "
+            f"{run.code.name} has another version of it. Name it, and its folder on PYTHONPATH, by a "
+            "relative path: a run starts in its commit's own folder."
         )
 
 

@@ -19,6 +19,7 @@ def write_check_report(result: Check, folder: Path) -> None:
     blocks = [
         f"### twinrun check: {gfm.text(check.headline(result))}",
         gfm.text(check.lead(result)),
+        *map(gfm.text, result.warnings),
         gfm.table(check.HEADINGS, (map(gfm.text, row) for row in check.rows(result))),
         _bullets(check.facts(result)),
         *_evidence_blocks(result),
@@ -37,7 +38,11 @@ def write_bisection_report(result: bisection.Found, folder: Path) -> None:
         *map(gfm.text, bisection.remarks(result)),
     ]
     if result.check:
-        blocks += [f"**{bisection.check_title(result)}**", *_evidence_blocks(result.check)]
+        blocks += [
+            f"**{bisection.check_title(result)}**",
+            gfm.text(result.check.checks[0].reason),
+            *_evidence_blocks(result.check),
+        ]
     page = template("bisection.html").render(found=result, words=bisection, **_evidence(result.check))
     _write(folder, "bisect.json", result.to_json(), blocks, page)
 

@@ -20,6 +20,7 @@ def print_check(console: Console, result: Check) -> None:
     console.print()
     print_line(console, check.headline(result), "bold green" if result.passed else "bold red")
     print_line(console, check.lead(result))
+    print_warnings(console, result.warnings)
 
 
 def print_bisection(console: Console, result: bisection.Found) -> None:

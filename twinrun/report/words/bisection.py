@@ -47,7 +47,7 @@ def facts(result: Found) -> Iterator[tuple[str, str]]:
         f"{trials}{f', of which {skipped} could not run' * bool(skipped)}; {duration(result.seconds)}",
     )
     if isinstance(result, CommitBisection):
-        yield "range", f"{result.good}..{result.bad}"
+        yield "between", f"{result.good} and {result.bad}"
 
 
 def remarks(result: Found) -> list[str]:
