@@ -1,12 +1,16 @@
 import dataclasses
 import shutil
+from pathlib import Path
 
 import pytest
 from sample_results import VERDICTS, comparison, stored
 
 from twinrun.analysis.comparing.family import holm
+from twinrun.formats.check import Check
 from twinrun.formats.results import SettingDifference
+from twinrun.formats.stored_files import read_as
 from twinrun.report import write_report
+from twinrun.report.documents.check import write_check_report
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +44,18 @@ def faults(browser, path, width):
     words = page.inner_text("body")
     page.close()
     return found, words
+
+
+def test_a_checks_page_opens_cleanly_with_its_findings_and_its_loss(browser, tmp_path):
+    audited = read_as(Check, Path(__file__).parents[1] / "frozen/trial-v1.json")
+    for made, said in (
+        (audited, "linear_qkv"),
+        (dataclasses.replace(audited, loss=stored([comparison("worse")])), "worse"),
+    ):
+        write_check_report(made, tmp_path)
+        for width in WIDTHS:
+            found, words = faults(browser, tmp_path / "report.html", width)
+            assert (found, said in words) == ([], True)
 
 
 @pytest.mark.parametrize("verdict", VERDICTS)
