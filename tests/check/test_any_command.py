@@ -86,9 +86,13 @@ def test_a_commit_behind_a_broken_one_is_given_as_a_range(history, project, comm
     Path("train.py").write_text(Path("train.py").read_text().replace(*RATE[1:]))
     bad = history.commit("Mend it, and lower the rate", *MEND)
 
-    ran = command("bisect", "--good", good, "--bad", bad, *project, "--json")
+    ran = command("bisect", "--good", good, "--bad", bad, *project, "--json", "--report", "outputs/range")
     assert (ran.status, ran.json["first_bad"]) == (1, None)
     assert [each["hash"] for each in ran.json["candidates"]] == [broken, bad]
+    (skipped,) = [
+        row for row in Path("outputs/range/report.md").read_text().splitlines() if "| cannot run |" in row
+    ]
+    assert (broken[:7] in skipped, "'tme'" in skipped, "to resume" in skipped) == (True, True, False)
     nothing_runs = command("bisect", "--good", harmless, "--bad", bad, *project)
     assert (nothing_runs.status, "no commit between them runs" in nothing_runs.stderr) == (2, True)
     alike = command("bisect", "--good", good, "--bad", harmless, *project)

@@ -188,7 +188,10 @@ def test_one_comparison_stops_and_another_trains_their_baseline_on(looked):
     (stopped, other, validation), reached = looked("+arm.flags.gap=1,0.01", "metric=[loss,validation_loss]")
     assert [outcome(each) for each in (stopped, other)] == [("higher", 10), ("equivalent", None)]
     assert reached == [100, 10, 100] * 3
-    assert (stopped.stopped_early.level, other.family_size) == (0.005 / 2 / 2, 3)  # two comparisons, two windows
+    assert (stopped.stopped_early.level, other.family_size) == (
+        0.005 / 2 / 2,
+        3,
+    )  # two comparisons, two windows
     assert validation.name == f"{other.name}: validation_loss"
     assert "validation_loss got no verdict" in stopped.notes[-1]
 

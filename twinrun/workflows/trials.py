@@ -11,7 +11,7 @@ from pathlib import Path
 from twinrun.analysis.tensors.rules import STEP
 from twinrun.errors import InputError
 from twinrun.formats.bisection import Side, Trial
-from twinrun.formats.check import CHECKS, Check, CheckName
+from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome
 from twinrun.formats.results import ComparisonResult
 from twinrun.formats.spec import digest_of
 from twinrun.formats.stored_files import read_as, write_json
@@ -19,6 +19,7 @@ from twinrun.formats.tensor_names import pattern
 from twinrun.frameworks.megatron.probes.portable import arms_to_audit
 from twinrun.frameworks.trainers import trainer_named
 from twinrun.launch.plan.inheritance import Inheritance
+from twinrun.launch.runs.folders import HOW_TO_RESUME
 from twinrun.processes.workers import Workers
 from twinrun.wording import hours, plural
 from twinrun.workflows.check import Question, one_check
@@ -76,7 +77,7 @@ class Trials:
                 return found
             _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
             outcomes.append(outcome)
-        listed = "".join(f"\n  {each.name}: {each.outcome}. {each.reason}" for each in outcomes)
+        listed = "".join(f"\n  {each.name}: {each.outcome}. {_reason_of(each)}" for each in outcomes)
         if found.unanswered:
             raise InputError(f"Could not compare {ends}. Mend the cause, or choose two that run.{listed}")
         advice = "\nMore replicates may show a difference." * (outcomes[-1].outcome == "inconclusive")
@@ -97,8 +98,9 @@ class Trials:
         found = self._check(ends.decided_by, Question.of(overrides, self._config_dir), is_a_trial=True)
         side = _side(found, ends, most_by_loss)
         self._loss_trials -= bool(ends.loss and side == "cannot run")
-        self.listed.append(Trial(label, side, found.checks[0].reason))
-        why = f" {found.checks[0].reason.splitlines()[0]}" if side == "cannot run" else ""
+        reason = _reason_of(found.checks[0])
+        self.listed.append(Trial(label, side, reason))
+        why = f" {reason.splitlines()[0]}" if side == "cannot run" else ""
         _log.info(f"Trial {len(self.listed)}, {label}: {side}.{why}")
         return side, found
 
@@ -152,6 +154,11 @@ def shows_again(ends: Check, found: Check) -> bool:
 def deciding_loss(found: Check) -> ComparisonResult | None:
     index = _differing_comparison(found)
     return None if index is None or not found.loss else found.loss.comparisons[index]
+
+
+def _reason_of(outcome: CheckOutcome) -> str:
+    """A search gives its own advice, since a broken commit would only fail again."""
+    return outcome.reason.removesuffix(HOW_TO_RESUME).rstrip()
 
 
 def _side(found: Check, ends: Check, most_by_loss: int) -> Side:

@@ -18,7 +18,7 @@ _FAILURES = {
     "check": "Arm {run.arm} could not load the checkpoint that the runs start from",
     "smoke": "Arm {run.arm} failed its smoke run",
 }
-HOW_TO_RESUME = "The other runs are kept. Launch again to resume what failed."
+HOW_TO_RESUME = "The other runs are kept. Repeat the command to resume what failed."
 
 
 def has_ended(stored: RunFolder) -> bool:

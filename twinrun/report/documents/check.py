@@ -37,6 +37,9 @@ def write_bisection_report(result: bisection.Found, folder: Path) -> None:
         _bullets(bisection.facts(result)),
         *map(gfm.text, bisection.remarks(result)),
     ]
+    if result.trials:
+        trials = (map(gfm.text, row) for row in bisection.trial_rows(result))
+        blocks += gfm.folded("The trials", [gfm.table(bisection.TRIAL_HEADINGS, trials)])
     if result.check:
         blocks += [
             f"**{bisection.check_title(result)}**",

@@ -7,6 +7,7 @@ from twinrun.formats.bisection import CommitBisection, SettingsBisection
 from twinrun.formats.tensor_names import grouped
 from twinrun.wording import duration, plural, short_hash
 
+TRIAL_HEADINGS = ("tried", "outcome", "what it found")
 _MOST_TENSORS = 5
 _MOST_COMMITS = 20
 
