@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, run, shortened, warned, with_guard
 
-from twinrun import Floor, InputError, compare, noise_floor
+from twinrun import Floor, InputError, Run, compare, noise_floor
 from twinrun.analysis.stats.estimate import Noise
-from twinrun.analysis.stats.floor import combine
+from twinrun.analysis.stats.floor import combine, digest
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1" / "floor.json"
 RERUNS = arm("f", runs=6)
@@ -200,3 +200,13 @@ def test_a_damaged_floor_is_refused(tmp_path, damage):
     (tmp_path / "floor.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match="damaged"):
         Floor.load(tmp_path / "floor.json")
+
+
+@pytest.mark.parametrize(
+    ("points", "stored"),
+    [(300, "cad8e561cbce04d9a8c6b26c5bd46a2a"), (2500, "04c8e353085e185e39d88a9d912dbf6a")],
+)
+def test_a_run_has_the_digest_that_format_1_stored(points, stored):
+    steps = np.arange(1.0, 2501)
+    exact_on_any_cpu = 8 - steps / 512
+    assert digest(Run.from_arrays(steps, exact_on_any_cpu, name="line"), points) == stored

@@ -95,9 +95,11 @@ def test_bad_folders_lose_nothing(folder, track, tmp_path):
     assert (tmp_path / "floor.json").read_text() == "mine" and "3" in (folder / "history.json").read_text()
 
 
-def test_the_history_is_a_floor_without_its_alarms_or_the_compared_runs(folder, track, tmp_path, capsys):
-    jumped = run("jumped", 10 * SD)
-    track(folder, jumped)
+def test_the_history_is_a_floor_without_its_alarms_or_the_compared_runs(track, tmp_path, capsys):
+    # Not the frozen history: a night is known by its exact values, and NumPy's last bit depends on the CPU.
+    folder, jumped = tmp_path / "history", run("jumped", 10 * SD)
+    for night in [*NIGHTS, jumped]:
+        track(folder, night)
     assert (Floor.load(folder).df, Floor.load(folder).sd_pct) == (9, pytest.approx(100 * SD))
     old, new = write_csv(tmp_path, [NIGHTS[-1], jumped])
     assert main(["compare", "-a", old, "-b", new, "--floor", str(folder), "--json"]) == 0

@@ -112,7 +112,16 @@ def test_a_nudge_is_as_small_as_rounding_and_alike_in_every_layout(job, words):
     moved = diff_records(job("").folder, nudged)
     assert moved.findings == []
     assert 0 < moved.stages[0].largest_within_tolerance < 1e-6
-    assert job(words, nudge=1).losses != job(words).losses
+    # A loss in fp32 can round to the same number, so the gradients show that the nudge is trained on.
+    gradients = diff_records(job(words).folder, nudged).stages[2]
+    assert (gradients.stage, gradients.bitwise_equal) == ("gradient", 0)
+
+
+def test_gradients_that_fsdp_keeps_after_an_evaluation_are_found(job, compared):
+    """The root then holds gathered copies, and `model.zero_grad()` misses its shards."""
+    assert job("fsdp2 evaluated", steps=0).losses != job("fsdp2", steps=0).losses
+    found = {(each.stage, each.step, each.parameter) for each in compared("fsdp2", "evaluated").findings}
+    assert found == {("gradient", 2, "embedding.weight"), ("gradient", 2, "head.weight")}
 
 
 def test_a_rerun_without_a_nudge_does_not_count(job):
