@@ -111,6 +111,9 @@ def test_every_launch_passes_a_dry_run(page, desk, launch, tmp_path, monkeypatch
 
     for _, *words in commands(page, ["launch"]):
         here = [re.sub(r"=/.*\.sqsh", "=image.sqsh", word.replace("=~/", "=")) for word in words]
+        if "--require" in here:  # A dry run has no verdict to require.
+            at = here.index("--require")
+            del here[at : at + 2]
         ran = launch(*here, "dry_run=true")
         assert ran.status == 0, (words, ran.stderr)
 
