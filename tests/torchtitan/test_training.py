@@ -157,13 +157,14 @@ def test_runs_pause_at_an_early_look_and_go_on_to_the_unbroken_losses(titan, tmp
         "+arm.args=[--lr_scheduler.warmup_steps,1]",
         "arm.name=faster",
         "steps=10",
-        "replicates=2",
         "vary=rounding",
+        # In fp32, some CPUs give the reruns equal losses at step 2, and a look needs noise to stop them.
+        "+args=[--training.mixed_precision_param,bfloat16]",
     )
-    stopped = titan(*arms, "stop_early=true")
+    stopped = titan(*arms, "replicates=2", "stop_early=true")
     assert result_of(stopped, "faster").stopped_early.step == 2
     assert {(run.manifest().state, run.last_step()) for run in stopped.runs()} == {("paused", 2)}
-    continued = titan(*arms[:3], "replicates=1", "vary=rounding").runs("faster")[0]
+    continued = titan(*arms, "replicates=1").runs("faster")[0]
     assert "Training starts at step 3" in continued.log(2).read_text()
-    unbroken = titan(*arms[:3], "replicates=1", "vary=rounding", out=tmp_path / "unbroken")
+    unbroken = titan(*arms, "replicates=1", out=tmp_path / "unbroken")
     assert losses(continued) == losses(unbroken.runs("faster")[0])
