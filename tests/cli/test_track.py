@@ -43,6 +43,12 @@ def test_a_history_of_format_1_is_what_its_nights_give(folder, track, tmp_path):
     assert [night["value"] for night in stored] == pytest.approx([night["value"] for night in fresh])
 
 
+def test_a_history_of_format_1_gives_a_floor(folder, track):
+    track(folder, run("jumped", 10 * SD))
+    floor = Floor.load(folder)
+    assert (floor.df, floor.sd_pct) == (9, pytest.approx(100 * SD))
+
+
 def test_a_jump_exits_1_until_it_is_accepted(folder, track):
     jumped = run("jumped", 10 * SD)
     outcomes = [
