@@ -20,8 +20,8 @@ SECONDS = 600
 def step_seconds(spec: dict[str, Any]) -> list[float]:
     """Runs in a worker. The CPU time of each step."""
     from twinrun.harness.data import Text
-    from twinrun.harness.ranks import build_trainer
-    from twinrun.harness.train import train_one_step
+    from twinrun.harness.megatron.ranks import build_trainer
+    from twinrun.harness.megatron.train import train_one_step
 
     run = RunSpec.from_json(spec)
     assert run.data

@@ -7,7 +7,7 @@ import torch
 
 from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import emulation, weights
-from twinrun.harness.ranks import build_trainer
+from twinrun.harness.megatron.ranks import build_trainer
 
 
 def _digest(tensor):

@@ -25,7 +25,8 @@ def train(spec, rendezvous, flags):
     """In a rank. Returns each step's loss, where the rank has it."""
     from megatron.training import training
 
-    from twinrun.harness import record, script
+    from twinrun.harness import record
+    from twinrun.harness.megatron import script_rank
 
     losses, train_step = [], training.train_step
 
@@ -36,7 +37,7 @@ def train(spec, rendezvous, flags):
 
     record.install()
     with mock.patch.object(training, "train_step", watched):
-        script.train(spec, rendezvous, flags, str(sources.cache()))
+        script_rank.train(spec, rendezvous, flags, str(sources.cache()))
     return losses
 
 

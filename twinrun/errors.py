@@ -29,3 +29,10 @@ def about_arm(arm: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"Arm {arm}: {error}") from None
+
+
+def missing_extra(package: str) -> InputError:
+    return InputError(
+        f"This command needs {package}, which is not installed. Install twinrun with its `train` extra, "
+        "twinrun[train] (`pip install '.[train]'` in a checkout), on Linux with Python 3.12 or later."
+    )

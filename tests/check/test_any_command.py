@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from twinrun.workflows.bisect_settings import bisect_settings
-from twinrun.workflows.check import Question
+from twinrun.workflows.question import Question
 from twinrun.workflows.trials import Limits
 
 RATE = "train.py", "default=20", "default=2"

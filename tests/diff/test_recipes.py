@@ -2,7 +2,6 @@
 
 import pytest
 from planted_faults import ENGINE, EXPERTS, MAMBA, MLA, TP2, small
-
 from twinrun.workflows.diff import diff
 
 DELTA_NET = "experimental-attention-variant=gated_delta_net linear-attention-freq=2 normalization=RMSNorm"

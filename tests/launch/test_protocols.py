@@ -33,7 +33,7 @@ class PrintedLosses(Watch):
     def follow(self):
         return len(self.stored.log(self.attempt).read_text().splitlines())
 
-    def settle(self, *, succeeded):
+    def on_exit(self, *, succeeded):
         if succeeded:
             with self.stored.recorder(self.attempt) as record:
                 for step, loss in map(str.split, self.stored.log(self.attempt).read_text().splitlines()):

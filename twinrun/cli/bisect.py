@@ -13,7 +13,7 @@ from twinrun.report.terminal.check import print_bisection
 from twinrun.report.words.bisection import Found
 from twinrun.workflows.bisect_commits import bisect_commits
 from twinrun.workflows.bisect_settings import bisect_settings
-from twinrun.workflows.check import Question
+from twinrun.workflows.question import Question
 from twinrun.workflows.report_folder import create_report_folder, store_bisection_report
 from twinrun.workflows.trials import Limits
 

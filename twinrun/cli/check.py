@@ -11,7 +11,8 @@ from twinrun.cli._overrides import add_override_arguments
 from twinrun.errors import InputError, RunFailedError
 from twinrun.report.bars import Bars
 from twinrun.report.terminal.check import print_check
-from twinrun.workflows.check import Question, check
+from twinrun.workflows.check import check
+from twinrun.workflows.question import Question
 from twinrun.workflows.report_folder import create_report_folder, store_check_report
 
 

@@ -2,12 +2,13 @@
 
 A trainer subclasses `Trainer`, and is listed in `trainers.py`. It must supply the abstract methods. The
 defaults of the others suit a plain command that needs no preparation, and starts again when interrupted.
+`Auditing` and `LiveDiffing` are further capabilities, which a trainer takes on by subclassing them too.
 """
 
 import dataclasses
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -15,6 +16,8 @@ from typing import ClassVar
 from twinrun.configs import metrics
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
+from twinrun.formats.audit import Audit
+from twinrun.formats.diff import Diff
 from twinrun.formats.spec import RunSpec, Settings, digest_of
 from twinrun.formats.store import ExperimentFolder
 from twinrun.processes.programs import Program
@@ -54,52 +57,97 @@ class Files:
 class Watch(ABC):
     """Follows one attempt at a run, and keeps the run's folder current."""
 
-    goes_on = False
-    """Once settled: whether the ranks saved and stopped in order to be started again."""
-    was_signalled = False
-    """Once settled: whether they did so because they were told to."""
-    has_faulty_gpu = False
-    """Once settled: whether another attempt on the same nodes would be pointless."""
-    explains_errors = False
-    """Once settled: whether `settle` knows the cause better than the last exception in the log does."""
-    must_end = False
+    is_already_trained = False
+    """Whether earlier attempts took every step, so that no rank should start."""
+    should_stop = False
     """Whether the ranks should be ended now, as after a divergence."""
-    has_nothing_left = False
-    """Whether all was trained before, so that no rank should start."""
     gpu_shift = 0
     """By how many GPUs to move each rank, so that a NaN is tried on another."""
+
+    # `on_exit` sets these.
+    needs_restart = False
+    """Whether the ranks saved and stopped in order to be started again."""
+    was_signalled = False
+    """Whether they did so because they were told to."""
+    has_faulty_gpu = False
+    """Whether another attempt on the same nodes would be pointless."""
+    knows_error_cause = False
+    """Whether `on_exit` returned a better cause than the last exception in the log."""
 
     @abstractmethod
     def follow(self) -> int:
         """Record the steps that the ranks have printed, unless they do that. Returns the last one."""
 
     @abstractmethod
-    def settle(self, *, succeeded: bool) -> str | None:
-        """The ranks have ended. Store the state `finished` or `diverged`, or return why not, if known."""
+    def on_exit(self, *, succeeded: bool) -> str | None:
+        """Store the state `finished` or `diverged` once the ranks have ended, or return why not, if known."""
 
 
-class Trainer(ABC):
+class Checkpointing:
+    """How a run resumes. By default it saves nothing, and starts again when it is interrupted."""
+
+    can_pause: ClassVar[bool] = False
+    """Whether its ranks save and stop at `run.pause_at`, and can later go on as if they had not."""
+
+    def saved_step(self, folder: Path) -> int | None:
+        """Return the step from which a run with this folder of checkpoints would resume."""
+        return None
+
+    def can_load(self, folder: Path) -> bool:
+        """Return whether the last checkpoint is there, and whole."""
+        return False
+
+
+class Auditing(ABC):
+    """The capability to compare two arms' update rules without training."""
+
+    @abstractmethod
+    def audit(self, config: Config, workers: Workers) -> Audit:
+        """Find the weights whose update rule differs between the config's arms."""
+
+    @abstractmethod
+    def audit_planned(self, baseline: RunSpec, candidate: RunSpec, workers: Workers) -> Audit:
+        """Audit two runs of a launch. An arm that only the audit cannot build is left unchecked."""
+
+
+class LiveDiffing(ABC):
+    """The capability to hand the candidate the baseline's tensors, stage by stage.
+
+    Without it, `diff` compares recordings of the arms' first steps.
+    """
+
+    @abstractmethod
+    def diff(self, config: Config, workers: Workers) -> Diff:
+        """Find the first stage at which the config's arms differ."""
+
+    @abstractmethod
+    def diff_runs(self, config: Config) -> list[RunSpec]:
+        """Return runs whose ids cover the code and flags of that diff, so that a search can store it."""
+
+    def smaller_layouts(self, config: Config) -> Iterator[list[str]]:
+        """Yield, for each kind of parallelism in the candidate, the overrides that take it away."""
+        return iter(())
+
+
+class Trainer(Checkpointing, ABC):
     name: ClassVar[str]
     """As in `trainer.name`."""
     fingerprints: ClassVar[tuple[str, ...]] = ()
     """Which of `init` and `data` every finished run has stored, for matching the arms."""
     is_nudged_by_the_recorder: ClassVar[bool] = False
     """Whether a `nudged` run needs the recorder for that, since the trainer has no init to copy."""
-    can_be_audited: ClassVar[bool] = False
-    can_pause: ClassVar[bool] = False
-    """Whether its ranks save and stop at `run.pause_at`, and can later go on as if they had not."""
 
     # Planning
 
-    def forget_files(self) -> None:  # noqa: B027
-        """Called before each plan, for a trainer that remembers digests: its files may have changed."""
+    def clear_caches(self) -> None:
+        """Forget any remembered digests. This is called before each plan, since files may have changed."""
 
     @abstractmethod
     def arms(self, config: Config) -> list[ArmPair]:
-        """Usually one pair. Each run has a `seed` among its flags, and names the trainer that trains it."""
+        """Return the first runs, usually one pair. Each has a `seed` flag, and names its trainer."""
 
     def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
-        """The pair of runs at this index, with these replicate numbers."""
+        """Return the pair of runs at this index, with these replicate numbers."""
 
         def numbered(run: RunSpec, number: int) -> RunSpec:
             seed = int(run.seed) + (index if run.varied == "seed" else 0)
@@ -108,23 +156,23 @@ class Trainer(ABC):
         return numbered(arms.baseline, numbers[0]), numbered(arms.candidate, numbers[1])
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
-        """The short runs that must end before this pair starts, phase by phase."""
+        """Return the short runs that must end before this pair starts, phase by phase."""
         return []
 
-    def check_of(self, run: RunSpec) -> RunSpec | None:
-        """The preparation that takes this run's fingerprints before it starts, if one does."""
+    def fingerprint_run(self, run: RunSpec) -> RunSpec | None:
+        """Return the preparation that takes this run's fingerprints before it starts, if one does."""
         return None
 
-    def decides_fingerprint(self, run: RunSpec, kind: str) -> object:
-        """Runs that are equal in this must agree in their fingerprints of that kind."""
+    def fingerprint_group(self, run: RunSpec, kind: str) -> object:
+        """Return a key. Runs with the same key must agree in their fingerprints of that kind."""
         return run.seed
 
     def data_fingerprint(self, run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
-        """Of the data in these first rows of the run's metrics, for matching the arms at an early look."""
+        """Hash the data in these first rows of the run's metrics, to match the arms at an early look."""
         return digest_of([row["batch_hash"] for row in rows])
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
-        """The run's first steps, with its schedule kept."""
+        """Cut the run to its first steps, with its schedule kept."""
         return dataclasses.replace(run, purpose="smoke", last_step=min(run.first_step + steps, run.last_step))
 
     # Refusing before anything is spent
@@ -133,7 +181,7 @@ class Trainer(ABC):
         """Begin to check a run's flags. What this returns waits for its settings, or raises `InputError`."""
         return lambda: {name: str(value) for name, value in run.flags.items()}
 
-    def check_pair(  # noqa: B027
+    def check_pair(
         self, baseline: RunSpec, candidate: RunSpec, settings: Mapping[str, Settings], workers: Workers
     ) -> None:
         """Raise `InputError` for arms that would not be matched, or whose difference would be ignored."""
@@ -147,37 +195,29 @@ class Trainer(ABC):
         return None
 
     def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
-        """Why a comparison of these arms proves less than it seems to."""
+        """Say why a comparison of these arms proves less than it seems to."""
         return []
 
     # Training
 
     @abstractmethod
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
-        """What each rank executes. After `minutes`, the ranks should save and stop. This writes nothing."""
+        """Return what each rank executes, and write nothing. After `minutes`, the ranks save and stop."""
 
     @abstractmethod
     def shown(self, run: RunSpec, program: Program) -> str:
-        """That program, as a dry run shows it."""
+        """Spell that program for a dry run."""
 
-    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:  # noqa: B027
+    def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         """Clear away what an interrupted attempt left, and make what the next one starts from."""
 
     @abstractmethod
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
-        """Called just before the ranks start."""
+        """Begin to follow an attempt. This is called just before its ranks start."""
 
     def versions(self, run: RunSpec) -> dict[str, str]:
-        """For the run's manifest and the report."""
+        """Return the versions that the run's manifest and the report name."""
         return {self.name: run.code.name}
-
-    def saved_step(self, folder: Path) -> int | None:
-        """The step from which a run with this folder of checkpoints would resume."""
-        return None
-
-    def can_load(self, folder: Path) -> bool:
-        """Whether the last checkpoint is there, and whole."""
-        return False
 
     def files(self, run: RunSpec) -> Files:
         return Files()
@@ -192,11 +232,11 @@ class Trainer(ABC):
         """The same run, with the same id, reading copies under `snapshots`."""
         return run
 
-    def copy_code(self, run: RunSpec, relocated: RunSpec) -> None:  # noqa: B027
+    def copy_code(self, run: RunSpec, relocated: RunSpec) -> None:
         """Make those copies."""
 
 
 def own_packages(run: RunSpec) -> list[Path]:
-    """The folders on an arm's own PYTHONPATH."""
+    """Return the folders on an arm's own PYTHONPATH."""
     on_path = map(Path, run.env.get("PYTHONPATH", "").split(os.pathsep))
-    return [each for each in on_path if each.is_absolute() and each.exists()]
+    return [folder for folder in on_path if folder.is_absolute() and folder.exists()]

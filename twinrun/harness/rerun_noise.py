@@ -10,7 +10,7 @@ import torch
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6
 _TIPPED_WEIGHTS, _TIPPED_GRADIENTS, _LEAST_TIPPED = 1 / 64, 1 / 16, 2
-_LEAST_TIPPED_FOR_MUON, _LEAST_SHARE_FOR_MUON = 1024, 1 / 32
+_MUON_MIN_FLIPPED_VALUES, _MUON_MIN_FLIPPED_SHARE = 1024, 1 / 32
 
 
 def random_stream(name: str, step: int, stream: int) -> np.random.Generator:
@@ -43,7 +43,7 @@ class RerunNoise:
         if getattr(optimizer, "fp32_matmul_prec", "highest") == "highest":
             return self._uniform(name, shape, _FP32_SUM_ROUNDING)
         # A gradient made in bf16 has so few distinct mantissas that a small nudge may tip none of them.
-        share = 1 if is_coarse else max(_LEAST_SHARE_FOR_MUON, _LEAST_TIPPED_FOR_MUON / math.prod(shape))
+        share = 1 if is_coarse else max(_MUON_MIN_FLIPPED_SHARE, _MUON_MIN_FLIPPED_VALUES / math.prod(shape))
         return self._uniform(name, shape, torch.finfo(torch.bfloat16).eps * min(1, share))
 
     def _uniform(self, name: str, shape: tuple[int, ...], size: float) -> np.ndarray:

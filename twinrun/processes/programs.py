@@ -19,21 +19,21 @@ class _DottedName(str):
         return _DottedName(f"{self}.{name}")
 
 
-# The launcher must not import torch. So `harness.train.train` is the function itself to a type checker, which
-# then checks each call's arguments, and only its name when the launcher runs.
+# The launcher must not import torch. So `harness.megatron.train.train` is the function itself to a type
+# checker, which then checks each call's arguments, and only its name when the launcher runs.
 if TYPE_CHECKING:
     import twinrun.harness.megatron.dump
-    import twinrun.harness.megatron.honoured
+    import twinrun.harness.megatron.effective_flags
     import twinrun.harness.megatron.newton_schulz
+    import twinrun.harness.megatron.preflight
+    import twinrun.harness.megatron.probe
+    import twinrun.harness.megatron.script_rank
+    import twinrun.harness.megatron.train
     import twinrun.harness.megatron.update_rules
     import twinrun.harness.nudge
-    import twinrun.harness.preflight
-    import twinrun.harness.probe
     import twinrun.harness.saved_weights
-    import twinrun.harness.script
     import twinrun.harness.torchtitan.rank
-    import twinrun.harness.torchtitan.settings
-    import twinrun.harness.train  # noqa: F401
+    import twinrun.harness.torchtitan.settings  # noqa: F401
     from twinrun import harness as harness
 else:
     harness = _DottedName("twinrun.harness")

@@ -16,7 +16,7 @@ from twinrun.processes.git import Repository
 from twinrun.processes.workers import Workers, started
 from twinrun.secrets import redacted
 from twinrun.wording import amount, plural, short_hash
-from twinrun.workflows.check import Question
+from twinrun.workflows.question import Question
 from twinrun.workflows.trials import Limits, OverBudgetError, Trials, deciding_loss, shows_again
 
 MOST_COMMITS = 20_000

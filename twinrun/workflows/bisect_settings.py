@@ -14,7 +14,7 @@ from twinrun.frameworks.differences import between, differences
 from twinrun.processes.workers import started
 from twinrun.secrets import redacted
 from twinrun.wording import plural
-from twinrun.workflows.check import Question
+from twinrun.workflows.question import Question
 from twinrun.workflows.trials import Limits, OverBudgetError, Trials, shows_again
 
 _log = logging.getLogger(__name__)

@@ -4,80 +4,32 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 
 from twinrun.configs import metrics, spelling
-from twinrun.configs.compose import compose
-from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome, Outcome
 from twinrun.formats.results import ComparisonResult
-from twinrun.formats.spec import digest_of
 from twinrun.formats.tensor_names import grouped
 from twinrun.frameworks import revisions
 from twinrun.frameworks.differences import differences
 from twinrun.frameworks.trainers import trainer_named
-from twinrun.launch.clusters import checked_cluster
 from twinrun.launch.progress import OpenDisplay
 from twinrun.processes.workers import Workers, started
 from twinrun.report.words import content
 from twinrun.secrets import redacted
 from twinrun.wording import plural
-from twinrun.workflows.audit import audit, only_comparison, refuse_another_trainer
+from twinrun.workflows.audit import audit
 from twinrun.workflows.diff import diff
+from twinrun.workflows.question import Question
 from twinrun.workflows.spending import Meter, untrained
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Question:
-    """Two arms, as overrides in which each branch and tag has become its commit's hash."""
-
-    overrides: list[str]
-    config_dir: Path | None
-    config: Config
-
-    @classmethod
-    def of(cls, overrides: Sequence[str], config_dir: Path | None) -> "Question":
-        """Refuses what no check could take, so that a slip of the keyboard costs nothing."""
-        composed = compose(overrides, config_dir=config_dir)
-        config = only_comparison(composed)
-        metrics.declared(config)
-        checked_cluster(composed)
-        if config.dry_run:
-            raise InputError("A dry run has no answer. Leave dry_run out, or use `twinrun launch`.")
-        codes = {"code": config.code} | {
-            f"{key}.code": revisions.code_of(config, arm)
-            for key, arm in (("baseline", config.baseline), ("arm", config.arm))
-            if arm.code.rev
-        }
-        pins = {f"{key}.rev": revisions.commit_of(code) for key, code in codes.items() if code.rev}
-        if not {f"{key}={rev}" for key, rev in pins.items()} <= set(overrides):
-            overrides = [*spelling.without(overrides, *pins), *(f"{key}={rev}" for key, rev in pins.items())]
-            config = only_comparison(compose(overrides, config_dir=config_dir))
-        return cls(list(overrides), config_dir, config)
-
-    @property
-    def commits(self) -> dict[str, str]:
-        arms = {"baseline": self.config.baseline, "candidate": self.config.arm}
-        return {role: rev for role, arm in arms.items() if (rev := revisions.code_of(self.config, arm).rev)}
-
-    @property
-    def words(self) -> list[str]:
-        return [*(["--config-dir", str(self.config_dir)] if self.config_dir else []), *self.overrides]
-
-    def report_folder(self, command: str, *words: str) -> Path:
-        """Under `out`, with one folder for each question."""
-        name = f"{command}-{digest_of([*self.words, *words])[:8]}"
-        return Path(self.config.out).expanduser().resolve() / "reports" / name
-
-
 def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
     """Only the loss can pass. A check that cannot run is recorded, and the next is tried."""
-    result = dataclasses.replace(_unasked(question), warnings=list(_untested_changes(question)))
+    result = dataclasses.replace(_empty_check(question), warnings=list(_untested_changes(question)))
     with contextlib.ExitStack() as with_workers:
         workers: Workers | None = with_workers.enter_context(started(None))
         for name in CHECKS:
@@ -91,7 +43,7 @@ def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
                     with_workers.close()
                     workers = None
             _log.info(f"Checking the {name}." if name == "loss" else f"Running the {name}.")
-            result = _asked(result, name, question, workers, open_display)
+            result = _run_check(result, name, question, workers, open_display)
     if not result.training:
         result = dataclasses.replace(result, training=untrained(question.overrides, question.config_dir))
     return redacted(result)
@@ -99,10 +51,10 @@ def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
 
 def one_check(name: CheckName, question: Question, workers: Workers) -> Check:
     """Its runs train to their end."""
-    return redacted(_asked(_unasked(question), name, question, workers, None))
+    return redacted(_run_check(_empty_check(question), name, question, workers, None))
 
 
-def _unasked(question: Question) -> Check:
+def _empty_check(question: Question) -> Check:
     config = question.config
     return Check(
         passed=False,
@@ -136,7 +88,7 @@ def _stopping_early(question: Question) -> Question:
     return dataclasses.replace(question, overrides=[*question.overrides, "stop_early=true"])
 
 
-def _asked(
+def _run_check(
     so_far: Check,
     name: CheckName,
     question: Question,
@@ -146,8 +98,6 @@ def _asked(
     began, meter = time.monotonic(), Meter()
     outcome: Outcome
     try:
-        if name != "loss":
-            refuse_another_trainer(question.config)
         if name == "audit":
             so_far, outcome, reason = _by_the_audit(so_far, question, workers)
         elif name == "diff":

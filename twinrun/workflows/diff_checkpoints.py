@@ -5,8 +5,8 @@ import importlib.util
 from pathlib import Path
 
 from twinrun.analysis.tensors.checkpoints import Saved, compare_checkpoints
+from twinrun.errors import missing_extra
 from twinrun.formats.diff import Diff
-from twinrun.frameworks.megatron.arms.sources import missing_extra
 
 
 def diff_checkpoints(baseline: Path, candidate: Path) -> Diff:

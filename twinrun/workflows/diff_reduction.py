@@ -7,10 +7,11 @@ from pathlib import Path
 from twinrun.errors import TwinrunError
 from twinrun.formats.diff import Diff
 from twinrun.formats.tensor_names import pattern
-from twinrun.frameworks.megatron.probes.diff_plan import overrides_without_each_parallelism
+from twinrun.frameworks.protocol import LiveDiffing
+from twinrun.frameworks.trainers import trainer_named
 from twinrun.processes.workers import Workers, started
-from twinrun.workflows.audit import one_comparison
 from twinrun.workflows.diff import diff
+from twinrun.workflows.question import one_comparison
 
 # Without any other override, a default would take its place, and that is no smaller.
 _SETS_A_FLAG = re.compile(r"\+*(\w+\.)?(flags|env)\.")
@@ -33,8 +34,10 @@ def reduced_diff(
 
         if first.stage:
             for override in filter(_SETS_A_FLAG.match, reversed(overrides)):
-                attempt([each for each in kept if each != override])
-            for more in overrides_without_each_parallelism(one_comparison(kept, config_dir)):
+                attempt([other for other in kept if other != override])
+            config = one_comparison(kept, config_dir)
+            trainer = trainer_named(config.trainer.name)
+            for more in trainer.smaller_layouts(config) if isinstance(trainer, LiveDiffing) else ():
                 attempt([*kept, *more])
     return result
 

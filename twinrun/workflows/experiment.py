@@ -15,7 +15,6 @@ from twinrun.formats.preview import ComparisonPreview, DryRun, Preview
 from twinrun.formats.results import Result
 from twinrun.formats.spec import Settings
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.clusters import checked_cluster
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.inheritance import Inheritance
@@ -80,10 +79,7 @@ def checked_launch(cluster: Cluster, workers: Workers | None = None) -> Iterator
         check_comparisons(experiment, settings, running)
         for planned in experiment.comparisons:
             check_declared(planned, settings)
-        auditable = [each for each in experiment.comparisons if trainer_of(each.baseline[0]).can_be_audited]
-        audits = audits_before_launch(
-            running, dataclasses.replace(experiment, comparisons=auditable), remembered
-        )
+        audits = audits_before_launch(running, experiment, remembered)
         if not cluster.uses_workers:
             with_workers.close()
         yield Launch(cluster, settings, audits, running)

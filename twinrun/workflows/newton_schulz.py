@@ -7,7 +7,7 @@ from typing import Any
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
 from twinrun.formats.newton_schulz import Amplification, NewtonSchulz, Precision
-from twinrun.frameworks.megatron.arms.pairs import first_runs
+from twinrun.frameworks.trainers import trainer_named
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers, started
 
@@ -47,7 +47,8 @@ def newton_schulz(
         "condition": condition,
         "change": _CHANGE,
     }
-    default, _ = first_runs(compose([]).shared)
+    config = compose([]).shared
+    default = trainer_named(config.trainer.name).arms(config)[0].baseline
     with started(workers) as running:
         task = running.start(
             default, call(harness.megatron.newton_schulz.measure, **asked, conditions=list(_CONDITIONS))

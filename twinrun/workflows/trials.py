@@ -16,13 +16,14 @@ from twinrun.formats.results import ComparisonResult
 from twinrun.formats.spec import digest_of
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.formats.tensor_names import pattern
-from twinrun.frameworks.megatron.probes.portable import arms_to_audit
+from twinrun.frameworks.protocol import LiveDiffing
 from twinrun.frameworks.trainers import trainer_named
 from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.runs.folders import HOW_TO_RESUME
 from twinrun.processes.workers import Workers
 from twinrun.wording import hours, plural
-from twinrun.workflows.check import Question, one_check
+from twinrun.workflows.check import one_check
+from twinrun.workflows.question import Question
 
 _log = logging.getLogger(__name__)
 
@@ -190,11 +191,11 @@ def _has_no_step(found: Check) -> bool:
 def _key(question: Question) -> str | None:
     """A hash of what decides an audit or a diff. None where no hash covers that."""
     config = question.config
-    if not (trainer := trainer_named(config.trainer.name)).can_be_audited:
+    if not isinstance(trainer := trainer_named(config.trainer.name), LiveDiffing):
         return None
-    trainer.forget_files()
+    trainer.clear_caches()
     try:
-        runs = arms_to_audit(config)
+        runs = trainer.diff_runs(config)
     except InputError:
         return None
     if any("PYTHONPATH" in run.env for run in runs):

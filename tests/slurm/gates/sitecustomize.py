@@ -13,7 +13,7 @@ from pathlib import Path
 
 def add_gate(event, arguments):
     # A rank imports this module once it has its Megatron.
-    if event != "import" or arguments[0] != "twinrun.harness.ranks":
+    if event != "import" or arguments[0] != "twinrun.harness.megatron.ranks":
         return
     if message := os.environ.get("REFUSE_WITH"):
         raise ValueError(message)

@@ -76,7 +76,7 @@ class CommandTrainer(Trainer):
         folder, *own = program.words[4:]
         return f"cd {shlex.quote(folder)} && {commands.as_typed(run, Command(own, run.env))}"
 
-    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
+    def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
         if stored.last_step():
             logging.getLogger(__name__).warning(f"{run.name} ({run.id}) starts again from its first step.")

@@ -33,7 +33,7 @@ class LogWatch(Watch):
                 self._reached = int(self._copy().steps[-1])
         return self._reached
 
-    def settle(self, *, succeeded: bool) -> str | None:
+    def on_exit(self, *, succeeded: bool) -> str | None:
         try:
             curve = self._copy()
         except InputError as error:
@@ -43,7 +43,7 @@ class LogWatch(Watch):
         if not math.isfinite(curve.values[-1]):
             state = "diverged"
         elif last > planned:
-            self.explains_errors = True
+            self.knows_error_cause = True
             return f"it trained past steps={planned}. Give it {{steps}}, or set `steps` to its real length"
         # A loop that counts from 0 logs its last step up to one whole interval before the end.
         elif not succeeded or last + interval < planned:

@@ -57,7 +57,7 @@ class BuiltinTrainer(MegatronTrainer):
         if run.purpose == "preflight":
             return witnessed(commands.preflight_command(run, folder))
         stored, limit = str(folder.run(run.id).path), commands.time_limit(minutes)
-        return call_in_ranks(harness.train.train, folder=stored, attempt=attempt, more_flags=limit)
+        return call_in_ranks(harness.megatron.train.train, folder=stored, attempt=attempt, more_flags=limit)
 
     def shown(self, run: RunSpec, program: Program) -> str:
         if isinstance(program, Command):
@@ -80,7 +80,7 @@ def _refuse_ignored_flags(baseline: RunSpec, candidate: RunSpec, workers: Worker
     if not others:
         return
     asking = call(
-        harness.megatron.honoured.ignored,
+        harness.megatron.effective_flags.find_ignored_flags,
         flags=candidate.flags,
         world_size=candidate.world_size,
         others=others,

@@ -4,18 +4,21 @@ import dataclasses
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from twinrun.configs import metrics
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
+from twinrun.formats.audit import Audit
+from twinrun.formats.diff import Diff
 from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks.megatron import copies
 from twinrun.frameworks.megatron.arms import batch_schedule, flags, inputs, pairs, sources
 from twinrun.frameworks.megatron.attempts import checkpoints, preparation
-from twinrun.frameworks.protocol import ArmPair, Files, Trainer
+from twinrun.frameworks.megatron.probes import audit, diff, diff_plan, portable
+from twinrun.frameworks.protocol import ArmPair, Auditing, Files, LiveDiffing, Trainer
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers
 
@@ -24,12 +27,11 @@ RESOLVE_SECONDS = 600
 _log = logging.getLogger(__name__)
 
 
-class MegatronTrainer(Trainer):
+class MegatronTrainer(Trainer, Auditing, LiveDiffing):
     fingerprints = ("init", "data")
-    can_be_audited = True
     can_pause = True
 
-    def forget_files(self) -> None:
+    def clear_caches(self) -> None:
         sources.forget()
 
     def arms(self, config: Config) -> list[ArmPair]:
@@ -44,7 +46,7 @@ class MegatronTrainer(Trainer):
 
     def resolve(self, run: RunSpec, workers: Workers) -> Callable[[], Settings]:
         # A cluster's login node has no GPU.
-        task = workers.start_without_a_gpu(run, call(harness.preflight.resolve, spec=run.to_json()))
+        task = workers.start_without_a_gpu(run, call(harness.megatron.preflight.resolve, spec=run.to_json()))
 
         def answer() -> Settings:
             try:
@@ -64,11 +66,26 @@ class MegatronTrainer(Trainer):
             batch = flags.schedule(run.flags).samples_in(run.last_step) / run.last_step
         return batch * int(settings["seq_length"])
 
-    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
+    def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         if run.takes_steps:
             _repair_checkpoints(run, folder.run(run.id))
         else:
             shutil.rmtree(folder.run(run.id).checkpoints, ignore_errors=True)
+
+    def audit(self, config: Config, workers: Workers) -> Audit:
+        return audit.audit_runs(workers, *portable.arms_to_audit(config))
+
+    def audit_planned(self, baseline: RunSpec, candidate: RunSpec, workers: Workers) -> Audit:
+        return audit.audit_before_training(workers, baseline, candidate)
+
+    def diff(self, config: Config, workers: Workers) -> Diff:
+        return diff.live_diff(config, workers)
+
+    def diff_runs(self, config: Config) -> list[RunSpec]:
+        return portable.arms_to_audit(config)
+
+    def smaller_layouts(self, config: Config) -> Iterator[list[str]]:
+        return diff_plan.overrides_without_each_parallelism(config)
 
     def versions(self, run: RunSpec) -> dict[str, str]:
         return {"megatron": run.code.name}

@@ -38,7 +38,7 @@ class ScriptTrainer(MegatronTrainer):
         checks = [preparation.check(baseline), preparation.check(candidate)]
         return [*super().preparations(baseline, candidate), inits, checks]
 
-    def check_of(self, run: RunSpec) -> RunSpec:
+    def fingerprint_run(self, run: RunSpec) -> RunSpec:
         return preparation.check(run)
 
     def data_fingerprint(self, run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
@@ -75,7 +75,7 @@ class ScriptTrainer(MegatronTrainer):
             return witnessed(commands.preflight_command(run, folder))
         flags = {**commands.script_flags(run, folder, attempt), **commands.time_limit(minutes)}
         if run.device == "cpu":
-            return call_in_ranks(harness.script.train, flags=flags, cache=str(sources.cache()))
+            return call_in_ranks(harness.megatron.script_rank.train, flags=flags, cache=str(sources.cache()))
         return witnessed(commands.script_command(run, flags))
 
     def shown(self, run: RunSpec, program: Program) -> str:
@@ -83,15 +83,15 @@ class ScriptTrainer(MegatronTrainer):
             program = commands.script_command(run, program.arguments["flags"])
         return as_typed(run, program)
 
-    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
+    def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
         if run.takes_steps and (earlier := stored.attempts()):
             # A supervisor that was killed may not have copied all that its ranks printed.
             Transcript(run, stored, earlier[-1]).catch_up(is_over=True)
-        super().make_ready(run, folder, workers)
+        super().prepare_attempt(run, folder, workers)
         nudging.prepare(run, folder, workers)
         if run.purpose == "train" and checkpoints.saved_step(stored.checkpoints) is None:
-            stored.update(fingerprints=folder.run(self.check_of(run).id).manifest().fingerprints)
+            stored.update(fingerprints=folder.run(self.fingerprint_run(run).id).manifest().fingerprints)
 
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
         if run.purpose == "preflight":

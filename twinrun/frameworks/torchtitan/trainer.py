@@ -60,7 +60,7 @@ class TorchtitanTrainer(Trainer):
     def tokens_per_step(self, run: RunSpec, settings: Settings) -> float:
         return arms.sequences_per_step(run, settings) * int(settings["training.seq_len"])
 
-    def decides_fingerprint(self, run: RunSpec, kind: str) -> object:
+    def fingerprint_group(self, run: RunSpec, kind: str) -> object:
         return (run.seed, run.flags[arms.DATA_DEGREE]) if kind == "data" else run.seed
 
     def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
@@ -94,7 +94,7 @@ class TorchtitanTrainer(Trainer):
         assert isinstance(program, Command)
         return commands.as_typed(run, program)
 
-    def make_ready(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
+    def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
         if own := _own_assets(run, folder):
             assets.write(own)

@@ -15,12 +15,12 @@ _NOT_FINITE = re.compile(r"RuntimeError: Loss is not finite \(global_avg_loss=\S
 class TrainingWatch(Watch):
     def __init__(self, run: RunSpec, stored: RunFolder, attempt: int) -> None:
         self._run, self._stored, self._attempt = run, stored, attempt
-        self.has_nothing_left = stored.unbroken_until() >= run.last_step
+        self.is_already_trained = stored.unbroken_until() >= run.last_step
 
     def follow(self) -> int:
         return self._stored.last_step(self._attempt)
 
-    def settle(self, *, succeeded: bool) -> str | None:
+    def on_exit(self, *, succeeded: bool) -> str | None:
         stored, log = self._stored, log_tail(self._stored.log(self._attempt))
         if diverged := _NOT_FINITE.search(log):
             # torchtitan raises before it logs that step.
@@ -46,7 +46,7 @@ class SeedWatch(Watch):
     def follow(self) -> int:
         return 0
 
-    def settle(self, *, succeeded: bool) -> str | None:
+    def on_exit(self, *, succeeded: bool) -> str | None:
         if succeeded and checkpoints.saved_step(self._stored.checkpoints) is None:
             return "it ended without an error, and saved no seed checkpoint"
         if succeeded:

@@ -17,8 +17,11 @@ def fill_gaps() -> None:
 
 
 @functools.cache
-def spare_a_lone_rank() -> None:
-    """Gloo hands even one rank's collectives to a thread and waits for it, dozens of times a step."""
+def skip_single_rank_collectives() -> None:
+    """Skip the collectives of a world of one rank.
+
+    Gloo hands even one rank's collectives to a thread and waits for it, dozens of times a step.
+    """
     all_reduce, all_gather = dist.all_reduce, dist.all_gather
 
     def reduce(

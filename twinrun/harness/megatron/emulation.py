@@ -123,7 +123,7 @@ def assignments(trainer: Trainer) -> dict[str, Assignment]:
 
 def _alone(flags: Flags) -> Trainer:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    gloo.spare_a_lone_rank()
+    gloo.skip_single_rank_collectives()
     return Trainer(flags)
 
 

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from twinrun.errors import InputError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import attach
 from twinrun.harness.megatron.arguments import described
@@ -34,9 +36,21 @@ def rank_on_meta(run: RunSpec, rank: int) -> Iterator[TrainingState]:
         state = attach.build(run, {**flags, "disable-gloo-process-groups": True}, _on_meta)
     except Exception as error:
         reason = str(error) if isinstance(error, InputError) else described(error)
-        raise InputError(f"Its model cannot be built here. {reason}") from error
+        if _is_a_refusal(error):
+            raise InputError(f"Its model cannot be built here. {reason}") from error
+        raise RunFailedError(reason) from error
     yield state
     state.close()
+
+
+def _is_a_refusal(error: BaseException) -> bool:
+    """Tell Megatron's own `raise` or `assert` from an operation that fails only for lack of values."""
+    while error.__cause__:
+        error = error.__cause__
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    is_raised = (place.line or "").startswith("raise")
+    is_in_torch = Path(place.filename).is_relative_to(Path(torch.__file__).parent)
+    return isinstance(error, ImportError | AssertionError) or (is_raised and not is_in_torch)
 
 
 @contextlib.contextmanager

@@ -101,7 +101,7 @@ class _Follower:
         return loaded
 
     def _deciding(self, should_continue: Any) -> Any:
-        def goes_on() -> bool:
+        def keep_training() -> bool:
             if not should_continue() or self._trainer.step == self._orders.last_step:
                 return False
             is_at_pause = self._trainer.step == self._orders.pause_at
@@ -111,7 +111,7 @@ class _Follower:
             self._batch_hash, self._step_began = 0, time.perf_counter()
             return True
 
-        return goes_on
+        return keep_training
 
     def _is_out_of_time(self) -> bool:
         """Each rank has its own clock, and all must stop at the same step."""

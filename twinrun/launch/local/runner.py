@@ -62,7 +62,7 @@ class LocalRunner(Runner):
                 time.sleep(_POLL_SECONDS)
                 for active in [each for each in self._active if each.ranks.have_ended()]:
                     self._end(active, progress)
-                    pending[:0] = [active.attempt.run] * active.attempt.watch.goes_on
+                    pending[:0] = [active.attempt.run] * active.attempt.watch.needs_restart
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
                     for active in self._active:
@@ -134,7 +134,7 @@ class LocalRunner(Runner):
         if error:
             machine.check_disk(attempt.stored.path)
         state = attempt.conclude(None if error is None else str(error))
-        if not attempt.watch.goes_on:
+        if not attempt.watch.needs_restart:
             progress.ended(attempt.run, state)
         self._active.remove(active)
         self._free[attempt.run.device] += active.slots

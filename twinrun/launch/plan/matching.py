@@ -23,7 +23,7 @@ def check_fingerprints(
     At an early look, the data is that of the steps `until` the look.
     """
     seen: dict[tuple[str, object], tuple[str, str]] = {}
-    for run in [*filter(None, (trainer_of(run).check_of(run) for run in runs)), *runs]:
+    for run in [*filter(None, (trainer_of(run).fingerprint_run(run) for run in runs)), *runs]:
         if not (stored := folder.run(run.id)).exists():
             continue
         manifest = stored.manifest()
@@ -41,7 +41,7 @@ def check_fingerprints(
                         f"{stored.path} has no {kind} fingerprint. Train it again with fresh=true."
                     )
                 continue
-            group = kind, trainer_of(run).decides_fingerprint(run, kind)
+            group = kind, trainer_of(run).fingerprint_group(run, kind)
             other, expected = seen.setdefault(group, (run.name, fingerprint))
             if fingerprint != expected:
                 raise InputError(

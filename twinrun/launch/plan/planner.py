@@ -23,7 +23,7 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     shared, comparisons = composed.shared, list[PlannedComparison]()
     early_looks.check_launch(composed)
     for trainer in TRAINERS:
-        trainer.forget_files()
+        trainer.clear_caches()
     for name, config in composed.comparisons.items():
         pairs = trainer_named(config.trainer.name).arms(config)
         comparisons += [

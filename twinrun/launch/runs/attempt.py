@@ -61,19 +61,19 @@ class Attempt:
             self._reached, self._reached_at = reached, time.monotonic()
         elif self.stall_minutes and time.monotonic() - self._reached_at > 60 * self.stall_minutes:
             self.has_stalled = True
-        return self.has_stalled or reached > self.run.last_step or self.watch.must_end
+        return self.has_stalled or reached > self.run.last_step or self.watch.should_stop
 
     def conclude(self, error: str | None) -> State:
         """Store and return the run's state. `error` is why a rank ended badly, if one did."""
         self.output.close()
         self.ingredients.finish()
-        shortfall = self.watch.settle(succeeded=error is None)
+        shortfall = self.watch.on_exit(succeeded=error is None)
         if has_ended(self.stored):
             if self.run.purpose == "smoke":
                 shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         elif has_saved(self.run, self.stored, self.run.pause_at):
             self.stored.update(state="paused")
-            self.watch.goes_on = False
+            self.watch.needs_restart = False
         else:
             self.stored.update(state="failed", error=redacted(self._why_it_failed(error, shortfall)))
         return self.stored.manifest().state
@@ -82,7 +82,7 @@ class Attempt:
         if self.has_stalled:
             where = f"after step {self._reached}" if self._reached else "at its start"
             return f"it hung {where}: no step came within cluster.stall_minutes={self.stall_minutes:g}"
-        if error and not self.watch.explains_errors:
+        if error and not self.watch.knows_error_cause:
             return _last_exception(self.log) or error
         return shortfall or error or f"it stopped at step {self.stored.last_step()} of {self.run.last_step}"
 
@@ -102,7 +102,7 @@ def begin_attempt(
     The caller holds the run's claim, and its folder exists. After `minutes`, the ranks save and stop.
     """
     trainer, stored = trainer_of(run), folder.run(run.id)
-    trainer.make_ready(run, folder, workers)
+    trainer.prepare_attempt(run, folder, workers)
     for cache in trainer.files(run).caches:
         # A container can only mount what exists.
         cache.mkdir(parents=True, exist_ok=True)
@@ -114,8 +114,8 @@ def begin_attempt(
     number = stored.begin_attempt()
     watch = trainer.watch(run, folder, number, workers)
     idle = Command([sys.executable, "-c", "pass"])
-    has_nothing_left = watch.has_nothing_left or has_saved(run, stored, run.pause_at)
-    program = idle if has_nothing_left else trainer.program(run, folder, number, minutes)
+    is_already_trained = watch.is_already_trained or has_saved(run, stored, run.pause_at)
+    program = idle if is_already_trained else trainer.program(run, folder, number, minutes)
     return Attempt(
         run=run,
         stored=stored,

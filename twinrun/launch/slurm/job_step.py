@@ -113,12 +113,12 @@ class JobStep:
         has_crashed = (
             is_cut_short
             and (status != 0 or attempt.has_stalled)
-            and not (is_preempted or attempt.watch.goes_on)
+            and not (is_preempted or attempt.watch.needs_restart)
         )
         ran_out = minutes and time.monotonic() - started > 60 * minutes
         record_usage(
             has_crashed,
-            attempt.watch.goes_on and not (is_preempted or ran_out or attempt.watch.was_signalled),
+            attempt.watch.needs_restart and not (is_preempted or ran_out or attempt.watch.was_signalled),
         )
         if state != "failed" or attempt.watch.has_faulty_gpu:
             return False
@@ -134,7 +134,7 @@ class JobStep:
         if ran_out and saved != attempt.resumed_at and saved != run.last_step:
             stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
             return True
-        return attempt.watch.goes_on
+        return attempt.watch.needs_restart
 
     def can_go_on_in(self, allocation: Allocation) -> bool:
         """Whether the trainer stopped by design, and there is time left to train and save."""

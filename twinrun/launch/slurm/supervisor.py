@@ -43,19 +43,20 @@ def _train(step: JobStep) -> None:
     if (allocation := queue.patiently(lambda: queue.allocation(job_id))) is None:
         return
     try:
-        goes_on = step.attempt(allocation, is_own_job=True)
+        needs_restart = step.attempt(allocation, is_own_job=True)
         # A requeue would cost the job its place in the queue.
-        while goes_on and not step.stop.is_set():
+        while needs_restart and not step.stop.is_set():
             allocation = queue.patiently(lambda: queue.allocation(job_id))
             if allocation is None or not step.can_go_on_in(allocation):
                 break
-            goes_on = step.attempt(allocation, is_own_job=True)
+            needs_restart = step.attempt(allocation, is_own_job=True)
     except ClaimedError:
         # A lost node's claim can outlive its job for a while.
-        if not (goes_on := int(os.environ.get("SLURM_RESTART_COUNT", 0)) < step.setup.cluster.max_restarts):
+        needs_restart = int(os.environ.get("SLURM_RESTART_COUNT", 0)) < step.setup.cluster.max_restarts
+        if not needs_restart:
             raise
     # The ranks may die of a cancel before its signal comes here, and a requeue would revive the job.
-    if goes_on and not step.stop.is_set() and queue.patiently(lambda: queue.allocation(job_id)):
+    if needs_restart and not step.stop.is_set() and queue.patiently(lambda: queue.allocation(job_id)):
         queue.patiently(lambda: queue.requeue(job_id))
         print(endings.REQUEUED)
     elif not has_arrived(step.run, stored):

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from twinrun.configs.schema import Code
-from twinrun.errors import InputError
+from twinrun.errors import InputError, missing_extra
 from twinrun.formats.spec import Source, digest_of, file_digest
 from twinrun.formats.stored_files import write_whole
 from twinrun.frameworks import revisions
@@ -33,13 +33,6 @@ def package_versions() -> dict[str, str]:
         return {name: importlib.metadata.version(name) for name in _NUMERICAL_PACKAGES}
     except importlib.metadata.PackageNotFoundError as missing:
         raise missing_extra(str(missing.name)) from None
-
-
-def missing_extra(package: str) -> InputError:
-    return InputError(
-        f"This command needs {package}, which is not installed. Install twinrun with its `train` extra, "
-        "twinrun[train] (`pip install '.[train]'` in a checkout), on Linux with Python 3.12 or later."
-    )
 
 
 def megatron(code: Code) -> Source:

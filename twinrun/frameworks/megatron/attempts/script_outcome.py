@@ -38,21 +38,21 @@ class ScriptWatch(Watch):
         self._transcript = Transcript(run, self.stored, attempt) if run.takes_steps else None
         self._resumed_at = checkpoints.saved_step(self.stored.checkpoints)
         # Only its state was not stored. Started again, a script would train on past `exit-interval`.
-        self.has_nothing_left = run.takes_steps and self._resumed_at == run.last_step
+        self.is_already_trained = run.takes_steps and self._resumed_at == run.last_step
         self.gpu_shift = int(self.stored.manifest().doubted_step is not None)
 
     def follow(self) -> int:
         if transcript := self._transcript:
             transcript.catch_up(is_over=False)
-            self.must_end = transcript.has_diverged or transcript.nan_check.finding == "real"
+            self.should_stop = transcript.has_diverged or transcript.nan_check.finding == "real"
         self._prune()
         return transcript.reached if transcript else 0
 
-    def settle(self, *, succeeded: bool) -> str | None:
+    def on_exit(self, *, succeeded: bool) -> str | None:
         shortfall = self._store_state(succeeded=succeeded)
         if transcript := self._transcript:
             self.was_signalled = transcript.was_signalled
-            self.explains_errors = transcript.nan_check.finding is not None
+            self.knows_error_cause = transcript.nan_check.finding is not None
         self._prune()
         nudging.discard(self.run, self._folder)
         return shortfall
@@ -75,7 +75,7 @@ class ScriptWatch(Watch):
                 # As at each change of the batch size, and of a data phase.
                 saved = checkpoints.saved_step(self.stored.checkpoints)
                 is_whole = saved is not None and self._transcript.reached <= saved < self.run.last_step
-                self.goes_on = is_whole and saved != self._resumed_at
+                self.needs_restart = is_whole and saved != self._resumed_at
             return self._settle_training()
         if not succeeded:
             return None
@@ -90,7 +90,7 @@ class ScriptWatch(Watch):
         if check.finding == "repeats":
             if checkpoints.saved_step(self.stored.checkpoints) == step - 1:
                 self.stored.update(doubted_step=step)
-                self.goes_on = True
+                self.needs_restart = True
             return f"its NaN at step {step} is yet to be tried on another GPU"
         incident = _NAN_INCIDENTS[str(check.finding)].format(step=step, place=check.place)
         self.stored.update(doubted_step=None, incidents=[*self.stored.manifest().incidents, incident])

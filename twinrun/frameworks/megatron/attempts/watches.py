@@ -15,7 +15,7 @@ class BuiltinWatch(Watch):
         checkpoints.prune(self._stored.checkpoints, self._stored.last_step())
         return self._stored.last_step(self._attempt)
 
-    def settle(self, *, succeeded: bool) -> None:
+    def on_exit(self, *, succeeded: bool) -> None:
         self.follow()
 
 
@@ -28,6 +28,6 @@ class PreflightWatch(Watch):
     def follow(self) -> int:
         return 0
 
-    def settle(self, *, succeeded: bool) -> None:
+    def on_exit(self, *, succeeded: bool) -> None:
         if succeeded:
             self._stored.update(state="finished")

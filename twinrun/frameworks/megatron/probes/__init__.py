@@ -1,1 +1,1 @@
-"""The short runs that `audit` and `diff` look into."""
+"""Megatron's `audit` and live `diff`, and the short runs that they look into."""

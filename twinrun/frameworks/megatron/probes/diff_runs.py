@@ -82,7 +82,7 @@ class Tracer:
         }
         gpus = machine.gpus()[: run.processes] if run.device == "cuda" else ()
         return Ranks(
-            self.workers, run, call_in_ranks(harness.probe.record, **arguments, **options), gpus=gpus
+            self.workers, run, call_in_ranks(harness.megatron.probe.record, **arguments, **options), gpus=gpus
         )
 
 

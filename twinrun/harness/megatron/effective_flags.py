@@ -25,8 +25,8 @@ _READ_BY_OUR_LOOP = {"global_batch_size", "micro_batch_size", "seq_length", "tra
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def ignored(flags: Flags, world_size: int, others: dict[str, Any]) -> list[str]:
-    """Of `others`, the flags whose value there would change nothing that the loop runs. None removes one."""
+def find_ignored_flags(flags: Flags, world_size: int, others: dict[str, Any]) -> list[str]:
+    """Return the flags in `others` whose value changes nothing that the loop runs. None removes a flag."""
     os.environ["WORLD_SIZE"] = str(world_size)
     called = (training.setup_model_and_optimizer, training.get_model, training.train_step, initialize)
     mentioned = _READ_BY_OUR_LOOP.union(*(re.findall(r"\w+", inspect.getsource(each)) for each in called))

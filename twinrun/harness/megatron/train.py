@@ -14,8 +14,8 @@ from twinrun.formats.spec import Flags, RunSpec, digest_of
 from twinrun.formats.store import RunFolder
 from twinrun.harness.data import Text, rows_hash
 from twinrun.harness.megatron import weights
+from twinrun.harness.megatron.ranks import build_trainer
 from twinrun.harness.megatron.trainer import Trainer
-from twinrun.harness.ranks import build_trainer
 
 
 def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more_flags: Flags) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from twinrun.formats.spec import Flags, RunSpec
 from twinrun.harness.megatron import cpu_pretrain, script
-from twinrun.harness.ranks import join_ranks
+from twinrun.harness.megatron.ranks import join_ranks
 
 
 def train(spec: dict[str, Any], rendezvous: str, flags: Flags, cache: str) -> None:

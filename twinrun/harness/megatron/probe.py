@@ -26,9 +26,9 @@ from twinrun.harness.megatron import attach, cpu_pretrain, cpu_torch, holdings, 
 from twinrun.harness.megatron.facts import facts
 from twinrun.harness.megatron.forward_watch import ForwardWatch, Pieces
 from twinrun.harness.megatron.holdings import Holding, Place
+from twinrun.harness.megatron.ranks import build_trainer, join_ranks
 from twinrun.harness.megatron.trainer import Trainer
 from twinrun.harness.megatron.training_state import TrainingState
-from twinrun.harness.ranks import build_trainer, join_ranks
 from twinrun.harness.rerun_noise import RerunNoise, random_stream
 
 
