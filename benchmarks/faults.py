@@ -1,6 +1,6 @@
 """What `twinrun diff` finds in real faults, in planted ones, and in harmless changes.
 
-Prints the tables of docs/find-the-tensor.md. A row's time leaves out Megatron's import, which rows share.
+Prints the figures of docs/evidence.md. A row's time leaves out Megatron's import, which rows share.
 """
 
 import argparse

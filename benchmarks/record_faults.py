@@ -1,6 +1,6 @@
 """What recordings of Megatron on real ranks find of the catalogue's faults, and flag of harmless changes.
 
-Prints the figures of docs/record.md. Each pair is compared with two reruns, and without any.
+Prints the figures of docs/evidence.md. Each pair is compared with two reruns, and without any.
 """
 
 import argparse

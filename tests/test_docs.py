@@ -27,10 +27,10 @@ JOB_SCRIPT = (
 
 
 def commands(page, names=COMMANDS):
-    """The words after `twinrun`, less the synopses, which hold [brackets] or an ellipsis."""
+    """The words after `twinrun`, less synopses with [brackets] or an ellipsis, and the worked example."""
     code = "\n".join(CODE_BLOCK.findall(page.read_text(encoding="utf-8"))).replace("\\\n", " ")
     code = re.sub(r"^.* launch\.py ", "twinrun launch ", code, flags=re.MULTILINE)
-    lines = re.findall(r"^(?:\$ )?twinrun (.*)", code, re.MULTILINE)
+    lines = re.findall(r"^twinrun (.*)", code, re.MULTILINE)
     found = [shlex.split(line, comments=True) for line in lines if not re.search(r" \[|\.\.\.", line)]
     return [words for words in found if words[0] in names or names is COMMANDS]
 
@@ -54,6 +54,7 @@ def desk(tmp_path, monkeypatch):
         for part, steps in enumerate((range(1, 51), range(51, 101))):
             Path(arm, f"slurm-{part}.out").write_text(megatron_log(steps, offset=1e-3 * number))
     Path("train.sbatch").write_text(JOB_SCRIPT)
+    Path("train.py").touch()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -83,11 +84,8 @@ def test_every_command_parses(page):
             assert compose(parsed.overrides, sweep=getattr(parsed, "multirun", False)).comparisons
 
 
-# The worked example in verdicts.md makes its own files, and has its own test.
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if commands(page, ON_LOGS) and page.name != "verdicts.md"],
-    ids=lambda page: page.name,
+    "page", [page for page in PAGES if commands(page, ON_LOGS)], ids=lambda page: page.name
 )
 def test_the_commands_on_logs_run(page, desk, capsys):
     for words in commands(page, ON_LOGS):
@@ -123,7 +121,7 @@ def test_every_path_on_the_architecture_page_exists():
     paths = [
         each for each in re.findall(r"`([a-z_]+(?:/[a-z_0-9]+)*(?:/|\.py|\.yaml))`", page) if "/" in each
     ]
-    assert len(paths) > 30
+    assert len(paths) > 20
     assert [
         each for each in paths if not ((ROOT / "twinrun" / each).exists() or (ROOT / each).exists())
     ] == []

@@ -46,7 +46,7 @@ def test_a_dry_run_is_refused_since_it_has_no_result(tmp_path):
 
 @pytest.mark.slow
 def test_the_guard_in_the_docs_passes_on_sound_code_and_fails_on_the_fault(workers, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text()
     exec(re.search(r"```python\n(import twinrun\n\n+def test_.*?)```", page, re.DOTALL)[1], names := {})
     (guard,) = (each for name, each in names.items() if name.startswith("test_"))
     diff = twinrun.diff

@@ -8,7 +8,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "verdicts.md"
 
 def test_the_worked_example_prints_what_the_page_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    script, session, api = re.findall(r"```\w+\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    section = PAGE.read_text(encoding="utf-8").split("\n## A worked example")[1].split("\n## ")[0]
+    script, session, api = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
     command, expected = session.split("\n", 1)
     exec(script, {})
 

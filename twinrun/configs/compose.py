@@ -197,7 +197,10 @@ def _explained(error: BaseException) -> str:
     message = str(error).partition("Config search path:")[0].partition("See https://")[0].strip()
     if unknown := re.match(r"(?:Could not override|Key) '([^']*)'(?:\.| not in)", message):
         key = unknown[1]
-        return f"Unknown key `{key}`. docs/launch.md lists the keys; a Megatron flag is +flags.NAME=VALUE."
+        return (
+            f"Unknown key `{key}`. docs/launch.md and docs/trainers.md list the keys; "
+            "a Megatron flag is +flags.NAME=VALUE."
+        )
     if isinstance(error, MissingMandatoryValue):
         return f"`{error.full_key}` has no value yet. Add {error.full_key}=VALUE, or edit its config."
     if isinstance(error.__cause__, OmegaConfBaseException):

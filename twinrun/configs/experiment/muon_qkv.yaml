@@ -1,4 +1,4 @@
-# The study in docs/study.md: a fault, its fix, and the controls that show its mechanism.
+# The study in docs/evidence.md: a fault, its fix, and the controls that show its mechanism.
 name: muon_qkv
 comparisons:
   before: [arm=gtp64, optimizer=muon, code=megatron-0.19.2]

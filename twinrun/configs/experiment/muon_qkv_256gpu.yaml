@@ -1,4 +1,4 @@
-# The study in docs/study.md at its own scale. The window is the study's; the two releases, which stand for
+# The study in docs/evidence.md at its own scale. The window is the study's; the two releases, which stand for
 # its code before and after the fix, and the number of replicates are our choice.
 name: muon_qkv_256gpu
 overrides: [model=qkv6528, "window=4B:16.8B"]

@@ -1,5 +1,5 @@
 # @package _global_
-# The shape of the study in docs/study.md, whose QKV weight is 6528 x 2688. It needs 256 GPUs.
+# The shape of the study in docs/evidence.md, whose QKV weight is 6528 x 2688. It needs 256 GPUs.
 # "study" marks a value that the study gives, or that its QKV shape implies. Every other value is our choice.
 defaults:
   - override /trainer: megatron

@@ -1,4 +1,4 @@
-# The settings of the study in docs/study.md.
+# The settings of the study in docs/evidence.md.
 name: muon
 flags:
   optimizer: muon
