@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate
+from torch.distributed.tensor import Shard as Cut
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from twinrun.analysis.recordings.recording import Recording
 from twinrun.harness.record.twinrun_recorder.batch import Batch
-from twinrun.harness.record.twinrun_recorder.places import Place, UnplacedError, _distributed
 from twinrun.harness.record.twinrun_recorder.precision import nudge
+from twinrun.harness.record.twinrun_recorder.shards import Shard, UnplacedError, _distributed
 from twinrun.harness.record.twinrun_recorder.sketch import sketch
 
 
@@ -21,7 +22,7 @@ def drawn(*shape, seed=0):
 
 
 def of_whole(tensor, size=32):
-    return sketch(tensor, Place.all_of(tensor.shape), size)
+    return sketch(tensor, Shard.all_of(tensor.shape), size)
 
 
 def assert_adds_up(parts, whole):
@@ -31,13 +32,13 @@ def assert_adds_up(parts, whole):
 @pytest.mark.parametrize(
     ("shape", "placements", "shard"),
     [
-        ((7, 10), (Shard(0), Shard(1)), lambda x, a, b: x.chunk(2)[a].chunk(2, 1)[b]),
-        ((12,), (Shard(0), Shard(0)), lambda x, a, b: x.chunk(2)[a].chunk(2)[b]),
-        ((12, 5), (_StridedShard(0, split_factor=2), Shard(0)), lambda x, a, b: x.chunk(2)[b].chunk(2)[a]),
-        ((4, 6, 50), (Shard(1), Shard(0)), lambda x, a, b: x.chunk(2, 1)[a].chunk(2)[b]),
-        ((50, 4, 6), (Shard(2), Partial()), lambda x, a, b: x.chunk(2, 2)[a] * (0.25, 0.75)[b]),
-        ((1, 9), (Shard(0), Partial("avg")), lambda x, a, b: x[a:]),
-        ((7, 10), (Replicate(), Shard(1)), lambda x, a, b: x.chunk(2, 1)[b] / 2),
+        ((7, 10), (Cut(0), Cut(1)), lambda x, a, b: x.chunk(2)[a].chunk(2, 1)[b]),
+        ((12,), (Cut(0), Cut(0)), lambda x, a, b: x.chunk(2)[a].chunk(2)[b]),
+        ((12, 5), (_StridedShard(0, split_factor=2), Cut(0)), lambda x, a, b: x.chunk(2)[b].chunk(2)[a]),
+        ((4, 6, 50), (Cut(1), Cut(0)), lambda x, a, b: x.chunk(2, 1)[a].chunk(2)[b]),
+        ((50, 4, 6), (Cut(2), Partial()), lambda x, a, b: x.chunk(2, 2)[a] * (0.25, 0.75)[b]),
+        ((1, 9), (Cut(0), Partial("avg")), lambda x, a, b: x[a:]),
+        ((7, 10), (Replicate(), Cut(1)), lambda x, a, b: x.chunk(2, 1)[b] / 2),
     ],
 )
 def test_the_shards_of_a_dtensor_on_four_ranks_add_up(shape, placements, shard):
@@ -58,7 +59,7 @@ def test_flat_slices_of_padded_shards_add_up_block_by_block():
     for rows in ((range(0, 3), range(6, 9)), (range(3, 6), range(9, 12))):
         padded = torch.cat([whole[[*rows[0], *rows[1]]], torch.ones(2, 10)]).flatten()
         for start, stop in itertools.pairwise([0, 3, 7, 45, 65, 80]):
-            place = Place((12, 10), (rows, (range(10),)), range(start, stop), blocks)
+            place = Shard((12, 10), (rows, (range(10),)), range(start, stop), blocks)
             parts.append(sketch(padded[start:stop], place, 32))
     is_k = (torch.arange(12) % 6 >= 4)[:, None]
     assert_adds_up([part[:32] for part in parts], whole * ~is_k)
@@ -67,7 +68,7 @@ def test_flat_slices_of_padded_shards_add_up_block_by_block():
 
 def test_a_tall_matrix_is_sketched_in_parts_and_a_small_sketch_is_a_corner():
     whole = drawn(20000, 8)
-    halves = [Place(whole.shape, ((rows,), (range(8),))) for rows in (range(9000), range(9000, 20000))]
+    halves = [Shard(whole.shape, ((rows,), (range(8),))) for rows in (range(9000), range(9000, 20000))]
     assert_adds_up([sketch(whole[:9000], halves[0], 32), sketch(whole[9000:], halves[1], 32)], whole)
     assert torch.allclose(of_whole(whole, 16), of_whole(whole)[:16, :16], atol=1e-2)
 

@@ -1,6 +1,6 @@
 """A recording: a folder with two files for each rank, which the recorder appends to at each step.
 
-`rank-N.jsonl` has a `Header`, then a `Step` for each step of each optimizer, and perhaps a `failure`.
+`rank-N.jsonl` has a `Header`, then a `RecordedStep` for each step of each optimizer, and perhaps a `failure`.
 `rank-N.f32` holds the sketches, as little-endian float32. A section is those of one table, in its order.
 For each block, a matrix has `size` rows of `size` numbers, and a vector has one such row.
 """
@@ -36,7 +36,7 @@ class Header:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class StoredShard:
     """The part of a whole tensor that a rank has sketched."""
 
     shape: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
@@ -60,7 +60,7 @@ class Place:
 class Table:
     names: list[str]
     place_of: list[NonNegativeInt]
-    places: list[Place]
+    places: list[StoredShard]
 
     def __post_init__(self) -> None:
         if len(self.names) != len(self.place_of) or max(self.place_of) >= len(self.places):
@@ -87,7 +87,7 @@ class Input:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class RecordedStep:
     step: PositiveInt
     batch: dict[str, Input]
     bits: Bits
@@ -101,14 +101,14 @@ class Step:
     sections: dict[Kind, Stored]
 
 
-_HEADER, _STEP = TypeAdapter(Header), TypeAdapter(Step)
+_HEADER, _STEP = TypeAdapter(Header), TypeAdapter(RecordedStep)
 
 
 def index_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("rank-*.jsonl"))
 
 
-def read_index(path: Path) -> tuple[Header, list[Step]]:
+def read_index(path: Path) -> tuple[Header, list[RecordedStep]]:
     first, *lines = path.read_bytes().splitlines() or [b""]
     versioned(path, first)
     header, steps = _parsed(_HEADER, path, first), list(_steps(path, lines))
@@ -130,7 +130,7 @@ def read_sketches(index: Path, stored: Stored, rows: int, size: int) -> np.ndarr
     return np.frombuffer(content, "<f4").reshape(rows, size)
 
 
-def _steps(path: Path, lines: list[bytes]) -> Iterator[Step]:
+def _steps(path: Path, lines: list[bytes]) -> Iterator[RecordedStep]:
     for line in lines:
         if line.startswith(b'{"failure":'):
             reason = _parsed(TypeAdapter(dict[str, str]), path, line)["failure"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinrun.formats.recording import Place, Table
+from twinrun.formats.recording import StoredShard, Table
 
 
 class UncoveredError(ValueError):
@@ -21,7 +21,7 @@ class Sketch:
 
     numbers: np.ndarray
     """Blocks x rows x columns. A vector has one row."""
-    place: Place
+    place: StoredShard
     """Of any one shard, for what they have in common."""
     spread: float
     """The norm of the largest difference between two ranks' copies of a shard."""
@@ -48,7 +48,7 @@ class Sketch:
 
 @dataclass
 class _Whole:
-    place: Place
+    place: StoredShard
     start: int
     """Its first row among all the sums."""
     rows: int
@@ -115,7 +115,7 @@ class Assembly:
         arrays = {other: np.array(copies) for other, copies in replicas.items()}
         return row, firsts, arrays
 
-    def _whole(self, name: str, place: Place, rows: int) -> _Whole:
+    def _whole(self, name: str, place: StoredShard, rows: int) -> _Whole:
         if (whole := self._wholes.get((name, place.copy))) is None:
             whole = self._wholes[name, place.copy] = _Whole(place, self._rows, rows, {})
             self._rows += rows

@@ -7,7 +7,16 @@ import numpy as np
 
 from twinrun.analysis.recordings.assembly import Assembly, Sketch, UncoveredError
 from twinrun.errors import InputError
-from twinrun.formats.recording import Header, Input, Kind, Step, Table, index_files, read_index, read_sketches
+from twinrun.formats.recording import (
+    Header,
+    Input,
+    Kind,
+    RecordedStep,
+    Table,
+    index_files,
+    read_index,
+    read_sketches,
+)
 from twinrun.wording import plural
 
 _MOST_RANKS_NAMED = 8
@@ -19,7 +28,7 @@ class Recording:
         self._files = index_files(folder)
         if not self._files:
             raise InputError(f"{folder} is not a recording. Give a folder that `twinrun record` wrote.")
-        self._lines: list[list[Step]] = []
+        self._lines: list[list[RecordedStep]] = []
         self._tables: list[list[Table]] = []
         self._assemblies: dict[tuple[tuple[int, int], ...], Assembly] = {}
         headers = [self._read_rank(file) for file in self._files]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .places import local
+from .shards import local
 
 _FINGERPRINT_BYTES = 4
 _FIRST = "inputs"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .models import models, named_parameters
-from .places import Place, UnplacedError, place_of
+from .shards import Shard, UnplacedError, shard_of
 
 _FUSED_QKV = re.compile(r"(^|\.)((c_attn|w?qkv|qkv_proj)\.|in_proj_)(weight|bias)$")
 
@@ -21,7 +21,7 @@ class Located(NamedTuple):
 
     name: str
     values: torch.Tensor | None
-    place: Place
+    place: Shard
     factor: float = 1.0
 
 
@@ -39,7 +39,7 @@ class Holding:
 
     def _located(self, tensor: torch.Tensor) -> Located:
         try:
-            place, factor = place_of(tensor)
+            place, factor = shard_of(tensor)
         except UnplacedError as error:
             raise UnplacedError(f"{self.name}: {error}") from None
         rows, *columns = place.shape
@@ -68,7 +68,7 @@ class Holdings:
                 self._add(named, type(model).__name__)
         loose = [each for key, each in wanted.items() if key not in self._known]
         for each in loose:
-            place_of(each)
+            shard_of(each)
             if self._called() and not isinstance(each, torch.nn.Parameter):
                 raise UnplacedError(
                     f"a tensor of shape {list(each.shape)}: the optimizer steps on it, and no module has it, "

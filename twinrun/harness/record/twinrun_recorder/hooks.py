@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from . import megatron_steps
 from .batch import Batch
 from .holdings import Holdings
-from .places import UnplacedError
 from .precision import computing_bits, nudge
+from .shards import UnplacedError
 from .sketch import forget_signs
 from .steps import Step
 from .writer import Sketched, Writer

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from . import megatron_places
+from . import megatron_shards
 from .holdings import Located
 from .models import models, unwrapped
-from .places import UnplacedError, local
+from .shards import UnplacedError, local
 from .steps import moved
 from .writer import Sketched, Writer
 
@@ -46,7 +46,7 @@ class Step:
         weights, gradients, self._held = [], [], []
         unscale = 1 / float(optimizer.get_loss_scale()) if self._wrappers else 1.0
         for chunk in self._chunks:
-            for name, parameter, place in megatron_places.placed(chunk):
+            for name, parameter, place in megatron_shards.placed(chunk):
                 weights.append(Located(name, parameter, place))
                 if id(parameter) not in owned:
                     continue
@@ -78,7 +78,7 @@ class Step:
         }
 
     def facts(self) -> dict[str, Any]:
-        degrees = megatron_places.degrees(self._chunks[0])
+        degrees = megatron_shards.degrees(self._chunks[0])
         facts = {
             "optimizers": sorted({type(each.optimizer).__name__ for each in self._wrappers}),
             "degrees": degrees,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .places import local
+from .shards import local
 from .sketch import mixed
 
 _MANTISSA_BITS = {torch.float64: 52, torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}

@@ -10,7 +10,7 @@ import functools
 
 import torch
 
-from .places import Place, Ranges, length, local
+from .shards import Ranges, Shard, length, local
 
 _LOW_BITS = 0xFFFFFFFF
 _ROWS, _COLUMNS = 1, 2
@@ -26,7 +26,7 @@ def mixed(numbers: torch.Tensor, seed: int) -> torch.Tensor:
     return bits ^ (bits >> 16)
 
 
-def sketch(tensor: torch.Tensor | None, place: Place, size: int) -> torch.Tensor:
+def sketch(tensor: torch.Tensor | None, place: Shard, size: int) -> torch.Tensor:
     """Rows of `size` numbers: for each block, `size` rows for a matrix and one for a vector."""
     is_vector = len(place.shape) == 1
     shape = (max(len(place.blocks), 1), 1 if is_vector else size, size)

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from .batch import as_bytes
 from .holdings import Located
-from .places import Place
 from .precision import stored_bits
+from .shards import Shard
 from .sketch import sketch
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ _SIZE, _SMALLER_SIZE, _MANY_RANKS = 32, 16, 32
 
 class Sketched(NamedTuple):
     name: str
-    place: Place
+    place: Shard
     bits: int
     numbers: torch.Tensor
 
@@ -73,7 +73,7 @@ class Writer:
         self._line(failure=reason)
 
     def _table(self, tensors: list[Sketched]) -> int:
-        places: dict[tuple[Place, int], int] = {}
+        places: dict[tuple[Shard, int], int] = {}
         indices = [places.setdefault((each.place, each.bits), len(places)) for each in tensors]
         table = {
             "names": [each.name for each in tensors],

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .models import named_parameters
-from .places import Place, Ranges, UnplacedError, length, sliced
+from .shards import Ranges, Shard, UnplacedError, length, sliced
 
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
@@ -24,7 +24,7 @@ _DEGREES = {
 }
 
 
-def placed(chunk: Any) -> Iterator[tuple[str, Any, Place]]:
+def placed(chunk: Any) -> Iterator[tuple[str, Any, Shard]]:
     """For each trained parameter of one unwrapped model chunk."""
     config = chunk.config
     for own_name, parameter in named_parameters(chunk):
@@ -45,7 +45,7 @@ def placed(chunk: Any) -> Iterator[tuple[str, Any, Place]]:
         yield (
             name,
             parameter,
-            Place(tuple(shape), tuple(axes), blocks=_blocks(name, shape, config), copy=copy),
+            Shard(tuple(shape), tuple(axes), blocks=_blocks(name, shape, config), copy=copy),
         )
 
 

@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class Shard:
     shape: tuple[int, ...]
     """Of the whole tensor."""
     axes: tuple[Ranges, ...]
@@ -43,7 +43,7 @@ class Place:
     """Tells apart the pipeline stages that each keep a tied weight."""
 
     @classmethod
-    def all_of(cls, shape: Sequence[int]) -> Place:
+    def all_of(cls, shape: Sequence[int]) -> Shard:
         sizes = tuple(shape) or (1,)
         return cls(sizes, tuple((range(size),) for size in sizes))
 
@@ -122,7 +122,7 @@ def local(tensor: Any) -> torch.Tensor:
     return own.data
 
 
-def place_of(tensor: Any) -> tuple[Place, float]:
+def shard_of(tensor: Any) -> tuple[Shard, float]:
     """Also the factor that this rank's values have in the whole."""
     if tensor.is_complex():
         raise UnplacedError("it is complex")
@@ -135,7 +135,7 @@ def place_of(tensor: Any) -> tuple[Place, float]:
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return Place(tuple(tensor.shape) or (1,), ((),) * max(tensor.ndim, 1)), 1.0
+        return Shard(tuple(tensor.shape) or (1,), ((),) * max(tensor.ndim, 1)), 1.0
     place, factor = _distributed(
         tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate)
     )
@@ -144,13 +144,13 @@ def place_of(tensor: Any) -> tuple[Place, float]:
     return place, factor
 
 
-_whole = functools.cache(Place.all_of)
+_whole = functools.cache(Shard.all_of)
 
 
 @functools.cache
 def _distributed(
     shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
-) -> tuple[Place, float]:
+) -> tuple[Shard, float]:
     shape = shape or (1,)
     indices = [torch.arange(size, device="cpu") for size in shape]
     term, terms, factor = 0, 1, 1.0
@@ -166,4 +166,4 @@ def _distributed(
             factor /= ranks if placement.reduce_op == "avg" else 1
         elif kind != "Replicate":
             raise UnplacedError(f"it has the placement {placement!r}")
-    return Place(shape, tuple(tuple(_runs(each.tolist())) for each in indices), summand=(term, terms)), factor
+    return Shard(shape, tuple(tuple(_runs(each.tolist())) for each in indices), summand=(term, terms)), factor
