@@ -1,11 +1,12 @@
 """From command-line overrides to one typed config for each comparison."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,17 +23,23 @@ from hydra.version import VersionBase
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from twinrun.configs import ablations
 from twinrun.configs.limits import check_limits
-from twinrun.configs.schema import UNKNOWN, Config
+from twinrun.configs.schema import UNKNOWN, Arm, Config
 from twinrun.errors import InputError
 
 MOST_COMPARISONS = 1000
+_DEFAULT_ARM = "gtp64"
 
-_PATH_KEY = re.compile(r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.(path|rev)")
+_PATH_KEY = re.compile(
+    r"out|floor|branch_from|trainer\.script|cluster\.container\.image|.*\.(path|rev|held_out)"
+)
 # Whether a flag is set already is not for the user to know, so `+` makes no difference.
-_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|sbatch|analysis_sbatch|srun)\..+")
+_OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|tune|sbatch|analysis_sbatch|srun)\..+")
 _TEXT_KEY = re.compile(r"\+*trainer\.(command|log|pattern)")
+_SIZED_KEY = re.compile(r"\+*(trainer\.config|(arm|baseline)\.model)")
 _ARGS_KEY = re.compile(r"\+*((arm|baseline)\.)?args")
+_ABLATION_KEY = re.compile(r"\+*(ablation|sizes|(arm|baseline)\.(optimizer|model))")
 _ARGUMENT = re.compile(r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^][,]*[^][,\s])\s*""")
 # What users type, and the name that Hydra has for it.
 _GROUP_KEYS = {
@@ -72,7 +79,9 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
             of_trainer = set(map(_for_hydra, shared.trainer.overrides))
             for name, own in shared.experiment.comparisons.items():
                 _refuse_conflicts(name, [each for each in chosen if each not in of_trainer], own)
-                comparisons[f"{name} {label}".strip()] = _config(fixed + chosen + [*map(_for_hydra, own)])
+                comparisons |= _comparisons(
+                    fixed + chosen + [*map(_for_hydra, own)], f"{name} {label}".strip()
+                )
             for name, pair in shared.experiment.contrasts.items():
                 if (
                     len(set(pair)) != 2
@@ -80,13 +89,79 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
                     or not shared.experiment.comparisons.keys() >= set(pair)
                 ):
                     raise InputError(f"The contrast `{name}` must name two of the experiment's comparisons.")
+                if not comparisons.keys() >= {f"{part} {label}".strip() for part in pair}:
+                    raise InputError(
+                        f"The contrast `{name}` cannot be used with sizes. Sweep `model` instead."
+                    )
                 contrasts[f"{name} {label}".strip()] = [f"{part} {label}".strip() for part in pair]
             if not shared.experiment.comparisons:
-                comparisons[label or f"{shared.arm.name} vs {shared.baseline.name}"] = shared
+                comparisons |= _comparisons(fixed + chosen, label, shared)
+                # A caller that takes one comparison may read it from `shared`.
+                shared = next(reversed(comparisons.values()))
     for config in comparisons.values():
         check_limits(config)
-    default_name = "sweep" if len(points) > 1 else f"{shared.arm.name}-{shared.optimizer.name}"
+        ablations.check(config)
+    beside = shared.baseline if shared.arm.optimizer or shared.baseline.optimizer else shared.optimizer
+    default_name = "sweep" if len(points) > 1 else f"{shared.arm.name}-{beside.name}"
     return Composed(shared.experiment.name or default_name, shared, comparisons, contrasts)
+
+
+def size_label(size: str) -> str:
+    """Return the end of a comparison's name that tells its size."""
+    return f" ({size})"
+
+
+def _comparisons(overrides: list[str], name: str, config: Config | None = None) -> dict[str, Config]:
+    """Return the one comparison that these overrides make, or one for each size. `config` is theirs."""
+    config = config or _config(overrides)
+    if ablations.has_own_change(config) and "arm" not in map(_key, overrides):
+        choices = hydra.compose("config", overrides, return_hydra_config=True).hydra.runtime.choices
+        if choices["arm"] == _DEFAULT_ARM:
+            overrides = [f"arm={choices['arm@baseline']}", *overrides]
+            config = _config(overrides)
+    ablations.check_sizes(config)
+    by_size = {"": config}
+    if ablations.mentions_size(config):
+        by_size = {size_label(size): ablations.at_size(config, size) for size in config.sizes}
+    elif config.sizes:
+        _refuse_fixed_models(config, overrides)
+        by_size = {
+            size_label(size): dataclasses.replace(_config([*overrides, f"model={quoted(size)}"]), size=size)
+            for size in config.sizes
+        }
+    made = {}
+    for label, sized in by_size.items():
+        baseline, candidate = (_with_own_configs(arm, overrides) for arm in (sized.baseline, sized.arm))
+        if sized.size and (baseline.model or candidate.model) and not (baseline.model and candidate.model):
+            sized = dataclasses.replace(
+                sized, model=_config([*overrides, f"model={quoted(sized.size)}"]).model
+            )
+        sized = ablations.with_defaults(dataclasses.replace(sized, baseline=baseline, arm=candidate))
+        made[(name or f"{sized.arm.name} vs {sized.baseline.name}") + label] = sized
+    return made
+
+
+def _refuse_fixed_models(config: Config, overrides: list[str]) -> None:
+    if not config.model.flags:
+        raise InputError(f"The sizes would not differ. Put {ablations.SIZE} into trainer.command or args.")
+    if config.arm.model or config.baseline.model or "model" in map(_key, overrides):
+        raise InputError(
+            "sizes chooses the model, so leave `model=` out. An arm's own model needs one for each size, as "
+            f"in arm.model={ablations.SIZE}_deep."
+        )
+
+
+def _with_own_configs(arm: Arm, overrides: list[str]) -> Arm:
+    """Replace the names of the arm's own optimizer and model with those configs."""
+    own: Mapping[str, object] = {"optimizer": arm.optimizer, "model": arm.model}
+    for group, name in own.items():
+        if name is None:
+            continue
+        if not isinstance(name, str):
+            raise InputError(f"An arm's {group} is the name of a config, as in arm.{group}=NAME, not {name}.")
+        chosen = getattr(_config([*overrides, f"{group}={quoted(name)}"]), group)
+        arm = dataclasses.replace(arm, **{group: dataclasses.replace(chosen, name=chosen.name or name)})
+    return arm
 
 
 @contextlib.contextmanager
@@ -112,7 +187,18 @@ def _config(overrides: list[str]) -> Config:
     # `audit`, `diff` and `shrink` do without a recipe's paths, so a flag may still lack its value.
     recipe = composed["model"]["flags"]
     recipe |= {name: UNKNOWN for name, value in recipe.items() if value == MISSING}
+    for holder in (composed, composed["arm"], composed["baseline"]):
+        holder["tune"] = dict(_dotted(holder["tune"]))
     return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+
+
+def _dotted(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Hydra reads the dot in a trainer's own name for a setting, such as `optimizer.lr`, as nesting."""
+    for name, values in grids.items():
+        if isinstance(values, dict):
+            yield from _dotted(values, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", values
 
 
 def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
@@ -151,14 +237,16 @@ def _for_hydra(override: str) -> str:
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
         value = ",".join(map(quoted, paths))
-    if _TEXT_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
+    is_text = _TEXT_KEY.fullmatch(key) or (_SIZED_KEY.fullmatch(key) and ablations.SIZE in value)
+    if is_text and value not in ("", "null") and value[0] not in "'\"":
         value = quoted(value)
-    if _ARGS_KEY.fullmatch(key):
+    if _ARGS_KEY.fullmatch(key) or key.lstrip("+") == "sizes":
         if not value.startswith("["):
-            raise InputError(f"`{override}` must be a list, as in {key}=[--lr,0.1].")
+            example = "small,large" if key.endswith("sizes") else "--lr,0.1"
+            raise InputError(f"`{override}` must be a list, as in {key}=[{example}].")
         # Hydra would make numbers of them, and then spell `010` as `10` and `true` as `True`.
         value = _ARGUMENT.sub(lambda word: word[1] if word[1][0] in "'\"" else quoted(word[1]), value)
-    if equals and (_OPEN_KEY.fullmatch(key) or _ARGS_KEY.fullmatch(key)):
+    if equals and (_OPEN_KEY.fullmatch(key) or _ARGS_KEY.fullmatch(key) or _ABLATION_KEY.fullmatch(key)):
         key = f"++{key.lstrip('+')}"
     return f"{_GROUP_KEYS.get(key, key)}{equals}{value}"
 

@@ -31,6 +31,14 @@ class Code:
 
 
 @dataclass(kw_only=True)
+class ArmData:
+    path: str | None = None
+    """This arm's own text for the built-in trainer. Null is the launch's `data.path`."""
+    bytes_per_token: float | None = None
+    """Of the held-out set under this arm's tokenizer, where twinrun cannot count it."""
+
+
+@dataclass(kw_only=True)
 class Arm:
     name: str = MISSING
     flags: dict[str, Any] = field(default_factory=dict)
@@ -45,10 +53,21 @@ class Arm:
     """This arm's own Megatron. Left empty, it is the launch's `code`."""
     parallel: bool = True
     """False takes away the recipe's parallelism, and runs on the fewest ranks that this arm's flags need."""
+    optimizer: Any = None
+    """The name of this arm's own optimizer config. Once composed, it is that `Optimizer`."""
+    model: Any = None
+    """The name of this arm's own model config. Once composed, it is that `Model`."""
+    data: ArmData = field(default_factory=ArmData)
+    steps: int | None = None
+    """This arm's own last step under `trainer=command`, for an ablation of the batch size."""
+    tune: dict[str, Any] = field(default_factory=dict)
+    """Grids for this arm alone. One replaces the launch's grid of that name, and null removes it."""
 
 
 @dataclass(kw_only=True)
 class Model:
+    name: str | None = None
+    """Set where an arm has its own model."""
     flags: dict[str, Any] = field(default_factory=dict)
     flags_by_optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Flags, such as the learning rate, that hold under the optimizer config of that name."""
@@ -70,6 +89,8 @@ class Optimizer:
 class Data:
     path: str | None = None
     """A text file, read as bytes. Null is the English text embedded in Python's own help."""
+    held_out: str | None = None
+    """The text on which an ablation is judged. Null is the end of the built-in trainer's own text."""
 
 
 @dataclass(kw_only=True)
@@ -144,6 +165,17 @@ class Config:
     branch_from: str | None = None
     """A run's Megatron checkpoint, which both arms continue with its optimizer state and data position."""
 
+    ablation: bool = False
+    """Let the arms differ in shape, init, batch size, data or tokenizer, and judge them on held-out data."""
+    tune: dict[str, Any] = field(default_factory=dict)
+    """For one or two settings, the values to try. Each arm is judged at its own best ones, on new seeds."""
+    tune_beyond: int = 2
+    """How many values tuning may add beyond each end of a grid, where the best one lies at that end."""
+    sizes: list[str] = field(default_factory=list)
+    """Model configs, or what fills in `{size}`, from the smallest. The arms are compared at each."""
+    size: str | None = None
+    """Set in each comparison to the one of `sizes` that it is about."""
+
     replicates: int = 3
     """Runs in each arm."""
     max_replicates: int | None = None
@@ -179,3 +211,17 @@ class Config:
     """On SLURM, stay until the verdict and print it. A local launch always does."""
     fresh: bool = False
     """Train finished runs again. The old ones are kept."""
+
+    def model_of(self, arm: Arm) -> Model:
+        return arm.model or self.model
+
+    def optimizer_of(self, arm: Arm) -> Optimizer:
+        return arm.optimizer or self.optimizer
+
+    def variables_of(self, arm: Arm) -> dict[str, Any]:
+        """Return the arm's environment variables. None is one that it must not inherit."""
+        return self.model_of(arm).env | arm.env
+
+    def grids_of(self, arm: Arm) -> dict[str, Any]:
+        """Return the values to try for each setting that this arm tunes."""
+        return {name: values for name, values in (self.tune | arm.tune).items() if values is not None}

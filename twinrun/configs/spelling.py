@@ -42,6 +42,9 @@ def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
                 yield f"++{key}.{mapping}={{{name}:{spelled(value)}}}"
     if arm.args:
         yield f"+{key}.args=[{','.join(map(quoted, arm.args))}]"
+    for group in ("optimizer", "model"):
+        if own := getattr(arm, group):
+            yield f"{key}.{group}={quoted(own.name)}"
     if not arm.parallel:
         yield f"{key}.parallel=false"
     others = {"world_size": arm.world_size} | {

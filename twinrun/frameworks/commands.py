@@ -16,7 +16,7 @@ _WITNESS = PACKAGES / "twinrun/harness/witness"
 
 def environment(config: Config, arm: Arm) -> dict[str, str]:
     variables = {
-        str(name): str(value) for name, value in (config.model.env | arm.env).items() if value is not None
+        str(name): str(value) for name, value in config.variables_of(arm).items() if value is not None
     }
     for name, value in variables.items():
         refuse_secret(name, value)
@@ -24,7 +24,7 @@ def environment(config: Config, arm: Arm) -> dict[str, str]:
 
 
 def unset_variables(config: Config, arm: Arm) -> list[str]:
-    return sorted(str(name) for name, value in (config.model.env | arm.env).items() if value is None)
+    return sorted(str(name) for name, value in config.variables_of(arm).items() if value is None)
 
 
 def refuse_secret(name: str, value: str) -> None:
@@ -73,13 +73,14 @@ def megatrons_keys(config: Config) -> list[str]:
     arms = (config.baseline, config.arm)
     given = {
         "Megatron's flags": config.flags
-        or any(each.flags for each in (*arms, config.model, config.optimizer)),
+        or any(each.flags for each in (*arms, *map(config.model_of, arms), *map(config.optimizer_of, arms))),
         "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
         "arm=single": not all(arm.parallel for arm in arms),
         "shrink": config.shrink not in (None, "false", "False"),
         "ranks=emulated": config.ranks == "emulated",
         "branch_from": config.branch_from,
-        "data.path": config.data.path,
+        "data.path": config.data.path or any(arm.data.path for arm in arms),
+        "data.held_out": config.data.held_out,
         "trainer.script": config.trainer.script,
     }
     return [what for what, is_given in given.items() if is_given]

@@ -49,7 +49,7 @@ def differences(config: Config) -> dict[str, Difference]:
         found[label] = Difference(
             "flags", *({each: own.get(each) for each in together} for own in (ours, theirs))
         )
-    variables = [config.model.env | arm.env for arm in arms]
+    variables = [config.variables_of(arm) for arm in arms]
     for name in sorted(variables[0] | variables[1]):
         values = [{name: own[name]} if name in own else {} for own in variables]
         if values[0] != values[1]:

@@ -24,12 +24,13 @@ _ALTERNATIVES = (
 
 def layered(config: Config, arm: Arm) -> Flags:
     """The arm's flags, unchecked. Each layer wins over those before it."""
+    model, optimizer = config.model_of(arm), config.optimizer_of(arm)
     layers: list[Mapping[str, Any]] = [
         config.trainer.flags,
         {"seed": MEGATRON_DEFAULT_SEED},
-        config.model.flags,
-        config.optimizer.flags,
-        config.model.flags_by_optimizer.get(config.optimizer.name, {}),
+        model.flags,
+        optimizer.flags,
+        model.flags_by_optimizer.get(optimizer.name, {}),
         config.flags,
     ]
     flags = functools.reduce(_overlaid, layers, dict[str, Any]())

@@ -59,11 +59,17 @@ def with_flags(config: Config, baseline: Flags, candidate: Flags) -> Config:
     """The config whose arms have these flags, and no others."""
 
     def having(arm: Arm, own: Flags) -> Arm:
-        return dataclasses.replace(arm, flags={**dict.fromkeys(config.trainer.flags), **own})
+        return dataclasses.replace(
+            arm,
+            flags={**dict.fromkeys(config.trainer.flags), **own},
+            env=config.variables_of(arm),
+            model=None,
+            optimizer=None,
+        )
 
     return dataclasses.replace(
         config,
-        model=dataclasses.replace(config.model, flags={}, flags_by_optimizer={}),
+        model=dataclasses.replace(config.model, flags={}, flags_by_optimizer={}, env={}),
         optimizer=dataclasses.replace(config.optimizer, flags={}),
         flags={},
         steps=None,
