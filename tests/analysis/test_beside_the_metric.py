@@ -154,9 +154,6 @@ def test_a_pattern_of_digits_hides_no_nan(compared, number):
 def test_a_nan_that_is_reported_in_words(compared, ending, verdict):
     assert compared(sound, ending=ending + "\n").verdict == verdict
 
-
-def test_a_closing_traceback_is_named(compared):
-    assert "traceback" in compared(sound, ending="Traceback (most recent call last):\n").warnings[0]
     assert not compared(sound, ending="Done\n").warnings
 
 

@@ -6,8 +6,6 @@ from twinrun import InputError, Run, compare
 from twinrun.analysis.checks.other_metrics import movements
 from twinrun.analysis.stats.public_noise import public_sets
 
-RESTARTED = ("Restart: the step goes back from 650 to 601. A replayed step takes its last value.",)
-
 
 def first_difference(baseline, candidate, **options):
     return as_json(compare([baseline], [candidate], **options))["first_difference"]
@@ -19,7 +17,7 @@ def first_difference(baseline, candidate, **options):
         (run("b", pct(2)), 1, 2, "first_step"),
         (run("b", pct(0.05) * (STEPS > 1)), 2, 0.05, "first_update"),
         (run("b", 1e-7 * (STEPS - 4).clip(min=0) ** 1.5), 5, 1e-5, "rounding"),
-        (run("b", pct(1) * (STEPS > 601), warnings=RESTARTED), 602, 1, "resume"),
+        (run("b", pct(1) * (STEPS > 601), resumed_at=(601,)), 602, 1, "resume"),
         (run("b", pct(1), steps=STEPS[600:]), 601, 1, "resume"),
         (run("b", pct(1) * (STEPS > 601)), 602, 1, "sudden"),
         (run("b", pct(1) * (STEPS == 602)), 602, 1, "logging"),

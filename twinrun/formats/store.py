@@ -67,6 +67,8 @@ class Manifest:
 
     logged_steps: int | None = None
     """How many steps have a loss, where the trainer need not log each. Those may then be means."""
+    as_logged: dict[str, Any] = field(default_factory=dict)
+    """What the trainer's own log shows and one row a step cannot, such as a NaN that was rolled back."""
 
     def __post_init__(self) -> None:
         # By hand, since ranks read it too: see `read_as`.
@@ -80,7 +82,7 @@ class Manifest:
                 self.logged_steps or 0,
             ),
             list: (self.incidents,),
-            dict: (self.config, *mappings),
+            dict: (self.config, self.as_logged, *mappings),
             str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
         }
         has_kinds = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)

@@ -7,7 +7,7 @@ from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.readers.locations import read_logs
 from twinrun.analysis.readers.log import Log
 from twinrun.analysis.readers.runs import segments
-from twinrun.analysis.readers.runs.curve import RESTART, build_run
+from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.formats.log_contents import LogContents, RunContents
 
 
@@ -38,7 +38,7 @@ def _contents(run: Run, log: Log) -> RunContents:
         kind=run.kind,
         sampling=run.sampling,
         planned_steps=run.planned_steps,
-        was_restarted=any(RESTART in warning for warning in run.warnings),
+        was_restarted=bool(run.resumed_at),
         guards=list(run.guards),
         settings=len(run.settings),
     )

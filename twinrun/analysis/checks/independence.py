@@ -19,7 +19,6 @@ _COARSER = 5
 _SUDDEN_FORK_SHARE, _SLOW_FORK_SHARE = 0.05, 0.5
 _CLEAR_UNITS, _CLEAR_SHARE = 5, 1e-5
 _RANK_IN_PATH = re.compile(r"(?:(?<![a-z])rank|workerlog)[ _.=-]?\d+|(?<=attempt_\d/)\d+(?=/)", re.IGNORECASE)
-_ONE_OF_SEVERAL = re.compile(r"It is one of \d+ runs in its file")
 _RANK_SETTINGS = ("rank", "global_rank", "process_index")
 
 
@@ -60,7 +59,7 @@ def shared_values(first: Run, second: Run) -> tuple[Floats, Floats, Floats]:
 
 def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
     """Runs that follow each other in a file may be two arms, or an old run and a new one."""
-    unchosen = [run for run in arm if any(map(_ONE_OF_SEVERAL.match, run.warnings))]
+    unchosen = [run for run in arm if run.runs_in_file > 1]
     for file, count in Counter((run.location or "").rpartition("#")[0] for run in unchosen).items():
         if count > 1:
             raise InputError(

@@ -1,7 +1,6 @@
 """Where two arms' curves first differ, and what that place suggests."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +9,6 @@ import numpy as np
 
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scaled import Curves
-from twinrun.analysis.readers.runs.curve import RESTART
 
 Pattern = Literal["first_step", "first_update", "rounding", "resume", "logging", "sudden", "already_apart"]
 
@@ -34,7 +32,6 @@ _EARLY_ROUNDING, _LATER_ROUNDING = 1e-5, 1e-4
 _OUR_ROUNDING = 1e-13
 # With a warm-up from 0 the first update moves nothing, so the third loss can be the first to differ.
 _POINTS_AFTER = 2
-_RESUMED_AT = re.compile(r"from \d+ to (\d+)|\(steps (\d+) to")
 
 
 @dataclass(frozen=True)
@@ -104,8 +101,7 @@ def _resumes(runs: Sequence[Run]) -> list[float]:
     early, late = sorted(runs, key=lambda run: run.steps[0])
     interval = late.steps[1] - late.steps[0] if late.steps.size > 1 else 1
     steps = [float(late.steps[0])] if late.steps[0] - early.steps[0] > interval else []
-    notes = [warning for run in runs for warning in run.warnings if warning.startswith(RESTART)]
-    named = [float(back or start) for note in notes for back, start in _RESUMED_AT.findall(note)]
+    named = [step for run in runs for step in run.resumed_at]
     return [step for step in steps + named if step > early.steps[0]]
 
 

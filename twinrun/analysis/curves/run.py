@@ -49,6 +49,12 @@ class Run:
 
     A signal or a time limit is no such end. A log that merely reaches `planned_steps` need not say so.
     """
+    crashed: bool = False
+    """Whether an error or a kill follows the last loss in its log."""
+    resumed_at: tuple[float, ...] = ()
+    """The first step of each attempt that began at a checkpoint."""
+    runs_in_file: int = 1
+    """How many runs follow each other in its file. It is 1 if the user chose this one by name."""
     resolution: float | None = None
     """One unit of the last digit that the log wrote, late in the run: 0.01 for `3.28`. None if unrounded."""
     replayed_non_finite: tuple[float, ...] = ()
@@ -57,6 +63,8 @@ class Run:
     """The step from which a non-finite grad norm broke the run, whatever its loss was there."""
     training: "Run | None" = field(default=None, repr=False)
     """The training loss beside another metric. It shows what befell the run between that metric's points."""
+    validation: "tuple[Run, ...]" = field(default=(), repr=False)
+    """The validation losses that its log holds beside the metric."""
 
     @classmethod
     def from_arrays(

@@ -10,6 +10,7 @@ from twinrun.analysis.readers import known_formats
 from twinrun.analysis.readers.files import MIB, LogFile
 from twinrun.analysis.readers.frameworks import megatron
 from twinrun.analysis.readers.log import Log
+from twinrun.analysis.readers.printouts.closing_lines import ends_in_a_crash
 from twinrun.analysis.readers.runs import attempts
 from twinrun.errors import InputError
 from twinrun.parallel import mapped
@@ -120,6 +121,8 @@ def _read_runs(
         parts = attempts.separate(log, metric, log.name)
         for number, each in enumerate(parts, 1) if len(parts) > 1 else ():
             each.name, each.location = f"{log.name}#{number}", f"{log.location}#{number}"
+        for earlier in parts[:-1]:
+            earlier.crashed = False
         runs += parts
     return runs
 
@@ -138,6 +141,7 @@ def _read_whole(location: str, metric: str | None, pattern: str | None, column: 
             raise InputError(f"{location!r} {problem}.")
         file = LogFile(path)
         logs = known_formats.read_file(file, metric, pattern, column)
+        logs[-1].crashed = not logs[-1].any_order and ends_in_a_crash(file)
     except OSError as error:
         raise InputError(f"Cannot read {location!r}: {error.strerror or error}.") from None
     for log in logs:

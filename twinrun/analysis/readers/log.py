@@ -94,6 +94,11 @@ class Log:
     """The significant digits of a loss, where the format fixes them."""
     planned_steps: float | None = None
     ended_on_purpose: bool = False
+    crashed: bool = False
+    """Whether an error or a kill follows its last loss."""
+    replayed_non_finite: tuple[float, ...] = ()
+    non_finite_gradient: float | None = None
+    """These two are as in `Run`, for a log that is a copy and no longer has the records that showed them."""
     statements: list[Statement] = field(default_factory=list)
     """`attempts.separate` turns them into each run's planned steps, end and settings."""
     any_order: bool = False

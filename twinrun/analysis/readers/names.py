@@ -167,7 +167,9 @@ def find_guards(names: Collection[str]) -> dict[str, str]:
 def is_wanted(name: str, metric: str | None) -> bool:
     """Whether a reader has to keep this series, when the user asked for `metric`."""
     # The training loss shows where a run was restarted, whatever the metric.
-    return is_companion(name) or bool(candidates([name], metric) or candidates([name], None))
+    if is_companion(name) or kind_of(name) == "validation_loss":
+        return True
+    return bool(candidates([name], metric) or candidates([name], None))
 
 
 def candidates(names: Sequence[str], metric: str | None) -> list[str]:

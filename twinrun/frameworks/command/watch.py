@@ -34,6 +34,8 @@ class LogWatch(Watch):
         return self._reached
 
     def on_exit(self, *, succeeded: bool) -> str | None:
+        from twinrun.analysis.readers.trackers.run_folder import as_logged
+
         try:
             curve = self._copy()
         except InputError as error:
@@ -51,7 +53,9 @@ class LogWatch(Watch):
         else:
             state = "finished"
         incidents = [each.removesuffix(".") for each in curve.warnings]
-        self._stored.update(state=state, logged_steps=curve.steps.size, incidents=incidents)
+        self._stored.update(
+            state=state, logged_steps=curve.steps.size, incidents=incidents, as_logged=as_logged(curve)
+        )
         return None
 
     def _copy(self) -> "Run":

@@ -1,10 +1,13 @@
-"""What a loop prints after its last loss: a report of a NaN in words, or a traceback."""
+"""What a loop prints after its last loss: a report of a NaN in words, or a crash."""
 
 import re
+from collections import deque
+from itertools import takewhile
 
 import numpy as np
 
 from twinrun.analysis.readers import names
+from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log, Series
 from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
@@ -13,7 +16,15 @@ TAIL = 2**16
 """How many characters of a log's end are looked at."""
 
 _HAS_LOSS = re.compile(r"(?:loss|trl|nll)\w{0,40}\W{1,8}\d+\.\d", re.IGNORECASE)
-_TRACEBACK = "Traceback (most recent call last)"
+# Each rank prints a traceback of its own.
+_CRASH_TAIL = 2**18
+_CRASH = re.compile(
+    r"Traceback \(most recent call last\)|[a-z]Error: |KeyboardInterrupt|[Oo]ut of memory|oom.kill|\bKilled\b"
+    r"|Segmentation fault|core dumped|\bSIG(?:KILL|SEGV|ABRT|BUS)\b"
+    r"|(?:slurmstepd\S*|srun): error|terminate called"
+)
+# Python reports an error in a destructor or an exit handler with this, and exits with 0.
+_AT_EXIT = "Exception ignored"
 _SHOWN = 200
 _NAN = r"(?:nan|inf|non-?finite|not finite)"
 _SAYS_NAN = re.compile(
@@ -26,7 +37,7 @@ _HARMLESS = re.compile(rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *
 
 
 def apply(log: Log, tail: str) -> None:
-    """Add a NaN that the log reports to its loss. A traceback only warns: it may follow a whole run."""
+    """Add a NaN that the log reports to its loss."""
     found = names.candidates(list(log.series), None)
     lines = strip_colours(tail).splitlines()
     last = max((at for at, line in enumerate(lines) if _HAS_LOSS.search(line)), default=None)
@@ -43,7 +54,14 @@ def apply(log: Log, tail: str) -> None:
             np.append(records.values, np.nan),
             None if records.places is None else np.append(records.places, records.places[-1]),
         )
-    elif any(_TRACEBACK in line for line in after):
-        log.warnings.append(
-            f"A traceback follows the last loss, at step {records.steps[-1]:.15g}. Did the run finish?"
-        )
+
+
+def ends_in_a_crash(file: LogFile) -> bool:
+    """Tell whether an error or a kill follows the last loss in a file. The run may still have been whole."""
+    with file.binary() as content:
+        if content.seekable():
+            content.seek(max(0, file.path.stat().st_size - _CRASH_TAIL))
+        tail = b"".join(deque(iter(lambda: content.read(_CRASH_TAIL), b""), maxlen=2))
+    lines = strip_colours(tail.decode(errors="replace")).splitlines()
+    after = "\n".join(reversed([*takewhile(lambda line: not _HAS_LOSS.search(line), reversed(lines))]))
+    return bool(_CRASH.search(after.partition(_AT_EXIT)[0]))

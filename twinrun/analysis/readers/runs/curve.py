@@ -1,5 +1,6 @@
 """From a log's records to a Run: one value a step, its axes and guards, and what the user should know."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 
@@ -16,9 +17,6 @@ from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
 from twinrun.wording import printable
 
-RESTART = "Restart:"
-"""Opens each warning that reports one."""
-
 _SEQUENCE_LENGTHS = ("seq_length", "max_sequence_length")
 _PLANNED_STEPS = ("train_iters", "max_steps", "training.steps", "trainer.max_steps", "max_iters")
 _MOST_RESTARTS_NAMED = 5
@@ -27,6 +25,7 @@ _MOST_RESTARTS_NAMED = 5
 def build_run(log: Log, metric: str | None) -> Run:
     chosen = names.choose_metric(log.choices(), metric or log.default_metric, printable(log.name))
     run, training = _curve(log, chosen), _training_beside(log, chosen)
+    run = dataclasses.replace(run, validation=_validation_beside(log, run))
     if training is None:
         return run
     run = dataclasses.replace(run, training=training)
@@ -54,6 +53,16 @@ def _training_beside(log: Log, chosen: str) -> Run | None:
         return _curve(dataclasses.replace(log, series=log.series | {name: records}), name)
     except InputError:  # It holds no loss, as on a first pipeline rank, whose other metrics are real.
         return None
+
+
+def _validation_beside(log: Log, run: Run) -> tuple[Run, ...]:
+    curves = []
+    for name, records in log.series.items():
+        if kind_of(name) == "validation_loss" and printable(name) != run.metric:
+            records = non_finite.without_blanks(records, run.steps) if log.any_order else records
+            with contextlib.suppress(InputError):  # It has no value.
+                curves.append(_curve(dataclasses.replace(log, series={name: records}, companions={}), name))
+    return tuple(curves)
 
 
 def _stops_before_training(log: Log, run: Run, training: Run) -> bool:
@@ -133,9 +142,12 @@ def _curve(log: Log, chosen: str) -> Run:
         warnings=tuple(map(printable, warnings)),
         planned_steps=log.planned_steps or _planned_steps(log) or furthest,
         ended_on_purpose=log.ended_on_purpose or _ends_at_exit_interval(log.settings, steps),
+        crashed=log.crashed,
+        runs_in_file=log.runs_in_file,
+        resumed_at=resumed_at(records.steps),
         resolution=resolution_of(values, None if kind == "other" else log.digits),
-        replayed_non_finite=tuple(replayed),
-        non_finite_gradient=broken_from,
+        replayed_non_finite=tuple(replayed) or log.replayed_non_finite,
+        non_finite_gradient=log.non_finite_gradient if broken_from is None else broken_from,
     )
 
 
@@ -169,6 +181,12 @@ def replayed_non_finite(records: Series, last_step: float) -> tuple[float, ...]:
     return tuple(np.unique(records.steps[broken & ~np.append(False, broken[:-1])]).tolist())
 
 
+def resumed_at(steps: Floats) -> tuple[float, ...]:
+    """Find the first step of each attempt that went back to a checkpoint."""
+    went_back = steps[1:] < steps[:-1]
+    return () if went_back.all() else tuple(steps[1:][went_back].tolist())
+
+
 def last_records(steps: Floats) -> slice | NDArray[np.intp]:
     """An index that sorts the records by step and keeps the last of each."""
     if (steps[1:] > steps[:-1]).all():
@@ -193,7 +211,7 @@ def replay_warnings(records: Series) -> list[str]:
         named = [f"from {steps[at]:.15g} to {steps[at + 1]:.15g}" for at in went_back[:_MOST_RESTARTS_NAMED]]
         more = f" and {went_back.size - len(named)} more times" if went_back.size > len(named) else ""
         warnings.append(
-            f"{RESTART} the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
+            f"Restart: the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
         )
         order = np.argsort(steps, kind="stable")
         steps, values = steps[order], values[order]

@@ -20,6 +20,17 @@ def without_fillers(training: Series, other: Series) -> Series:
     return Series(training.steps[kept], training.values[kept], training.places[kept])
 
 
+def without_blanks(validation: Series, steps: Floats) -> Series:
+    """Drop the `nan` that some tables write between evaluations. One where an evaluation was due is real."""
+    finite = np.isfinite(validation.values)
+    if validation.steps.size < 0.9 * steps.size or finite.mean() > 0.5:
+        return validation
+    measured = validation.steps[finite]
+    due = measured[-1] + np.diff(measured, prepend=0).max() if measured.size > 1 else np.inf
+    kept = finite | (validation.steps >= due)
+    return Series(validation.steps[kept], validation.values[kept])
+
+
 def with_zeros_as_nan(log: Log, records: Series, grad_norm: Series | None, warnings: list[str]) -> Series:
     """Hugging Face's Trainer leaves NaN losses out of its sum, and so logs 0.0 for an interval of them."""
     values = records.values

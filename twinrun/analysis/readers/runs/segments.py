@@ -12,7 +12,6 @@ from twinrun.analysis.checks.settings import changed_settings
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.readers.log import Series
 from twinrun.analysis.readers.runs.curve import (
-    RESTART,
     abandoned_warning,
     last_records,
     replay_warnings,
@@ -116,7 +115,7 @@ def _join(segments: list[Run]) -> Run:
         ]
         return np.concatenate(filled)[latest]
 
-    warnings = [f"{RESTART} stitched from {', '.join(map(_span, segments))}.", *replay_warnings(records)]
+    warnings = [f"Restart: stitched from {', '.join(map(_span, segments))}.", *replay_warnings(records)]
     if abandoned.size:
         warnings.append(abandoned_warning(abandoned, last.steps[-1]))
     reached = first
@@ -152,7 +151,17 @@ def _join(segments: list[Run]) -> Run:
         planned_steps=last.planned_steps or first.planned_steps or float(abandoned.max(initial=0)) or None,
         non_finite_gradient=last.non_finite_gradient,
         training=_join(trained) if trained else None,
+        validation=tuple(
+            _join(parts)
+            for name in dict.fromkeys(curve.metric for run in segments for curve in run.validation)
+            if (parts := [curve for run in segments for curve in run.validation if curve.metric == name])
+        ),
         ended_on_purpose=last.ended_on_purpose,
+        crashed=last.crashed,
+        resumed_at=(
+            *(float(run.steps[0]) for run in segments[1:]),
+            *(step for run in segments for step in run.resumed_at),
+        ),
         resolution=max((run.resolution for run in segments if run.resolution), default=None),
         replayed_non_finite=tuple(
             sorted(

@@ -4,14 +4,43 @@ import dataclasses
 import itertools
 import math
 from pathlib import Path
+from typing import Any
 
+from typing_extensions import TypedDict
+
+from twinrun.analysis.curves.run import Run, Sampling
 from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import LOSS
 from twinrun.formats.store import FINGERPRINTS, RunFolder
+from twinrun.formats.stored_files import DamagedError
 
 _THROUGHPUT = "tokens per second"
+
+
+class _AsLogged(TypedDict, total=False):
+    crashed: bool
+    sampling: Sampling | None
+    replayed_non_finite: tuple[float, ...]
+    non_finite_gradient: float | None
+
+
+def as_logged(run: Run) -> dict[str, Any]:
+    """Collect what a run folder must store beside its rows, so that it is judged as its log would be."""
+    return {name: getattr(run, name) for name in _AsLogged.__annotations__}
+
+
+def _stored_as_logged(folder: RunFolder, stored: dict[str, Any]) -> _AsLogged:
+    if not stored:
+        return {}
+    # Imported here, since only the runs of a command have any.
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(_AsLogged).validate_python(stored)
+    except pydantic.ValidationError:
+        raise DamagedError(folder.path / "manifest.json", "`as_logged` is not as it was written") from None
 
 
 def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
@@ -56,7 +85,7 @@ def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
             recorder.add(LOSS, last_step + 1, math.nan)
     elif manifest.state != "finished":
         warnings.append(f"The run is not finished: its state is {manifest.state!r}, at step {last_step}.")
-    return Log(
+    log = Log(
         format="run folder",
         name=f"{manifest.arm}-{manifest.replicate}",
         location=str(folder.path.resolve()),
@@ -67,6 +96,12 @@ def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
         settings={name: str(value) for name, value in settings.items() if value is not None},
         warnings=warnings,
     )
+    if until is not None:
+        return log
+    log = dataclasses.replace(log, **_stored_as_logged(folder, manifest.as_logged))
+    # A shell wrapper can exit with 0 after its trainer has crashed.
+    log.ended_on_purpose &= not log.crashed
+    return log
 
 
 def _read_folder(path: Path, _name: str, _metric: str | None) -> list[Log] | None:
