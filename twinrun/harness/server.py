@@ -7,6 +7,7 @@ request names. No task outlives this process, and this process does not outlive 
 
 import ctypes
 import gc
+import importlib
 import json
 import os
 import pkgutil
@@ -44,6 +45,9 @@ def serve(code: str, device: Device, options: list[str]) -> None:
         source.load_unadapted(code)
     elif device == "cpu" and "commands" not in options:
         source.load(code, device, stand_in="stand-in" in options)
+        # Megatron would import this in every fork, and with it transformers, which takes seconds.
+        with suppress(ImportError):
+            importlib.import_module("megatron.core.tokenizers.text")
     gc.freeze()
     gc.enable()
 
