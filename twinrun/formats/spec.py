@@ -16,12 +16,16 @@ NUMERICS_REVISION = 1
 Scalar = bool | int | float | str
 Flags = dict[str, Scalar | list[Scalar]]
 """Megatron's flags without their dashes. True is a flag that takes no value."""
+Values = dict[str, Scalar]
+"""A value for each tuned setting."""
 Device = Literal["cpu", "cuda"]
 Settings = dict[str, str]
 """What a trainer makes of a run's flags, defaults included."""
 
 SHARDS = "tensor-parallel-num-weight-shards"
 """The flag that asks for GTP."""
+TUNING_REPLICATE = 2000
+"""The number of every tuning run. No run that is judged has it."""
 _SAMPLE_BYTES = 1 << 20
 _NO_EFFECT = ("save-interval", "data-cache-path")
 
@@ -33,6 +37,26 @@ class Source:
     name: str
     path: str
     digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    """The data on which a run of an ablation is judged."""
+
+    name: str
+    bytes_per_token: float | None = None
+    """Set where the arms' tokenizers differ, so that their losses can be had in bits per byte."""
+    start: int = 0
+    """The built-in trainer evaluates `sequences` of `length` bytes from here on, and trains before it."""
+    sequences: int = 0
+    length: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    parameters: int
+    flops_per_token: float
+    """In training."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +109,18 @@ class RunSpec:
     """How it differs from what was configured. Every answer about it says so."""
     pause_at: int | None = None
     """The step of an early look, at which it is to save and stop for now. The id leaves it out."""
+    tuned: Values = field(default_factory=dict)
+    """The values that tuning gave it. They are among its flags or words too."""
+    held_out: HeldOut | None = None
+    """Set in an ablation. Such a run draws its own initial weights, and need not match its partner."""
+    held_out_text: Source | None = None
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        keys = ("code", "data", "script", "branch", "container")
+        keys = ("code", "data", "script", "branch", "container", "held_out_text")
         sources = {key: Source(**content[key]) for key in keys if content.get(key)}
-        return cls(**{**content, **sources})
+        held_out = content.get("held_out") and HeldOut(**content["held_out"])
+        return cls(**{**content, **sources, "held_out": held_out})
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -125,7 +155,14 @@ class RunSpec:
             **({"words": self.words} if self.words else {}),
             **({"unset": self.unset} if self.unset else {}),
             **({"rounded_fingerprint": True} if self.rounded_fingerprint else {}),
+            **self._held_out_identity(),
         }
+
+    def _held_out_identity(self) -> dict[str, Any]:
+        """Other trainers than the built-in one have their evaluation among their flags or words."""
+        if not ((held_out := self.held_out) and self.held_out_text):
+            return {}
+        return {"held_out": [self.held_out_text.digest, held_out.start, held_out.sequences, held_out.length]}
 
     @functools.cached_property
     def id(self) -> str:
@@ -133,7 +170,13 @@ class RunSpec:
         return digest if self.purpose == "train" else f"{self.purpose}-{digest}"
 
     @property
+    def is_tuning_run(self) -> bool:
+        return self.replicate == TUNING_REPLICATE
+
+    @property
     def name(self) -> str:
+        if self.is_tuning_run and self.purpose == "train":
+            return f"{self.arm} {spelled_values(self.tuned)}"
         return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
 
     @property
@@ -170,6 +213,10 @@ def named_apart(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec
         suffix = "again" if baseline.id == candidate.id else "changed"
         candidate = dataclasses.replace(candidate, arm=f"{candidate.arm}-{suffix}")
     return baseline, candidate
+
+
+def spelled_values(values: Values) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def digest_of(content: object) -> str:

@@ -18,7 +18,7 @@ from twinrun.configs.schema import Config
 from twinrun.errors import InputError
 from twinrun.formats.audit import Audit
 from twinrun.formats.diff import Diff
-from twinrun.formats.spec import RunSpec, Settings, digest_of
+from twinrun.formats.spec import ModelSize, RunSpec, Settings, Values, digest_of
 from twinrun.formats.store import ExperimentFolder
 from twinrun.processes.programs import Program
 from twinrun.processes.workers import Workers
@@ -145,6 +145,17 @@ class Trainer(Checkpointing, ABC):
     @abstractmethod
     def arms(self, config: Config) -> list[ArmPair]:
         """Return the first runs, usually one pair. Each has a `seed` flag, and names its trainer."""
+
+    def variant(self, config: Config, values: tuple[Values, Values], workers: Workers) -> ArmPair:
+        """Return the first runs with these tuned values in the baseline and in the candidate.
+
+        With `config.ablation` each run has a `held_out`, and trains on the untuned baseline's tokens.
+        """
+        raise InputError(f"trainer={self.name} cannot act on `tune` or ablation=true.")
+
+    def model_sizes(self, runs: list[RunSpec], workers: Workers) -> dict[str, ModelSize]:
+        """Return the sizes that are known before training, by the run's id. Others are read from the logs."""
+        return {}
 
     def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         """Return the pair of runs at this index, with these replicate numbers."""

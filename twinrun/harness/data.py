@@ -31,7 +31,19 @@ class Text:
         rounding, as a rerun on a cluster does.
         """
         starts = np.random.default_rng([seed, step]).integers(self.content.size - length, size=sequences)
-        starts = np.random.default_rng([order, step]).permutation(starts)
+        return self._rows(np.random.default_rng([order, step]).permutation(starts), length)
+
+    def batch_in_turn(self, *, seed: int, step: int, sequences: int, length: int, order: int) -> torch.Tensor:
+        """Return the next sequences of the seed's one stream, which runs of any batch size read alike."""
+        stream = np.random.PCG64(seed).advance((step - 1) * sequences)
+        starts = (np.random.Generator(stream).random(sequences) * (self.content.size - length)).astype(int)
+        return self._rows(np.random.default_rng([order, step]).permutation(starts), length)
+
+    def spread(self, *, sequences: int, length: int) -> torch.Tensor:
+        """Return sequences at even distances from the start of the text to its end."""
+        return self._rows(np.linspace(0, self.content.size - length - 1, sequences).astype(int), length)
+
+    def _rows(self, starts: np.ndarray, length: int) -> torch.Tensor:
         return torch.from_numpy(
             np.asarray(self.content[starts[:, None] + np.arange(length + 1)], dtype=np.int64)
         )

@@ -24,6 +24,7 @@ class _DottedName(str):
 if TYPE_CHECKING:
     import twinrun.harness.megatron.dump
     import twinrun.harness.megatron.effective_flags
+    import twinrun.harness.megatron.model_size
     import twinrun.harness.megatron.newton_schulz
     import twinrun.harness.megatron.preflight
     import twinrun.harness.megatron.probe

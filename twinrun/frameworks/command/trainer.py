@@ -1,5 +1,6 @@
 """Plan and start the runs of a command of which twinrun knows nothing but its log."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Literal, cast
 from twinrun.configs import metrics
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
-from twinrun.formats.spec import Device, RunSpec, Settings, Source, digest_of, named_apart
+from twinrun.formats.spec import Device, HeldOut, RunSpec, Settings, Source, Values, digest_of, named_apart
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands, revisions
 from twinrun.frameworks.command import words
@@ -41,16 +42,22 @@ class CommandTrainer(Trainer):
     is_nudged_by_the_recorder = True
 
     def arms(self, config: Config) -> list[ArmPair]:
+        return [self.variant(config, ({}, {}), None)]
+
+    def variant(self, config: Config, values: tuple[Values, Values], workers: Workers | None) -> ArmPair:
         _refuse_megatrons_keys(config)
         shared = [*words.split(config.trainer.command), *config.args]
         runs = []
-        for arm in (config.baseline, config.arm):
+        for arm, tuned in zip((config.baseline, config.arm), values, strict=True):
             with about_arm(arm.name):
-                runs.append(_first_run(config, arm, [*shared, *arm.args]))
+                own = words.with_tuned_values([*shared, *arm.args], tuned)
+                runs.append(
+                    _first_run(dataclasses.replace(config, steps=arm.steps or config.steps), arm, own)
+                )
         baseline, candidate = named_apart(*runs)
         if baseline.varied != candidate.varied:
             raise InputError("Only one arm is given {seed}. Put it into trainer.command.")
-        return [ArmPair(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])]
+        return ArmPair(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         if "steps" not in words.placeholders(run.words):
@@ -63,6 +70,12 @@ class CommandTrainer(Trainer):
     def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
         if name != metrics.VALIDATION_LOSS:
             super().check_metric(name, run, settings)
+
+    def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
+        if not baseline.held_out:
+            return []
+        tokenizer = "" if baseline.held_out.bytes_per_token else ", with one tokenizer"
+        return [f"twinrun cannot see that both commands validate on the same held-out data{tokenizer}."]
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         values = _values(run, folder)
@@ -150,6 +163,9 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         pad_for_alignment=None,
         versions={},
         last_step=config.steps,
+        held_out=HeldOut(name="the command's own validation set", bytes_per_token=arm.data.bytes_per_token)
+        if config.ablation
+        else None,
     )
 
 
@@ -175,7 +191,9 @@ def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unkn
     if "seed" in words.placeholders(own):
         return "rounding" if config.vary == "rounding" else "seed"
     if config.vary == "seed" or config.seed:
-        raise InputError("The command has no {seed}, so no seed would reach it.")
+        raise InputError(
+            "The command has no {seed}, so no seed would reach it. Add one, as in --seed {seed}."
+        )
     return "rounding" if config.vary else "unknown"
 
 

@@ -32,8 +32,20 @@ def split(command: str | None) -> list[str]:
 def check(words: Sequence[str]) -> None:
     for name in placeholders(words) - set(_PLACEHOLDERS):
         known = ", ".join(f"{{{each}}}" for each in _PLACEHOLDERS)
-        raise InputError(f"Nothing fills in {{{name}}}. twinrun fills in {known}.")
+        raise InputError(f"Nothing fills in {{{name}}}. twinrun fills in {known}, and what the arm tunes.")
     refuse_secret("The command", shlex.join(words))
+
+
+def with_tuned_values(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
+    own = list(words)
+    for name, value in values.items():
+        if not any(f"{{{name}}}" in word for word in own):
+            raise InputError(
+                f"The command has no {{{name}}}, so no tuned value would reach it. Add one, as in "
+                f"--{name} {{{name}}}."
+            )
+        own = [word.replace(f"{{{name}}}", str(value)) for word in own]
+    return own
 
 
 def placeholders(words: Sequence[str]) -> set[str]:

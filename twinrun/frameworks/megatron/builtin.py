@@ -31,8 +31,11 @@ class BuiltinTrainer(MegatronTrainer):
         self, baseline: RunSpec, candidate: RunSpec, settings: Mapping[str, Settings], workers: Workers
     ) -> None:
         _refuse_ignored_flags(baseline, candidate, workers)
+        if baseline.held_out:
+            return
         resolved = settings[baseline.id], settings[candidate.id]
         matching.check_data(*resolved)
+        matching.check_init(*resolved)
         for name in matching.differing(_NEED_A_SHARED_INIT, *resolved):
             raise InputError(
                 f"the built-in trainer cannot start arms that differ in {name} from the same weights. "
@@ -41,8 +44,8 @@ class BuiltinTrainer(MegatronTrainer):
 
     def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
         super().check_metric(name, run, settings)
-        if name == metrics.VALIDATION_LOSS:
-            raise InputError(f"metric={name} needs trainer=megatron or shrink=true.")
+        if name == metrics.VALIDATION_LOSS and not run.held_out:
+            raise InputError(f"metric={name} needs trainer=megatron, shrink=true or ablation=true.")
 
     def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
         is_sharded = candidate.ranks == "emulated" and baseline.world_size != candidate.world_size

@@ -12,12 +12,12 @@ from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.audit import Audit
 from twinrun.formats.diff import Diff
-from twinrun.formats.spec import RunSpec, Settings
+from twinrun.formats.spec import ModelSize, RunSpec, Settings, Values
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks.megatron import copies
-from twinrun.frameworks.megatron.arms import batch_schedule, flags, inputs, pairs, sources
+from twinrun.frameworks.megatron.arms import batch_schedule, flags, inputs, pairs, sources, variants
 from twinrun.frameworks.megatron.attempts import checkpoints, preparation
-from twinrun.frameworks.megatron.probes import audit, diff, diff_plan, portable
+from twinrun.frameworks.megatron.probes import audit, diff, diff_plan, model_size, portable
 from twinrun.frameworks.protocol import ArmPair, Auditing, Files, LiveDiffing, Trainer
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers
@@ -36,6 +36,12 @@ class MegatronTrainer(Trainer, Auditing, LiveDiffing):
 
     def arms(self, config: Config) -> list[ArmPair]:
         return pairs.pairs(config)
+
+    def variant(self, config: Config, values: tuple[Values, Values], workers: Workers) -> ArmPair:
+        return variants.variant(config, values)
+
+    def model_sizes(self, runs: list[RunSpec], workers: Workers) -> dict[str, ModelSize]:
+        return model_size.model_sizes(runs, workers)
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
         return [[preparation.preflight(run) for run in (baseline, candidate) if run.device == "cuda"]]

@@ -25,12 +25,14 @@ def relocated(run: RunSpec, snapshots: Path, beside_code: str) -> RunSpec:
         code=moved(run.code, "megatron", beside_code, is_file=False),
         script=run.script and moved(run.script, "script", is_file=True),
         data=run.data and moved(run.data, "text", is_file=True),
+        held_out_text=run.held_out_text and moved(run.held_out_text, "text", is_file=True),
     )
 
 
 def copy_code(run: RunSpec, copies: RunSpec) -> None:
     _copy_megatron(run.code, Path(copies.code.path))
-    for source, copy in ((run.script, copies.script), (run.data, copies.data)):
+    files = (run.script, copies.script), (run.data, copies.data), (run.held_out_text, copies.held_out_text)
+    for source, copy in files:
         if source and copy:
             _copy_file(source, Path(copy.path), is_script=source is run.script)
 

@@ -18,28 +18,27 @@ from twinrun.frameworks.protocol import ArmPair, Watch
 from twinrun.processes.programs import Call, Program, call_in_ranks, harness
 from twinrun.processes.workers import Workers
 
-# The shared init would cancel these in silence.
-_DECIDE_THE_INIT = ("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform")
-
 
 class ScriptTrainer(MegatronTrainer):
     name = "megatron"
 
     def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         baseline, candidate = super().replicate(arms, index, numbers)
-        if baseline.branch:
+        if baseline.branch or baseline.held_out:
             return baseline, candidate
         init = preparation.init(baseline).id
         return dataclasses.replace(baseline, init=init), dataclasses.replace(candidate, init=init)
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
+        if baseline.held_out:
+            return super().preparations(baseline, candidate)
         builds_cache = any(flag in baseline.flags for flag in (*inputs.DATASET_FLAGS, *inputs.FILE_FLAGS))
         inits = [preparation.init(baseline)] if baseline.init or builds_cache else []
         checks = [preparation.check(baseline), preparation.check(candidate)]
         return [*super().preparations(baseline, candidate), inits, checks]
 
-    def fingerprint_run(self, run: RunSpec) -> RunSpec:
-        return preparation.check(run)
+    def fingerprint_run(self, run: RunSpec) -> RunSpec | None:
+        return None if run.held_out else preparation.check(run)
 
     def data_fingerprint(self, run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
         return data_fingerprint(run, rows)
@@ -47,9 +46,11 @@ class ScriptTrainer(MegatronTrainer):
     def check_pair(
         self, baseline: RunSpec, candidate: RunSpec, settings: Mapping[str, Settings], workers: Workers
     ) -> None:
+        if baseline.held_out:
+            return
         resolved = settings[baseline.id], settings[candidate.id]
         matching.check_data(*resolved)
-        matching.check_equal("init", _DECIDE_THE_INIT, *resolved)
+        matching.check_init(*resolved)
 
     def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
         super().check_metric(name, run, settings)
@@ -90,8 +91,9 @@ class ScriptTrainer(MegatronTrainer):
             Transcript(run, stored, earlier[-1]).catch_up(is_over=True)
         super().prepare_attempt(run, folder, workers)
         nudging.prepare(run, folder, workers)
-        if run.purpose == "train" and checkpoints.saved_step(stored.checkpoints) is None:
-            stored.update(fingerprints=folder.run(self.fingerprint_run(run).id).manifest().fingerprints)
+        check = self.fingerprint_run(run)
+        if check and run.purpose == "train" and checkpoints.saved_step(stored.checkpoints) is None:
+            stored.update(fingerprints=folder.run(check.id).manifest().fingerprints)
 
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
         if run.purpose == "preflight":

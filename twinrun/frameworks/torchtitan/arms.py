@@ -10,10 +10,10 @@ from typing import Literal, cast
 
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, RunFailedError, about_arm
-from twinrun.formats.spec import Device, Flags, RunSpec, Settings, digest_of, named_apart
-from twinrun.frameworks import commands, revisions
+from twinrun.formats.spec import Device, Flags, RunSpec, Settings, Values, digest_of, named_apart
+from twinrun.frameworks import commands, equal_tokens, revisions
 from twinrun.frameworks.protocol import ArmPair
-from twinrun.frameworks.torchtitan import assets, refusals, sources
+from twinrun.frameworks.torchtitan import assets, held_out, refusals, sources
 from twinrun.processes import machine
 from twinrun.processes.programs import call, harness
 from twinrun.processes.variables import GPU_VARIABLE
@@ -37,22 +37,61 @@ _NUDGED = (
 )
 _ON_A_CPU = "On a CPU, dense attention stands in for FlexAttention, and nothing is compiled."
 
+_settings_in_this_plan: dict[str, Settings] = {}
 
-def pair(config: Config) -> ArmPair:
+
+def pair(config: Config, values: tuple[Values, Values] = ({}, {}), workers: Workers | None = None) -> ArmPair:
     refusals.check_keys(config)
-    arms = (config.baseline, config.arm)
-    runs, settings = [], []
-    with started(None) as workers:
-        for arm in arms:
-            with about_arm(arm.name):
-                asked = _as_asked(config, arm)
-                settings.append(resolving(asked, workers)())
-                refusals.check_settings(settings[-1])
-                runs.append(_completed(asked, settings[-1], config, arm))
-    refusals.check_pair(settings[0], settings[1], runs[0].device)
-    _check_alike(runs, settings)
+    equal_tokens.refuse_own_steps(config)
+    with started(workers) as running:
+        arms = _resolved_arms(config, values, running)
+        untuned = _resolved_arms(config, ({}, {}), running) if config.ablation and any(values) else arms
+    runs, settings, notes = [arm.run for arm in arms], [arm.settings for arm in arms], list[str]()
+    refusals.check_pair(settings[0], settings[1], runs[0].device, must_match=not config.ablation)
+    if config.ablation:
+        made, notes = held_out.as_ablation(arms, untuned, config)
+        runs = [dataclasses.replace(run, words=_joined(run.words, options)) for run, options in made]
+    else:
+        _check_same_batches(runs, settings)
+    _check_alike(runs)
     baseline, candidate = named_apart(*_varying(config, runs, settings))
-    return ArmPair(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate)])
+    return ArmPair(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate), *notes])
+
+
+def _resolved_arms(
+    config: Config, values: tuple[Values, Values], workers: Workers
+) -> list[held_out.ResolvedArm]:
+    resolved = []
+    for arm, tuned in zip((config.baseline, config.arm), values, strict=True):
+        with about_arm(arm.name):
+            options = [f"--{name.lstrip('-')}={value}" for name, value in tuned.items()]
+            asked = _as_asked(config, dataclasses.replace(arm, args=_joined(arm.args, options)))
+            settings = _remembered_settings(asked, workers)
+            refusals.check_settings(settings)
+            run = _completed(asked, settings, config, arm)
+        resolved.append(
+            held_out.ResolvedArm(
+                run=run,
+                settings=settings,
+                tokens_per_step=sequences_per_step(run, settings) * int(settings["training.seq_len"]),
+                data_degree=_data_degree(run),
+                tokenizer=run.flags.get(TOKENIZER),
+                reads_own_text=OWN_TEXT in run.flags,
+            )
+        )
+    return resolved
+
+
+def _remembered_settings(run: RunSpec, workers: Workers) -> Settings:
+    """Ask torchtitan once for each arm of a plan. Tuning pairs one arm with every value of the other."""
+    key = digest_of([run.words, run.variables, run.code.digest, run.device])
+    if key not in _settings_in_this_plan:
+        _settings_in_this_plan[key] = resolving(run, workers)()
+    return _settings_in_this_plan[key]
+
+
+def forget() -> None:
+    _settings_in_this_plan.clear()
 
 
 def resolving(run: RunSpec, workers: Workers) -> Callable[[], Settings]:
@@ -204,18 +243,21 @@ def _dataset(settings: Settings) -> Flags:
     return {}
 
 
-def _check_alike(runs: list[RunSpec], settings: list[Settings]) -> None:
-    baseline, candidate = runs
+def _check_same_batches(runs: list[RunSpec], settings: list[Settings]) -> None:
     ours, theirs = map(sequences_per_step, runs, settings)
     if ours != theirs:
         raise InputError(
             f"The arms take {ours} and {theirs} sequences a step. Give both one batch size, as in "
-            f"+args=[--training.global_batch_size,{math.lcm(ours, theirs)}]."
+            f"+args=[--training.global_batch_size,{math.lcm(ours, theirs)}], or add ablation=true."
         )
+
+
+def _check_alike(runs: list[RunSpec]) -> None:
+    baseline, candidate = runs
     for name, _ in sorted(baseline.variables.items() ^ candidate.variables.items()):
         if baseline.device == "cpu" and GPU_VARIABLE.fullmatch(name):
             raise InputError(f"The arms differ in {name}, which has no effect on a CPU. Use device=cuda.")
-    for key in ("steps", "seed"):
+    for key in ("seed",) if baseline.held_out else ("steps", "seed"):
         if baseline.flags[key] != candidate.flags[key]:
             raise InputError(
                 f"The arms differ in their {key} ({baseline.flags[key]} and {candidate.flags[key]}). "

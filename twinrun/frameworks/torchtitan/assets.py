@@ -9,6 +9,8 @@ from twinrun.formats.spec import digest_of
 from twinrun.formats.stored_files import write_whole
 
 TOKENIZER, TEXT = "tokenizer", "text"
+TRAINING_PART, HELD_OUT_PART = "training-part", "held-out-part"
+_HELD_OUT_SHARE = 0.05
 
 
 def digest() -> str:
@@ -16,11 +18,23 @@ def digest() -> str:
     return digest_of(_contents())
 
 
-def write(folder: Path) -> None:
-    for name, content in _contents().items():
+def write(folder: Path, *, parted: bool = False) -> None:
+    """Write the tokenizer and the text. With `parted`, the text is also written in two parts."""
+    for name, content in (_contents() | (_parts() if parted else {})).items():
         if not (file := folder / name).is_file():
             file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, content.encode())
+
+
+def _parts() -> dict[str, str]:
+    lines = _contents()[f"{TEXT}/train.jsonl"].splitlines(keepends=True)
+    held_out = lines[-int(len(lines) * _HELD_OUT_SHARE) :]
+    # Python's help repeats some of its paragraphs.
+    repeated = set(held_out)
+    return {
+        f"{TRAINING_PART}/train.jsonl": "".join(line for line in lines if line not in repeated),
+        f"{HELD_OUT_PART}/train.jsonl": "".join(held_out),
+    }
 
 
 @functools.cache

@@ -63,14 +63,16 @@ def check_settings(settings: Settings) -> None:
         raise InputError(f"comm.mode={settings['comm.mode']} does not really train. Leave it out.")
 
 
-def check_pair(baseline: Settings, candidate: Settings, device: Device) -> None:
+def check_pair(baseline: Settings, candidate: Settings, device: Device, *, must_match: bool) -> None:
     for name in sorted(baseline.keys() | candidate.keys()):
         if (ours := baseline.get(name)) == (theirs := candidate.get(name)):
             continue
         differ = f"The arms differ in {name} ({ours} and {theirs})"
-        if _DECIDE_THE_DATA.fullmatch(name):
-            raise InputError(f"{differ}, so they would not see the same data. Set it for both arms.")
-        if "param_init" in name and ours and theirs:
-            raise InputError(f"{differ}, and their one seed checkpoint would cancel that.")
+        if must_match and _DECIDE_THE_DATA.fullmatch(name):
+            raise InputError(
+                f"{differ}, so they would not see the same data. Set it for both arms, or add ablation=true."
+            )
+        if must_match and "param_init" in name and ours and theirs:
+            raise InputError(f"{differ}, and their one seed checkpoint would cancel that. Add ablation=true.")
         if device == "cpu" and _IDLE_ON_A_CPU.fullmatch(name):
             raise InputError(f"{differ}, which has no effect on a CPU. That change needs device=cuda.")

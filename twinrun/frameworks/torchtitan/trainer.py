@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from twinrun.configs import metrics
 from twinrun.configs.schema import Config
-from twinrun.formats.spec import RunSpec, Settings
+from twinrun.formats.spec import RunSpec, Settings, Values
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands
 from twinrun.frameworks.copying import files_under
 from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
-from twinrun.frameworks.torchtitan import arms, assets, checkpoints, sources
+from twinrun.frameworks.torchtitan import arms, assets, checkpoints, held_out, sources
 from twinrun.frameworks.torchtitan.watches import SeedWatch, TrainingWatch
 from twinrun.processes.programs import PACKAGES, Command, Program, call, harness
 from twinrun.processes.workers import Workers
@@ -29,16 +30,24 @@ class TorchtitanTrainer(Trainer):
     is_nudged_by_the_recorder = True
     can_pause = True
 
+    def clear_caches(self) -> None:
+        arms.forget()
+
     def arms(self, config: Config) -> list[ArmPair]:
         return [arms.pair(config)]
 
+    def variant(self, config: Config, values: tuple[Values, Values], workers: Workers) -> ArmPair:
+        return arms.pair(config, values, workers)
+
     def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         baseline, candidate = super().replicate(arms, index, numbers)
+        if baseline.held_out:
+            return baseline, candidate
         init = _seed_checkpoint(baseline).id
         return dataclasses.replace(baseline, init=init), dataclasses.replace(candidate, init=init)
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
-        return [[_seed_checkpoint(baseline)]]
+        return [] if baseline.held_out else [[_seed_checkpoint(baseline)]]
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         short = super().smoke(run, steps)
@@ -57,6 +66,10 @@ class TorchtitanTrainer(Trainer):
 
         return as_trained
 
+    def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
+        if not (name == metrics.VALIDATION_LOSS and run.held_out):
+            super().check_metric(name, run, settings)
+
     def tokens_per_step(self, run: RunSpec, settings: Settings) -> float:
         return arms.sequences_per_step(run, settings) * int(settings["training.seq_len"])
 
@@ -68,7 +81,7 @@ class TorchtitanTrainer(Trainer):
             "Both arms start from the baseline's seed checkpoint, so whatever the candidate's code changes "
             "in the initial weights was not tested."
         )
-        is_other = baseline.code.digest != candidate.code.digest
+        is_other = baseline.code.digest != candidate.code.digest and not baseline.held_out
         return [*arms.unmatched(baseline, candidate), *[other_code] * is_other]
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
@@ -97,7 +110,7 @@ class TorchtitanTrainer(Trainer):
     def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
         if own := _own_assets(run, folder):
-            assets.write(own)
+            assets.write(own, parted=held_out.OWN_HELD_OUT in run.flags)
         if run.takes_steps:
             checkpoints.repair(stored.checkpoints, stored.unbroken_until())
         else:
@@ -157,6 +170,10 @@ def _torchtitans_words(run: RunSpec, folder: ExperimentFolder) -> list[str]:
         arms.TOKENIZER: own / assets.TOKENIZER if own and arms.OWN_TOKENIZER in run.flags else None,
         arms.DATASET: own / assets.TEXT if own and arms.OWN_TEXT in run.flags else None,
     }
+    if own and held_out.OWN_HELD_OUT in run.flags:
+        options[arms.DATASET] = own / assets.TRAINING_PART
+        options["validator.dataloader.dataset"] = "c4_test"
+        options["validator.dataloader.dataset_path"] = own / assets.HELD_OUT_PART
     switches = ["--checkpoint.enable", *["--checkpoint.create_seed_checkpoint"] * (run.purpose == "init")]
     # Ours come first, since what follows a subcommand such as `activation-checkpoint:full` belongs to that.
     return [*switches, *(f"--{name}={value}" for name, value in options.items() if value), *run.words]

@@ -77,7 +77,9 @@ def _check_built_in(run: RunSpec, resolved: Namespace) -> None:
     if (resolved.vocab_size or 0) < BYTE_VALUES:
         raise InputError(f"The built-in trainer reads bytes, so vocab-size must be at least {BYTE_VALUES}.")
     assert run.data
-    if (size := Path(run.data.path).stat().st_size) <= resolved.seq_length:
+    if (
+        size := (run.held_out and run.held_out.start) or Path(run.data.path).stat().st_size
+    ) <= resolved.seq_length:
         raise InputError(
             f"{run.data.path} has {size} bytes, and one sequence needs {resolved.seq_length + 1}. "
             "Use a longer text."

@@ -17,15 +17,18 @@ from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.ranks import build_trainer
 from twinrun.harness.megatron.trainer import Trainer
 
+_EVALUATIONS = 5
+
 
 def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more_flags: Flags) -> None:
     """Train from the last checkpoint to the next stop, or until time is up. The caller holds its claim."""
     run, store, started = RunSpec.from_json(spec), RunFolder(Path(folder)), time.monotonic()
-    assert run.data
     is_writer = os.environ.get("RANK", "0") == "0"
     storage: Flags = {"save": str(store.checkpoints), "load": str(store.checkpoints)}
     trainer = build_trainer(run, rendezvous, {**storage, **more_flags})
-    text = Text.open(run.data)
+    text, held_out = _texts(run)
+    # Tuning runs differ in nothing but their values, not even in their rounding.
+    order = 0 if run.is_tuning_run else int(run.id.rpartition("-")[2], 16)
     if trainer.steps_done == 0:
         init = weights.fingerprint(trainer.model, rounded=run.rounded_fingerprint)
         if is_writer:
@@ -33,7 +36,9 @@ def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more
 
     with store.recorder(attempt) if is_writer else contextlib.nullcontext(lambda _: None) as record:
         while trainer.steps_done < run.last_step:
-            row = train_one_step(trainer, text, order=int(run.id.rpartition("-")[2], 16))
+            row = train_one_step(trainer, text, order=order, in_turn=held_out is not None)
+            if held_out is not None and _is_evaluated(trainer.steps_done, run.last_step):
+                row["validation_loss"] = trainer.evaluate(held_out)
             record(row)
             if not math.isfinite(row["loss"]):
                 if is_writer:
@@ -58,6 +63,21 @@ def train(spec: dict[str, Any], rendezvous: str, folder: str, attempt: int, more
     dist.barrier()
 
 
+def _texts(run: RunSpec) -> tuple[Text, torch.Tensor | None]:
+    """Return the text to train on and, in an ablation, the held-out sequences."""
+    assert run.data
+    text, held_out = Text.open(run.data), run.held_out
+    if not (held_out and run.held_out_text):
+        return text, None
+    rest = Text(Text.open(run.held_out_text).content[held_out.start :])
+    trained_on = Text(text.content[: held_out.start or None])
+    return trained_on, rest.spread(sequences=held_out.sequences, length=held_out.length)
+
+
+def _is_evaluated(step: int, last_step: int) -> bool:
+    return step * _EVALUATIONS // last_step > (step - 1) * _EVALUATIONS // last_step
+
+
 def _is_out_of_time(minutes: int | None, started: float) -> bool:
     """Each rank has its own clock, and all must stop at the same step."""
     if not minutes:
@@ -69,11 +89,11 @@ def _is_out_of_time(minutes: int | None, started: float) -> bool:
     return bool(is_late.item())
 
 
-def train_one_step(trainer: Trainer, text: Text, *, order: int) -> dict[str, float]:
+def train_one_step(trainer: Trainer, text: Text, *, order: int, in_turn: bool = False) -> dict[str, float]:
     """Take the next step and return its metrics."""
     arguments, step = trainer.arguments, trainer.steps_done + 1
     started = time.perf_counter()
-    batch = text.batch(
+    batch = (text.batch_in_turn if in_turn else text.batch)(
         seed=arguments.seed,
         step=step,
         sequences=arguments.global_batch_size,

@@ -84,6 +84,35 @@ class Trainer(TrainingState):
             learning_rate=learning_rate,
         )
 
+    @torch.no_grad()
+    def evaluate(self, sequences: torch.Tensor) -> float:
+        """Return the mean loss of all these sequences, whatever the batch size and the layout."""
+        size, device = self.arguments.global_batch_size, torch.cuda.current_device()
+        sums = torch.zeros(2, dtype=torch.float64, device=device)
+        for chunk in self.model:
+            chunk.eval()
+        for first in range(0, len(sequences), size):
+            # The last batch is filled up with rows that do not count.
+            places = self.share_of(torch.arange(first, first + size))
+            rows, counts = sequences[places % len(sequences)].to(device), (places < len(sequences)).to(device)
+            parts = list(zip(*(each.chunk(get_num_microbatches()) for each in (rows, counts)), strict=True))
+            streams = [iter(parts) for _ in self.model]
+            outputs = get_forward_backward_func()(
+                forward_step_func=_forward_to_evaluate,
+                data_iterator=streams if len(streams) > 1 else streams[0],
+                model=self.model,
+                num_microbatches=len(parts),
+                seq_length=sequences.size(1) - 1,
+                micro_batch_size=len(parts[0][0]),
+                forward_only=True,
+            )
+            sums += sum(output["sums"] for output in outputs)
+        for chunk in self.model:
+            chunk.train()
+        # Tensor-parallel ranks repeat both the sum and the count.
+        dist.all_reduce(sums)
+        return float(sums[0] / sums[1])
+
     def sum_over_data_ranks(self, number: int) -> int:
         total = torch.tensor([number], device=torch.cuda.current_device())
         dist.all_reduce(total, group=parallel_state.get_data_parallel_group())
@@ -123,3 +152,16 @@ def _summed_loss(token_losses: torch.Tensor) -> Sequence[Any]:
     total = token_losses.float().sum()
     count = torch.tensor(token_losses.numel(), dtype=torch.int, device=total.device)
     return total, count, {"lm loss": torch.stack([total.detach(), count.float()])}
+
+
+def _forward_to_evaluate(
+    micro_batches: Iterator[tuple[torch.Tensor, torch.Tensor]], model: torch.nn.Module
+) -> tuple[torch.Tensor, Any]:
+    sequences, counts = next(micro_batches)
+
+    def counted(token_losses: torch.Tensor) -> Sequence[Any]:
+        kept = token_losses[counts].double()
+        total, count, _ = _summed_loss(kept)
+        return total, count, {"sums": torch.stack([kept.sum(), count.double()])}
+
+    return _forward(iter([sequences]), model)[0], counted

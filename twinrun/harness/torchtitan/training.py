@@ -80,6 +80,7 @@ class _Follower:
         wrap(trainer, "should_continue_training", self._deciding)
         wrap(trainer, "batch_generator", self._hashing)
         wrap(trainer.metrics_processor, "log", self._logging)
+        wrap(trainer.metrics_processor, "log_validation", self._logging_validation)
 
     def _recording(self, train: Any) -> Any:
         def recorded() -> None:
@@ -153,6 +154,13 @@ class _Follower:
                 row["learning_rate"] = float(rates[0])
             self._record(row)
             log(step, loss, largest, grad_norm, extra_metrics=extra_metrics)
+
+        return logged
+
+    def _logging_validation(self, log: Any) -> Any:
+        def logged(loss: float, step: int, **more: Any) -> None:
+            self._record({"step": step, "validation_loss": float(loss)})
+            log(loss=loss, step=step, **more)
 
         return logged
 

@@ -14,6 +14,14 @@ _DECIDE_CYCLIC_DATA = (
     "pipeline_model_parallel_size",
     "context_parallel_size",
 )
+_DECIDE_THE_INIT = (
+    *("num_layers", "hidden_size", "num_experts"),
+    *("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform"),
+)
+
+
+def check_init(baseline: Settings, candidate: Settings) -> None:
+    check_equal("init", _DECIDE_THE_INIT, baseline, candidate)
 
 
 def check_data(baseline: Settings, candidate: Settings) -> None:
@@ -25,7 +33,8 @@ def check_equal(fingerprint: str, names: Iterable[str], baseline: Settings, cand
     for name in differing(names, baseline, candidate):
         raise InputError(
             f"the arms would not {FINGERPRINTS[fingerprint]}, since {name} is {baseline[name]} in the "
-            f"baseline and {candidate[name]} in the candidate. Set it for both arms."
+            f"baseline and {candidate[name]} in the candidate. Set it for both arms, or add ablation=true to "
+            "judge that change on held-out data."
         )
 
 

@@ -182,7 +182,7 @@ def _run(
             last_step=first_step,
         )
         if config.trainer.name == "builtin":
-            return dataclasses.replace(run, data=sources.text(config.data.path))
+            return dataclasses.replace(run, data=sources.text(arm.data.path or config.data.path))
         named = config.trainer.script and revisions.exported_file(asked, config.trainer.script)
         named = named or (code.path and str(scripts.of_checkout(Path(code.path), own)))
         return dataclasses.replace(
@@ -224,7 +224,7 @@ def _check(config: Config) -> None:
         raise InputError("trainer.script and branch_from need trainer=megatron.")
     if config.trainer.name == "megatron" and is_emulated:
         raise InputError("trainer=megatron runs your script in real processes. Use ranks=real.")
-    if config.trainer.name == "megatron" and config.data.path:
+    if config.trainer.name == "megatron" and any(holder.data.path for holder in (config, *arms)):
         raise InputError("data.path is text for trainer=builtin. A script takes +flags.data-path=PREFIX.")
     if is_emulated and (config.world_size or config.device == "cuda"):
         raise InputError("Emulated ranks run on the CPU at each layout's own size. Add ranks=real.")

@@ -44,10 +44,10 @@ def megatron(code: Code) -> Source:
     return _megatron_in(_release(str(code.release)), f"megatron-{code.release}")
 
 
-def text(path: str | None) -> Source:
+def text(path: str | None, *, key: str = "data.path") -> Source:
     file = _embedded_text() if path is None else Path(path).expanduser().resolve()
     if not file.is_file():
-        raise InputError(f"data.path: {file} is not a file.")
+        raise InputError(f"{key}: {file} is not a file.")
     return _text_in(file, "embedded text" if path is None else str(file))
 
 

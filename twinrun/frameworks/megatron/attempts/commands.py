@@ -37,7 +37,7 @@ def _needed_paths(run: RunSpec) -> list[str]:
     given = [Path(each if Path(each).exists() else f"{each}.idx") for each in run.inputs]
     named = [file for files in inputs.named_files(run).values() for file in files]
     files = {file.parent: file for file in sorted([*given, *named])}.values()
-    stored = [each.path for each in (run.branch, run.data) if each]
+    stored = [each.path for each in (run.branch, run.data, run.held_out_text) if each]
     return [str(each) for each in (*files, *own_packages(run), *inputs.cache_folders(run), *stored)]
 
 
@@ -59,7 +59,9 @@ def script_command(run: RunSpec, flags: Flags) -> Command:
 def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
     """The run's flags, with those that say where it starts and what it writes."""
     stored = folder.run(run.id)
-    flags: Flags = {"data-cache-path": str(folder.data_cache), **run.flags, "save": str(stored.checkpoints)}
+    # With no init before them to index the data, two runs of an ablation would write one index at once.
+    cache = stored.path / "data-cache" if run.held_out else folder.data_cache
+    flags: Flags = {"data-cache-path": str(cache), **run.flags, "save": str(stored.checkpoints)}
     if "record-memory-history" in flags:
         flags["memory-snapshot-path"] = str(stored.path / "memory.pickle")
     if run.purpose == "init":
@@ -114,5 +116,7 @@ def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:
     if run.branch:
         # Unlike a pretrained checkpoint, this keeps the optimizer's state, the count and the data position.
         return {"load": run.branch.path, "ckpt-step": run.first_step}
+    if run.held_out:
+        return {"load": str(folder.run(run.id).checkpoints)}
     init, own = str(init_of(run, folder)), str(folder.run(run.id).checkpoints)
     return {"pretrained-checkpoint": init, "load": own}

@@ -1,0 +1,262 @@
+"""Have the two arms of an ablation train on equal tokens, and evaluate one held-out set alike."""
+
+import dataclasses
+import json
+import math
+import mmap
+import re
+from pathlib import Path
+
+from twinrun.configs.schema import Arm, Config
+from twinrun.errors import InputError, about_arm
+from twinrun.formats.spec import Flags, HeldOut, RunSpec, Source
+from twinrun.frameworks import equal_tokens
+from twinrun.frameworks.megatron.arms import batch_schedule, corpus, flags, sources
+from twinrun.frameworks.protocol import ArmPair
+
+_LENGTHS = ("train-iters", "train-samples", "exit-interval")
+_IN_STEPS = ("train-iters", "exit-interval", "lr-warmup-iters", "lr-decay-iters", "lr-wsd-decay-iters")
+_IN_SAMPLES = ("train-samples", "lr-warmup-samples", "lr-decay-samples", "lr-wsd-decay-samples")
+_TOKENIZER = re.compile(r"(.*-)?(tokenizer|tiktoken).*|(vocab|merge)-file")
+_BLEND = ("data-path", "data-args-path", "per-split-data-args-path", "mock-data", "split")
+_DEFAULT_BATCHES, _FEWEST_TOKENS = 8, 16384
+_HELD_OUT_SHARE = 0.05
+_PROBES, _PROBE_BYTES = 8, 512
+_NO_SHARED_SET = "The arms have no held-out set in common"
+
+
+def with_held_out_files(config: Config) -> Config:
+    """Turn `data-path` into `train-data-path` beside a `valid-data-path`, since Megatron takes no mix."""
+
+    def split_up(arm: Arm) -> Arm:
+        own = flags.layered(config, arm)
+        if not own.keys() >= {"valid-data-path", "data-path"}:
+            return arm
+        kept = {name: value for name, value in arm.flags.items() if flags.normal(name) != "data-path"}
+        return dataclasses.replace(arm, flags=kept | {"train-data-path": own["data-path"], "split": None})
+
+    return dataclasses.replace(config, baseline=split_up(config.baseline), arm=split_up(config.arm))
+
+
+def as_ablation(pair: ArmPair, config: Config) -> ArmPair:
+    """Give both runs the baseline's tokens and one evaluation. `config` holds no tuned value."""
+    arms = (config.baseline, config.arm)
+    untuned = [flags.merged(config, arm) for arm in arms]
+    tokens = _tokens(untuned[0], flags.last_step(untuned[0], 0))
+    runs, notes = [], []
+    for arm, run in zip(arms, (pair.baseline, pair.candidate), strict=True):
+        with about_arm(run.arm):
+            runs.append(_with_tokens(run, tokens, is_own_length=arm is config.arm and _has_own_length(arm)))
+        notes += equal_tokens.notes(run, runs[-1], tokens)
+    evaluating = _evaluating_scripts if runs[0].script else _evaluating_built_in
+    baseline, candidate = evaluating(runs, untuned, config)
+    return ArmPair(baseline, candidate, [*pair.notes, *notes])
+
+
+def _has_own_length(arm: Arm) -> bool:
+    return any(flags.normal(name) in _LENGTHS and value for name, value in arm.flags.items())
+
+
+def _tokens(own: Flags, steps: int) -> int:
+    has_schedule = batch_schedule.FLAG in own
+    samples = flags.schedule(own).samples_in(steps) if has_schedule else steps * flags.first_batch(own)
+    return samples * flags.count(own, "seq-length")
+
+
+def _steps_for(own: Flags, tokens: int) -> int:
+    samples = tokens / flags.count(own, "seq-length")
+    if batch_schedule.FLAG in own:
+        return flags.schedule(own).steps_for(round(samples))
+    return max(1, round(samples / flags.first_batch(own)))
+
+
+def _with_tokens(run: RunSpec, tokens: int, *, is_own_length: bool) -> RunSpec:
+    """Stretch the run, and its schedule with it, to so many tokens."""
+    if (planned := _tokens(run.flags, run.last_step)) == tokens:
+        return run
+    if is_own_length:
+        equal_tokens.check(planned, tokens, "Leave its own length out, and twinrun sets it.")
+        return run
+    steps = _steps_for(run.flags, tokens)
+    factors = dict.fromkeys(_IN_STEPS, steps / run.last_step) | dict.fromkeys(_IN_SAMPLES, tokens / planned)
+    stretched = run.flags | {
+        name: round(float(str(run.flags[name])) * factor)
+        for name, factor in factors.items()
+        if name in run.flags
+    }
+    last_step = flags.last_step(stretched, 0)
+    equal_tokens.check(_tokens(stretched, last_step), tokens, equal_tokens.CHOOSE_STEPS)
+    return dataclasses.replace(run, flags=stretched, last_step=last_step)
+
+
+def _evaluating_built_in(runs: list[RunSpec], untuned: list[Flags], config: Config) -> list[RunSpec]:
+    if config.arm.data.bytes_per_token:
+        raise InputError("The built-in trainer reads bytes, so it has no use for data.bytes_per_token.")
+    if any(run.flags.keys() & {"valid-data-path", "split"} for run in runs):
+        raise InputError("The built-in trainer takes its held-out text as data.held_out=FILE, not as a flag.")
+    texts = list({run.data.digest: run.data for run in runs if run.data}.values())
+    if config.data.held_out:
+        text, start = sources.text(config.data.held_out, key="data.held_out"), 0
+        for trained_on in texts:
+            _refuse_leak(text, trained_on)
+    elif len(texts) > 1:
+        raise InputError(f"{_NO_SHARED_SET}, since they read other texts. Add data.held_out=FILE.")
+    else:
+        text = texts[0]
+        start = int(Path(text.path).stat().st_size * (1 - _HELD_OUT_SHARE))
+    # The arm with the longer context is evaluated on the other's.
+    length = min(flags.count(own, "seq-length") for own in untuned)
+    whole = (Path(text.path).stat().st_size - start - 1) // length
+    sequences = min(whole, max(_FEWEST_TOKENS // length, _DEFAULT_BATCHES * flags.first_batch(untuned[0])))
+    if sequences < 1:
+        raise InputError(
+            f"The held-out text is shorter than one sequence of {length} bytes. Use a longer one."
+        )
+    if any(flags.count(run.flags, "seq-length") < length for run in runs):
+        raise InputError(
+            f"The arms are evaluated on {length} tokens at a time, so seq-length cannot be less."
+        )
+    part = f"the last {_HELD_OUT_SHARE:.0%} of ".replace("%", " %") if start else ""
+    held_out = HeldOut(
+        name=f"{sequences:,} sequences of {length} bytes from {part}{text.name}",
+        start=start,
+        sequences=sequences,
+        length=length,
+    )
+    return [dataclasses.replace(run, held_out=held_out, held_out_text=text) for run in runs]
+
+
+def _refuse_leak(held_out: Source, trained_on: Source) -> None:
+    """Look for a few stretches of the held-out text in the training text. One alone may be boilerplate."""
+    sizes = [Path(text.path).stat().st_size for text in (held_out, trained_on)]
+    if not all(sizes):
+        return
+    with (
+        Path(held_out.path).open("rb") as probed,
+        Path(trained_on.path).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as training,
+    ):
+        found = 0
+        for index in range(_PROBES):
+            probed.seek(max(0, sizes[0] - _PROBE_BYTES) * index // (_PROBES - 1))
+            found += training.find(probed.read(_PROBE_BYTES)) >= 0
+    if found > 1:
+        raise InputError(f"{held_out.name} is not held out: its text is also in {trained_on.name}.")
+
+
+def _evaluating_scripts(runs: list[RunSpec], untuned: list[Flags], config: Config) -> list[RunSpec]:
+    for name in ("eod-mask-loss", "full-validation"):
+        if (name in runs[0].flags) != (name in runs[1].flags):
+            raise InputError(f"With --{name} in one arm, the arms would not evaluate the same tokens.")
+    if any("multiple-validation-sets" in run.flags for run in runs):
+        raise InputError(
+            "An ablation is judged on one held-out set. Add +flags.multiple-validation-sets=null."
+        )
+    name = _validation_set(runs[0])
+    _validation_set(runs[1])
+    rates = _bytes_per_token(runs, config)
+    # Megatron draws as many samples as all evaluations take. With equal counts, it draws the same ones.
+    batches = [_evaluation_batch(own) for own in untuned]
+    asked = (int(str(untuned[0].get("eval-iters", 0))) or _DEFAULT_BATCHES) * batches[0]
+    samples = math.lcm(*batches) * math.ceil(asked / math.lcm(*batches))
+    tokens = _tokens(runs[0].flags, runs[0].last_step)
+    steps = [_steps_for(own, tokens) for own in untuned]
+    evaluating = []
+    for run, rate in zip(runs, rates, strict=True):
+        evaluation: Flags = {
+            "eval-iters": math.ceil(samples / _evaluation_batch(run.flags)),
+            "eval-interval": equal_tokens.evaluation_interval(run.last_step, steps),
+        }
+        own = {name: value for name, value in run.flags.items() if name != "start-eval-at-iter"}
+        held_out = HeldOut(name=name, bytes_per_token=rate)
+        evaluating.append(dataclasses.replace(run, flags=own | evaluation, held_out=held_out))
+    return evaluating
+
+
+def _evaluation_batch(own: Flags) -> int:
+    return flags.count(own, "eval-global-batch-size", flags.first_batch(own))
+
+
+def _words(run: RunSpec, name: str) -> list[str]:
+    value = run.flags.get(name, [])
+    return list(map(str, value if isinstance(value, list) else [value]))
+
+
+def _datasets(run: RunSpec, name: str) -> list[str]:
+    """Return the flag's datasets by their digests, among any weights."""
+    return [run.inputs.get(word, word) for word in _words(run, name)]
+
+
+def _validation_set(run: RunSpec) -> str:
+    """Name the data that the script holds out, and refuse a run that holds out none."""
+    if files := _words(run, "valid-data-path"):
+        trained_on = set(_datasets(run, "train-data-path"))
+        for prefix in (word for word in files if run.inputs.get(word) in trained_on):
+            raise InputError(f"{prefix} is not held out: {run.arm} also trains on it.")
+        return " ".join(files)
+    if "mock-data" in run.flags:
+        return "Megatron's mock validation data"
+    if "per-split-data-args-path" in run.flags:
+        return f"the validation blend of {run.flags['per-split-data-args-path']}"
+    shares = re.findall(r"[.\d]+", str(run.flags.get("split", "")))
+    if "train-data-path" in run.flags or len(shares) < 2 or not shares[1].strip("0."):
+        raise InputError(
+            f"{_NO_SHARED_SET}: {run.arm} holds out no data. Add +flags.valid-data-path=PREFIX, or a share "
+            "for validation, as in \"+flags.split='95,5,0'\"."
+        )
+    return f"the validation split of {' '.join(_words(run, 'data-path') or _words(run, 'data-args-path'))}"
+
+
+def _bytes_per_token(runs: list[RunSpec], config: Config) -> list[float | None]:
+    """Return None for arms with one tokenizer. Either way, refuse arms that evaluate other data."""
+    given = [arm.data.bytes_per_token for arm in (config.baseline, config.arm)]
+    ours, theirs = (
+        {name: _datasets(run, name) for name in run.flags if _TOKENIZER.fullmatch(name)} for run in runs
+    )
+    decisive = ("valid-data-path",) if all("valid-data-path" in run.flags for run in runs) else _BLEND
+    is_shared = all(_datasets(runs[0], name) == _datasets(runs[1], name) for name in decisive)
+    # A NullTokenizer does not show how the data was tokenized, so the user has to say that.
+    if ours == theirs and not any(given) and not config.data.held_out:
+        if not is_shared:
+            raise InputError(
+                f"{_NO_SHARED_SET}, since they validate on other data. Add +flags.valid-data-path=PREFIX, "
+                "a dataset on which neither trains."
+            )
+        return given
+    prefixes = [_words(run, "valid-data-path") for run in runs]
+    if is_shared or any(
+        len(own) != 1 or own[0] not in run.inputs for own, run in zip(prefixes, runs, strict=True)
+    ):
+        raise InputError(
+            "Bits per byte are for arms with other tokenizers. Each then needs one valid-data-path of its "
+            "own: the same held-out text, as its tokenizer reads it. Arms with one tokenizer need only "
+            "+flags.valid-data-path=PREFIX."
+        )
+    counts = [corpus.documents_and_tokens(own[0]) for own in prefixes]
+    if counts[0][0] != counts[1][0]:
+        raise InputError(
+            f"{_NO_SHARED_SET}: their valid-data-path hold {counts[0][0]:,} and {counts[1][0]:,} documents."
+        )
+    if any(given):
+        return given
+    if not config.data.held_out:
+        raise InputError(
+            "The arms' tokenizers differ, so they are compared in bits per byte. Add data.held_out=FILE, the "
+            "text or JSON Lines from which both valid-data-path were made."
+        )
+    size = _text_bytes(Path(sources.text(config.data.held_out, key="data.held_out").path))
+    return [size / tokens for _, tokens in counts]
+
+
+def _text_bytes(file: Path) -> int:
+    """Count a plain text's bytes, or those under `text` in the JSON Lines that Megatron preprocesses."""
+    size = file.stat().st_size
+    if file.suffix in (".json", ".jsonl"):
+        try:
+            with file.open("rb") as lines:
+                size = sum(len(json.loads(line)["text"].encode()) for line in lines if line.strip())
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f'data.held_out: each line of {file} must be like {{"text": "..."}}.') from None
+    if not size:
+        raise InputError(f"data.held_out: {file} holds no text.")
+    return size
