@@ -35,7 +35,7 @@ class BuiltinTrainer(MegatronTrainer):
             return
         resolved = settings[baseline.id], settings[candidate.id]
         matching.check_data(*resolved)
-        matching.check_init(*resolved)
+        matching.check_shape(*resolved)
         for name in matching.differing(_NEED_A_SHARED_INIT, *resolved):
             raise InputError(
                 f"the built-in trainer cannot start arms that differ in {name} from the same weights. "

@@ -18,6 +18,9 @@ from twinrun.frameworks.protocol import ArmPair, Watch
 from twinrun.processes.programs import Call, Program, call_in_ranks, harness
 from twinrun.processes.workers import Workers
 
+# The shared init would cancel these in silence.
+_DECIDE_THE_INIT = ("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform")
+
 
 class ScriptTrainer(MegatronTrainer):
     name = "megatron"
@@ -50,7 +53,8 @@ class ScriptTrainer(MegatronTrainer):
             return
         resolved = settings[baseline.id], settings[candidate.id]
         matching.check_data(*resolved)
-        matching.check_init(*resolved)
+        matching.check_shape(*resolved)
+        matching.check_equal("init", _DECIDE_THE_INIT, *resolved)
 
     def check_metric(self, name: str, run: RunSpec, settings: Settings) -> None:
         super().check_metric(name, run, settings)

@@ -14,14 +14,11 @@ _DECIDE_CYCLIC_DATA = (
     "pipeline_model_parallel_size",
     "context_parallel_size",
 )
-_DECIDE_THE_INIT = (
-    *("num_layers", "hidden_size", "num_experts"),
-    *("init_method_std", "embedding_init_method_std", "init_method_xavier_uniform"),
-)
+_DECIDE_THE_SHAPE = ("num_layers", "hidden_size", "num_experts")
 
 
-def check_init(baseline: Settings, candidate: Settings) -> None:
-    check_equal("init", _DECIDE_THE_INIT, baseline, candidate)
+def check_shape(baseline: Settings, candidate: Settings) -> None:
+    check_equal("init", _DECIDE_THE_SHAPE, baseline, candidate)
 
 
 def check_data(baseline: Settings, candidate: Settings) -> None:
