@@ -22,10 +22,10 @@ _HARMLESS_NAME = re.compile(
     r"|_(json|text|input|label|data|metric|loss|query|sort)_key_$|_(forward|backward|first|second)_pass_$"
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]{1,512}(?=@)")
-_KNOWN_SHAPE = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16})"
-    r"|(?<=Bearer )[\w.~+/=-]+"
-)
+_TOKEN = r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16})"
+# Looking for these first is a hundred times faster.
+_TOKEN_STARTS = (b"hf_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_", b"wandb_v1_", b"nvapi-", b"AKIA")
+_KNOWN_SHAPE = re.compile(rf"{_TOKEN}|(?<=Bearer )[\w.~+/=-]+")
 # The scheme of an Authorization header, which is followed by the secret itself.
 _AFTER_A_SCHEME = re.compile(
     r"""(authorization["']?\s?[=:]\s*(?:basic|bearer|token|negotiate|ntlm|api-?key) +)[^\s'"]+"""
@@ -70,8 +70,8 @@ def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     return {name: _scrub_setting(value) for name, value in settings.items() if not is_secret(name)}
 
 
-def redactor() -> Callable[[str], str]:
-    """A function that scrubs a text, and also hides the values of the environment's own secrets in it."""
+def exported_secrets() -> list[str]:
+    """Return the values of the environment's own secrets, the longest first."""
     secrets = [
         line
         for name, value in os.environ.items()
@@ -81,7 +81,26 @@ def redactor() -> Callable[[str], str]:
         for line in value.splitlines()
         if len(line) >= _SHORTEST_SECRET
     ]
-    secrets.sort(key=len, reverse=True)
+    return sorted(secrets, key=len, reverse=True)
+
+
+def secret_finder() -> Callable[[bytes], bool]:
+    """Return a test of whether a file holds an exported secret, or a token of a well-known shape."""
+    secrets = list(map(os.fsencode, exported_secrets()))
+    shape = re.compile(_TOKEN.encode())
+
+    def holds_a_secret(content: bytes) -> bool:
+        may_hold_a_token = any(start in content for start in _TOKEN_STARTS)
+        return any(secret in content for secret in secrets) or bool(
+            may_hold_a_token and shape.search(content)
+        )
+
+    return holds_a_secret
+
+
+def redactor() -> Callable[[str], str]:
+    """Return a function that scrubs a text, and also hides the environment's own secrets in it."""
+    secrets = exported_secrets()
 
     def hide(text: str) -> str:
         for secret in secrets:

@@ -77,12 +77,19 @@ def test_a_command_that_goes_wrong_is_named_with_its_log(project, launch, fault,
     assert ran.runs("baseline")[0].manifest().state == "finished"
 
 
-def test_a_run_that_failed_starts_again_and_says_so(project, launch):
-    arms = (*project, ONE_PAIR, "+arm.args=[--fault,crash]")
+def test_a_run_that_failed_starts_again_and_what_it_saved_is_kept(project, launch, monkeypatch):
+    saves = "Path(given.note).write_text('weights'), Path('here.pt').write_text('more'), "
+    crash = f"({saves}1 / int(os.environ['DIVISOR']))"
+    Path("train.py").write_text(Path("train.py").read_text().replace("1 / 0", crash))
+    arms = (*project, ONE_PAIR, "+arm.args=[--fault,crash,--note,{out}/saved.pt]")
+    monkeypatch.setenv("DIVISOR", "0")
     assert launch(*arms).status == 3
-    Path("train.py").write_text(Path("train.py").read_text().replace("1 / 0", "None"))
+    monkeypatch.setenv("DIVISOR", "1")
     again = launch(*arms)
     assert again.status == 0 and "starts again from its first step" in again.stderr
+    (run,) = again.runs("candidate")
+    assert (run.path / "out-001/saved.pt").read_text() == "weights"
+    assert [file.name for file in (run.path / "work-001").rglob("*") if not file.is_dir()] == ["here.pt"]
 
 
 def test_a_nan_is_a_result(project, launch):

@@ -1,10 +1,10 @@
 """The stored formats of runs and experiments. No other code knows their files.
 
 OUT/runs/ID/                manifest.json, metrics-N.jsonl and attempt-N.log for each attempt, checkpoints/,
-                            and ingredients.json
+                            and ingredients.json; for a command, out/ and work/
 OUT/preparations/ID/        the same, for the short runs that save and check a shared init
 OUT/experiments/NAME/       experiment.json, result.json, and slurm/ for its jobs
-OUT/snapshots/              copies of the code that queued jobs run
+OUT/snapshots/              copies of the code that commands and queued jobs run
 """
 
 import contextlib
@@ -34,6 +34,16 @@ from twinrun.formats.stored_files import (
 FINGERPRINTS = {"init": "start from the same weights", "data": "see the same data in the same order"}
 """What runs do whose fingerprints of that kind agree."""
 FLOOR_FILE = "floor.json"
+FOLDERS_IN_OUT = (
+    "runs",
+    "preparations",
+    "experiments",
+    "snapshots",
+    "data-cache",
+    "reports",
+    "trials",
+    "wandb",
+)
 _TAIL_BYTES = 4096
 
 State = Literal["planned", "running", "paused", "finished", "diverged", "failed"]
@@ -108,6 +118,18 @@ class RunFolder:
     def outputs(self) -> Path:
         """For whatever a command writes."""
         return self.path / "out"
+
+    @property
+    def workspace(self) -> Path:
+        """Holds the copy of the code in which a command runs, and afterwards what it wrote there."""
+        return self.path / "work"
+
+    def set_outputs_aside(self) -> None:
+        """Keep what a command wrote under its attempt's number, so that the next attempt starts afresh."""
+        for folder in (self.outputs, self.workspace):
+            if folder.is_dir() and any(folder.iterdir()):
+                kept = folder.with_name(f"{folder.name}-{max(self.attempts(), default=0):03d}")
+                folder.rename(kept.with_name(f"{kept.name}-{time.time_ns()}") if kept.exists() else kept)
 
     @property
     def recording(self) -> Path:

@@ -52,6 +52,8 @@ class Files:
     """Whether the run's id covers a file already."""
     others: Sequence[Path] = ()
     """Any other folder that the run needs."""
+    is_frozen: bool = False
+    """Whether `run.code` comes from `code_folder.source`, and each attempt needs a `Workspace` of it."""
 
 
 class Watch(ABC):

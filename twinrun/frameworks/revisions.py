@@ -1,6 +1,9 @@
 """The code of an arm. With `code.rev` that is a commit, exported into the cache."""
 
 import dataclasses
+import logging
+import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -8,8 +11,13 @@ from filelock import FileLock
 
 from twinrun.configs.schema import Arm, Code, Config
 from twinrun.errors import InputError
+from twinrun.formats.spec import digest_of
 from twinrun.processes import machine
 from twinrun.processes.git import Repository
+
+_EXPORT = re.compile(r"(.*/commits)/([0-9a-f]{40}|[0-9a-f]{64})(/|$)")
+# A run compiles these where its code lies.
+_BUILT = (".pyc", ".so", ".o")
 
 
 def code_of(config: Config, arm: Arm) -> Code:
@@ -33,7 +41,7 @@ def exported(code: Code) -> Code:
     if (commit := commit_of(code)) is None:
         return code
     source, target = repository(code), _exports() / commit
-    if not target.is_dir():
+    if not _is_intact(target):
         _export(source, commit, target)
     if not (folder := target / source.prefix()).is_dir():
         raise InputError(f"code.path: commit {commit} does not have the folder {source.folder}.")
@@ -53,16 +61,16 @@ def exported_file(code: Code, named: str) -> str:
 
 
 def commit_in(path: Path) -> str | None:
-    """The commit whose export holds this folder or file."""
-    return path.relative_to(_exports()).parts[0] if path.is_relative_to(_exports()) else None
+    """Return the commit whose export holds this folder or file. A job's own cache may lie elsewhere."""
+    return found[2] if (found := _EXPORT.match(str(path))) else None
 
 
 def version_in(export: Path, file: Path) -> Path | None:
     """Of a file in a working tree, the one at the same place in an exported commit, if it has one."""
-    commit, top = commit_in(export), next((each for each in file.parents if (each / ".git").exists()), None)
+    commit, top = commit_in(export), next((up for up in file.parents if (up / ".git").exists()), None)
     if not (commit and top) or commit_in(file):
         return None
-    own = _exports() / commit / file.relative_to(top)
+    own = _top_of(export) / file.relative_to(top)
     return own if own.is_file() else None
 
 
@@ -70,8 +78,12 @@ def name_of(path: Path) -> str:
     """How reports call a folder or file of code."""
     if not (commit := commit_in(path)):
         return str(path)
-    inside = path.relative_to(_exports() / commit)
+    inside = path.relative_to(_top_of(path))
     return f"{inside} of commit {commit}" if inside.parts else f"commit {commit}"
+
+
+def _top_of(export: Path) -> Path:
+    return next(folder for folder in (export, *export.parents) if not commit_in(folder.parent))
 
 
 def _exports() -> Path:
@@ -81,6 +93,33 @@ def _exports() -> Path:
 def _export(source: Repository, commit: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_name(".lock")), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        if not target.is_dir():
-            source.export(commit, whole := Path(scratch, commit))
-            whole.rename(target)
+        if _is_intact(target):
+            return
+        source.export(commit, whole := Path(scratch, commit))
+        if target.is_dir():
+            if _seal_file(target).exists():
+                logging.getLogger(__name__).warning(f"{target} was edited, so its commit is exported again.")
+            target.rename(Path(scratch, "edited"))
+        _seal_file(target).write_text(_seal(whole))
+        whole.rename(target)
+
+
+def _is_intact(export: Path) -> bool:
+    return (
+        export.is_dir() and _seal_file(export).is_file() and _seal_file(export).read_text() == _seal(export)
+    )
+
+
+def _seal_file(export: Path) -> Path:
+    return export.with_suffix(".seal")
+
+
+def _seal(export: Path) -> str:
+    """Hash each file's name, size and times. No edit can keep the time of its last change of status."""
+    stamps = {}
+    for parent, folders, names in os.walk(export):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for name in (name for name in names if not name.endswith(_BUILT)):
+            status = os.lstat(f"{parent}/{name}")
+            stamps[f"{parent.removeprefix(str(export))}/{name}"] = status.st_size, status.st_ctime_ns
+    return digest_of(stamps)

@@ -50,6 +50,15 @@ class Repository:
         lines = status.splitlines()
         return f"# branch.oid {commit}" in lines and not all(line.startswith("#") for line in lines)
 
+    def ignored(self) -> list[str]:
+        """List the files and folders that git ignores here, provided that it tracks something here."""
+        try:
+            listed = self._git("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+            is_tracked = bool(listed and self._git("ls-files", "-z"))
+        except InputError:
+            return []
+        return [name.rstrip("/") for name in listed.split("\0") if name] if is_tracked else []
+
     def prefix(self) -> str:
         """Where `folder` lies in the repository."""
         return self._git("rev-parse", "--show-prefix")

@@ -104,7 +104,13 @@ class Workers:
         late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
             run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
-        environment = run.env, run.unset, device_connections(run)
+        # A command gets the launch's variables as they are now, and its server imports nothing slow.
+        environment = (
+            run.env,
+            run.unset,
+            device_connections(run),
+            dict(os.environ) if "command" in request else {},
+        )
         key = json.dumps([run.code.path, run.code.digest, run.device, options, *environment])
         if key not in self._servers:
             idle = [other for other, server in self._servers.items() if server.is_idle]

@@ -63,7 +63,7 @@ def planned_launch(
     for line in reuse.explain(stale):
         _log.info(line)
     return kind(
-        Request(config=config, experiment=experiment, folder=folder, stale={each.run.id for each in stale})
+        Request(config=config, experiment=experiment, folder=folder, stale={found.run.id for found in stale})
     )
 
 
@@ -129,6 +129,7 @@ class Launch:
     def _declare(self) -> Experiment:
         request = self.cluster.request
         planned = request.experiment.runs_and_preparations(request.config.cluster.smoke_steps)
+        folders.freeze_code(request.experiment.arms(), self.folder)
         folders.set_aside(filter(request.is_redone, planned), self.folder)
         declared = request.experiment.declare(self.folder, anew=request.config.fresh)
         store_audits(self.audits, self.folder)

@@ -1,12 +1,11 @@
 """Plan and start the runs of a command of which twinrun knows nothing but its log."""
 
 import dataclasses
+import json
 import logging
 import os
 import re
 import shlex
-import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, cast
@@ -14,17 +13,21 @@ from typing import Literal, cast
 from twinrun.configs import metrics
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
-from twinrun.formats.spec import Device, HeldOut, RunSpec, Settings, Source, Values, digest_of, named_apart
+from twinrun.formats.spec import Device, HeldOut, RunSpec, Settings, Values, named_apart
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands, revisions
 from twinrun.frameworks.command import words
 from twinrun.frameworks.command.watch import LogWatch
+from twinrun.frameworks.frozen import code_folder
+from twinrun.frameworks.frozen.workspace import working_folder
 from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
 from twinrun.processes import machine
 from twinrun.processes.programs import Command, Program
 from twinrun.processes.workers import Workers
 
 _DEFAULT_SEED = 1234
+# The witness reads it.
+_WORKSPACE = "TWINRUN_WORKSPACE"
 # Users' text reaches these only as arguments.
 _IN_A_FOLDER = 'cd "$1" && shift && exec "$@"'
 # Many scripts start torch.distributed whenever RANK is set.
@@ -40,6 +43,9 @@ _NUDGED = (
 class CommandTrainer(Trainer):
     name = "command"
     is_nudged_by_the_recorder = True
+
+    def clear_caches(self) -> None:
+        code_folder.forget()
 
     def arms(self, config: Config) -> list[ArmPair]:
         return [self.variant(config, ({}, {}), None)]
@@ -78,24 +84,33 @@ class CommandTrainer(Trainer):
         return [f"twinrun cannot see that both commands validate on the same held-out data{tokenizer}."]
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
-        values = _values(run, folder)
+        values, copy = _values(run, folder), working_folder(run, folder)
         script = _ALONE * (run.world_size == 1) + _IN_A_FOLDER
-        own = [words.filled(word, values) for word in run.words]
-        env = {"PYTHONUNBUFFERED": "1", **run.env, "PYTHONPATH": commands.python_path(run, _roots(run))}
-        return commands.witnessed(Command(["/bin/sh", "-c", script, "twinrun", run.code.path, *own], env))
+        own = [words.filled(_in_the_copy(word, run, copy), values) for word in run.words]
+        roots = _roots(run, copy)
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            # `uv run` would install the copy into the user's environment, in place of their own folder.
+            **({"UV_NO_SYNC": "1"} if Path(run.code.path, ".venv").is_dir() else {}),
+            **run.env,
+            "PYTHONPATH": commands.python_path(run, roots),
+            _WORKSPACE: json.dumps([run.code.path, str(copy)]),
+        }
+        return commands.witnessed(Command(["/bin/sh", "-c", script, "twinrun", str(copy), *own], env, roots))
 
     def shown(self, run: RunSpec, program: Program) -> str:
         assert isinstance(program, Command)
-        folder, *own = program.words[4:]
-        return f"cd {shlex.quote(folder)} && {commands.as_typed(run, Command(own, run.env))}"
+        copy, *own = program.words[4:]
+        typed = [word.replace(copy, run.code.path) for word in own]
+        return f"cd {shlex.quote(run.code.path)} && {commands.as_typed(run, Command(typed, run.env))}"
 
     def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
         if stored.last_step():
             logging.getLogger(__name__).warning(f"{run.name} ({run.id}) starts again from its first step.")
         # A script that resumed from what it finds there would log only a part of its curve.
-        shutil.rmtree(stored.outputs, ignore_errors=True)
-        stored.outputs.mkdir()
+        stored.set_outputs_aside()
+        stored.outputs.mkdir(exist_ok=True)
         stored.forget_metrics()
 
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
@@ -107,17 +122,13 @@ class CommandTrainer(Trainer):
         return {"code": run.code.name}
 
     def files(self, run: RunSpec) -> Files:
-        folder = Path(run.code.path)
-        paths = {word: folder / word.rpartition("=")[2] for word in run.words}
-        # Unlike Path's, this test takes a long text for no file.
-        named = {f"`{word}`": [path] for word, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
-        if packages := _packages_of_another_python(run):
-            named[f"`{run.words[0]}`"] = packages
-        return Files(named=named, others=[folder])
+        return Files(others=[Path(run.code.path)], is_frozen=True)
 
 
 def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
     words.check([*own, config.trainer.log or ""])
+    own, python_path = words.without_python_path(own)
+    env = commands.environment(config, arm) | python_path
     if config.steps is None:
         raise InputError("Add steps=N, the length of a run. Without it, one that stops early would pass.")
     if config.trainer.log and not config.trainer.log.startswith("{out}"):
@@ -125,7 +136,7 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
     code = revisions.code_of(config, arm)
     folder = Path(revisions.exported(code).path or ".").expanduser().resolve()
     if code.rev:
-        named = [*own, *commands.environment(config, arm).get("PYTHONPATH", "").split(os.pathsep)]
+        named = [*own, *env.get("PYTHONPATH", "").split(os.pathsep)]
         _refuse_the_working_tree(named, revisions.repository(code).folder, folder)
     if not folder.is_dir():
         raise InputError(f"code.path: {folder} is not a folder.")
@@ -148,7 +159,7 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
             "steps": config.steps,
             **{key: value for key, value in reading.items() if value},
         },
-        env=commands.environment(config, arm),
+        env=env,
         unset=commands.unset_variables(config, arm),
         trainer=CommandTrainer.name,
         ranks="real",
@@ -157,8 +168,7 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         varied=(varied := _varied(config, own)),
         nudged=varied != "seed",
         caveats=[_NUDGED] * (varied != "seed"),
-        # The folder may hold data and outputs. What a run reads in it is recorded, and compared on reuse.
-        code=Source(name=revisions.name_of(folder), path=str(folder), digest=digest_of(str(folder))),
+        code=code_folder.source(folder, revisions.name_of(folder), Path(config.out).expanduser().resolve()),
         container=commands.container(config),
         pad_for_alignment=None,
         versions={},
@@ -181,10 +191,22 @@ def _refuse_the_working_tree(given: list[str], repository: Path, export: Path) -
                 )
 
 
-def _roots(run: RunSpec) -> list[str]:
-    """A commit's packages must win over an editable install of the working tree."""
-    folder = Path(run.code.path)
-    return [str(each) for each in (folder, folder / "src") if revisions.commit_in(folder) and each.is_dir()]
+def _roots(run: RunSpec, copy: Path) -> list[str]:
+    """Return a commit's package folders, which must win over an editable install of the working tree."""
+    export = Path(run.code.path)
+    return [
+        str(copy / name) for name in ("", "src") if revisions.commit_in(export) and (export / name).is_dir()
+    ]
+
+
+def _in_the_copy(word: str, run: RunSpec, copy: Path) -> str:
+    """Point a word that names a file of the code folder by its absolute path at the run's copy of it."""
+    option, equals, value = word.rpartition("=")
+    name = value.removeprefix(f"{run.code.path}/")
+    # An environment's programs find their packages from where they lie.
+    if name == value or "/bin/" in value or not os.path.isfile(value):  # noqa: PTH113
+        return word
+    return f"{option}{equals}{copy / name}"
 
 
 def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:
@@ -212,12 +234,3 @@ def _values(run: RunSpec, folder: ExperimentFolder) -> dict[str, object]:
         "replicate": run.replicate,
         "out": folder.run(run.id).outputs,
     }
-
-
-def _packages_of_another_python(run: RunSpec) -> list[Path]:
-    """A launch knows the packages of its own Python. Those of another count by their installers' records."""
-    word = run.words[0]
-    program = shutil.which(Path(run.code.path, word) if "/" in word else word, path=run.env.get("PATH"))
-    if run.container or not program or (prefix := Path(program).parent.parent) == Path(sys.prefix):
-        return []
-    return sorted(prefix.glob("lib/python3*/site-packages/*.dist-info/RECORD"))

@@ -1,14 +1,17 @@
 """The words of a user's command. They are never given to a shell."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from twinrun.errors import InputError
 from twinrun.frameworks.commands import refuse_secret
 
 _PLACEHOLDERS = ("seed", "steps", "out", "replicate")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]+)\}")
+_ASSIGNMENT = re.compile(r"\w+=")
 _OF_A_SHELL = re.compile(r"[|&;]+|\d?[<>]+(&\d)?")
 
 
@@ -19,7 +22,7 @@ def split(command: str | None) -> list[str]:
         raise InputError(f"trainer.command cannot be split into words: {error}.") from None
     if not words:
         raise InputError("Give the command, as in trainer.command='python train.py --seed {seed}'.")
-    if re.match(r"\w+=", words[0]):
+    if _ASSIGNMENT.match(words[0]):
         raise InputError(f"trainer.command runs without a shell. Write `env {words[0]} ...`, or use arm.env.")
     for word in filter(_OF_A_SHELL.fullmatch, words):
         raise InputError(
@@ -27,6 +30,17 @@ def split(command: str | None) -> list[str]:
             'into a script that passes its arguments on with "$@".'
         )
     return words
+
+
+def without_python_path(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Take PYTHONPATH out of a leading `env`, where it would replace the path that starts the witness."""
+    settings = list(itertools.takewhile(_ASSIGNMENT.match, words[1:])) if Path(words[0]).name == "env" else []
+    paths = [word for word in settings if word.startswith("PYTHONPATH=") and not placeholders([word])]
+    if not paths or len(settings) == len(words) - 1:
+        return words, {}
+    others = [word for word in settings if word not in paths]
+    rest = words[1 + len(settings) :]
+    return [*([words[0], *others] if others else []), *rest], {"PYTHONPATH": paths[-1].partition("=")[2]}
 
 
 def check(words: Sequence[str]) -> None:

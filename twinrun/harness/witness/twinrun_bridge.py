@@ -1,17 +1,19 @@
 """Let Megatron start beside the packages that PyPI offers for it, and save when it is preempted.
 
-Each mend acts only where Megatron would otherwise fail. This runs in users' images, so it needs only the
-standard library.
+Each mend acts only where Megatron would otherwise fail, or the witness would miss a write. This runs in
+users' images, so it needs only the standard library.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.machinery
 import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -68,7 +70,29 @@ def _allow_jit_script(jit: ModuleType) -> None:
     vars(jit).setdefault("script", lambda function: function)
 
 
-_MENDS = {"megatron.core.datasets.utils": _skip_make, "torch.jit": _allow_jit_script}
+def _announce_writes(module: ModuleType, function: str, position: int, keyword: str) -> None:
+    """Raise Python's audit event before compiled code writes a file, as `open` would."""
+    if (write := vars(module).get(function)) is None:
+        return
+
+    @functools.wraps(write)
+    def announced(*arguments: Any, **options: Any) -> Any:
+        file = arguments[position] if len(arguments) > position else options.get(keyword)
+        if isinstance(file, (str, os.PathLike)):
+            sys.audit("open", os.fspath(file), "w", os.O_WRONLY | os.O_TRUNC)
+        return write(*arguments, **options)
+
+    vars(module)[function] = announced
+
+
+_MENDS: dict[str, Callable[[ModuleType], None]] = {
+    "megatron.core.datasets.utils": _skip_make,
+    "torch.jit": _allow_jit_script,
+    "torch.serialization": lambda module: _announce_writes(
+        module, "_open_zipfile_writer", 0, "name_or_buffer"
+    ),
+    "safetensors.torch": lambda module: _announce_writes(module, "save_file", 1, "filename"),
+}
 
 
 class _Mender:

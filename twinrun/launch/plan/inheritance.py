@@ -5,6 +5,7 @@ import hashlib
 import importlib.machinery
 import os
 import re
+import shutil
 import site
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,9 +15,13 @@ from typing import Self
 
 from twinrun.configs.cluster_schema import ClusterConfig
 from twinrun.formats.spec import RunSpec, digest_of, file_digest
-from twinrun.secrets import without_secrets
+from twinrun.frameworks.frozen.wrappers import PYTHON_ON_PATH
+from twinrun.secrets import is_secret, without_secrets
 
 ABSENT = "absent"
+ALL_VARIABLES = "*"
+READ_BY_COMPILED_CODE = ("PYTHONHASHSEED", "PYTHONOPTIMIZE", "LD_PRELOAD", "XLA_FLAGS")
+"""The witness cannot see these being read, so they count for every run."""
 
 _CHOOSES_KERNELS = re.compile(
     r"NVTE|NCCL|CUDA|CUBLAS|CUDNN|NVIDIA_TF32|TORCH|PYTORCH|TRITON|FLASH_ATT|UB_|MEGATRON_|MKL_|ONEDNN|ATEN_"
@@ -25,6 +30,27 @@ _CHOOSES_KERNELS = re.compile(
 _CHANGES_NO_RESULT = re.compile(
     r"VISIBLE_DEVICES|DEBUG|_LOG|TRACE|TIMEOUT|CACHE|_SOCKET_|_IB_|_HOME$|_DIR$|^TORCHELASTIC"
 )
+# These describe the terminal, the login, the node or the job. Search paths count by what they lead to.
+_OF_THE_SESSION = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|(\w*_)?TERM\w*|\w*COLORS?\w*|\w*TTY|TMUX\w*|STY|WINDOW(ID)?|\w*DISPLAY"
+    r"|PS\d|PROMPT\w*|HIST\w+|LANG\w*|LC_\w+|(SSH|XDG|DBUS|VSCODE|GPG|GITHUB|RUNNER|CI|BASH|PYTEST|WANDB)(_\w+)?"
+    r"|HOST(NAME)?|(SLURMD?|SRUN|SUBMITIT|PMIX?|TORCHELASTIC|TWINRUN|MASTER)_\w+|\w*VISIBLE_DEVICES"
+    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TE?MP(DIR)?|(PYTHON|MAN|LD_LIBRARY_)?PATH|(?i:\w+_proxy)"
+)
+# A package that reads one of these only finds its files, or decides what to print.
+_OF_A_PACKAGES_SETUP = re.compile(
+    r"HOME|USER(NAME)?|LO?G?NAME|SHELL|\w+_(PATH|ROOT|PREFIX)|\w*(VERBOS|PROGRESS|TELEMETRY|OFFLINE|WARN)\w*"
+    r"|(TQDM|CONDA|VIRTUAL_ENV|UV|SSL)\w*"
+)
+
+
+def can_matter(name: str, *, is_own: bool) -> bool:
+    """Say whether a variable counts as an input, when the user's own code or else a package reads it."""
+    if _OF_THE_SESSION.fullmatch(name) or is_secret(name):
+        return False
+    return is_own or not (
+        name == ALL_VARIABLES or _CHANGES_NO_RESULT.search(name) or _OF_A_PACKAGES_SETUP.fullmatch(name)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +58,9 @@ class Inheritance:
     """Taken where the launch is typed, so that a later launch compares like with like."""
 
     variables: dict[str, str] = field(default_factory=dict)
+    """The values of those that choose kernels."""
+    exported: dict[str, str] = field(default_factory=dict)
+    """A digest of each variable that could be an input. Only those that a run reads count."""
     python_path: str = ""
     site_folders: list[str] = field(default_factory=list)
     ignore_changes: list[str] = field(default_factory=list)
@@ -46,7 +75,11 @@ class Inheritance:
             if _CHOOSES_KERNELS.match(name) and not _CHANGES_NO_RESULT.search(name)
         }
         setup = {"cluster.setup": digest_of(cluster.setup)} if cluster.setup else {}
+        own = {name: value for name, value in os.environ.items() if can_matter(name, is_own=True)}
+        exported = {name: digest_of(value)[:8] for name, value in without_secrets(own).items()}
+        pythons = [shutil.which(name) for name in ("python", "python3")]
         return cls(
+            exported={**exported, ALL_VARIABLES: digest_of(exported), PYTHON_ON_PATH: digest_of(pythons)},
             variables=without_secrets(chosen) | setup,
             python_path=os.environ.get("PYTHONPATH", ""),
             site_folders=[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages(),
@@ -61,7 +94,7 @@ class Inheritance:
         inherited, installed = ("", []) if run.container else (self.python_path, self.site_folders)
         inherited = "" if "PYTHONPATH" in run.unset else inherited
         own = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
-        return _package(name, tuple(str(Path(each).absolute()) for each in [*own, *installed] if each))
+        return _package(name, tuple(str(Path(folder).absolute()) for folder in [*own, *installed] if folder))
 
 
 @functools.cache

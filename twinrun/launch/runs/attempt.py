@@ -15,8 +15,8 @@ from twinrun.frameworks.protocol import Watch
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.runs.folders import has_ended, has_saved
-from twinrun.launch.runs.ingredients import IngredientsRecorder
 from twinrun.launch.runs.instruments import Instrumented, instrumented
+from twinrun.launch.runs.notes import IngredientsRecorder
 from twinrun.launch.runs.rank_output import RankOutput
 from twinrun.processes.programs import Call, Command
 from twinrun.processes.workers import Workers

@@ -9,6 +9,7 @@ from filelock import Timeout
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder, Manifest, RunFolder
+from twinrun.frameworks.frozen import code_folder
 from twinrun.frameworks.trainers import trainer_of
 
 _FAILURES = {
@@ -61,6 +62,12 @@ def create(run: RunSpec, stored: RunFolder, settings: Settings, launched_at: str
             launched_at=launched_at,
         )
     )
+
+
+def freeze_code(arms: Iterable[RunSpec], folder: ExperimentFolder) -> None:
+    """Copy the code of the arms that run from a frozen copy, so that later edits do not reach them."""
+    for code in {arm.code for arm in arms if trainer_of(arm).files(arm).is_frozen}:
+        code_folder.freeze(code, folder.out)
 
 
 def failure_of(run: RunSpec) -> str:

@@ -1,11 +1,9 @@
-"""What went into a run beyond its id: the variables that it inherited, and all that it imported and read."""
+"""What went into a run beyond its id: the variables, packages, files and listings that it took in."""
 
 import dataclasses
-import json
 import os
-import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -13,200 +11,144 @@ from typing import Self
 from twinrun.formats.spec import RunSpec, digest_of
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import read_as, write_json
-from twinrun.frameworks.protocol import Files
+from twinrun.frameworks.frozen import code_folder
 from twinrun.frameworks.trainers import trainer_of
-from twinrun.harness.witness.sitecustomize import digest
-from twinrun.launch.plan.inheritance import ABSENT, Inheritance
+from twinrun.harness.witness.sitecustomize import ABSENT, digest, listing
+from twinrun.launch.plan.inheritance import Inheritance
 
 MIXED = "changed while the run trained"
 """In place of a value that was not the same throughout."""
-
-# The id covers these.
-_OWN_PACKAGES = ("twinrun", "megatron", "__main__")
-_COMPILERS_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
+KINDS = ("variables", "environment", "flags", "packages", "files", "links", "images")
 
 
 @dataclass(kw_only=True)
 class Ingredients:
     variables: dict[str, str] = field(default_factory=dict)
+    """The values of the inherited variables that choose kernels."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """A digest of each other variable that the ranks read, as the launch had it."""
     flags: dict[str, str] = field(default_factory=dict)
     """A digest of the files that each flag names."""
     packages: dict[str, str] = field(default_factory=dict)
     """For each name that the ranks tried to import."""
     files: dict[str, str] = field(default_factory=dict)
-    """A digest of each module and other file that they read, outside the installed packages."""
+    """A digest of each module and other file that they read or missed, outside the installed packages."""
+    links: dict[str, str] = field(default_factory=dict)
+    """The size and time of what a command used in its code folder, beside the frozen files."""
     images: dict[str, str] = field(default_factory=dict)
     """A digest of the packages in the container."""
+    listings: dict[str, dict[str, str]] = field(default_factory=dict)
+    """What each folder held when the ranks listed it."""
+    written: list[str] = field(default_factory=list)
+    """The files and folders that the run made where other runs can see them."""
+    staged: list[str] = field(default_factory=list)
+    """Those of `files` that appeared after the run began, so that the job may have made them."""
+    blind_spot: str | None = None
+    """Why the run may have taken in more than this."""
+    experiment: str = ""
+    host: str = ""
+    started_ns: int = 0
 
     @classmethod
     def load(cls, stored: RunFolder) -> Self | None:
         return read_as(cls, stored.ingredients) if stored.ingredients.exists() else None
 
     def save(self, stored: RunFolder) -> None:
-        write_json(stored.ingredients, dataclasses.asdict(self))
+        write_json(stored.ingredients, vars(self))
 
     def entries(self) -> Iterator[tuple[str, str, str]]:
-        """Each one's kind, name and value."""
-        return ((kind, name, value) for kind, known in vars(self).items() for name, value in known.items())
+        """Yield each ingredient's kind, name and value. Listings are compared apart."""
+        return ((kind, name, value) for kind in KINDS for name, value in getattr(self, kind).items())
 
 
 @dataclass
 class Present:
-    """What the same ingredients are now. It reads each file once."""
+    """Finds what the same ingredients are now. It reads each file once."""
 
     inheritance: Inheritance
+    folder: ExperimentFolder
+    on_nodes_only: set[str] = field(default_factory=set)
+    """The files that runs read on other machines, and that this one does not share."""
     _digests: dict[Path, str] = field(default_factory=dict)
+    _listings: dict[str, dict[str, str]] = field(default_factory=dict)
+    _code_folders: dict[str, code_folder.Contents] = field(default_factory=dict)
 
     def before_start(self, run: RunSpec) -> Ingredients:
+        """Return the ingredients that are known without watching the run."""
         named = {
-            flag: "".join(map(self._digest, files))
+            # Without their times, so that a dataset can be copied.
+            flag: "".join(self._digest(file).partition("@")[0] for file in files)
             for flag, files in trainer_of(run).files(run).named.items()
         }
         flags = {flag: digest_of(digests) for flag, digests in named.items()}
         return Ingredients(variables=self.inheritance.variables_of(run), flags=flags)
 
     def of(self, recorded: Ingredients, run: RunSpec) -> Ingredients:
+        """Return the present value of each recorded ingredient."""
         files = trainer_of(run).files(run)
         roots = {**files.libraries, **files.scripts}
 
-        def located(name: str) -> Path:
+        def file_now(name: str, then: str) -> str:
             root, _, rest = name.partition("/")
-            return roots[root] / rest if root in roots else Path(name)
+            now = self._digest(path := roots[root] / rest if root in roots else Path(name))
+            # Runs of 75bac48 know a large file without its time.
+            if now.partition("@")[0] == then or (now == ABSENT and name in recorded.staged):
+                return then
+            return then if now == then or self._is_another_machines(path, recorded) else now
+
+        def listing_now(folder: str, then: dict[str, str]) -> dict[str, str]:
+            if folder not in self._listings:
+                self._listings[folder] = listing_of(folder)
+            now = self._listings[folder]
+            differing = (Path(folder, name) for name, _ in now.items() ^ then.items())
+            return then if all(self._is_another_machines(path, recorded) for path in differing) else now
 
         return dataclasses.replace(
             self.before_start(run),
+            environment={name: self.inheritance.exported.get(name, ABSENT) for name in recorded.environment},
             packages={name: self.inheritance.package(name, run) for name in recorded.packages},
-            files={name: self._digest(located(name)) for name in recorded.files},
+            files={name: file_now(name, then) for name, then in recorded.files.items()},
+            links={name: self._link(name, run) for name in recorded.links},
+            listings={folder: listing_now(folder, then) for folder, then in recorded.listings.items()},
             images=recorded.images,
         )
 
     def _digest(self, file: Path) -> str:
         if file not in self._digests:
-            self._digests[file] = digest(file) if file.is_file() else ABSENT
+            self._digests[file] = digest_of_path(file)
         return self._digests[file]
 
+    def _link(self, name: str, run: RunSpec) -> str:
+        origin = run.code.path
+        if origin not in self._code_folders:
+            self._code_folders[origin] = code_folder.scan(Path(origin), self.folder.out)
+        return self._code_folders[origin].stamp(name.removeprefix(f"{origin}/")) or ABSENT
 
-class IngredientsRecorder:
-    """Keeps a run's ingredients current from its ranks' notes. The caller holds the run's claim."""
-
-    def __init__(
-        self,
-        run: RunSpec,
-        folder: ExperimentFolder,
-        inheritance: Inheritance,
-        mounts: Mapping[str, str],
-    ) -> None:
-        """`mounts` has this machine's folder for each one in the run's container."""
-        self._run, self._stored, self._inheritance = run, folder.run(run.id), inheritance
-        self._mounts = sorted(mounts.items(), reverse=True)
-        self._files = trainer_of(run).files(run)
-        self._passed_over = tuple(_not_ingredients(run, self._files, folder))
-        self._offsets: dict[Path, int] = {}
-        self._written: set[str] = set()
-        self._known = Ingredients()
-
-    def begin(self, *, resumes: bool) -> None:
-        """Before the ranks start. A run that does not resume forgets what its earlier attempts took in."""
-        run, inheritance = self._run, self._inheritance
-        self._known = (resumes and Ingredients.load(self._stored)) or Ingredients()
-        if not resumes:
-            self._discard_notes()
-        # Left by a supervisor that was killed.
-        self.finish()
-        at_start = Present(inheritance).before_start(run)
-        if resumes:
-            for name in self._known.variables.keys() - at_start.variables.keys():
-                self._known.variables[name] = MIXED
-        for kind, name, value in at_start.entries():
-            self._add(kind, name, value)
-        if run.device == "cuda":
-            # cuDNN, cuBLAS and NCCL are loaded from this package without an import.
-            self._add("packages", "nvidia", inheritance.package("nvidia", run))
-        self._known.save(self._stored)
-
-    def catch_up(self) -> None:
-        before = dict(self._offsets)
-        for notes in self._stored.notes():
-            with notes.open("rb") as file:
-                file.seek(self._offsets.get(notes, 0))
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[notes] = self._offsets.get(notes, 0) + len(whole + newline)
-            for line in whole.splitlines():
-                # A lost node can leave zeros in a file.
-                if line.startswith(b'["') and line.endswith(b'"]'):
-                    self._take(*json.loads(line))
-        if self._offsets != before:
-            self._known.save(self._stored)
-
-    def finish(self) -> None:
-        """Once no rank is running."""
-        self.catch_up()
-        self._discard_notes()
-
-    def _discard_notes(self) -> None:
-        for notes in self._stored.notes():
-            notes.unlink()
-
-    def _take(self, what: str, subject: str, value: str = "") -> None:
-        run = self._run
-        if what == "import":
-            if subject.isidentifier() and subject not in (*_OWN_PACKAGES, *sys.stdlib_module_names):
-                self._add("packages", subject, self._inheritance.package(subject, run))
-        elif what == "installed":
-            if run.container:
-                self._add("images", run.container.name, subject)
-        elif (name := self._name(subject)) and what == "write":
-            # What a run writes, such as a cache or a log of its own, is no ingredient of it.
-            self._written.add(name)
-            self._known.files.pop(name, None)
-        elif name and name not in self._written:
-            self._add("files", name, value)
-
-    def _add(self, kind: str, name: str, value: str) -> None:
-        known = getattr(self._known, kind)
-        known[name] = value if known.get(name, value) == value else MIXED
-
-    def _name(self, opened: str) -> str | None:
-        """Under which a file is recorded, if it is. The trainer's code may move, as to a snapshot."""
-        path = Path(opened)
-        if self._run.container:
-            outside = (
-                Path(ours, path.relative_to(its)) for its, ours in self._mounts if path.is_relative_to(its)
-            )
-            if (path := next(outside, Path())) == Path():
-                return None
-        if self._files.is_in_id(path):
-            return None
-        if (name := _under(self._files.libraries, path)) is not None:
-            return name
-        if str(path).startswith(self._passed_over) or (path.suffix != ".py" and _is_a_tools_own(path)):
-            return None
-        return _under(self._files.scripts, path) or str(path)
+    def _is_another_machines(self, path: Path, recorded: Ingredients) -> bool:
+        """A file that differs here, though nothing on its way has changed since the run, was never shared."""
+        if recorded.host in ("", socket.gethostname()) or path.name == "*":
+            return False
+        way = {path, *path.parents, (real := path.resolve()), *real.parents}
+        if any(os.path.lexists(step) and step.lstat().st_ctime_ns >= recorded.started_ns for step in way):
+            return False
+        self.on_nodes_only.add(str(path))
+        return True
 
 
-def _under(roots: Mapping[str, Path], path: Path) -> str | None:
-    names = (
-        f"{label}/{path.relative_to(root)}" for label, root in roots.items() if path.is_relative_to(root)
-    )
-    return next(names, None)
+def digest_of_path(path: Path) -> str:
+    try:
+        return digest(path) if path.is_file() else "folder" if path.exists() else ABSENT
+    except PermissionError:
+        return "unreadable"
 
 
-def _not_ingredients(run: RunSpec, files: Files, folder: ExperimentFolder) -> Iterator[str]:
-    """How the paths begin that the id or a flag's digest covers, and those that hold what runs make."""
-    yield from run.inputs
-    yield from (str(file) for named in files.named.values() for file in named)
-    yield from (source.path for source in (run.data, run.script) if source)
-    made = [folder.out / name for name in ("runs", "preparations", "data-cache")]
-    caches = [
-        *files.caches,
-        *filter(None, map({**os.environ, **run.env}.get, _COMPILERS_CACHES)),
-    ]
-    branch = [run.branch.path] if run.branch else []
-    yield from (f"{each}/" for each in (*made, *caches, *branch, Path(__file__).parents[2]))
-    yield from (f"{each}/" for each in (Path.home() / ".triton", Path.home() / ".cache/torch_extensions"))
-    yield f"{tempfile.gettempdir()}/torchinductor_"
+def listing_of(folder: str) -> dict[str, str]:
+    try:
+        return without_logs(listing(folder))
+    except OSError:
+        return {}
 
 
-def _is_a_tools_own(path: Path) -> bool:
-    """Settings, logins and caches, such as ~/.netrc and all in ~/.config."""
-    return str(path).startswith(f"{Path.home()}/.") or ".git" in path.parts
+def without_logs(stamps: dict[str, str]) -> dict[str, str]:
+    """Leave logs and temporary files out of a listing. One that a run opens still counts as a file."""
+    return {name: stamp for name, stamp in stamps.items() if not code_folder.is_log(name)}

@@ -44,6 +44,7 @@ class SlurmCluster(Cluster):
             budget=config.budget,
             workdir=str(Path.cwd()),
             snapshot=Snapshot.planned(folder.snapshots, experiment.arms()),
+            exported=experiment.inheritance.exported,
         )
         arms = experiment.arms()
         budget.check_nodes(arms, self._setup)

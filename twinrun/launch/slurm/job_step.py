@@ -5,7 +5,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from filelock import Timeout
@@ -80,7 +80,7 @@ class JobStep:
             run,
             self.folder,
             minutes=minutes,
-            inheritance=self.experiment.inheritance,
+            inheritance=replace(self.experiment.inheritance, exported=self.setup.exported),
             stall_minutes=self.setup.cluster.stall_minutes,
             mounts=srun.mounts(run, self.folder, self.setup),
         )

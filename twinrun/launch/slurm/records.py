@@ -22,6 +22,8 @@ class Setup:
     budget: Budget
     workdir: str
     snapshot: Snapshot
+    exported: dict[str, str] = field(default_factory=dict)
+    """As in `Inheritance`. A job has the variables of the launch that submitted it, not of a later one."""
 
 
 @dataclass(kw_only=True)
