@@ -152,7 +152,7 @@ class Witness:
                 self._iterated[name] = name
                 yield name
 
-        kind.__getitem__, kind.__iter__ = watched_get, watched_iterate  # type: ignore[assignment,method-assign]
+        kind.__getitem__, kind.__iter__ = watched_get, watched_iterate  # type: ignore[method-assign]
 
     def _watch_probes(self) -> None:
         """Python raises no audit event for a test of whether a path exists."""

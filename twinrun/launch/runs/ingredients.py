@@ -128,7 +128,8 @@ class Present:
         """A file that differs here, though nothing on its way has changed since the run, was never shared."""
         if recorded.host in ("", socket.gethostname()) or path.name == "*":
             return False
-        way = {path, *path.parents, (real := path.resolve()), *real.parents}
+        real = path.resolve()
+        way = {path, *path.parents, real, *real.parents}
         if any(os.path.lexists(step) and step.lstat().st_ctime_ns >= recorded.started_ns for step in way):
             return False
         self.on_nodes_only.add(str(path))

@@ -65,7 +65,7 @@ class IngredientsRecorder:
         """Call before the ranks start. A run that does not resume forgets what earlier attempts took in."""
         run, inheritance = self._run, self._inheritance
         self._known = (resumes and Ingredients.load(self._stored)) or Ingredients(
-            blind_spot=_NO_WITNESS if run.takes_steps else None, started_ns=time.time_ns()
+            blind_spot=_NO_WITNESS if self._workspace else None, started_ns=time.time_ns()
         )
         self._known.experiment, self._known.host = self._folder.path.name, socket.gethostname()
         if self._workspace:
