@@ -85,7 +85,7 @@ def _units(runs: Sequence[Run], levels: Floats) -> Floats:
 
 
 def _pattern(runs: Sequence[Run], steps: Floats, at: int, size: float) -> Pattern:
-    step, from_the_start = steps[at], steps[0] <= 1
+    step, from_the_start = steps[at], steps[0] <= 1 and runs[0].axis != "epoch"
     early = from_the_start and step - steps[0] <= _POINTS_AFTER
     if any(0 <= at - steps.searchsorted(resumed) <= _POINTS_AFTER for resumed in _resumes(runs)):
         return "resume" if size > _EARLY_ROUNDING else "rounding"

@@ -14,6 +14,7 @@ from twinrun.errors import InputError
 Floats = NDArray[np.float64]
 Kind = Literal["training_loss", "validation_loss", "other"]
 Sampling = Literal["single_step", "interval_mean"]
+LoggedAxis = Literal["step", "samples", "tokens", "epoch"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,6 +30,8 @@ class Run:
     """Non-finite where the run went non-finite."""
     kind: Kind = "training_loss"
     """Lower is better for the two losses; `other` has no known good direction."""
+    axis: LoggedAxis = "step"
+    """What `steps` counts. A point at epoch 0 already follows a whole epoch of updates."""
     tokens: Floats | None = None
     samples: Floats | None = None
     guards: Mapping[str, Floats] = field(default_factory=dict)

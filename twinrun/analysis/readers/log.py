@@ -3,14 +3,13 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twinrun.analysis.curves.run import Floats, Kind, Sampling
+from twinrun.analysis.curves.run import Floats, Kind, LoggedAxis, Sampling
 
-LoggedAxis = Literal["step", "samples", "tokens", "epoch"]
 RUN_LIMIT = 1000
 UNNAMED = "The file does not name its metric, so it is taken for the training loss."
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from twinrun.analysis.curves.run import Kind, kind_of
+from twinrun.analysis.curves.run import Kind, LoggedAxis, kind_of
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, LoggedAxis, Recorder
+from twinrun.analysis.readers.log import Log, Recorder
 from twinrun.analysis.readers.log_format import LogFormat, Output
 from twinrun.analysis.readers.tables import cells
 

@@ -132,6 +132,7 @@ def _curve(log: Log, chosen: str) -> Run:
         kind=kind,
         steps=steps,
         values=values,
+        axis=log.axis,
         tokens=axes.get("tokens"),
         samples=axes.get("samples"),
         guards=_guards(beside),

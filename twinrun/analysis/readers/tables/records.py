@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrun.analysis.curves.run import Floats, kind_of
+from twinrun.analysis.curves.run import Floats, LoggedAxis, kind_of
 from twinrun.analysis.readers import epochs, names
-from twinrun.analysis.readers.log import RUN_LIMIT, Log, LoggedAxis, Series, Statement, name_steps
+from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, Statement, name_steps
 from twinrun.analysis.readers.tables import cells
 from twinrun.errors import InputError
 
