@@ -1,15 +1,17 @@
-"""The docs' links lead somewhere, and their commands run."""
+"""The docs' links lead somewhere, and the commands of the docs and of `--help` run."""
 
 import argparse
 import importlib
+import os
 import re
 import shlex
 import shutil
-from importlib.resources import files
+import sys
 from pathlib import Path
 
 import pytest
 from sample_logs import MEGATRON_DONE, megatron_log
+from tensor_commands import command as command
 
 from twinrun.cli import COMMANDS, main
 from twinrun.configs.compose import compose
@@ -19,20 +21,70 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 ON_LOGS = ("read", "compare", "track", "floor", "plan", "calibrate", "init")
-JOB_SCRIPT = (
-    "torchrun pretrain_gpt.py --num-layers 1 --hidden-size 64 --num-attention-heads 2 --seq-length 8 "
-    "--max-position-embeddings 8 --global-batch-size 256 --train-iters 5000 --lr 1e-3 --mock-data "
-    "--tokenizer-type NullTokenizer --vocab-size 256 --untie-embeddings-and-output-weights"
+ON_AN_EXPERIMENT = ("status", "cancel", "report", "sync")
+FLAGS = (
+    "--num-layers 1 --hidden-size 64 --num-attention-heads 2 --seq-length 8 --max-position-embeddings 8 "
+    "--global-batch-size 256 --train-iters 5000 --lr 1e-3 --mock-data --tokenizer-type NullTokenizer "
+    "--vocab-size 256 --untie-embeddings-and-output-weights"
 )
+TRAIN_PY = """
+import argparse, torch
+parser = argparse.ArgumentParser()
+for flag, default in {"--seed": 0, "--max-steps": 8, "--lr": 0.003, "--accumulate": 1}.items():
+    parser.add_argument(flag, type=type(default), default=default)
+given = parser.parse_args()
+torch.manual_seed(given.seed)
+model = torch.nn.Sequential(torch.nn.Embedding(32, 16), torch.nn.Linear(16, 32))
+optimizer = torch.optim.AdamW(model.parameters(), given.lr)
+for step in range(1, given.max_steps + 1):
+    total = 0
+    for rows in ((torch.randint(32, (8, 1)) + torch.arange(9)) % 32).chunk(given.accumulate):
+        loss = torch.nn.functional.cross_entropy(model(rows[:, :-1]).mT, rows[:, 1:]) / given.accumulate
+        loss.backward()
+        total += loss.item()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"step {step}/{given.max_steps}: loss {total:.6f}")
+"""
 
 
-def commands(page, names=COMMANDS):
-    """The words after `twinrun`, less synopses with [brackets] or an ellipsis, and the worked example."""
-    code = "\n".join(CODE_BLOCK.findall(page.read_text(encoding="utf-8"))).replace("\\\n", " ")
-    code = re.sub(r"^.* launch\.py ", "twinrun launch ", code, flags=re.MULTILINE)
-    lines = re.findall(r"^twinrun (.*)", code, re.MULTILINE)
-    found = [shlex.split(line, comments=True) for line in lines if not re.search(r" \[|\.\.\.", line)]
-    return [words for words in found if words[0] in names or names is COMMANDS]
+def commands_in(code):
+    """The words after each `twinrun`. The worked example, which follows a `$`, has its own test."""
+    code = re.sub(r"^.* launch\.py ", "twinrun launch ", code.replace("\\\n", " "), flags=re.MULTILINE)
+    lines = re.findall(
+        r"^twinrun (.*)", code.replace("pretrain_gpt.py ...", f"pretrain_gpt.py {FLAGS}"), re.M
+    )
+    return [tuple(shlex.split(line, comments=True)) for line in lines]
+
+
+BY_PAGE = {
+    page.name: commands_in("\n".join(CODE_BLOCK.findall(page.read_text(encoding="utf-8")))) for page in PAGES
+}
+BY_PAGE["--help"] = commands_in(
+    "\n".join(f"twinrun {line}" for help in COMMANDS.values() for line in (help.megatron, help.other) if line)
+)
+ALL = list(dict.fromkeys(words for page in BY_PAGE.values() for words in page))
+
+
+def kind(words):
+    line = " ".join(words)
+    if words[0] in ON_LOGS:
+        return "logs"
+    if words[0] in ON_AN_EXPERIMENT:
+        return "experiment"
+    if re.search(r"--good |code\.rev=| -- torchrun|trainer=bridge", line):
+        # These need a history or a whole framework. Their own tests run them on one.
+        return "parsed only"
+    return "own trainer" if re.search(r"train\.py|--records", line) else "framework"
+
+
+def of_kind(wanted, among=ALL):
+    return [words for words in among if kind(words) == wanted]
+
+
+def expanded(words):
+    """As a shell would pass them on."""
+    return [str(path) for word in words for path in ("*" in word and sorted(Path().glob(word))) or [word]]
 
 
 def anchors(page):
@@ -52,9 +104,12 @@ def desk(tmp_path, monkeypatch):
     for number, arm in enumerate(("old", "new")):
         Path(arm).mkdir()
         for part, steps in enumerate((range(1, 51), range(51, 101))):
-            Path(arm, f"slurm-{part}.out").write_text(megatron_log(steps, offset=1e-3 * number))
-    Path("train.sbatch").write_text(JOB_SCRIPT)
-    Path("train.py").touch()
+            text = megatron_log(steps, offset=1e-3 * number) + MEGATRON_DONE * part
+            Path(arm, f"slurm-{part}.out").write_text(text)
+    Path("train.sbatch").write_text(f"torchrun pretrain_gpt.py {FLAGS}")
+    Path("train.py").write_text(TRAIN_PY)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("WANDB_MODE", "offline")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -74,9 +129,18 @@ def test_the_readme_lists_every_page_and_the_reference_every_command():
     assert [name for name in COMMANDS if f"`{name}" not in reference] == []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_every_command_parses(page):
-    for name, *words in commands(page):
+def test_the_help_leads_with_the_questions_and_each_command_shows_its_examples(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    overview = capsys.readouterr().out
+    assert overview.index("I have logs") < overview.index("  compare ") < overview.index("  newton-schulz ")
+    with pytest.raises(SystemExit):
+        main(["diff", "--help"])
+    assert "twinrun diff --records before after" in capsys.readouterr().out
+
+
+def test_every_command_parses():
+    for name, *words in ALL:
         parser = argparse.ArgumentParser(allow_abbrev=False)
         importlib.import_module(f"twinrun.cli.{name.replace('-', '_')}").add_arguments(parser)
         parsed = parser.parse_intermixed_args(words)
@@ -84,44 +148,56 @@ def test_every_command_parses(page):
             assert compose(parsed.overrides, sweep=getattr(parsed, "multirun", False)).comparisons
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page, ON_LOGS)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page, found in BY_PAGE.items() if of_kind("logs", found)])
 def test_the_commands_on_logs_run(page, desk, capsys):
-    for words in commands(page, ON_LOGS):
-        expanded = [str(each) for word in words for each in sorted(Path().glob(word)) or [word]]
-        assert main(expanded) == 0, capsys.readouterr().err
+    for words in of_kind("logs", BY_PAGE[page]):
+        # A page may show several ways to make one config.
+        shutil.rmtree("recipes", ignore_errors=True)
+        assert main(expanded(words)) == 0, (words, capsys.readouterr().err)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page, ["launch"])], ids=lambda page: page.name
-)
-def test_every_launch_passes_a_dry_run(page, desk, launch, tmp_path, monkeypatch):
-    release = Path(sources.megatron(compose([]).shared.code).path)
-    for checkout in ("base", "change"):
-        Path(checkout).symlink_to(release)
-    Path("Megatron-LM").mkdir()
-    Path("Megatron-LM/megatron").symlink_to(release / "megatron")
-    shutil.copy(str(files("twinrun") / "harness/megatron/scripts/pretrain_gpt.py"), "Megatron-LM")
-    assert main(["init", "--from-args", "train.sbatch", "--name", "mine", "--out", "recipes"]) == 0
-    Path("image.sqsh").touch()
+def test_the_commands_on_an_experiment_run(desk, capsys):
+    out = shutil.copytree(ROOT / "tests/frozen/v1/out", Path("outputs"))
+    next(out.glob("experiments/*")).rename(out / "experiments/gtp64-muon-4a843856")
+    assert main(["report"]) == 0
+    for words in of_kind("experiment"):
+        assert main(expanded(words)) == 0, (words, capsys.readouterr().err)
 
-    for _, *words in commands(page, ["launch"]):
-        here = [re.sub(r"=/.*\.sqsh", "=image.sqsh", word.replace("=~/", "=")) for word in words]
-        if "--require" in here:  # A dry run has no verdict to require.
-            at = here.index("--require")
-            del here[at : at + 2]
-        ran = launch(*here, "dry_run=true")
-        assert ran.status == 0, (words, ran.stderr)
+
+@pytest.mark.slow
+def test_the_commands_on_a_users_trainer_run_as_typed(desk, command):
+    for words in of_kind("own trainer"):
+        ran = command(
+            *words, *["dry_run=true"] * (words[0] == "launch" and "+arm.args=[--lr,0.01]" not in words)
+        )
+        assert ran.status == 0, (words, ran.stdout, ran.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", of_kind("framework"), ids=" ".join)
+def test_a_launch_of_a_framework_passes_a_dry_run_and_other_commands_answer(words, desk, command, launch):
+    # The installed release stands for the checkout, and so needs no import of its own.
+    release = sources.megatron(compose([]).shared.code).path
+    here = [re.sub(r"=/.*\.sqsh", "=image.sqsh", word.replace("~/Megatron-LM", release)) for word in words]
+    Path("image.sqsh").touch()
+    if "--config-dir" in here:
+        assert main(["init", "--from-args", "train.sbatch", "--name", "mine", "--out", "recipes"]) == 0
+    if here[0] == "launch":
+        ran = launch(*here[1:], "dry_run=true")
+        assert ran.status == 0, ran.stderr
+    else:
+        shorter = ["steps=4", "replicates=2", "+flags.num-layers=1"] * (here[0] in ("check", "bisect"))
+        ran = command(*here, *shorter)
+        assert ran.status in (0, 1) and ran.stdout, ran.stderr
 
 
 def test_every_path_on_the_architecture_page_exists():
     page = (ROOT / "docs/architecture.md").read_text()
     paths = [
-        each for each in re.findall(r"`([a-z_]+(?:/[a-z_0-9]+)*(?:/|\.py|\.yaml))`", page) if "/" in each
+        path for path in re.findall(r"`([a-z_]+(?:/[a-z_0-9]+)*(?:/|\.py|\.yaml))`", page) if "/" in path
     ]
     assert len(paths) > 20
     assert [
-        each for each in paths if not ((ROOT / "twinrun" / each).exists() or (ROOT / each).exists())
+        path for path in paths if not ((ROOT / "twinrun" / path).exists() or (ROOT / path).exists())
     ] == []

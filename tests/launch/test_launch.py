@@ -1,6 +1,7 @@
 """`twinrun launch` with the built-in trainer, on short runs of real Megatron."""
 
 import json
+import re
 import shutil
 from collections import namedtuple
 
@@ -180,7 +181,9 @@ def test_a_megatron_that_cannot_be_imported_is_one_error(launch, tmp_path):
 def test_a_dry_run_prints_the_plan_and_writes_nothing(launch):
     ran = launch(*SHORT, "dry_run=true")
     assert (ran.status, ran.out.exists()) == (0, False)
-    assert ran.stdout.count("--tensor-parallel-num-weight-shards 8") == 2
+    shared, *runs = re.split(r"^\w+-\d \(.*", ran.stdout.partition("command has:")[2], flags=re.MULTILINE)
+    assert "--hidden-size 64" in shared and ran.stdout.count("--hidden-size") == 1
+    assert ["--tensor-parallel-num-weight-shards 8" in text for text in (shared, *runs)] == [0, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
