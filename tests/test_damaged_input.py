@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from synthetic_runs import arm, write_csv
 
@@ -152,25 +152,29 @@ def test_any_window_gives_a_verdict_or_an_error_that_quotes_it(window):
 
 KEYS = st.sampled_from(
     [
-        *(
-            "arm",
-            "baseline",
-            "code",
-            "code.path",
-            "data.path",
-            "floor",
-            "out",
-            "steps",
-            "margin",
-            "replicates",
-        ),
-        *("+flags.lr", "flags", "arm.env.X", "~arm", "cluster.nodes", "experiment", "hydra", "", "+"),
+        *("arm", "baseline", "code", "code.path", "data.path", "floor", "out", "steps", "margin"),
+        *("replicates", "+flags.lr", "flags", "arm.env.X", "~arm", "cluster.nodes", "experiment", "hydra"),
+        *("", "+"),
     ]
 )
+VALUES = st.text("01x-.,:'\"[]{}()$=\\ ~", max_size=5) | st.sampled_from(["null", "${arm}", "${x:y}"])
+SOUND = {("steps", "10"), ("+flags.lr", "0.1"), ("arm.env.X", "x"), ("out", "a,b (1)")}
+UNSOUND = {("steps", "-1"), ("arm", "x"), ("", "1")}
 
 
-@settings(quick, max_examples=40)
-@given(KEYS, st.text("01x-.,:'\"[]{}()$=\\ ~", max_size=5) | st.sampled_from(["null", "${arm}", "${x:y}"]))
+def with_examples(test):
+    for key, value in sorted(SOUND | UNSOUND):
+        test = example(key, value)(test)
+    return test
+
+
+@settings(quick, max_examples=25)
+@with_examples
+@given(KEYS, VALUES)
 def test_any_override_gives_a_plan_or_an_input_error(key, value):
-    with contextlib.suppress(InputError):
+    try:
         assert plan(compose([f"{key}={value}"]), []).runs()
+    except InputError as error:
+        assert (key, value) not in SOUND and str(error)
+    else:
+        assert (key, value) not in UNSOUND
