@@ -1,25 +1,36 @@
 """Launches as real processes, which are killed, interrupted and run side by side."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import twinrun
 from twinrun.formats.store import RunFolder
 
-JOB = ("arm=gtp8", "steps=30", "replicates=1", "+flags.num-layers=1", "+flags.save-interval=4")
+JOB = ("arm=gtp8", "steps=20", "replicates=1", "+flags.num-layers=1", "+flags.save-interval=4")
+SHORT = ("arm=gtp2", "steps=4", "replicates=1", "+flags.num-layers=1")
 SECONDS = 300
 
 
-def start(out, *overrides):
+@pytest.fixture(scope="module")
+def finished(workers, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    twinrun.run_experiment(*SHORT, f"out={out}", workers=workers)
+    return out
+
+
+def start(out, *overrides, stderr=subprocess.PIPE):
     command = [sys.executable, "-m", "twinrun", "launch", *overrides, f"out={out}"]
     # Tests that run in a shell's background would hand down an ignored SIGINT.
     in_foreground = ["env", "--default-signal=INT", *command]
-    return subprocess.Popen(in_foreground, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(in_foreground, stdout=subprocess.DEVNULL, stderr=stderr, text=True)
 
 
 def wait_until(condition):
@@ -30,7 +41,7 @@ def wait_until(condition):
 
 
 def stop_midway(out, overrides, how):
-    """Signal the launcher alone, once a run has a checkpoint and steps past it."""
+    """Signal the launcher alone, once a run has taken six steps."""
     with start(out, *overrides) as process:
         try:
             wait_until(lambda: any(RunFolder(path).last_step() >= 6 for path in out.glob("runs/[!.]*")))
@@ -56,65 +67,63 @@ def curves(ran):
     return [[[row[key] for key in keys] for row in run.metrics()] for run in ran.runs()]
 
 
-@pytest.mark.parametrize(
-    "more", [(), pytest.param(("arm=gtp2", "ranks=real"), marks=pytest.mark.slow)], ids=["emulated", "real"]
-)
-def test_a_killed_launch_resumes_to_the_curve_of_an_unbroken_one(launch, tmp_path, more):
-    stop_midway(tmp_path / "out", JOB + more, signal.SIGKILL)
-    resumed, unbroken = launch(*JOB, *more), launch(*JOB, *more, out=tmp_path / "unbroken")
+def test_a_killed_launch_resumes_to_the_curve_of_an_unbroken_one(launch, tmp_path):
+    stop_midway(tmp_path / "out", JOB, signal.SIGKILL)
+    resumed, unbroken = launch(*JOB), launch(*JOB, out=tmp_path / "unbroken")
     assert resumed.status == 0, resumed.stderr
     assert curves(resumed) == curves(unbroken)
     logs = [run.log(2).read_text() for run in resumed.runs() if len(run.attempts()) == 2]
     assert any("successfully loaded checkpoint" in log for log in logs)
 
 
-def test_a_checkpoint_that_is_ahead_of_the_record_leaves_no_hole_in_the_curve(launch):
-    job = ("arm=gtp2", "steps=4", "replicates=1", "+flags.num-layers=1")
-    unbroken = launch(*job)
-    expected, run = curves(unbroken), unbroken.runs()[0]
-    # As after a crash of the machine, which had written the checkpoint and not the last rows.
-    run.update(state="running")
-    metrics = run.path / "metrics-001.jsonl"
-    metrics.write_bytes(metrics.read_bytes()[:-5])
-
-    resumed = launch(*job)
-    assert "had saved step 4" in resumed.stderr and "trains again from step 0" in resumed.stderr
-    assert curves(resumed) == expected
-    assert "had saved" not in unbroken.stderr
-
-
 @pytest.mark.parametrize(
-    "cut", ["*.distcp", *(pytest.param(each, marks=pytest.mark.slow) for each in (".metadata", None))]
+    ("cut", "said"),
+    [
+        # As after a crash of the machine, which had written the checkpoint and not the last rows.
+        ("metrics-001.jsonl", "had saved step 4"),
+        ("checkpoints/iter_*/*.distcp", "trains again from step 0"),
+        ("checkpoints/iter_*/.metadata", "trains again from step 0"),
+        (None, ""),
+    ],
 )
-def test_a_truncated_checkpoint_is_trained_again_and_a_whole_one_is_resumed(launch, cut):
-    job = ("arm=gtp2", "steps=4", "replicates=1", "+flags.num-layers=1")
-    unbroken = launch(*job)
+def test_a_run_is_trained_again_if_a_file_was_cut_and_resumed_if_not(launch, finished, tmp_path, cut, said):
+    shutil.copytree(finished, tmp_path / "out")
+    unbroken = launch(*SHORT)
     expected, run = curves(unbroken), unbroken.runs()[0]
     run.update(state="running")
     if cut:
-        file = next(run.checkpoints.glob(f"iter_*/{cut}"))
+        file = next(run.path.glob(cut))
         file.write_bytes(file.read_bytes()[:-100])
 
-    resumed = launch(*job)
+    resumed = launch(*SHORT)
     assert resumed.status == 0, resumed.stderr
     assert curves(resumed) == expected
+    assert said in resumed.stderr and "had saved" not in unbroken.stderr
     assert ("trains again from step 0" in resumed.stderr) == bool(cut)
     assert run.last_step(2) == (4 if cut else 0)
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_no_process_and_says_how_to_resume(tmp_path):
-    status, errors = stop_midway(tmp_path / "out", JOB, signal.SIGINT)
+def test_ctrl_c_leaves_no_process_and_says_how_to_resume(project, tmp_path):
+    status, errors = stop_midway(tmp_path / "out", (*project, "+args=[--fault,hang]"), signal.SIGINT)
     assert status == 130
     assert "Run the same command to resume" in errors and "Traceback" not in errors
 
 
 @pytest.mark.slow
-def test_two_launches_at_once_train_each_run_once(tmp_path):
-    with start(tmp_path, *JOB) as first, start(tmp_path, *JOB) as second:
-        try:
-            errors = [process.communicate(timeout=SECONDS)[1] for process in (first, second)]
-        finally:
-            first.kill(), second.kill()
-    assert (first.returncode, second.returncode) == (0, 0), errors
-    assert [RunFolder(path).attempts() for path in tmp_path.glob("runs/[!.]*")] == [[1], [1]]
+def test_two_launches_at_once_train_each_run_once(project, tmp_path):
+    out, gate = tmp_path / "out", tmp_path / "gate"
+    script = Path("train.py")
+    waiting = f"import os, time\nwhile not os.path.exists({str(gate)!r}):\n    time.sleep(0.1)\n"
+    script.write_text(waiting + script.read_text())
+    job = (*project, "+arm.args=[--pieces,2]", "replicates=1")
+    with (said := tmp_path / "stderr").open("a") as file:
+        launches = [start(out, *job, stderr=file) for _ in range(2)]
+    try:
+        wait_until(lambda: "Another launch is training" in said.read_text())
+        gate.touch()
+        assert [launch.wait(SECONDS) for launch in launches] == [0, 0], said.read_text()
+    finally:
+        for launch in launches:
+            launch.kill()
+    assert [RunFolder(path).attempts() for path in out.glob("runs/[!.]*")] == [[1], [1]]

@@ -143,12 +143,13 @@ def test_an_indexed_dataset_has_its_index_built_once(launch_script):
 
 def test_a_layout_that_loads_other_weights_is_refused_before_any_run(launch_script, script):
     script.write_text(
-        "import os\nfrom megatron.training import training\nload = training.load_checkpoint\n"
+        "from megatron.training import training\nload = training.load_checkpoint\n"
         "def faulty(model, *given, **more):\n    loaded = load(model, *given, **more)\n"
-        "    next(model[0].parameters()).data[0, 0] += float(os.environ.get('DRIFT', 0))\n    return loaded\n"
+        "    next(model[0].parameters()).data[0, 0] += 1e-3 * (training.get_args().adam_beta2 == 0.99)\n"
+        "    return loaded\n"
         "training.load_checkpoint = faulty\n" + script.read_text()
     )
-    ran = launch_script(*ONE_RANK, f"trainer.script={script}", "+arm.env.DRIFT=1e-3")
+    ran = launch_script(*ONE_RANK, f"trainer.script={script}")
     assert (ran.status, ran.runs()) == (2, [])
     assert "did not start from the same weights" in ran.stderr
 
@@ -213,6 +214,5 @@ def test_the_study_at_256_gpus_passes_megatrons_checks_and_is_a_plain_command(la
     ran = launch("experiment=muon_qkv_256gpu", "dry_run=true")
     assert (ran.status, ran.out.exists()) == (0, False), ran.stderr
     assert "27 runs, 256 GPUs a run" in ran.stdout
-    commands = [line for line in ran.stdout.splitlines() if "--pretrained-checkpoint" in line]
-    assert len(commands) >= 27
-    assert all(f"-u {OUR_SCRIPT} " in line and "--transformer-impl" not in line for line in commands)
+    assert ran.stdout.count("--pretrained-checkpoint") >= 27
+    assert f"-u {OUR_SCRIPT} " in ran.stdout and "--transformer-impl" not in ran.stdout

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from private_slurm import NEVER_STARTS, ON_SLURM, PATIENCE_SECONDS, SMALL, until
@@ -33,21 +34,22 @@ def put_before(slurm, tmp_path, monkeypatch):
     return put
 
 
-def test_two_launches_at_once_submit_each_run_once_and_cancel_spares_a_foreign_job(slurm, twinrun, tmp_path):
-    command = [sys.executable, "-m", "twinrun", "launch", *QUEUED, "arm=gtp2", "replicates=2"]
+def test_two_launches_at_once_submit_each_run_once_and_cancel_spares_a_foreign_job(slurm, project, twinrun):
+    arms = (*project, "baseline.name=old", "arm.name=new", "+arm.args=[--pieces,2]", "replicates=2")
+    command = [sys.executable, "-m", "twinrun", "launch", *arms, *ON_SLURM, NEVER_STARTS]
     env = {**os.environ, "WANDB_API_KEY": "a-key-that-must-stay-in-the-environment"}
     launches = [subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     said = [launch.communicate(timeout=PATIENCE_SECONDS)[1] for launch in launches]
 
     assert [launch.returncode for launch in launches] == [0, 0], said
     assert sorted(re.findall(r"(\d+) jobs submitted", "".join(said))) == ["0", "4"]
-    assert names(slurm) == ["tp1-0", "gtp2-0", "tp1-1", "gtp2-1", "analysis"]
+    assert names(slurm) == ["old-0", "new-0", "old-1", "new-1", "analysis"]
     stored = [
-        path for path in tmp_path.glob("outputs/**/*") if path.is_file() and "snapshots" not in path.parts
+        path for path in Path().glob("outputs/**/*") if path.is_file() and "snapshots" not in path.parts
     ]
     assert not [path for path in stored if env["WANDB_API_KEY"].encode() in path.read_bytes()]
 
-    foreign = slurm("sbatch", "--parsable", "--job-name=tp1-0", "--wrap=sleep 600").strip()
+    foreign = slurm("sbatch", "--parsable", "--job-name=old-0", "--wrap=sleep 600").strip()
     assert "Cancelled 5 jobs" in twinrun("cancel")
     assert list(slurm.queue()) == [foreign]
     assert "Runs: 4 cancelled." in twinrun("status")

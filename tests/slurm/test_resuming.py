@@ -97,6 +97,9 @@ def test_a_script_survives_the_time_limit_with_and_without_time_to_save(slurm, l
     mock_data = ("+flags.mock-data=true", "+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=256")
     arms = (*TWELVE_STEPS, "trainer=megatron", f"trainer.script={script}", *mock_data)
     unbroken = launch(*arms, out=tmp_path / "local")
+    # test_one_command.py has SLURM make the shared init and the data's index.
+    for folder in ("preparations", "data-cache"):
+        shutil.copytree(unbroken.out / folder, tmp_path / "out" / folder)
     gates.close("tp1-7", "gtp2-6")
     launched = launch(*arms, *TWO_NODES, *STOPS_AFTER_A_MINUTE)
     assert launched.status == 0, launched.stderr

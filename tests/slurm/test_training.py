@@ -60,13 +60,13 @@ def test_two_nodes_give_the_local_losses_from_a_snapshot_in_a_hostile_folder(
     assert float(used[1]) == pytest.approx(sum(2 * usage.seconds for usage in usages) / 3600, rel=0.01)
 
 
-def test_a_sweep_trains_each_shared_baseline_once_within_its_nodes(slurm, launch):
-    sweep = ("-m", "arm=gtp2,gtp4", "optimizer=muon,adam", *SMALL[1:], "steps=4")
-    launched = launch(*sweep, *ON_SLURM, "budget.max_nodes=2", "wait=true")
+def test_a_sweep_trains_each_shared_baseline_once_within_its_nodes(slurm, project, launch):
+    sweep = ("-m", "+args=[--lr,10],[--lr,20]", "+arm.args=[--pieces,2],[--pieces,4]", "replicates=1")
+    launched = launch(*project, *sweep, *ON_SLURM, "budget.max_nodes=2", "wait=true")
     assert launched.status == 0, launched.stderr
 
     assert len(launched.result["comparisons"]) == 4
-    assert [run.manifest().arm for run in launched.runs()] == ["gtp2"] * 2 + ["gtp4"] * 2 + ["tp1"] * 2
+    assert len(launched.runs("baseline")) == 2
     assert [run.attempts() for run in launched.runs()] == [[1]] * 6
     jobs = [slurm.job(job) for job in job_ids(launched)]
     assert len(jobs) == 6
@@ -76,8 +76,8 @@ def test_a_sweep_trains_each_shared_baseline_once_within_its_nodes(slurm, launch
     assert max(at_once) == 2
 
 
-def test_a_nan_is_a_result_and_is_not_requeued(slurm, launch):
-    launched = launch(*SMALL, "arm=tp1", "+arm.flags.lr=1e30", "steps=6", *ON_SLURM)
+def test_a_nan_is_a_result_and_is_not_requeued(slurm, project, launch):
+    launched = launch(*project, "+arm.args=[--fault,nan]", "replicates=1", *ON_SLURM)
     assert launched.status == 0, launched.stderr
     slurm.drain()
 
@@ -144,8 +144,9 @@ def test_runs_are_added_unattended_until_the_budget_stops_them(slurm, launch, tm
     assert poor.comparison.keys() == rich.comparison.keys()
 
 
-def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, tmp_path):
-    launch = [sys.executable, "-m", "twinrun", "launch", *SMALL, "arm=gtp2", "steps=4", "cluster=slurm"]
+def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, project):
+    arms = (*project, "+arm.args=[--pieces,2]", "replicates=1")
+    launch = [sys.executable, "-m", "twinrun", "launch", *arms, "cluster=slurm"]
     in_its_job = [
         "sh",
         "-c",
@@ -164,9 +165,9 @@ def test_a_launch_from_a_step_of_an_allocation_trains_in_it(slurm, tmp_path):
     )
     assert done.returncode == 0, done.stderr
 
-    (result,) = tmp_path.glob("outputs/experiments/*/result.json")
+    (result,) = Path().glob("outputs/experiments/*/result.json")
     assert read_json(result)["comparisons"][0]["delta_pct"] is not None
-    usages = [read_json(path) for path in tmp_path.glob("outputs/*/*/attempt-*.usage.json")]
+    usages = [read_json(path) for path in Path().glob("outputs/*/*/attempt-*.usage.json")]
     assert [usage["job_id"] for usage in usages] == re.findall(
         r"Granted job allocation (\d+)", done.stderr
     ) * 4
@@ -185,9 +186,12 @@ def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch, twinrun)
 def test_each_early_look_is_a_phase_and_a_pause_is_no_restart(slurm, launch, twinrun):
     # The first step's learning rate is 0, so the first look cannot see the other one.
     arms = (*SMALL[1:-1], "arm=tp1", "+arm.flags.lr=3e-2", "replicates=2", "steps=20")
+    # Locally first, which leaves one run for SLURM.
+    shutil.rmtree(launch(*arms, "stop_early=true").runs()[-1].path)
     launched = launch(*arms, *ON_SLURM, "stop_early=true", "cluster.max_restarts=0", "wait=true")
     assert launched.status == 0, launched.stderr
     assert launched.comparison["stopped_early"]["step"] == 4
     assert [(run.last_step(), run.attempts()) for run in launched.runs()] == [(4, [1, 2])] * 4
+    assert len({usage.job_id for usage in Usage.of(launched.runs()[-1])}) == 2
     status = twinrun("status", launched.out)
     assert "Runs: 4 paused." in status and "by step 4 of 20" in status

@@ -71,7 +71,8 @@ def _megatron_in(folder: Path, name: str) -> Source:
                 "such as a Megatron-LM checkout."
             )
     files = (file for file in files_under(folder / "megatron") if file.suffix in SOURCE_SUFFIXES)
-    digests = {str(file.relative_to(folder)): file_digest(file) for file in files}
+    # `relative_to` would take longer than the hashing.
+    digests = {str(file).removeprefix(str(folder)).lstrip("/"): file_digest(file) for file in files}
     return Source(name=name, path=str(folder), digest=digest_of(digests))
 
 
