@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sample_logs import titan_line, warned, write
 
 from twinrun.analysis.readers import read
-from twinrun.analysis.readers.printouts import printed_lines
+from twinrun.analysis.readers.printouts.collector import Collector
 from twinrun.cli import main
 from twinrun.errors import InputError
 
@@ -132,8 +132,8 @@ def test_hugging_face_console_of_two_jobs(tmp_path):
         run.steps.size
         for run in read(write(tmp_path, first + "{'train_runtime': 1.5}\n" + second.replace("858", "9")))
     ] == [4, 3]
-    with pytest.raises(InputError, match="replayed lines cannot be placed"):
-        read(write(tmp_path, first + second))
+    resumed = read_text(tmp_path, first + second)
+    assert (resumed.values.tolist(), resumed.resumed_at) == ([LOSSES[0], *LOSSES[:3]], (2,))
 
 
 def test_generated_text_between_the_lines(tmp_path):
@@ -203,14 +203,11 @@ ODD_LINES = [
 def test_reading_many_lines_at_once_equals_reading_them_singly(lines):
     start = printed(ODD_LINES[0], range(120), [0] * 120)
     rest = "".join(line.format(step=step) + "\n" for step, line in enumerate(lines, 120))
-    singly, at_once = printed_lines.Collector(None), printed_lines.Collector(None)
+    singly, at_once = Collector(None), Collector(None)
     singly.read(start + rest)
     at_once.read(start)
     at_once.read(rest)
-    found = [
-        [{name: each[name][each["#place"].argsort()] for name in each.columns} for each in one.kinds.values()]
-        for one in (singly, at_once)
-    ]
+    found = [[lines.columns for lines in collector.kinds()] for collector in (singly, at_once)]
     np.testing.assert_equal(*found)
 
 

@@ -1,25 +1,65 @@
-"""Steps that are counted from the start of each epoch."""
+"""Makes one axis of an epoch and a step that starts again with each epoch."""
+
+import itertools
+from dataclasses import dataclass
 
 import numpy as np
 
 from twinrun.analysis.curves.run import Floats
+from twinrun.analysis.readers.log import RUN_LIMIT
 
 COUNTED_ON = "The step starts again with each epoch, so the steps are counted on through the epochs."
 
 
-def length(steps: Floats, epochs: Floats, stated: float = 0) -> float | None:
-    """The steps in an epoch, if the step starts again whenever the epoch rises."""
-    rises = np.flatnonzero(np.diff(np.floor(epochs)) > 0)
-    went_back = steps[rises + 1] < steps[rises]
-    stood_still = (steps[rises + 1] == steps[rises]) & (steps.min() == steps.max())
-    if rises.size == 0 or not (went_back | stood_still).all():
+@dataclass(frozen=True)
+class Nesting:
+    """Both arrays have one entry a record, and are 0 in a job whose step runs through its epochs."""
+
+    steps_before: Floats
+    """The steps of all earlier epochs."""
+    epoch_length: Floats
+
+
+def nesting(steps: Floats, epochs: Floats, totals: Floats | None = None) -> Nesting | None:
+    """Work out how the step nests in the epoch, or return None if it never starts again with one.
+
+    `totals` are the steps in each record's epoch, or 0 where the log does not state them.
+    """
+    epochs = np.floor(epochs)
+    totals = np.zeros(steps.size) if totals is None else totals
+    change = np.diff(epochs)
+    cuts = np.flatnonzero((change < 0) | ((change == 0) & (np.diff(totals) != 0))) + 1
+    if cuts.size > RUN_LIMIT:
         return None
+    jobs = [slice(start, end) for start, end in itertools.pairwise([0, *cuts.tolist(), steps.size])]
+    seen = [_length_seen(steps[job], epochs[job]) for job in jobs]
+    if not any(seen):
+        return None
+    first_epoch, length = min(epochs.min(), 1), next(length for length in seen if length is not None)
+    before, lengths = np.zeros(steps.size), np.zeros(steps.size)
+    for job, own in zip(jobs, seen, strict=True):
+        # A job that ends within one epoch shows nothing, and is taken to count as its neighbour does.
+        if not (length := length if own is None else own):
+            continue
+        counted, stated = steps[job], totals[job]
+        is_last_index = counted.min() == 0 and (counted == stated).any()  # From `0/99` to `99/99`.
+        lengths[job] = np.where((stated >= counted) & (stated > 0), stated + is_last_index, length)
+        passed = np.diff(epochs[job], prepend=first_epoch)
+        before[job] = np.cumsum(passed * np.append(lengths[job][0], lengths[job][:-1]))
+    return Nesting(before, lengths)
+
+
+def _length_seen(steps: Floats, epochs: Floats) -> float | None:
+    """Return the steps in an epoch, 0 if the step runs on through the epochs, or None if no epoch ends."""
+    rises = np.flatnonzero(np.diff(epochs) > 0)
+    if rises.size == 0:
+        return None
+    last, following = steps[rises], steps[rises + 1]
+    # Some logs keep only each epoch's last line.
+    restarts = (following < last) | ((following == last) & (last == steps.max()))
+    if 2 * restarts.sum() <= rises.size:
+        return 0.0
     counted = np.unique(steps)
     # Counted from 0, the last step printed falls short of the next epoch's first.
     shortfall = counted[1] - counted[0] if counted[0] == 0 and counted.size > 1 else counted[0] == 0
-    return float(stated if stated > counted[-1] else counted[-1] + shortfall)
-
-
-def count_on(steps: Floats, epochs: Floats, length: float) -> Floats:
-    whole = np.floor(epochs)
-    return steps + (whole - min(whole.min(), 1)) * length
+    return float(counted[-1] + shortfall)

@@ -117,10 +117,13 @@ def _read_runs(
 ) -> list[Log]:
     """Runs that follow each other in one log become `NAME#1`, `NAME#2` and so on."""
     runs = []
-    for log in _read_whole(location, metric, pattern, column):
-        parts = attempts.separate(log, metric, log.name)
-        for number, each in enumerate(parts, 1) if len(parts) > 1 else ():
-            each.name, each.location = f"{log.name}#{number}", f"{log.location}#{number}"
+    for _, logs in itertools.groupby(
+        _read_whole(location, metric, pattern, column), lambda log: log.location
+    ):
+        parts = [part for log in logs for part in attempts.separate(log, metric, log.name)]
+        for number, part in enumerate(parts, 1) if len(parts) > 1 else ():
+            part.name, part.location = f"{part.name}#{number}", f"{part.location}#{number}"
+            part.runs_in_file = len(parts)
         for earlier in parts[:-1]:
             earlier.crashed = False
         runs += parts

@@ -1,7 +1,7 @@
 """What a format's reader returns: one run's records as they were written, before any is judged."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twinrun.analysis.curves.run import Floats, Kind, LoggedAxis, Sampling
+from twinrun.analysis.readers import names
+from twinrun.errors import InputError
 
 RUN_LIMIT = 1000
+_MOST_LISTED = 40
 UNNAMED = "The file does not name its metric, so it is taken for the training loss."
+
+
+class NoCurveError(InputError):
+    """The text holds no curve of the metric. In a notebook or among several tables, another part may."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +36,6 @@ class Series:
     def part(self, start: int, end: int) -> "Series":
         places = np.arange(start, end, dtype=np.float64) if self.places is None else self.places[start:end]
         return Series(self.steps[start:end], self.values[start:end], places)
-
-    def latest_step(self, places: Floats) -> Floats:
-        """The step of the last record at or before each place; before all records, of the first."""
-        assert self.places is not None
-        if np.array_equal(places, self.places):
-            return self.steps
-        return self.steps[(self.places.searchsorted(places, "right") - 1).clip(min=0)]
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,8 @@ class Log:
     """How many runs were written to its file one after another."""
     default_metric: str | None = None
     """What to read in place of the training loss, in a log that prints none."""
+    training_losses: list[str] = field(default_factory=list)
+    """The candidates for the training loss, where the reader knows more than their names tell."""
     finite_losses: dict[float, float] = field(default_factory=dict)
     """By step, the printed losses that `series` holds as NaN because their grad norm broke the run."""
     matched: str = ""
@@ -115,8 +117,37 @@ class Log:
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def candidates(self, metric: str | None = None) -> list[str]:
+        """Return the names that could be meant by `metric` or, without one, by the log's default."""
+        metric = metric or self.default_metric
+        return self.training_loss_names() if metric is None else names.candidates(self.choices(), metric)
+
+    def training_loss_names(self) -> list[str]:
+        """Return the names that could be the training loss. A step's loss wins over an epoch's mean."""
+        points = dict.fromkeys(self.metrics, 0) | {
+            name: series.steps.size for name, series in self.series.items()
+        }
+        return self.training_losses or names.training_losses(points)
+
     def choices(self) -> list[str]:
         return list(dict.fromkeys([*self.series, *self.metrics]))
+
+
+def choose_metric(found: Sequence[str], choices: Sequence[str], metric: str | None, label: str) -> str:
+    """Return the one candidate that was found, or raise an error that lists the choices."""
+    if len(found) == 1:
+        return found[0]
+    if not choices:
+        raise NoCurveError(f"{label} holds no metrics.")
+    if metric is None:
+        problem = "has several losses" if found else "has no training loss that twinrun recognises"
+    else:
+        problem = f"has {'several metrics like' if found else 'no metric'} {metric!r}"
+    offered = found or sorted(choices, key=lambda name: "loss" not in name.lower())
+    more = f" and {len(offered) - _MOST_LISTED} more" if len(offered) > _MOST_LISTED else ""
+    listed = ", ".join(repr(name[:200]) for name in offered[:_MOST_LISTED])
+    error = InputError if found else NoCurveError
+    raise error(f"{label} {problem}. Choose with --metric: {listed}{more}.")
 
 
 def flatten(nested: Mapping[str, Any], depth: int = 6) -> dict[str, Any]:

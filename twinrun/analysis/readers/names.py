@@ -1,13 +1,10 @@
 """What the frameworks' names mean: which is the training loss, the axis, or a guard."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from twinrun.analysis.curves.run import Sampling, kind_of
-from twinrun.errors import InputError
-
-_MOST_LISTED = 40
 
 # All in the form that `plain` gives. Within a tuple the first that a log has wins.
 _TRAINING_LOSSES = (
@@ -98,6 +95,8 @@ _STEADY_NAMES = {
         r"^(?!.*\b(hd|cpu|free|count|total)\b).*\b(mem|memory|vram)\b",
     ),
 }
+_STEADY_HINTS = {"throughput": ("tok", "tps", "wps", "tgs", "samples", "tflop"), "memory": ("mem", "vram")}
+_AVERAGING = re.compile(r"\b(train|training|avg|average|mean|running|epoch|batch|step|iter)\b")
 _ALSO_CALLED = {
     "val loss": "validation loss",
     "valid loss": "validation loss",
@@ -200,21 +199,25 @@ def _under_steady_name(names: Sequence[str], steady: str) -> list[str]:
     return []
 
 
-def choose_metric(names: Sequence[str], metric: str | None, label: str) -> str:
-    """The one candidate, or an error that lists the choices."""
-    found = candidates(names, metric)
-    if len(found) == 1:
-        return found[0]
-    if not names:
-        raise InputError(f"{label} holds no metrics.")
+def training_losses(points: Mapping[str, int]) -> list[str]:
+    """Return the candidates for the training loss, given each name's number of points.
+
+    Among names that differ only in how the loss is averaged, one with far more points is a step's loss,
+    and the others are means over epochs.
+    """
+    found = candidates(list(points), None)
+    if len(found) > 1 and len({_AVERAGING.sub("", plain(name)).replace(" ", "") for name in found}) == 1:
+        most = max(points[name] for name in found)
+        found = [name for name in found if 1.5 * points[name] >= most]
+    return found
+
+
+def hints(metric: str | None) -> list[str]:
+    """Return words of which a line that holds this metric has at least one, in lower case."""
     if metric is None:
-        problem = "has several losses" if found else "has no training loss that twinrun recognises"
-    else:
-        problem = f"has {'several metrics like' if found else 'no metric'} {metric!r}"
-    choices = found or sorted(names, key=lambda name: "loss" not in name.lower())
-    more = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
-    listed = ", ".join(repr(name[:200]) for name in choices[:_MOST_LISTED])
-    raise InputError(f"{label} {problem}. Choose with --metric: {listed}{more}.")
+        return []
+    steady = _ALSO_CALLED.get(plain(metric), plain(metric))
+    return [max(steady.split(), key=len, default=metric), *_STEADY_HINTS.get(steady, ())]
 
 
 def is_torchtitan_loss(name: str) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 
 from twinrun.analysis.checks.settings import changed_settings
 from twinrun.analysis.curves.run import Floats, kind_of
-from twinrun.analysis.readers import names
+from twinrun.analysis.readers import bulk, names
 from twinrun.analysis.readers.frameworks.megatron_lines import SCALE, AlikeLines, is_plain_nan
-from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, name_steps
+from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, choose_metric, name_steps
 from twinrun.analysis.readers.log_format import LogFormat, Output
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import (
@@ -57,16 +57,12 @@ _BESIDE = {
 }
 _MOST_FIELDS = 200
 _LONGEST_EXAMPLE = 10_000
-_LEARN_AGAIN_AFTER = 100
-_LEARN_FROM = 2**16
 
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
     reader = _Reader(metric)
     for block in blocks:
-        # The layout is learnt from lines that are parsed singly, so those should be few.
-        start = block.find("\n", _LEARN_FROM) + 1 if not reader.has_layout else 0
-        for piece in (block[:start], block[start:]) if start else (block,):
+        for piece in bulk.pieces(block, lambda: reader.has_layout):
             reader.read(piece)
     return reader.log()
 
@@ -115,7 +111,7 @@ class _Reader:
                         taken = index
                         self._read_text(text)
             self._take(steps, fields, slice(taken, None), is_nan)
-        if self._example and self._parsed_singly > _LEARN_AGAIN_AFTER:
+        if self._example and self._parsed_singly > bulk.LEARN_AFTER:
             self._alike, self._parsed_singly = (
                 AlikeLines(self._example, self._target or LOSS, _BESIDE, is_nan=self._example_is_nan),
                 0,
@@ -212,8 +208,8 @@ class _Reader:
         if len(self._field_names) < _MOST_FIELDS:
             self._field_names |= dict.fromkeys(line.fields)
         self._first_batch_size = self._first_batch_size or line.fields.get("global batch size")
-        if self._target is None and names.candidates(list(line.fields), self._metric):
-            self._target = names.choose_metric(list(line.fields), self._metric, "This Megatron log")
+        if self._target is None and (found := names.candidates(list(line.fields), self._metric)):
+            self._target = choose_metric(found, list(line.fields), self._metric, "This Megatron log")
         if self._target is None and LOSS in line.fields:
             self._target = LOSS  # The line lacks the metric; read on at full speed, to list the choices.
         previous, earlier_gap = self._previous, self._gap

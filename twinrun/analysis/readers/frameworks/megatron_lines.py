@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Collection
 
-import numpy as np
-
 from twinrun.analysis.curves.run import Floats
+from twinrun.analysis.readers import bulk
 from twinrun.formats.megatron_output import ITERATION, Iteration, field_name
 
 SCALE = "loss scale"
@@ -55,19 +54,8 @@ class AlikeLines:
 
     def split(self, block: str) -> tuple[list[str], Floats, dict[str, Floats]]:
         """The text around the matches, their steps, and their fields."""
-        parts = self._pattern.split(block)
-        width = len(self.fields) + 2
-        try:
-            steps, *columns = (_numbers(parts[at::width]) for at in range(1, width))
-        except ValueError:  # A damaged number: leave every line to be parsed singly.
-            return [block], np.empty(0), {}
-        return parts[::width], steps, dict(zip(self.fields, columns, strict=True))
-
-
-def _numbers(cells: list[str]) -> Floats:
-    if cells and cells[0] == cells[-1] and cells.count(cells[0]) == len(cells):
-        return np.full(len(cells), float(cells[0]))
-    return np.fromiter(map(float, cells), np.float64, len(cells))
+        around, (steps, *columns) = bulk.split(self._pattern, block)
+        return around, steps, dict(zip(self.fields, columns, strict=True))
 
 
 def _label(text: str) -> str:

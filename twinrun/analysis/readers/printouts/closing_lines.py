@@ -6,7 +6,6 @@ from itertools import takewhile
 
 import numpy as np
 
-from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log, Series
 from twinrun.formats.megatron_output import strip_colours
@@ -38,7 +37,7 @@ _HARMLESS = re.compile(rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *
 
 def apply(log: Log, tail: str) -> None:
     """Add a NaN that the log reports to its loss."""
-    found = names.candidates(list(log.series), None)
+    found = [name for name in log.training_loss_names() if name in log.series]
     lines = strip_colours(tail).splitlines()
     last = max((at for at, line in enumerate(lines) if _HAS_LOSS.search(line)), default=None)
     if len(found) != 1 or last is None:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrun.analysis.curves.run import Floats
-from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series
 from twinrun.analysis.readers.runs.curve import last_records, usual_gap
 from twinrun.errors import InputError
@@ -18,6 +17,8 @@ from twinrun.wording import printable
 # An attempt that ends before this share of the next one, and did not finish, was a false start.
 _FALSE_START_BELOW = 0.9
 _FINISHED_FROM = 0.98
+# Attempts of one job log the same steps, except for a few that the loss scaler skips.
+_SAME_STEPS_FROM = 0.75
 
 
 def separate(log: Log, metric: str | None, label: str) -> list[Log]:
@@ -26,9 +27,10 @@ def separate(log: Log, metric: str | None, label: str) -> list[Log]:
     if progress is None:
         return [_with_statements(log, math.inf, math.inf)]
     went_back = np.flatnonzero(progress.steps[1:] < progress.steps[:-1]) + 1
-    if went_back.size == 0 or _is_only_unsorted(log, progress):
+    cuts = np.union1d(went_back, _where_the_plan_changes(log, progress)).astype(np.intp)
+    if cuts.size == 0 or _is_only_unsorted(log, progress):
         return [_with_statements(log, progress.place(-1), math.inf)]
-    starts = _starts(log, progress, went_back, label)
+    starts = _starts(log, progress, cuts, label)
     logs = []
     for start, end in itertools.pairwise([*starts, progress.steps.size]):
         own = dataclasses.replace(
@@ -36,7 +38,6 @@ def separate(log: Log, metric: str | None, label: str) -> list[Log]:
             series={name: _part(each, progress, start, end) for name, each in log.series.items()},
             companions={name: _part(each, progress, start, end) for name, each in log.companions.items()},
             warnings=list(log.warnings),
-            runs_in_file=len(starts),
         )
         if _ends_in_a_shorter_replay(progress.steps[start:end]):
             own.last_step = float(progress.steps[end - 1])
@@ -58,12 +59,27 @@ def refuse_shared_files(logs: Sequence[Log]) -> None:
 
 
 def _progress(log: Log, metric: str | None) -> Series | None:
-    """The series that shows how far each attempt came. An attempt can die before its first validation."""
-    for asked in (None, metric or log.default_metric):
-        for name in names.candidates(list(log.series), asked):
-            if log.series[name].steps.size and np.isfinite(log.series[name].steps).all():
-                return log.series[name]
+    """Find the series that shows how far each attempt came. One can die before its first validation."""
+    for name in (*log.training_loss_names(), *log.candidates(metric)):
+        if name in log.series and log.series[name].steps.size and np.isfinite(log.series[name].steps).all():
+            return log.series[name]
     return None
+
+
+def _where_the_plan_changes(log: Log, progress: Series) -> NDArray[np.intp]:
+    """Index the first record under each new plan. A job's first step can lie beyond a shorter job's last."""
+    plans = [stated for stated in log.statements if stated.planned_steps]
+    places = [
+        later.place
+        for earlier, later in itertools.pairwise(plans)
+        if later.planned_steps != earlier.planned_steps
+    ]
+    if not places:
+        return np.empty(0, np.intp)
+    found = (np.arange(progress.steps.size) if progress.places is None else progress.places).searchsorted(
+        places
+    )
+    return found[(found > 0) & (found < progress.steps.size)]
 
 
 def _is_only_unsorted(log: Log, progress: Series) -> bool:
@@ -72,28 +88,64 @@ def _is_only_unsorted(log: Log, progress: Series) -> bool:
     return log.any_order and bool(newest_first or np.unique(progress.steps).size == progress.steps.size)
 
 
-def _starts(log: Log, progress: Series, went_back: NDArray[np.intp], label: str) -> list[int]:
-    """The index of each run's first record."""
+def _starts(log: Log, progress: Series, cuts: NDArray[np.intp], label: str) -> list[int]:
+    """Index each run's first record. `cuts` are the records at which an attempt may begin."""
     steps = progress.steps
-    beginning = max(min(usual_gap(steps), steps[0]), 1)
-    anew = went_back[steps[went_back] <= beginning].tolist()
-    if len(anew) >= RUN_LIMIT:
-        raise InputError(f"{label} starts from its first step more than the limit of {RUN_LIMIT} times.")
+    gap = usual_gap(steps)
+    beginning = max(min(gap, steps[0]), 1)
+    anew = []
+    for before, at, end in zip(
+        [0, *cuts.tolist()], cuts.tolist(), [*cuts[1:].tolist(), steps.size], strict=False
+    ):
+        # A job that logs less often has a later first step.
+        own_gap = usual_gap(steps[at:end])
+        is_first_due = steps[at] <= own_gap and (
+            steps[at] <= steps[before] or own_gap != usual_gap(steps[before:at])
+        )
+        is_another_job = False
+        if steps[at] < steps[at - 1] and log.statements and cuts.size < RUN_LIMIT:
+            stated = _with_statements(log, progress.place(at - 1), progress.place(at))
+            # Two jobs can also start from one checkpoint.
+            from_the_top = steps[at] <= steps[0] and steps[at - 1] >= (stated.planned_steps or math.inf)
+            is_another_job = stated.ended_on_purpose or from_the_top
+        if steps[at] <= beginning or is_first_due or is_another_job:
+            anew.append(at)
+        if len(anew) >= RUN_LIMIT:
+            raise InputError(f"{label} starts from its first step more than the limit of {RUN_LIMIT} times.")
     starts = [0]
     for before, at, end in zip([0, *anew], anew, [*anew[1:], steps.size], strict=False):
         earlier, later = progress.part(before, at), progress.part(at, end)
-        stated = _with_statements(log, progress.place(at - 1), progress.place(at))
-        reached = earlier.steps.max()
-        finished = stated.ended_on_purpose or reached >= _FINISHED_FROM * (stated.planned_steps or math.inf)
-        false_start = not finished and (
-            reached < _FALSE_START_BELOW * later.steps.max()
-            or (not np.isfinite(earlier.values[-1]) and reached < later.steps.max())
-        )
         # Segments that were joined in the wrong order: the second leads up to the first.
-        leads_up = beginning < earlier.steps[0] <= later.steps.max() + usual_gap(steps) < reached
-        if not false_start and not leads_up and not _agree(earlier, later):
+        leads_up = (
+            max(beginning, usual_gap(earlier.steps))
+            < earlier.steps[0]
+            <= later.steps.max() + gap
+            < earlier.steps.max()
+        )
+        if not (_is_false_start(log, earlier, later) or leads_up or _agree(earlier, later)):
             starts.append(at)
     return starts
+
+
+def _is_false_start(log: Log, earlier: Series, later: Series) -> bool:
+    """Tell whether an attempt died early and the same job was started again."""
+    stated = _with_statements(log, earlier.place(-1), later.place(0))
+    reached, planned = earlier.steps.max(), stated.planned_steps or math.inf
+    is_broken = not np.isfinite(earlier.values[-1])
+    # A run that has printed its last due line is finished.
+    if stated.ended_on_purpose or reached >= min(
+        _FINISHED_FROM * planned, planned - usual_gap(earlier.steps)
+    ):
+        return False
+    same_plan = planned == (_with_statements(log, later.place(0), math.inf).planned_steps or math.inf)
+    same_steps = (
+        np.isin(earlier.steps[: earlier.steps.size - is_broken], later.steps).mean()
+        if earlier.steps.size > is_broken
+        else 1
+    )
+    if not same_plan or same_steps < _SAME_STEPS_FROM:
+        return False
+    return bool(reached < (1 if is_broken else _FALSE_START_BELOW) * later.steps.max())
 
 
 def _ends_in_a_shorter_replay(steps: Floats) -> bool:
@@ -139,8 +191,8 @@ def _with_statements(log: Log, last_place: float, next_place: float) -> Log:
     if not log.statements:
         return log
     before = [each for each in log.statements if each.place <= last_place]
-    totals = [each.planned_steps for each in before if each.planned_steps]
-    settings = {name: text for each in before for name, text in each.settings.items()}
+    totals = [stated.planned_steps for stated in before if stated.planned_steps]
+    settings = {name: text for stated in before for name, text in stated.settings.items()}
     return dataclasses.replace(
         log,
         planned_steps=float(totals[-1]) if totals else log.planned_steps,

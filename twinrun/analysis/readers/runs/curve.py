@@ -11,7 +11,7 @@ from twinrun.analysis.curves.rounding import resolution_of
 from twinrun.analysis.curves.run import Floats, Run, Sampling, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.frameworks import mlperf, torchtitan
-from twinrun.analysis.readers.log import Log, Series, name_steps
+from twinrun.analysis.readers.log import Log, Series, choose_metric, name_steps
 from twinrun.analysis.readers.runs import non_finite
 from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
@@ -23,7 +23,9 @@ _MOST_RESTARTS_NAMED = 5
 
 
 def build_run(log: Log, metric: str | None) -> Run:
-    chosen = names.choose_metric(log.choices(), metric or log.default_metric, printable(log.name))
+    chosen = choose_metric(
+        log.candidates(metric), log.choices(), metric or log.default_metric, printable(log.name)
+    )
     run, training = _curve(log, chosen), _training_beside(log, chosen)
     run = dataclasses.replace(run, validation=_validation_beside(log, run))
     if training is None:
@@ -42,7 +44,7 @@ def build_run(log: Log, metric: str | None) -> Run:
 
 
 def _training_beside(log: Log, chosen: str) -> Run | None:
-    found = names.candidates([name for name, each in log.series.items() if each.steps.size], None)
+    found = [name for name in log.training_loss_names() if name in log.series and log.series[name].steps.size]
     if len(found) != 1 or found == [chosen]:
         return None
     [name] = found

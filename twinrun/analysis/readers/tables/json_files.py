@@ -12,8 +12,8 @@ from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import golden, hugging_face, records
 from twinrun.errors import InputError
 
-# A log's first line may begin with a bracket too: `[rank0]: ...`.
-_OPENING = re.compile(r'\s*+(\[\s*+)?(\{\s*+"|\[\s*+\d)')
+# A log's first line may begin with a bracket too: `[rank0]: ...` or `[2026-01-05 ...`.
+_OPENING = re.compile(r'\s*+(?:(?:\[\s*+)?\{\s*+"|\[\s*+\[\s*+\d)')
 _WRAPPING = re.compile(r"(?:\s*+(?:```|//|# )[^\n]*+\n)++")
 # People put a label above the records that they paste, and between two runs.
 _LABEL = r"[^\n{}\[\]\"]{0,200}+"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from twinrun.analysis.curves.run import Floats, LoggedAxis, kind_of
 from twinrun.analysis.readers import epochs, names
-from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, Statement, name_steps
+from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, Statement, choose_metric, name_steps
 from twinrun.analysis.readers.tables import cells
 from twinrun.errors import InputError
 
@@ -172,7 +172,12 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
         for column, (_, values) in run.columns.items()
         if names.is_wanted(column, metric) and any(map(cells.is_number, values))
     ]
-    chosen = names.choose_metric([*wanted, *run.numeric], metric, f"{label} ({name!r})" if name else label)
+    chosen = choose_metric(
+        names.candidates([*wanted, *run.numeric], metric),
+        [*wanted, *run.numeric],
+        metric,
+        f"{label} ({name!r})" if name else label,
+    )
     # A step that the user logs on some rows only must not displace a counter that is on all.
     complete = []
     if "_step" in run.columns and chosen in run.columns:
@@ -189,7 +194,7 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     stepped = np.array(step_lines)
     log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric), any_order=True)
     if axis == "step" and (length := _epoch_length(run, stepped, steps)):
-        steps = epochs.count_on(steps, *length)
+        steps = steps + length.steps_before
         log.warnings.append(epochs.COUNTED_ON)
     log.metrics += [
         column for column in run.columns if names.plain(column) == "epoch" and column != axis_column
@@ -235,14 +240,13 @@ def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> 
     return log
 
 
-def _epoch_length(run: _Rows, stepped: NDArray[np.intp], steps: Floats) -> tuple[Floats, float] | None:
+def _epoch_length(run: _Rows, stepped: NDArray[np.intp], steps: Floats) -> epochs.Nesting | None:
     """Each step's epoch and the steps in one, if the step starts again with each."""
     lines, values = run.columns.get(names.find(run.columns, ("epoch",)) or "", ([], []))
     if (steps[1:] >= steps[:-1]).all() or not values or not all(map(cells.is_plain_number, values)):
         return None
     numbers = np.array(list(map(float, values)))[(np.searchsorted(lines, stepped, "right") - 1).clip(min=0)]
-    length = epochs.length(steps, numbers) if np.isfinite(numbers).all() else None
-    return (numbers, length) if length else None
+    return epochs.nesting(steps, numbers) if np.isfinite(numbers).all() else None
 
 
 def _planned_steps(lines: Sequence[int], totals: Sequence[Any]) -> list[Statement]:
