@@ -41,10 +41,11 @@ class TrainingCall:
 
 
 def sort_arguments(words: Iterable[str]) -> Arguments:
+    """Group a command's words into flags with their values, leading words and unreadable ones."""
     found = Arguments()
     name, values = None, found.leading
     # Flags in doubt are one word, with a blank in front, even where the script quotes their variable.
-    for word in (part for each in words for part in (split(each) if each.startswith(" --") else [each])):
+    for word in (part for given in words for part in (split(given) if given.startswith(" --") else [given])):
         whole = UNKNOWN.fullmatch(word)
         if word.startswith("--") and not UNKNOWN.search(word.partition("=")[0]):
             name, equals, value = word[2:].partition("=")
@@ -57,6 +58,7 @@ def sort_arguments(words: Iterable[str]) -> Arguments:
 
 
 def _is_value(unknown_name: str, flag: str | None, earlier: list[str]) -> bool:
+    """Tell whether a shell variable of unknown value is the flag's value, rather than more flags."""
     if flag is None or _SWITCH.fullmatch(flag):
         return False
     if _NAMED_AS_FLAGS.search(unknown_name):
@@ -65,7 +67,10 @@ def _is_value(unknown_name: str, flag: str | None, earlier: list[str]) -> bool:
 
 
 def script_index(words: Sequence[str]) -> int | None:
-    """A launcher may be a Python file too, so one that is named for pre-training comes first."""
+    """Find the training script among the words.
+
+    A launcher may be a Python file too, so one that is named for pre-training comes first.
+    """
     scripts = [
         index
         for index, word in enumerate(words)
@@ -76,6 +81,7 @@ def script_index(words: Sequence[str]) -> int | None:
 
 
 def training_call(words: Sequence[str], exported: Mapping[str, str | None]) -> TrainingCall | None:
+    """Return the script, arguments and variables of a command, or None if it gives no script a flag."""
     index = script_index(words)
     if index is None or not any(word.startswith(("--", "\0")) for word in words[index + 1 :]):
         return None
@@ -83,7 +89,7 @@ def training_call(words: Sequence[str], exported: Mapping[str, str | None]) -> T
 
 
 def variables_in(launcher: Sequence[str]) -> dict[str, str | None]:
-    """What `env A=1`, `env -u A`, `mpirun -x A=1` and `srun --export=A=1,B=2` set."""
+    """Return the variables that `env A=1`, `env -u A`, `mpirun -x A=1` and `srun --export=A=1` set."""
     found: dict[str, str | None] = {}
     for before, word in zip(["", *launcher], launcher, strict=False):
         is_list = word.startswith("--export=") or before == "--export"

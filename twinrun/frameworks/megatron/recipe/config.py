@@ -88,14 +88,14 @@ class Recipe:
             elif value is None:
                 self.env[name] = None
             elif not self._note_unknown(value, f"{name}, which is left out"):
-                self.env[name] = _as_text(value)
+                self.env[name] = _escaped(value)
 
     def drop(self, what: str, reason: str) -> None:
         self.dropped.setdefault(reason, []).append(what)
 
     @property
     def missing(self) -> list[str]:
-        """The flags whose value the user has to give."""
+        """List the flags whose value the user has to give."""
         return [name for name, value in self.flags.items() if value == MISSING]
 
     @property
@@ -127,10 +127,11 @@ class Recipe:
             self.flags[key] = typed if len(typed) > 1 else next(iter(typed), True)
 
     def _holds_a_secret(self, value: str) -> bool:
-        known = (each for each in self.secrets if len(each) >= _SHORTEST_SECRET and not UNKNOWN.search(each))
+        known = (text for text in self.secrets if len(text) >= _SHORTEST_SECRET and not UNKNOWN.search(text))
         return scrub(value) != value or any(secret in value for secret in known)
 
     def _note_unknown(self, text: str, place: str) -> bool:
+        """Record where the text's unknown shell variables stood, and tell whether it has any."""
         for name in UNKNOWN.findall(text):
             self.unresolved.setdefault(scrub(name), []).append(place)
         return bool(UNKNOWN.search(text))
@@ -138,10 +139,10 @@ class Recipe:
 
 def _typed(value: str) -> int | float | str:
     if not (number := _NUMBER.fullmatch(value)):
-        return _as_text(value)
+        return _escaped(value)
     return float(value) if number[2] or number[3] else int(value)
 
 
-def _as_text(value: str) -> str:
-    """OmegaConf would expand `${...}`."""
+def _escaped(value: str) -> str:
+    """Escape `${...}`, which OmegaConf would expand."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

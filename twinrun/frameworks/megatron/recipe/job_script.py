@@ -9,12 +9,12 @@ from twinrun.secrets import scrub
 
 
 def read_job_script(text: str) -> TrainingCall:
-    return _the_training_call(_followed(text).commands)
+    return _find_training_call(_read_script(text).commands)
 
 
 def recipe_in_script(text: str) -> Recipe:
-    reader = _followed(text)
-    recipe = Recipe.of(_the_training_call(reader.commands))
+    reader = _read_script(text)
+    recipe = Recipe.of(_find_training_call(reader.commands))
     for file in reader.unread_files:
         recipe.notes.append(
             f"{scrub(file)} is sourced and was not read, so any variable it may set is unknown."
@@ -22,7 +22,7 @@ def recipe_in_script(text: str) -> Recipe:
     return recipe
 
 
-def _followed(text: str) -> Reader:
+def _read_script(text: str) -> Reader:
     reader = Reader()
     try:
         reader.read(text)
@@ -31,10 +31,13 @@ def _followed(text: str) -> Reader:
     return reader
 
 
-def _the_training_call(commands: list[ShellCommand]) -> TrainingCall:
-    stray = [each for each in commands if each.words[0].startswith("--") and each.words[0][2:3] != "\0"]
+def _find_training_call(commands: list[ShellCommand]) -> TrainingCall:
+    """Pick the script's one training command, and refuse a script with none or several."""
+    stray = [
+        command for command in commands if command.words[0].startswith("--") and command.words[0][2:3] != "\0"
+    ]
     if stray and len(stray) == len(commands):
-        return TrainingCall(None, [word for each in stray for word in each.words], stray[-1].exported)
+        return TrainingCall(None, [word for command in stray for word in command.words], stray[-1].exported)
     if stray:
         flag = UNKNOWN.sub(r"\1", stray[0].words[0].partition("=")[0])
         raise InputError(
@@ -42,7 +45,7 @@ def _the_training_call(commands: list[ShellCommand]) -> TrainingCall:
             "needs a backslash at its very end, with no blank or comment after it."
         )
     # Other scripts prepare data or convert checkpoints.
-    training = [each for each in commands if has_megatron_flags(each.words)]
+    training = [command for command in commands if has_megatron_flags(command.words)]
     found = []
     for command in training or commands:
         if call := training_call(command.words, command.exported):
@@ -57,18 +60,18 @@ def _the_training_call(commands: list[ShellCommand]) -> TrainingCall:
             f"No command gives a .py script any flags. Name the file with that command. {OTHER_SOURCES}"
         )
     first = found[0][1]
-    if any(_what_it_runs(call) != _what_it_runs(first) for _, call in found):
+    if any(_script_and_arguments(call) != _script_and_arguments(first) for _, call in found):
         lines = ", ".join(dict.fromkeys(str(line) for line, _ in found))
         raise InputError(
             f"Lines {lines} run scripts with different flags. Keep one, in a copy. {OTHER_SOURCES}"
         )
     exported = {
         name: value if all(call.exported.get(name) == value for _, call in found) else unknown(f"${name}")
-        for _, each in found
-        for name, value in each.exported.items()
+        for _, source in found
+        for name, value in source.exported.items()
     }
     return TrainingCall(first.script, first.words, exported)
 
 
-def _what_it_runs(call: TrainingCall) -> list[str]:
+def _script_and_arguments(call: TrainingCall) -> list[str]:
     return [(call.script or "").rpartition("/")[2], *call.words]

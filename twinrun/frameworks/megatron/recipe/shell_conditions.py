@@ -15,21 +15,22 @@ _NUMBER_TESTS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "l
 
 
 def outcome_of(test: str, variables: Variables) -> Outcome:
-    """`test` has its brackets."""
+    """Evaluate a shell test, given with its brackets."""
     if test.startswith("(("):
         forget_changed(test, variables)
         return None
     if not test.startswith("[["):
         return holds(words_of(test[1:-1], variables))
-    marked = "".join("\1" if each in (*BLANKS, "\\\n") else each for each in tokens_of(test[2:-2]))
-    operands = [each for each in marked.split("\1") if each]
+    marked = "".join("\1" if token in (*BLANKS, "\\\n") else token for token in tokens_of(test[2:-2]))
+    operands = [operand for operand in marked.split("\1") if operand]
     if len(operands) == 3 and operands[1] in ("=", "==", "!="):
         is_equal = matches(word_of(operands[0], variables), operands[2], variables)
         return None if is_equal is None else is_equal != (operands[1] == "!=")
-    return holds([word_of(each, variables) for each in operands])
+    return holds([word_of(operand, variables) for operand in operands])
 
 
 def matches(word: str, written_pattern: str, variables: Variables) -> Outcome:
+    """Tell whether a word matches a shell pattern, or return None if that is unknown."""
     if written_pattern == "*":
         return True
     pattern = word_of(written_pattern, variables)
@@ -40,6 +41,7 @@ def matches(word: str, written_pattern: str, variables: Variables) -> Outcome:
 
 
 def holds(operands: list[str]) -> Outcome:
+    """Evaluate the operands of `test`, or return None if the result is unknown."""
     if any(UNKNOWN.search(word) for word in operands):
         return None
     match operands:
@@ -50,6 +52,6 @@ def holds(operands: list[str]) -> Outcome:
         case [left, "=" | "==" | "!=" as check, right]:
             return (left == right) != (check == "!=")
         case [left, check, right] if check in _NUMBER_TESTS:
-            if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", each) for each in (left, right)):
+            if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", number) for number in (left, right)):
                 return bool(_NUMBER_TESTS[check](int(left), int(right)))
     return None

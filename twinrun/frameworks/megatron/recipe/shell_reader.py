@@ -39,13 +39,15 @@ class ShellCommand:
 
 @dataclass
 class _Scope:
-    """A function call or a loop."""
+    """A scope is a function call or a loop."""
 
     left_early: list[Variables] = field(default_factory=list)
     shadowed: dict[str, tuple[list[str] | None, bool | None]] = field(default_factory=dict)
 
 
 class Reader:
+    """A reader follows a script's statements, and collects the commands that it would run."""
+
     def __init__(self) -> None:
         self.commands: list[ShellCommand] = []
         """Those with flags, or with a Python script."""
@@ -67,9 +69,9 @@ class Reader:
             raise InputError(f"{placeholder[1]} is set to a <placeholder>. Fill it in. {OTHER_SOURCES}")
         if error is not None:
             raise self._unreadable(self._quoting_line or syntax.line(error))
-        return self._within(syntax, syntax.root)
+        return self._statement_in(syntax, syntax.root)
 
-    def _within(self, syntax: Syntax, node: Node) -> Outcome:
+    def _statement_in(self, syntax: Syntax, node: Node) -> Outcome:
         outer, self._syntax = self._syntax, syntax
         outcome = self._statement(node)
         self._syntax = outer
@@ -78,7 +80,7 @@ class Reader:
     def _statement(self, node: Node) -> Outcome:
         if not self._is_reached:
             return None
-        self._spend(_WORK_OF_A_STATEMENT)
+        self._count_work(_WORK_OF_A_STATEMENT)
         parts = node.named_children
         match node.type:
             case "compound_statement" if node.children[0].type == "((":
@@ -100,18 +102,18 @@ class Reader:
                 outcome = self._statement(parts[0])
                 return None if outcome is None else not outcome
             case "list":
-                return self._chain(node)
+                return self._and_or_list(node)
             case "if_statement":
-                self._branch(node, [each for each in parts if each.type.endswith("_clause")])
+                self._if_statement(node, [child for child in parts if child.type.endswith("_clause")])
             case "case_statement":
-                self._choose(node)
+                self._case_statement(node)
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 self._loop(node)
             case "subshell":
-                self._apart(partial(self._sequence, parts))
+                self._in_subshell(partial(self._sequence, parts))
             case "pipeline":
                 for part in parts:
-                    self._apart(partial(self._statement, part))
+                    self._in_subshell(partial(self._statement, part))
             case "redirected_statement":
                 return self._redirected(node)
             case "function_definition":
@@ -127,7 +129,7 @@ class Reader:
         for node in nodes:
             following = node.next_sibling
             if following is not None and following.type == "&":
-                self._apart(partial(self._statement, node))
+                self._in_subshell(partial(self._statement, node))
                 outcome = True
             else:
                 outcome = self._statement(node)
@@ -135,15 +137,18 @@ class Reader:
 
     # Which way the script goes
 
-    def _apart(self, way: Callable[[], object], variables: Variables | None = None) -> None:
-        """In a shell of its own, which changes nothing in this one."""
+    def _in_subshell(self, follow: Callable[[], object], variables: Variables | None = None) -> None:
+        """Call `follow` as in a subshell, which changes nothing in this shell."""
         kept = self._variables, self._is_reached, self._functions, self._calls, self._loops
         self._variables, self._functions = variables or self._copy(), dict(self._functions)
         self._calls, self._loops = [_Scope() for _ in self._calls], []
-        way()
+        follow()
         self._variables, self._is_reached, self._functions, self._calls, self._loops = kept
 
-    def _fork(self, takes_first: Outcome, first: Callable[[], object], second: Callable[[], object]) -> None:
+    def _follow_branches(
+        self, takes_first: Outcome, first: Callable[[], object], second: Callable[[], object]
+    ) -> None:
+        """Follow the branch that is taken. If that is unknown, follow both and merge their variables."""
         if takes_first is not None or not self._is_reached:
             (first if takes_first else second)()
             return
@@ -152,56 +157,56 @@ class Reader:
         ends = [self._variables] if self._is_reached else []
         self._variables, self._is_reached = before, True
         second()
-        self._join(ends)
+        self._merge_branches(ends)
 
-    def _join(self, others: list[Variables]) -> None:
+    def _merge_branches(self, others: list[Variables]) -> None:
         for other in others:
-            self._spend(sum(len(item) + 20 for items in other.values.values() for item in items) // 10)
+            self._count_work(sum(len(item) + 20 for items in other.values.values() for item in items) // 10)
             self._variables = other.either(self._variables) if self._is_reached else other
             self._is_reached = True
 
-    def _chain(self, node: Node) -> Outcome:
+    def _and_or_list(self, node: Node) -> Outcome:
         first, last = node.named_children[0], node.named_children[-1]
-        goes_on = any(each.type == "&&" for each in node.children)
+        is_and = any(child.type == "&&" for child in node.children)
         outcome = self._statement(first)
         if outcome is not None:
-            return self._statement(last) if outcome == goes_on else outcome
+            return self._statement(last) if outcome == is_and else outcome
         outcomes: list[Outcome] = []
-        self._fork(None, lambda: outcomes.append(self._statement(last)), lambda: None)
-        return not goes_on if outcomes == [not goes_on] else None
+        self._follow_branches(None, lambda: outcomes.append(self._statement(last)), lambda: None)
+        return not is_and if outcomes == [not is_and] else None
 
-    def _branch(self, node: Node, alternatives: list[Node]) -> None:
+    def _if_statement(self, node: Node, alternatives: list[Node]) -> None:
         if node.type == "else_clause":
             self._statement(node)
             return
-        then = next(each.start_byte for each in node.children if each.type == "then")
-        parts = [each for each in node.named_children if not each.type.endswith("_clause")]
-        self._fork(
-            self._sequence(each for each in parts if each.start_byte < then),
-            lambda: self._sequence(each for each in parts if each.start_byte > then),
-            lambda: self._branch(alternatives[0], alternatives[1:]) if alternatives else None,
+        then = next(child.start_byte for child in node.children if child.type == "then")
+        parts = [child for child in node.named_children if not child.type.endswith("_clause")]
+        self._follow_branches(
+            self._sequence(child for child in parts if child.start_byte < then),
+            lambda: self._sequence(child for child in parts if child.start_byte > then),
+            lambda: self._if_statement(alternatives[0], alternatives[1:]) if alternatives else None,
         )
 
-    def _choose(self, node: Node) -> None:
+    def _case_statement(self, node: Node) -> None:
         chosen = self._word(node.named_children[0])
 
         def choose_among(items: list[Node]) -> None:
             if not items:
                 return
-            if any(each.type in (";&", ";;&") for each in items[0].children):
+            if any(child.type in (";&", ";;&") for child in items[0].children):
                 raise self._unreadable(self._line(items[0]))
             patterns = items[0].children_by_field_name("value")
-            found = {matches(chosen, self._syntax.text(each), self._variables) for each in patterns}
-            self._fork(
+            found = {matches(chosen, self._syntax.text(pattern), self._variables) for pattern in patterns}
+            self._follow_branches(
                 True if True in found else None if None in found else False,
-                lambda: self._sequence(each for each in items[0].named_children if each not in patterns),
+                lambda: self._sequence(child for child in items[0].named_children if child not in patterns),
                 lambda: choose_among(items[1:]),
             )
 
-        choose_among([each for each in node.named_children if each.type == "case_item"])
+        choose_among([child for child in node.named_children if child.type == "case_item"])
 
     def _loop(self, node: Node) -> None:
-        """Any number of rounds: go round until one more changes nothing."""
+        """Follow a loop of any number of rounds, by repeating it until one more changes nothing."""
         body, variable = node.child_by_field_name("body"), node.child_by_field_name("variable")
         assert body is not None
         count = len(self.commands)
@@ -215,10 +220,10 @@ class Reader:
                 self._variables.forget(name)
             elif node.type == "c_style_for_statement":
                 forget_changed(self._syntax.text(node).partition("))")[0], self._variables)
-            self._sequence(each for each in node.named_children[:-1] if node.type == "while_statement")
+            self._sequence(child for child in node.named_children[:-1] if node.type == "while_statement")
             ends = [before, self._copy()]
             self._statement(body)
-            self._join([*ends, *self._loops.pop().left_early])
+            self._merge_branches([*ends, *self._loops.pop().left_early])
             if self._variables == before:
                 return
 
@@ -234,12 +239,13 @@ class Reader:
         if arguments != [unknown("$@")]:
             self._shadow(ARGUMENTS)
             self._variables.values[ARGUMENTS] = arguments
-        self._within(*self._functions[name])
-        self._join(self._calls.pop().left_early)
+        self._statement_in(*self._functions[name])
+        self._merge_branches(self._calls.pop().left_early)
         for local, outer in scope.shadowed.items():
             self._restore(local, *outer)
 
     def _shadow(self, name: str) -> None:
+        """Save a variable, so that it is restored when the current function returns."""
         outer = self._variables.values.get(name), self._variables.exported.get(name)
         self._calls[-1].shadowed.setdefault(name, outer)
 
@@ -260,15 +266,15 @@ class Reader:
         else:
             items = ["".join(before[:1] if appends else []) + word_of(value, self._variables), *before[1:]]
         # Copying text is cheap, and a data blend may be appended to thousands of times.
-        self._spend(len(value) + len(items) // 2 + sum(map(len, items)) // 200)
+        self._count_work(len(value) + len(items) // 2 + sum(map(len, items)) // 200)
         return name, items
 
     def _declare(self, node: Node) -> None:
         keyword, variables = node.children[0].type, self._variables
         assigned = dict(
-            self._assignment(each) for each in node.children if each.type == "variable_assignment"
+            self._assignment(child) for child in node.children if child.type == "variable_assignment"
         )
-        words = self._words([each for each in node.children[1:] if each.type != "variable_assignment"])
+        words = self._words([child for child in node.children[1:] if child.type != "variable_assignment"])
         options = "".join(word[1:] for word in words if word.startswith("-"))
         if set(options) & set("fFp"):
             return
@@ -307,10 +313,12 @@ class Reader:
 
     def _redirected(self, node: Node) -> Outcome:
         body = last = node.child_by_field_name("body")
-        redirects = [each for each in node.named_children if each != body]
+        redirects = [child for child in node.named_children if child != body]
         while last is not None and last.type in ("list", "pipeline", "negated_command"):
             last = last.named_children[-1]
-        if any(each.child_by_field_name(name) for each in redirects for name in ("argument", "right")):
+        if any(
+            redirect.child_by_field_name(name) for redirect in redirects for name in ("argument", "right")
+        ):
             raise self._unreadable(self._line(node))
         if redirects and re.search(r"<\w[^<>\n]*\w>", self._syntax.text(redirects[0], redirects[-1])):
             raise InputError(f"Line {self._line(node)} has a <placeholder>. Fill it in. {OTHER_SOURCES}")
@@ -318,7 +326,7 @@ class Reader:
             return None
         # The parser hands a redirection the arguments that follow it.
         self._after_redirect[last.id] = [
-            part for each in redirects for part in each.children_by_field_name("destination")[1:]
+            part for redirect in redirects for part in redirect.children_by_field_name("destination")[1:]
         ]
         self._statement(body)
         return None
@@ -330,9 +338,9 @@ class Reader:
         words = self._words([*parts, *self._after_redirect.pop(node.id, [])])
         while words[:1] in (["time"], ["builtin"], ["command"]):
             del words[0]
-        settings = [each for each in node.children if each.type == "variable_assignment"]
+        settings = [child for child in node.children if child.type == "variable_assignment"]
         if not settings:
-            return self._run(words, self._line(node))
+            return self._simple_command(words, self._line(node))
         if not words:
             return self._sequence(settings)
         # They hold for this command alone.
@@ -341,7 +349,7 @@ class Reader:
             name, items = self._assignment(setting)
             self._variables.values[name], self._variables.exported[name] = items, True
             names.append(name)
-        outcome = self._run(words, self._line(node))
+        outcome = self._simple_command(words, self._line(node))
         for name in names:
             self._restore(name, values.get(name), exported.get(name))
         return outcome
@@ -354,7 +362,7 @@ class Reader:
         if is_exported is not None:
             self._variables.exported[name] = is_exported
 
-    def _run(self, words: list[str], line: int) -> Outcome:
+    def _simple_command(self, words: list[str], line: int) -> Outcome:
         variables = self._variables
         match words:
             case [name, *arguments] if name in self._functions:
@@ -377,11 +385,11 @@ class Reader:
                 self._forget_all()
             case ["eval", *rest]:
                 count = len(self.commands)
-                self._quoted(" ".join(rest), line)
+                self._read_quoted(" ".join(rest), line)
                 if re.match(r"\s*\w*\0", " ".join(rest)) and len(self.commands) == count:
                     self._forget_all()
             case ["read" | "readarray" | "mapfile" | "getopts", *names] | ["printf", "-v", *names]:
-                for name in filter(_NAME.fullmatch, [*(each.partition("[")[0] for each in names), "OPTARG"]):
+                for name in filter(_NAME.fullmatch, [*(word.partition("[")[0] for word in names), "OPTARG"]):
                     variables.forget(name)
             case ["let", *expressions]:
                 forget_changed(" ".join(expressions), variables)
@@ -396,12 +404,12 @@ class Reader:
             case ["export" | "declare" | "unset" | "local" | "alias", *_]:
                 raise self._unreadable(line)
             case [name, *_] if name not in _ONLY_PRINT:
-                self._program(words, line)
+                self._note_program(words, line)
                 self._is_reached = name != "exec" or len(words) == 1
         return None
 
     def _forget_all(self) -> None:
-        self._spend(10 * len(self._variables.values))
+        self._count_work(10 * len(self._variables.values))
         self._variables.forget_all()
 
     def _forget_arguments(self) -> None:
@@ -409,16 +417,16 @@ class Reader:
             self._shadow(ARGUMENTS)
         self._variables.values[ARGUMENTS] = [unknown("$@, once shifted or set")]
 
-    def _program(self, words: list[str], line: int) -> None:
+    def _note_program(self, words: list[str], line: int) -> None:
         is_call = training_call(words, {}) is not None
         index = None if is_call else _quoted_command_index(words)
         if index is not None:
-            self._other_shell(words[:index], words[index], words[index + 1 :], line)
+            self._run_in_other_shell(words[:index], words[index], words[index + 1 :], line)
         elif is_call or has_flags(words):
-            self._spend(len(self._variables.values))
+            self._count_work(len(self._variables.values))
             self.commands.append(ShellCommand(line, words, self._variables.environment()))
 
-    def _other_shell(self, launcher: list[str], code: str, following: list[str], line: int) -> None:
+    def _run_in_other_shell(self, launcher: list[str], code: str, following: list[str], line: int) -> None:
         is_wrapped = code.startswith("--wrap=") or launcher[-1:] == ["--wrap"]
         if (
             following
@@ -435,10 +443,10 @@ class Reader:
         values |= {"IFS": [BLANKS], ARGUMENTS: following[1:]}
         exported = {name: True for name, value in inherited.items() if value is not None}
         variables = Variables(values, exported, has_unseen=self._variables.has_unseen)
-        self._apart(partial(self._quoted, code.removeprefix("--wrap="), line), variables)
+        self._in_subshell(partial(self._read_quoted, code.removeprefix("--wrap="), line), variables)
 
-    def _quoted(self, code: str, line: int) -> None:
-        self._spend(10 * len(code))
+    def _read_quoted(self, code: str, line: int) -> None:
+        self._count_work(10 * len(code))
         outer, self._quoting_line = self._quoting_line, line
         self.read(code)
         self._quoting_line = outer
@@ -451,17 +459,17 @@ class Reader:
             for node, is_joined in zip(nodes, [*touches, False], strict=False)
         )
         words = words_of(source, self._variables)
-        self._spend(sum(map(len, words)))
+        self._count_work(sum(map(len, words)))
         return words
 
     def _word(self, node: Node) -> str:
         return word_of(self._syntax.text(node), self._variables)
 
     def _copy(self) -> Variables:
-        self._spend(len(self._variables.values))
+        self._count_work(len(self._variables.values))
         return self._variables.copy()
 
-    def _spend(self, work: int) -> None:
+    def _count_work(self, work: int) -> None:
         self._work += work
         if self._work > _MOST_WORK:
             raise InputError(f"The script is too long to follow. Shorten a copy. {OTHER_SOURCES}")
@@ -476,7 +484,7 @@ class Reader:
 
 
 def _quoted_command_index(words: list[str]) -> int | None:
-    """Where `bash -c`, `ssh`, `sbatch --wrap` and the like have the command that they run."""
+    """Find the word in which `bash -c`, `ssh`, `sbatch --wrap` and the like have their command."""
     for index, word in enumerate(words):
         follows_c = (
             index > 1 and re.fullmatch(r"-[a-z]*c", words[index - 1]) and words[index - 2].endswith("sh")

@@ -34,14 +34,14 @@ class Syntax:
         self._source = bytearray(f"{text}\n".encode(errors="replace"))
         self._line_ends = [found.start() for found in re.finditer(b"\n", self._source)]
         parser = Parser(Language(tree_sitter_bash.language()))
-        plain = bytearray(_EXPANSION.sub(lambda found: _filled(found[1]) or found[0], self._source))
+        plain = bytearray(_EXPANSION.sub(lambda found: _placeholder(found[1]) or found[0], self._source))
         # A backslash at the end of a comment continues nothing.
         for comment in _comments(parser.parse(bytes(plain)).root_node):
             span = slice(comment.start_byte, comment.end_byte)
             plain[span] = self._source[span] = b" " * (comment.end_byte - comment.start_byte)
-        joined = re.sub(rb"\\\\|(\s?)\\\n(?=(\s?))", _one_line, plain)
-        joined = _TEST.sub(lambda found: found[1] + _filled(found[2]), joined)
-        self._plain = _ONLY_ASSIGNMENTS.sub(_one_by_one, joined)
+        joined = re.sub(rb"\\\\|(\s?)\\\n(?=(\s?))", _join_continued_line, plain)
+        joined = _TEST.sub(lambda found: found[1] + _placeholder(found[2]), joined)
+        self._plain = _ONLY_ASSIGNMENTS.sub(_separate_assignments, joined)
         self.root = parser.parse(self._plain).root_node
 
     def text(self, first: Node, last: Node | None = None) -> str:
@@ -61,19 +61,19 @@ class Syntax:
         return node if self.root.has_error else None
 
 
-def _filled(text: bytes | None) -> bytes:
-    """A word that cannot be taken for a name or a keyword."""
+def _placeholder(text: bytes | None) -> bytes:
+    """Return a word of the same length that cannot be taken for a name or a keyword."""
     return b"." * len(text or b"")
 
 
-def _one_by_one(found: re.Match[bytes]) -> bytes:
+def _separate_assignments(found: re.Match[bytes]) -> bytes:
     return found[1] + re.sub(rb"(%b)[ \t]" % _ASSIGNMENT, rb"\1;", found[2])
 
 
-def _one_line(found: re.Match[bytes]) -> bytes:
+def _join_continued_line(found: re.Match[bytes]) -> bytes:
     if found[1] is None:
         return found[0]
-    return found[1] + (b"  " if found[1] or found[2] else _filled(b"\\\n"))
+    return found[1] + (b"  " if found[1] or found[2] else _placeholder(b"\\\n"))
 
 
 def _comments(root: Node) -> Iterator[Node]:

@@ -32,7 +32,7 @@ class Variables:
         return replace(self, values=dict(self.values), exported=dict(self.exported))
 
     def get(self, name: str) -> list[str] | None:
-        """None for a variable that is left to the script's caller."""
+        """Return a variable's items, or None if it is left to the script's caller."""
         if name not in self.values and self.has_unseen and name != ARGUMENTS:
             return [self.stand_in(name)]
         return self.values.get(name)
@@ -49,11 +49,12 @@ class Variables:
         self.exported.pop(name, None)
 
     def stand_in(self, name: str, written: str = "") -> str:
-        """The unknown that takes the place of a variable, or of the expression `written` on it."""
+        """Return the unknown marker for a variable, or for the expression `written` on it."""
         holds_flags = has_flags(self.values.get(name, [])) or CALLERS_EXTRAS.fullmatch(f"${name}")
         return (unknown_flags if holds_flags else unknown)(written or f"${name}")
 
     def forget(self, name: str) -> None:
+        """Make a variable's value unknown."""
         self.set(name, [self.stand_in(name)])
 
     def forget_all(self) -> None:
@@ -63,7 +64,7 @@ class Variables:
         self.has_unseen = True
 
     def environment(self) -> dict[str, str | None]:
-        """What a command inherits. None for a variable that the script has unset."""
+        """Return the variables that a command inherits, with None for one that the script has unset."""
         found: dict[str, str | None] = {
             name: None for name, items in self.values.items() if not items and is_training_variable(name)
         }
@@ -73,7 +74,7 @@ class Variables:
         return found
 
     def either(self, other: "Variables") -> "Variables":
-        """What holds if it is unknown which of the two the script has reached."""
+        """Merge the variables of two branches. What they disagree on becomes unknown."""
         values = {
             name: either_words(name, self.get(name), other.get(name)) for name in self.values | other.values
         }
@@ -87,6 +88,7 @@ class Variables:
 
 
 def either_words(name: str, first: list[str] | None, second: list[str] | None) -> list[str]:
+    """Merge the values that a variable has in two branches."""
     if first is not None and first == second:
         return first
     sides = [first or [], second or []]
@@ -108,7 +110,7 @@ def either_words(name: str, first: list[str] | None, second: list[str] | None) -
 
 
 def _either_flags(name: str, first: list[str], second: list[str]) -> list[str]:
-    """A flag on which the two disagree gets an unknown value."""
+    """Merge two branches' flags. A flag on which they disagree gets an unknown value."""
     start, other_start = script_index(first), script_index(second)
     if start is not None and other_start is not None and first[start] == second[other_start]:
         # What comes before the script is a launcher or a profiler.

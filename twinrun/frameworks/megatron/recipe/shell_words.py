@@ -48,9 +48,9 @@ class _Piece(NamedTuple):
 
 
 def words_of(source: str, variables: Variables) -> list[str]:
-    """As the arguments of a command, or the items of an array."""
+    """Expand and split text as the shell does for a command's arguments or an array's items."""
     words: list[list[_Piece]] = [[]]
-    for piece in _bounded(_pieces(source, variables, splits=True)):
+    for piece in _within_length_limit(_pieces(source, variables, splits=True)):
         for part in [piece.text] if piece.is_quoted else re.findall(r"\0[^\0]*\0|\s|[^\0\s]+", piece.text):
             if piece.is_quoted or part not in BLANKS:
                 words[-1].append(_Piece(part, piece.is_quoted))
@@ -60,17 +60,18 @@ def words_of(source: str, variables: Variables) -> list[str]:
 
 
 def word_of(source: str, variables: Variables) -> str:
-    """As the value of an assignment, which is never split."""
-    return "".join(piece.text for piece in _bounded(_pieces(source, variables, splits=False)))
+    """Expand text as the shell does for an assignment's value, which is never split."""
+    return "".join(piece.text for piece in _within_length_limit(_pieces(source, variables, splits=False)))
 
 
 def forget_changed(arithmetic: str, variables: Variables) -> None:
+    """Make each variable that an arithmetic expression assigns to unknown."""
     for found in _CHANGED.finditer(arithmetic):
         variables.forget(found[1] or found[2])
 
 
 def tokens_of(source: str, *, is_quoted: bool = False) -> Iterator[str]:
-    """A quoted string and a bracketed expansion are one token each."""
+    """Split shell text into tokens. A quoted string and a bracketed expansion are one each."""
     position = 0
     while position < len(source):
         end = _token_end(source, position, is_quoted)
@@ -105,13 +106,13 @@ def _pieces(source: str, variables: Variables, *, splits: bool, is_quoted: bool 
         elif token[0] == "'" and not is_quoted:
             yield _Piece(token[1:-1], True)
         elif token.startswith("$(("):
-            yield _Piece(_computed(token, variables), True)
+            yield _Piece(_evaluate_arithmetic(token, variables), True)
         elif re.match(r"(`|\$\()\s*#[^\n]*$", token):
             yield _Piece("", is_quoted)
         elif re.match(r"`|\$[('\[]", token) or (not is_quoted and token.startswith(("<(", ">("))):
             yield _Piece(unknown(token), True)
         elif token[0] == "$" and len(token) > 1:
-            yield from _substituted(token, variables, splits, is_quoted)
+            yield from _expand_parameter(token, variables, splits, is_quoted)
         elif token == "~" and not is_quoted and previous in BLANKS:
             yield _Piece(unknown("~"), True)
         else:
@@ -119,7 +120,7 @@ def _pieces(source: str, variables: Variables, *, splits: bool, is_quoted: bool 
         previous = token
 
 
-def _substituted(token: str, variables: Variables, splits: bool, is_quoted: bool) -> Iterator[_Piece]:
+def _expand_parameter(token: str, variables: Variables, splits: bool, is_quoted: bool) -> Iterator[_Piece]:
     inside = token[2:-1] if token[1] == "{" else token[1:]
     found = _PARAMETER.fullmatch(inside)
     if found is None or (splits and not is_quoted and variables.values["IFS"] not in ([BLANKS], [])):
@@ -166,7 +167,7 @@ def _joined(pieces: list[_Piece]) -> str:
     return unknown(word) if is_glob or _BRACES.search(bare) else word
 
 
-def _computed(token: str, variables: Variables) -> str:
+def _evaluate_arithmetic(token: str, variables: Variables) -> str:
     def evaluated(node: ast.expr) -> int:
         if isinstance(node, ast.Constant) and type(node.value) is int:
             value = node.value
@@ -196,7 +197,7 @@ def _computed(token: str, variables: Variables) -> str:
     return unknown(token)
 
 
-def _bounded(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
+def _within_length_limit(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
     length = 0
     for piece in pieces:
         length += len(piece.text)

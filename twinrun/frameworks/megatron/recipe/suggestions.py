@@ -14,7 +14,7 @@ _LAYOUT_FLAGS = ("tensor-model-parallel-size", SHARDS)
 
 
 def next_commands(recipe: Recipe, name: str, config_dir: Path) -> dict[str, str]:
-    """Each under its purpose."""
+    """Return the commands to try next, each under a label that says what it is for."""
     model = ["--config-dir", str(config_dir), f"model={name}"]
     needed = surroundings.without(dict.fromkeys(recipe.missing, True))
     small = [*model, "arm=recipe", "baseline=single", *_values(needed)]

@@ -1,4 +1,4 @@
-"""How a word holds a part whose value only running the script would tell."""
+"""Mark the parts of a shell word whose value only running the script would tell."""
 
 import re
 
@@ -14,11 +14,12 @@ _LONGEST_NAME = 200
 
 
 def unknown(name: str) -> str:
+    """Return the marker for an unknown value of this name."""
     return "\0" + " ".join(name.replace("\0", "").split())[:_LONGEST_NAME] + "\0"
 
 
 def unknown_flags(name: str) -> str:
-    """A word that stands for any flags at all, and is never taken for the value of the one before."""
+    """Return a marker that stands for any flags, and is never taken for the previous flag's value."""
     return f"--{unknown(name)}"
 
 
