@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,9 @@ _HARMLESS_NAME = re.compile(
     r"|_(json|text|input|label|data|metric|loss|query|sort)_key_$|_(forward|backward|first|second)_pass_$"
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]{1,512}(?=@)")
+_URL_SIGNATURE = re.compile(
+    r"""(?:(?<=[?&;]sig=)|(?<=[?&;]code=)|(?<=[?&;]jwt=))[^\s,;&'"}\])]{8,}""", re.IGNORECASE
+)
 _TOKEN = r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16})"
 # Looking for these first is a hundred times faster.
 _TOKEN_STARTS = (b"hf_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_", b"wandb_v1_", b"nvapi-", b"AKIA")
@@ -41,14 +45,19 @@ _VALUE = re.compile(r"""'[^']*'|"[^"]*"|[^\s,;&'"}\])]+""")
 
 @functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    """Whether a flag, config key or environment variable with this name holds a secret."""
+    """Say whether a flag, config key or environment variable with this name holds a secret."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     padded = f"_{'_'.join(words)}_"
     return bool(_SECRET_NAME.search(padded)) and not _HARMLESS_NAME.search(padded)
 
 
 def scrub(text: str) -> str:
-    """Hide the secrets inside a value: a URL's login, `token=...`, `--api-key ...`, a well-known shape."""
+    """Hide the environment's own secrets, a URL's login or signature, `token=...` and the like in a text."""
+    return redactor()(text)
+
+
+def _scrub_by_shape(text: str) -> str:
+    text = _URL_SIGNATURE.sub(HIDDEN, text)
     text = _AFTER_A_SCHEME.sub(rf"\1\2{HIDDEN}", text)
     text = _KNOWN_SHAPE.sub(HIDDEN, _URL_LOGIN.sub(HIDDEN, text))
     parts, kept_from = [], 0
@@ -62,26 +71,36 @@ def scrub(text: str) -> str:
 
 
 # Hundreds of runs can share a thousand settings each.
-_scrub_setting = functools.lru_cache(maxsize=8192)(scrub)
+_scrub_setting = functools.lru_cache(maxsize=8192)(_scrub_by_shape)
 
 
 def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     """Leave out the settings that are secrets, and scrub the rest."""
-    return {name: _scrub_setting(value) for name, value in settings.items() if not is_secret(name)}
+    secrets = exported_secrets()
+    return {
+        name: _scrub_setting(_hide(secrets, value)) for name, value in settings.items() if not is_secret(name)
+    }
 
 
 def exported_secrets() -> list[str]:
-    """Return the values of the environment's own secrets, the longest first."""
-    secrets = [
-        line
-        for name, value in os.environ.items()
+    """Return the values of the environment's own secrets, also as a URL spells them, the longest first."""
+    secrets = {
+        spelling
+        for name in os.environ
         # PWD is a folder, and a name like GOOGLE_APPLICATION_CREDENTIALS points to a file.
-        if is_secret(name) and not os.path.exists(value)  # noqa: PTH110
+        if is_secret(name) and not os.path.exists(os.environ[name])  # noqa: PTH110
         # A log is read a line at a time, and a private key has many.
-        for line in value.splitlines()
+        for line in os.environ[name].splitlines()
         if len(line) >= _SHORTEST_SECRET
-    ]
+        for spelling in (line, urllib.parse.quote(os.fsencode(line), safe=""))
+    }
     return sorted(secrets, key=len, reverse=True)
+
+
+def _hide(secrets: list[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
 def secret_finder() -> Callable[[bytes], bool]:
@@ -99,19 +118,13 @@ def secret_finder() -> Callable[[bytes], bool]:
 
 
 def redactor() -> Callable[[str], str]:
-    """Return a function that scrubs a text, and also hides the environment's own secrets in it."""
+    """Return `scrub` for many texts, which looks at the environment only once."""
     secrets = exported_secrets()
-
-    def hide(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, HIDDEN)
-        return scrub(text)
-
-    return hide
+    return lambda text: _scrub_by_shape(_hide(secrets, text))
 
 
 def redacted(content: Any) -> Any:
-    """JSON data or a dataclass that is about to be shown or shared, without secrets."""
+    """Return JSON data or a dataclass without its secrets, for showing or sharing."""
     hide = redactor()
 
     def clean(item: Any) -> Any:

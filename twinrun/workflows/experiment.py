@@ -25,6 +25,7 @@ from twinrun.launch.protocol import Cluster, Request, Start
 from twinrun.launch.runs import folders, reuse
 from twinrun.processes import machine
 from twinrun.processes.workers import Workers, started
+from twinrun.secrets import exported_secrets
 from twinrun.wording import plural
 from twinrun.workflows.analysis_job import carry_on
 from twinrun.workflows.audit import audits_before_launch, store_audits
@@ -54,6 +55,7 @@ def planned_launch(
 ) -> Cluster:
     """Plan the runs, and have their cluster accept them. This starts no trainer and writes nothing."""
     composed = compose(overrides, sweep=sweep, config_dir=Path(config_dir) if config_dir else None)
+    _refuse_exported_secrets(repr(composed))
     config, kind = composed.shared, checked_cluster(composed)
     as_typed = [*["-m"] * sweep, *(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
     experiment = dataclasses.replace(plan(composed, as_typed), inheritance=Inheritance.here(config.cluster))
@@ -65,6 +67,14 @@ def planned_launch(
     return kind(
         Request(config=config, experiment=experiment, folder=folder, stale={found.run.id for found in stale})
     )
+
+
+def _refuse_exported_secrets(configs: str) -> None:
+    if any(secret in configs for secret in exported_secrets()):
+        raise InputError(
+            "An override or config holds the value of a secret that your shell exports, and configs are "
+            "stored with their runs. Leave it out: runs inherit the environment."
+        )
 
 
 @contextlib.contextmanager

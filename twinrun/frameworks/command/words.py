@@ -47,7 +47,8 @@ def check(words: Sequence[str]) -> None:
     for name in placeholders(words) - set(_PLACEHOLDERS):
         known = ", ".join(f"{{{each}}}" for each in _PLACEHOLDERS)
         raise InputError(f"Nothing fills in {{{name}}}. twinrun fills in {known}, and what the arm tunes.")
-    refuse_secret("The command", shlex.join(words))
+    for text in (*words, shlex.join(words)):
+        refuse_secret("The command", text)
 
 
 def with_tuned_values(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
