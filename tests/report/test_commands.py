@@ -84,6 +84,21 @@ def test_a_report_needs_a_folder_of_its_own(tmp_path, capsys):
         assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["report.md", "result.json", "report.html", "report.png"])
+def test_a_users_own_file_is_not_replaced(tmp_path, capsys, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    assert main([*compare_words(tmp_path), "--report", str(tmp_path)]) == 2
+    assert f"would replace {tmp_path / name}" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
+def test_an_earlier_report_is_replaced_unless_the_user_rewrote_it(tmp_path):
+    words = [*compare_words(tmp_path), "--report", str(tmp_path)]
+    assert main(words) == main(words) == 0
+    (tmp_path / "report.md").write_text("My own notes")
+    assert main(words) == 2
+
+
 def test_an_experiments_report_is_drawn_again_only_when_its_result_changes(tmp_path):
     experiment, folder = finished_experiment(tmp_path)
 

@@ -40,13 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
     limits = Limits(minutes=arguments.max_minutes, trials=arguments.max_trials)
     question = Question.of(arguments.overrides, arguments.config_dir)
     if arguments.report:
-        create_report_folder(arguments.report)
+        create_report_folder(arguments.report, "bisect.json")
     result: Found = (
         bisect_settings(question, limits)
         if arguments.settings
         else bisect_commits(question, arguments.good, arguments.bad, limits)
     )
-    create_report_folder(folder := arguments.report or question.report_folder("bisect", *ends))
+    create_report_folder(folder := arguments.report or question.report_folder("bisect", *ends), "bisect.json")
     page = store_bisection_report(result, folder)
     if arguments.json:
         print_json(result.to_json())

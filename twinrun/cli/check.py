@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     question = Question.of(arguments.overrides, arguments.config_dir)
     if arguments.report:
-        create_report_folder(arguments.report)
+        create_report_folder(arguments.report, "check.json")
     result = check(question, Bars)
-    create_report_folder(folder := arguments.report or question.report_folder("check"))
+    create_report_folder(folder := arguments.report or question.report_folder("check"), "check.json")
     # First, since a reader that stops early, such as `head`, must not cost the report.
     page = store_check_report(result, folder)
     if arguments.json:

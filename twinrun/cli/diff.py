@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.report:
-        create_report_folder(arguments.report)
+        create_report_folder(arguments.report, "diff.json")
     result = redacted(_result(arguments))
     # First, since a reader that stops early, such as `head`, must not cost the report.
     if arguments.report:

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -48,6 +49,12 @@ def write_whole(path: Path, content: bytes) -> None:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
     write_whole(path, f"{text}\n".encode())
+
+
+def is_written_by_twinrun(path: Path) -> bool:
+    """Say whether a JSON file begins as every stored file and all `--json` output does."""
+    with path.open("rb") as file:
+        return bool(re.match(rb'\{\s*"format_version": \d', file.read(64)))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from filelock import FileLock
 from twinrun.errors import InputError
 from twinrun.formats.spec import Source, digest_of
 from twinrun.formats.store import FOLDERS_IN_OUT
-from twinrun.formats.stored_files import read_as, write_json
+from twinrun.formats.stored_files import is_written_by_twinrun, read_as, write_json
 from twinrun.processes.git import Repository
 from twinrun.secrets import secret_finder
 
@@ -47,7 +47,6 @@ _LEFT_OUT = re.compile(
 )
 _TOOLS = frozenset({".git", ".hg", ".tox", ".nox", ".pixi", "node_modules"})
 _MARKS_AN_ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})
-_WRITTEN_BY_TWINRUN = re.compile(rb'\{\s*"format_version": \d')
 
 
 @dataclass
@@ -274,7 +273,7 @@ class _Scan:
                 or _DOCUMENT.fullmatch(name)
                 or (_CREDENTIALS.fullmatch(name) and not is_code)
                 or not os.access(file := f"{contents.origin}/{path}", os.R_OK)
-                or (name.endswith(".json") and _is_twinruns(file))
+                or (name.endswith(".json") and is_written_by_twinrun(Path(file)))
             ):
                 contents.linked[path] = _stamp(status)
             elif is_source:
@@ -311,12 +310,6 @@ def _is_an_out(folder: Path, names: Collection[str], out: str) -> bool:
     return str(folder) == out or (
         "experiments" in names and any(folder.glob("experiments/*/experiment.json"))
     )
-
-
-def _is_twinruns(file: str) -> bool:
-    """Say whether a file is a result, as `--json > result.json` leaves it."""
-    with Path(file).open("rb") as opened:
-        return bool(_WRITTEN_BY_TWINRUN.match(opened.read(32)))
 
 
 def _has_more_entries(tree: Path, most: int, out: str) -> bool:
