@@ -120,6 +120,20 @@ def test_a_weights_gradient_arrives_whichever_way_it_is_handed_over(fused, delay
     torch.testing.assert_close((hidden.grad, *arrived), gradients)
 
 
+@pytest.mark.parametrize(("is_first", "kept"), [(True, 0), (False, 1), (None, 1)])
+def test_the_first_micro_batch_overwrites_main_grad(is_first, kept):
+    layer = linear.Linear(3, 5, device="cpu", fuse_wgrad_accumulation=True)
+    layer.weight.main_grad = torch.ones(5, 3)
+    layer(torch.ones(2, 3), is_first_microbatch=is_first).sum().backward()
+    assert layer.weight.main_grad.unique().tolist() == [2 + kept]
+
+
+def test_fused_adam_counts_the_step_of_an_empty_group():
+    optimizer = FusedAdam([{"params": [torch.zeros(1)]}, {"params": []}])
+    optimizer.step()
+    assert [group["step"] for group in optimizer.param_groups] == [1, 1]
+
+
 def test_a_zero_centred_gain_starts_as_a_gain_of_one():
     hidden, centred = torch.randn(3, 8), norms.RMSNorm(8, zero_centered_gamma=True, device="cpu")
     assert not centred.weight.any()

@@ -150,7 +150,9 @@ class RunSpec:
             "script": self.script and self.script.digest,
             "init": self.branch.digest if self.branch else self.init,
             **({"container": self.container.digest} if self.container else {}),
-            **({"stand_in": True} if self.stand_in and self.device == "cpu" else {}),
+            **(
+                {"stand_in": _stand_in_revision(self.flags)} if self.stand_in and self.device == "cpu" else {}
+            ),
             **({"nudged": True} if self.nudged else {}),
             **({"words": self.words} if self.words else {}),
             **({"unset": self.unset} if self.unset else {}),
@@ -205,6 +207,11 @@ class RunSpec:
     @property
     def processes(self) -> int:
         return self.world_size if self.ranks == "real" and self.purpose != "preflight" else 1
+
+
+def _stand_in_revision(flags: Flags) -> int:
+    """The first stand-ins never overwrote `main_grad`, which alters only the losses of a repeated layer."""
+    return 2 if "mtp-use-repeated-layer" in flags else True
 
 
 def named_apart(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:

@@ -39,8 +39,8 @@ class FusedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        # A group that is empty on this rank counts no step, so Megatron must mend its count before a save.
-        for group in (group for group in self.param_groups if group["params"]):
+        # A group that is empty on this rank counts the step too, so that all ranks save the same count.
+        for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             for parameter in group["params"]:
                 if not self.state[parameter]:

@@ -4,6 +4,7 @@ The tags (`tensor_model_parallel`, `partition_dim`, `partition_stride`, `sequenc
 Megatron reduces, clips and orthogonalizes each parameter.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -96,13 +97,17 @@ class _LinearLayer(Module):
             raise ValueError(f"{features} features cannot be divided among {self.tp_size} ranks.")
         return features // self.tp_size
 
-    def _linear(self, hidden: torch.Tensor) -> Any:
+    def _handover_of_a_pass(self, is_first_microbatch: bool | None) -> matmul.WeightGradients:
+        return dataclasses.replace(self._handover, overwrite=bool(is_first_microbatch))
+
+    def _linear(self, hidden: torch.Tensor, is_first_microbatch: bool | None) -> Any:
         is_cut = self.tp_size > 1
         if is_cut and self.parallel_mode == "column":
             spread = collectives.gathered if self.sequence_parallel else collectives.shared
             hidden = spread(hidden, self.tp_group)
         weight, bias = self.get_parameter("weight"), getattr(self, self.bias_names[0])
-        output = matmul.products(hidden, [weight], [hidden.shape[:-1].numel()], self._handover)
+        handover = self._handover_of_a_pass(is_first_microbatch)
+        output = matmul.products(hidden, [weight], [hidden.shape[:-1].numel()], handover)
         if is_cut and self.parallel_mode == "row":
             join = collectives.summed_and_scattered if self.sequence_parallel else collectives.summed
             output = join(output.to(hidden.dtype), self.tp_group)
@@ -117,7 +122,7 @@ class Linear(_LinearLayer):
         self._tag()
 
     def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        return self._linear(hidden)
+        return self._linear(hidden, is_first_microbatch)
 
 
 class LayerNormLinear(_LinearLayer):
@@ -136,7 +141,8 @@ class LayerNormLinear(_LinearLayer):
 
     def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         weight, bias = self.layer_norm_weight, self.layer_norm_bias
-        return self._linear(norms.normalized(hidden, weight, bias, self.eps, self.zero_centered_gamma))
+        normalized = norms.normalized(hidden, weight, bias, self.eps, self.zero_centered_gamma)
+        return self._linear(normalized, is_first_microbatch)
 
     def _add_leading_parameters(self, dtype: torch.dtype | None, device: str) -> None:
         def filled(value: float) -> Parameter:
@@ -177,7 +183,7 @@ class GroupedLinear(_LinearLayer):
         rows = list(map(int, m_splits))
         weights = [getattr(self, name) for name in self.weight_names]
         biases = [getattr(self, name) for name in self.bias_names]
-        output = matmul.products(hidden, weights, rows, self._handover)
+        output = matmul.products(hidden, weights, rows, self._handover_of_a_pass(is_first_microbatch))
         if self.apply_bias:
             by_row = [bias.float().expand(count, -1) for bias, count in zip(biases, rows, strict=True)]
             output = output + torch.cat(by_row)

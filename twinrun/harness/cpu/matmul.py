@@ -23,6 +23,8 @@ class WeightGradients:
     """Added to each weight's `main_grad` at once, in that buffer's precision."""
     are_delayed: bool
     """Left until the schedule asks for them."""
+    overwrite: bool = False
+    """Whether fused gradients replace `main_grad`, as they do for a pass marked `is_first_microbatch`."""
     waiting: collections.deque[Callable[[], None]] = field(default_factory=collections.deque)
 
 
@@ -82,18 +84,20 @@ def _hand_over(
         ]
         return _listed(weights[0].finalize_group_grads(full if len(full) > 1 else full[0]))
     if handover.are_delayed:
-        handover.waiting.append(functools.partial(_store, pairs, handover.are_fused))
+        handover.waiting.append(functools.partial(_store, pairs, handover))
     elif handover.are_fused:
-        _store(pairs, are_fused=True)
+        _store(pairs, handover)
     else:
         return [gradient.to(weight.dtype) for weight, gradient in pairs]
     return [_stand_by(weight) if handover.are_fused else None for weight in weights]
 
 
-def _store(pairs: Sequence[tuple[Any, torch.Tensor]], are_fused: bool) -> None:
+def _store(pairs: Sequence[tuple[Any, torch.Tensor]], handover: WeightGradients) -> None:
     for weight, gradient in pairs:
-        if are_fused:
-            weight.main_grad.copy_(weight.main_grad.float() + gradient)
+        if handover.are_fused:
+            # Megatron's FSDP marks the weights whose buffer it does not zero.
+            overwrites = handover.overwrite or getattr(weight, "overwrite_main_grad", False)
+            weight.main_grad.copy_(gradient if overwrites else weight.main_grad.float() + gradient)
         else:
             weight.grad = gradient.to(weight.dtype)
 
