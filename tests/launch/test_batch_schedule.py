@@ -45,3 +45,14 @@ def test_the_length_the_micro_batch_and_the_windows_tokens_follow_the_schedule()
     assert checked("6.4K:12.8K") == (50 + 100, 4)
     with pytest.raises(InputError, match="does not fit"):
         checked("6.4K:14K")
+
+
+def test_layouts_that_derive_other_unused_batch_sizes_are_matched(launch):
+    sizes = "+flags.micro-batch-size=2", "world_size=2", "+flags.train-iters=null", "+flags.eval-iters=1"
+    ran = launch(*GROWING, "arm=tp2", *sizes, "+flags.eval-interval=50", "replicates=1", "dry_run=true")
+    assert ran.status == 0, ran.stderr
+    assert "--eval-global-batch-size 8" in ran.stdout
+    other = launch(
+        *GROWING, "arm=tp2", *sizes[:3], "+arm.flags.step-batch-size-schedule='0:8'", "dry_run=true"
+    )
+    assert other.status == 2

@@ -1,5 +1,7 @@
 """The Megatron settings that decide which tokens a run sees, spelled as Megatron resolves and logs them."""
 
+from collections.abc import Mapping
+
 DECIDE_THE_BATCH_SIZE = ("global_batch_size", "rampup_batch_size", "step_batch_size_schedule")
 DECIDE_THE_SAMPLES = (
     *("seq_length", "split", "mock_data"),
@@ -16,3 +18,11 @@ DECIDE_THE_DATA = (
 
 A run folder stores a digest of some of them, so the order and choice of those must not follow this list.
 """
+
+
+def without_unused(settings: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the global batch size that Megatron derives from the layout, if a schedule overrides it."""
+    is_scheduled = settings.get("step_batch_size_schedule", "None") != "None"
+    return {
+        name: value for name, value in settings.items() if not is_scheduled or name != "global_batch_size"
+    }

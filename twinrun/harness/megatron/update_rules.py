@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 
 from twinrun.formats.spec import RunSpec
 from twinrun.harness.megatron import meta, weights
@@ -38,6 +39,7 @@ def observe(spec: dict[str, Any], fused_names: bool = False) -> dict[str, Any]:
                 if rank == 0:
                     stages = parallel_state.get_pipeline_model_parallel_group()
                     ranks += dist.get_process_group_ranks(stages)[1:]
+                first_batch = get_current_global_batch_size()
                 rules.update(_rules(trainer, owners, fused_names))
     arguments = trainer.arguments
     return {
@@ -47,7 +49,7 @@ def observe(spec: dict[str, Any], fused_names: bool = False) -> dict[str, Any]:
         "clip": arguments.clip_grad,
         "warm_up_samples": trainer.scheduler.lr_warmup_steps,
         "decay_samples": trainer.scheduler.lr_decay_steps,
-        "tokens_per_step": arguments.global_batch_size * arguments.seq_length,
+        "tokens_per_step": first_batch * arguments.seq_length,
     }
 
 

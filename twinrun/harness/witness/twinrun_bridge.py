@@ -70,6 +70,32 @@ def _allow_jit_script(jit: ModuleType) -> None:
     vars(jit).setdefault("script", lambda function: function)
 
 
+def _count_scheduled_steps(container: ModuleType) -> None:
+    """0.21.0 turns `train-samples` into steps with a batch-size calculator that it has not made yet."""
+    if (count := vars(container).get("update_train_iters")) is None:
+        return
+
+    def count_with_a_calculator(train: Any) -> None:
+        calculator = importlib.import_module("megatron.core.num_microbatches_calculator")
+        if train.step_batch_size_schedule is None or calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR:
+            return count(train)
+        calculator.init_num_microbatches_calculator(
+            rank=1,
+            rampup_batch_size=None,
+            global_batch_size=None,
+            micro_batch_size=1,
+            data_parallel_size=1,
+            step_batch_size_schedule=train.step_batch_size_schedule,
+            seq_length=importlib.import_module("megatron.training.global_vars").get_args().seq_length,
+        )
+        try:
+            return count(train)
+        finally:
+            calculator.unset_num_microbatches_calculator()
+
+    vars(container)["update_train_iters"] = count_with_a_calculator
+
+
 def _announce_writes(module: ModuleType, function: str, position: int, keyword: str) -> None:
     """Raise Python's audit event before compiled code writes a file, as `open` would."""
     if (write := vars(module).get(function)) is None:
@@ -87,6 +113,7 @@ def _announce_writes(module: ModuleType, function: str, position: int, keyword: 
 
 _MENDS: dict[str, Callable[[ModuleType], None]] = {
     "megatron.core.datasets.utils": _skip_make,
+    "megatron.training.config.container": _count_scheduled_steps,
     "torch.jit": _allow_jit_script,
     "torch.serialization": lambda module: _announce_writes(
         module, "_open_zipfile_writer", 0, "name_or_buffer"

@@ -106,6 +106,9 @@ def with_micro_batch(flags: Flags, world_size: int) -> Flags:
             f"{micro_batch}. Make global-batch-size a multiple of {data_ranks * micro_batch}."
         )
     if batch_schedule.FLAG in flags:
+        # Megatron would derive this from the layout, and the arms would validate on different samples.
+        if str(flags.get("eval-iters", 0)) != "0":
+            flags = {"eval-global-batch-size": batch, **flags}
         batch = math.gcd(*(size for _, size in schedule(flags).periods if size % data_ranks == 0), batch)
     return {"micro-batch-size": batch // data_ranks, **flags}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from twinrun.errors import InputError
-from twinrun.formats.megatron_settings import DECIDE_THE_DATA
+from twinrun.formats.megatron_settings import DECIDE_THE_DATA, without_unused
 from twinrun.formats.spec import Settings
 from twinrun.formats.store import FINGERPRINTS
 
@@ -37,5 +37,5 @@ def check_equal(fingerprint: str, names: Iterable[str], baseline: Settings, cand
 
 def differing(names: Iterable[str], baseline: Settings, candidate: Settings) -> Iterator[str]:
     # Two releases need not have the same settings.
-    shared = baseline.keys() & candidate.keys()
+    shared = without_unused(baseline).keys() & without_unused(candidate).keys()
     return (name for name in names if name in shared and baseline[name] != candidate[name])

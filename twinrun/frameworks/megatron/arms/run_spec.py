@@ -118,7 +118,7 @@ def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: l
         return sized
     # A router's loss depends on the micro-batch, so sizes of our choosing would be a difference of ours.
     common = math.gcd(*(flags.count(own, "micro-batch-size") for own in sized))
-    return [{"micro-batch-size": common, **own} for own in chosen]
+    return [{**filled, "micro-batch-size": common, **own} for filled, own in zip(sized, chosen, strict=True)]
 
 
 def ranks(config: Config) -> str:
