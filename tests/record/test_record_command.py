@@ -1,10 +1,13 @@
 """`twinrun record` around real commands."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+from wandb_checks import have_ended, wait_for
 
 from twinrun.cli import main
 from twinrun.processes.recording import recording_variables
@@ -100,3 +103,18 @@ def test_arguments_stay_text(record):
 def test_wrong_arguments_are_refused(record, words, message):
     status, _, stderr = record(*words)
     assert (status, message in stderr) == (2, True)
+
+
+def test_the_job_ends_when_record_is_killed(tmp_path):
+    job = "--", "sh", "-c", f"sleep 100 & touch {tmp_path}/started; wait"
+    with subprocess.Popen(
+        [sys.executable, "-m", "twinrun", "record", "--out", tmp_path / "out", *job]
+    ) as ours:
+        try:
+            wait_for((tmp_path / "started").exists)
+            # The shell, its child and the guard.
+            wait_for(lambda: len(psutil.Process(ours.pid).children(recursive=True)) >= 3)
+            started = psutil.Process(ours.pid).children(recursive=True)
+        finally:
+            ours.kill()
+    wait_for(lambda: have_ended(started), 60)

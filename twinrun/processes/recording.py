@@ -18,6 +18,10 @@ _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sign
 _EXIT_SECONDS = 35
 """torchrun gives its ranks 30."""
 _DRAIN_SECONDS = 2
+_GUARD = (
+    'read -r _; kill -TERM "-$1"; '
+    'for _ in $(seq "$2"); do kill -0 "-$1" || exit; sleep 1; done; kill -KILL "-$1"'
+)
 _LONGEST_LINE = 1 << 20
 
 
@@ -37,7 +41,7 @@ def run_aloud(words: Sequence[str], env: Mapping[str, str], log: Path, seconds: 
         raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from None
     streams = {1: process.stdout, 2: process.stderr}
     copiers = [threading.Thread(target=_copy, args=(*each, log), daemon=True) for each in streams.items()]
-    with _passing_signals_to(process):
+    with _ending_with_us(process), _passing_signals_to(process):
         for copier in copiers:
             copier.start()
         try:
@@ -72,6 +76,18 @@ def _copy(descriptor: int, pipe: IO[bytes], log: Path) -> None:
             lines, unfinished = unfinished[:end], unfinished[end:]
             with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
                 file.write(hide(lines.decode(errors="replace")))
+
+
+@contextlib.contextmanager
+def _ending_with_us(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Have a guard end the command's process group if this process dies, which closes its input."""
+    words = ["/bin/sh", "-c", _GUARD, "twinrun", str(process.pid), str(_EXIT_SECONDS)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as guard:
+        yield
+        guard.kill()
 
 
 @contextlib.contextmanager
