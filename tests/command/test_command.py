@@ -54,6 +54,14 @@ def test_an_arm_can_have_its_own_code_and_ranks_and_log_to_a_file(project, launc
     )
 
 
+def test_ranks_get_the_variables_that_torchrun_sets(project, launch):
+    names = "RANK LOCAL_RANK GROUP_RANK ROLE_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE ROLE_NAME"
+    shown = f"import os; print('got', *map(os.environ.get, {names.split()}))\n"
+    Path("train.py").write_text(shown + Path("train.py").read_text())
+    alone, two = (run.log(1).read_text() for run in launch(*project, ONE_PAIR, "arm.world_size=2").runs())
+    assert "got" + " None" * 8 in alone and "got 1 1 0 1 2 2 1 default" in two
+
+
 def test_a_sweep_over_arguments_shares_its_baseline(project, launch):
     swept = launch("-m", *project, "replicates=2", "+arm.args=[--lr,1],[--lr,2]")
     assert len(swept.result["comparisons"]) == 2 and len(swept.runs()) == 6

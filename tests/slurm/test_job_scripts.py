@@ -118,14 +118,17 @@ def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_
         f"--container-mounts={mounts[0]},{mounts[1]},/scratch:/scratch:ro",
         *[f"--container-workdir={tmp_path}", "--mpi=pmix"],
     ]
-    assert words[shell + 4 : shell + 14] == [
+    assert words[shell + 4 : shell + 8] == [
         *[
             f"{snapshot.twinrun}/twinrun/harness/witness:{code}:{script}",
             "NCCL_ALGO=Ring",
             "PYTHONSAFEPATH=1",
         ],
         f"TWINRUN_NOTES={tmp_path}/outputs/runs/{run.id}/.notes-001-",
-        *["WORLD_SIZE=16", "MASTER_ADDR=FIRST_NODE", "MASTER_PORT=PORT"],
+    ]
+    port = words.index("MASTER_PORT=PORT")
+    assert words[port - 1 : port + 4] == [
+        *["MASTER_ADDR=FIRST_NODE", "MASTER_PORT=PORT"],
         *["python", "-u", f"{script}/pretrain_gpt.py"],
     ]
     assert words[words.index("--exit-duration-in-mins") + 1] == "230"
@@ -145,6 +148,7 @@ def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
         "RANK": "0",
         "SLURM_PROCID": "11",
         "SLURM_LOCALID": "3",
+        "SLURM_NODEID": "1",
     }
 
     def seen_by(name):
@@ -156,6 +160,11 @@ def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
     assert (baseline["NCCL_ALGO"], candidate["NCCL_ALGO"]) == ("Tree", HOSTILE)
     assert [env["PYTHONPATH"].split(":")[3:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
     assert (candidate["RANK"], candidate["LOCAL_RANK"], candidate["WORLD_SIZE"]) == ("11", "3", "16")
+    assert [candidate[name] for name in ("GROUP_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")] == [
+        "1",
+        "8",
+        "2",
+    ]
     assert not (tmp_path / "hacked").exists()
 
 

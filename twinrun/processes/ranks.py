@@ -1,6 +1,7 @@
 """Start one run's rank processes on this machine."""
 
 import concurrent.futures
+import os
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
 from twinrun.processes import machine
 from twinrun.processes.programs import Call, Command, Program
+from twinrun.processes.variables import torchrun_variables
 from twinrun.processes.workers import Workers
 
 MOST_RANKS_ON_FEW_CORES = 8
@@ -44,11 +46,19 @@ class Ranks:
         shift: int = 0,
     ) -> None:
         """`shift` moves each rank on by that many GPUs."""
-        shared = {**(env or {}), "WORLD_SIZE": str(run.world_size), "GLOO_SOCKET_IFNAME": "lo"}
+        shared = {
+            **(env or {}),
+            **torchrun_variables(run, nodes=1),
+            "GROUP_RANK": "0",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
         if gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if isinstance(program, Command):
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(machine.free_port())}
+            # As torchrun does, since each rank would otherwise start a thread for every core.
+            if run.processes > 1 and "OMP_NUM_THREADS" not in {**os.environ, **run.variables}:
+                shared["OMP_NUM_THREADS"] = "1"
         else:
             meeting = {"spec": run.to_json(), "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}"}
             program = Call(program.target, {**program.arguments, **meeting})
@@ -59,7 +69,12 @@ class Ranks:
                 run,
                 program,
                 log=log,
-                env={**shared, "RANK": str(rank), "LOCAL_RANK": str((rank + shift) % run.processes)},
+                env={
+                    **shared,
+                    "RANK": str(rank),
+                    "ROLE_RANK": str(rank),
+                    "LOCAL_RANK": str((rank + shift) % run.processes),
+                },
             )
             for rank in range(run.processes)
         ]

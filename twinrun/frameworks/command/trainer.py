@@ -23,6 +23,7 @@ from twinrun.frameworks.frozen.workspace import working_folder
 from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
 from twinrun.processes import machine
 from twinrun.processes.programs import Command, Program
+from twinrun.processes.variables import RANK_VARIABLES, torchrun_variables
 from twinrun.processes.workers import Workers
 
 _DEFAULT_SEED = 1234
@@ -30,8 +31,6 @@ _DEFAULT_SEED = 1234
 _WORKSPACE = "TWINRUN_WORKSPACE"
 # Users' text reaches these only as arguments.
 _IN_A_FOLDER = 'cd "$1" && shift && exec "$@"'
-# Many scripts start torch.distributed whenever RANK is set.
-_ALONE = "unset RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT; "
 _LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|accelerate|mpirun|srun")
 _STARTS_AGAIN = "twinrun cannot resume a command. A run that is interrupted starts again from its first step."
 _NUDGED = (
@@ -85,7 +84,9 @@ class CommandTrainer(Trainer):
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         values, copy = _values(run, folder), working_folder(run, folder)
-        script = _ALONE * (run.world_size == 1) + _IN_A_FOLDER
+        # Many scripts start torch.distributed whenever RANK is set.
+        alone = f"unset {' '.join([*RANK_VARIABLES, *torchrun_variables(run, nodes=1)])}; "
+        script = alone * (run.world_size == 1) + _IN_A_FOLDER
         own = [words.filled(_in_the_copy(word, run, copy), values) for word in run.words]
         roots = _roots(run, copy)
         env = {

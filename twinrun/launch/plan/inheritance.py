@@ -35,7 +35,7 @@ _OF_THE_SESSION = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|(\w*_)?TERM\w*|\w*COLORS?\w*|\w*TTY|TMUX\w*|STY|WINDOW(ID)?|\w*DISPLAY"
     r"|PS\d|PROMPT\w*|HIST\w+|LANG\w*|LC_\w+|(SSH|XDG|DBUS|VSCODE|GPG|GITHUB|RUNNER|CI|BASH|PYTEST|WANDB)(_\w+)?"
     r"|HOST(NAME)?|(SLURMD?|SRUN|SUBMITIT|PMIX?|TORCHELASTIC|TWINRUN|MASTER)_\w+|\w*VISIBLE_DEVICES"
-    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TE?MP(DIR)?|(PYTHON|MAN|LD_LIBRARY_)?PATH|(?i:\w+_proxy)"
+    r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|TE?MP(DIR)?|(PYTHON|MAN|LD_LIBRARY_)?PATH|(?i:\w+_proxy)"
 )
 # A package that reads one of these only finds its files, or decides what to print.
 _OF_A_PACKAGES_SETUP = re.compile(

@@ -16,12 +16,13 @@ from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.slurm.records import Setup
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.processes.programs import PACKAGES, Command
-from twinrun.processes.variables import device_connections
+from twinrun.processes.variables import device_connections, torchrun_variables
 
 # Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
 # Variables that are set here win over the image's, which pyxis lets win over the job's.
 _AS_A_RANK = (
-    'export RANK="$SLURM_PROCID" LOCAL_RANK="{gpu}" PYTHONPATH="$1${{PYTHONPATH:+:$PYTHONPATH}}" '
+    'export RANK="$SLURM_PROCID" ROLE_RANK="$SLURM_PROCID" GROUP_RANK="$SLURM_NODEID" LOCAL_RANK="{gpu}" '
+    'PYTHONPATH="$1${{PYTHONPATH:+:$PYTHONPATH}}" '
     'CUDA_DEVICE_MAX_CONNECTIONS="${{CUDA_DEVICE_MAX_CONNECTIONS:-{connections}}}"; shift; exec env "$@"'
 )
 
@@ -56,7 +57,7 @@ def srun_line(
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
     if "PYTHONPATH" in run.variables:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
-    env |= {"WORLD_SIZE": str(run.world_size), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
+    env |= {**torchrun_variables(run, shape.nodes), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
     is_ours = run.container and command.words[0] == sys.executable
     program = cluster.container.python if is_ours else command.words[0]
     return [
