@@ -13,7 +13,8 @@ from twinrun.launch.plan.planner import plan
 from twinrun.launch.runs import folders
 from twinrun.launch.runs.attempt import begin_attempt
 
-STEP = "print(' iteration {0}/ 3 | consumed samples: {0} | lm loss: 5.0 | loss scale: 1.0 |', flush=True)\n"
+LINE = " iteration {0}/ 3 | consumed samples: {0} | lm loss: 5.0 | loss scale: 1.0 |"
+STEP = f"print('{LINE}', flush=True)\n"
 ALL_STEPS = "".join(STEP.format(step) for step in (1, 2, 3))
 ARMS = ("trainer=megatron", "device=cuda", "arm=tp1", "+arm.flags.adam-beta2=0.9", "replicates=1", "steps=3")
 
@@ -35,14 +36,16 @@ class Bench:
         experiment = dataclasses.replace(planned, inheritance=Inheritance.here(self.cluster))
         return experiment, experiment.folder(self.path / "out")
 
-    def attempt(self, arm=1, **options):
-        """One attempt at an arm's run, followed to its end."""
+    def begin(self, arm=1, **options):
         experiment, folder = self.plan()
         run = experiment.runs()[arm]
         for job in (*experiment.preparations()[-1], run):
             folders.create(job, folder.run(job.id), {}, "")
-        attempt = begin_attempt(run, folder, inheritance=experiment.inheritance, **options)
-        _follow(attempt, {})
+        return begin_attempt(run, folder, inheritance=experiment.inheritance, **options)
+
+    def attempt(self, arm=1, **options):
+        """One attempt at an arm's run, followed to its end."""
+        _follow(attempt := self.begin(arm, **options), {})
         return attempt
 
 

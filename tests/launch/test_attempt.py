@@ -1,7 +1,10 @@
 """What the supervisor of one attempt makes of what its ranks do."""
 
+import time
+import types
+
 import pytest
-from plain_command import ALL_STEPS, STEP, Bench
+from plain_command import LINE, Bench
 
 SECRET = "correct-horse-battery-staple"
 
@@ -26,11 +29,20 @@ def test_no_secret_that_a_script_prints_is_stored(bench, monkeypatch):
     assert attempt.stored.manifest().error == "ValueError: ***"
 
 
-def test_ranks_that_print_and_take_no_step_are_ended_and_slow_ones_are_not(bench):
-    bench.write(
-        "scripts/train.py", f"import time\n{STEP.format(1)}while True: print('waiting'), time.sleep(0.1)"
-    )
-    assert "it hung after step 1" in bench.attempt(stall_minutes=0.05).stored.manifest().error
+def test_ranks_that_print_and_take_no_step_are_ended_and_slow_ones_are_not(bench, monkeypatch):
+    attempt, started = bench.begin(stall_minutes=60), time.monotonic()
 
-    bench.write("scripts/train.py", "import time\n" + ALL_STEPS.replace("\n", "\ntime.sleep(1.2)\n"))
-    assert bench.attempt(stall_minutes=0.05).stored.manifest().state == "finished"
+    def is_ended_at(minute, printed):
+        with attempt.log.open("a") as log:
+            print(printed, file=log)
+        clock = types.SimpleNamespace(monotonic=lambda: started + 60 * minute)
+        monkeypatch.setattr("twinrun.launch.runs.attempt.time", clock)
+        return attempt.follow()
+
+    assert not is_ended_at(50, "starting")
+    assert not is_ended_at(55, LINE.format(1))
+    assert not is_ended_at(110, "waiting")
+    assert not is_ended_at(114, LINE.format(2))
+    assert is_ended_at(175, "waiting")
+    assert attempt.conclude("killed") == "failed"
+    assert "it hung after step 2" in attempt.stored.manifest().error
