@@ -18,6 +18,9 @@ from twinrun.messages import showing_messages
 from twinrun.secrets import redacted
 
 INTERRUPTED = 130
+_OUT_OF_MEMORY = (
+    "twinrun ran out of memory. Raise the limit (see `ulimit -v`), or give it fewer or shorter logs."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_status
     except OSError as error:
         print(redacted(f"error: {error}"), file=sys.stderr)
+        return InputError.exit_status
+    except MemoryError:
+        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
         return InputError.exit_status
     except KeyboardInterrupt:
         return INTERRUPTED
