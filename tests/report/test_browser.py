@@ -15,6 +15,18 @@ from twinrun.report.documents.check import write_check_report
 pytestmark = pytest.mark.slow
 
 WIDTHS = (1200, 360)
+BROKEN_WORDS = """() => {
+    const broken = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+        for (const word of texts.currentNode.data.matchAll(/(?<!\\S)[a-z]{2,14}(?!\\S)/g)) {
+            const range = new Range();
+            range.setStart(texts.currentNode, word.index);
+            range.setEnd(texts.currentNode, word.index + word[0].length);
+            if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) broken.push(word[0]);
+        }
+    }
+    return broken;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +53,7 @@ def faults(browser, path, width):
         found.append("image: broken, or without a description")
     if page.evaluate("document.documentElement.scrollWidth") > width:
         found.append("overflow: the page scrolls sideways")
+    found += [f"broken: {word}" for word in page.evaluate(BROKEN_WORDS)]
     words = page.inner_text("body")
     page.close()
     return found, words
@@ -48,8 +61,11 @@ def faults(browser, path, width):
 
 def test_a_checks_page_opens_cleanly_with_its_findings_and_its_loss(browser, tmp_path):
     audited = read_as(Check, Path(__file__).parents[1] / "frozen/trial-v1.json")
+    wordy = [
+        dataclasses.replace(row, outcome="inconclusive", reason="A reason. " * 30) for row in audited.checks
+    ]
     for made, said in (
-        (audited, "linear_qkv"),
+        (dataclasses.replace(audited, checks=wordy), "linear_qkv"),
         (dataclasses.replace(audited, loss=stored([comparison("worse")])), "worse"),
     ):
         write_check_report(made, tmp_path)
@@ -89,6 +105,9 @@ def test_long_and_hostile_names_keep_the_layout(browser, tmp_path):
 
 def test_a_faulty_page_is_caught(browser, tmp_path):
     page = tmp_path / "faulty.html"
-    page.write_text('<img src="missing.png"><div style="width: 2000px">wide</div><script>oops()</script>')
+    page.write_text(
+        '<img src="missing.png"><div style="width: 2000px">wide</div><script>oops()</script>'
+        '<div style="width: 1em; overflow-wrap: anywhere">audit</div>'
+    )
     kinds = {fault.partition(":")[0] for fault in faults(browser, page, WIDTHS[0])[0]}
-    assert kinds == {"console", "error", "request", "image", "overflow"}
+    assert kinds == {"console", "error", "request", "image", "overflow", "broken"}

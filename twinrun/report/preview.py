@@ -17,17 +17,21 @@ _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 
 
 def print_preview(console: Console, preview: Preview) -> None:
-    for each in preview.comparisons:
-        print_line(console, each.title, "bold")
-        for note in each.notes:
+    for comparison in preview.comparisons:
+        print_line(console, comparison.title, "bold")
+        for note in comparison.notes:
             print_line(console, note)
-        if each.differences:
-            print_table(console, ["resolved setting", each.baseline, each.candidate], each.differences)
+        if comparison.differences:
+            print_table(
+                console,
+                ["resolved setting", comparison.baseline, comparison.candidate],
+                comparison.differences,
+            )
         else:
             print_line(console, "The arms resolve to the same settings, so this measures run-to-run noise.")
         console.print()
-        if each.audit:
-            print_audit(console, each.audit, brief=True)
+        if comparison.audit:
+            print_audit(console, comparison.audit, brief=True)
             console.print()
     for line in preview.cost:
         print_line(console, line)

@@ -61,7 +61,7 @@ def _bullets(facts: Iterable[tuple[str, str]]) -> str:
 
 
 def _evidence(result: Check | None) -> dict[str, Any]:
-    """What `evidence.html` shows. Only a picture is worth the second that matplotlib takes to import."""
+    """Collect what `evidence.html` shows. matplotlib is imported only if there is a picture to draw."""
     shown: dict[str, Any] = {"check": result, "content": content, "statements": statements}
     if result:
         shown |= {"diff_words": diff_words, "command": shlex.join(result.command)}
@@ -83,16 +83,22 @@ def _evidence_blocks(result: Check) -> Iterator[str]:
         yield from gfm.short_table(["Parameter", "Rule", "Baseline", "Candidate"], rows)
     if result.diff:
         tensors = [
-            (each.parameter, diff_words.size_in_words(each.relative_difference), each.signature or "")
-            for each in result.diff.findings
-            if not each.is_block
+            (
+                finding.parameter,
+                diff_words.size_in_words(finding.relative_difference),
+                finding.signature or "",
+            )
+            for finding in result.diff.findings
+            if not finding.is_block
         ]
         yield from gfm.short_table(["Tensor", "Differs by", "Pattern"], tensors)
     if result.loss:
         comparisons = result.loss.comparisons
         if warnings := statements.warnings(comparisons):
             yield from ("**Warnings**", gfm.bullets(warnings))
-        for each in comparisons:
-            yield gfm.text(f"{each.name}: {content.verdict(each)}. {each.reason}")
-            yield from gfm.folded("The loss in full", [*markdown.details(each), gfm.bullets(each.notes)])
+        for comparison in comparisons:
+            yield gfm.text(f"{comparison.name}: {content.verdict(comparison)}. {comparison.reason}")
+            yield from gfm.folded(
+                "The loss in full", [*markdown.details(comparison), gfm.bullets(comparison.notes)]
+            )
     yield gfm.shell(shlex.join(result.command))

@@ -1,6 +1,7 @@
 """The report of a diff: one page that needs no other file, and its picture of the stages and layers."""
 
 import base64
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from twinrun.formats.stored_files import write_json, write_whole
 from twinrun.report import FIGURE, PAGE
 from twinrun.report.documents.templating import template
 from twinrun.report.drawing import figures
-from twinrun.report.drawing.charts import INK, NOISE, TONES, Legend
+from twinrun.report.drawing.charts import INK, NOISE, TONES, Legend, label_of
 from twinrun.report.terminal import diff
 from twinrun.wording import printable
 
@@ -34,27 +35,31 @@ def write_diff_report(result: Diff, folder: Path) -> None:
 
 
 def stages_picture(result: Diff) -> bytes:
-    return figures.png(functools.partial(_stages_by_layers, result=result))
+    return figures.png(functools.partial(_draw_stages_by_layers, result=result))
 
 
-def _stages_by_layers(axes: Axes, result: Diff) -> Legend:
-    stages = [each.stage for each in result.stages]
-    layers = sorted({cell.layer for cell in result.layers}, key=_in_the_models_order)
-    every = 1 + len(layers) // _MOST_LABELS
+def _draw_stages_by_layers(axes: Axes, result: Diff) -> Legend:
+    stages = [summary.stage for summary in result.stages]
+    layers = sorted({cell.layer for cell in result.layers}, key=_layer_order)
+    label_every = 1 + len(layers) // _MOST_LABELS
     for cell in result.layers:
         x, y, outcome = layers.index(cell.layer), stages.index(cell.stage), _outcome(cell, result)
         axes.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, color=_COLORS[outcome], linewidth=0))
-        if cell.differing and every == 1:
+        if cell.differing and label_every == 1:
             color = "white" if outcome == _FIRST else INK
             axes.text(x, y, f"{cell.differing} of {cell.tensors}", ha="center", va="center", color=color)
     labels = [
-        printable(each.replace("decoder.layers.", "layer ").replace(".layers.", " ")) for each in layers
+        printable(layer.replace("decoder.layers.", "layer ").replace(".layers.", " ")) for layer in layers
     ]
-    axes.set_xticks(range(len(layers))[::every], labels[::every])
+    axes.set_xticks(range(len(layers))[::label_every], labels[::label_every])
     axes.set_yticks(range(len(stages)), stages)
     axes.set(xlim=(-0.5, max(len(layers), 1) - 0.5), ylim=(max(len(stages), 1) - 0.5, -0.5), frame_on=False)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.grid(False)
+    short_names = dataclasses.replace(
+        result, baseline=label_of(result.baseline), candidate=label_of(result.candidate)
+    )
+    axes.set_title(diff.headline(short_names), loc="left", fontweight="bold", pad=12, wrap=True)
     return [Patch(color=color, label=outcome) for outcome, color in _COLORS.items()]
 
 
@@ -64,6 +69,6 @@ def _outcome(cell: LayerSummary, result: Diff) -> str:
     return _EQUAL if cell.bitwise_equal == cell.tensors else _WITHIN
 
 
-def _in_the_models_order(layer: str) -> tuple[bool, str, int]:
+def _layer_order(layer: str) -> tuple[bool, str, int]:
     block, _, number = layer.partition(".layers.")
     return layer != "embedding", block, int(number or 0)

@@ -16,6 +16,7 @@ _LINKED = re.compile(r"(@|#(?=\d)|:(?=[\w+-]+:|//)|www(?=\.))")
 
 
 def short_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yield a table of the first rows, and a line that counts the rest."""
     if rows:
         yield table(headings, [map(code, row) for row in rows[:_MOST_ROWS]])
     if len(rows) > _MOST_ROWS:
@@ -35,12 +36,13 @@ def folded(summary: str, blocks: Iterable[str]) -> list[str]:
 
 
 def text(words: str) -> str:
+    """Escape words so that GitHub shows them as plain text."""
     escaped = _LIST_NUMBER.sub(r"\1\\", _MARKUP.sub(r"\\\g<0>", printable(words).strip()))
     return _LINKED.sub(r"\1&#8288;", escaped)
 
 
 def code(words: str) -> str:
-    """For a table's cell, where a pipe needs its backslash even in code."""
+    """Format words as code for a table's cell, where a pipe needs its backslash even in code."""
     words = printable(words)
     if len(words) > _LONGEST_CODE:
         words = f"{words[: _LONGEST_CODE // 2]}…{words[-_LONGEST_CODE // 2 :]}"

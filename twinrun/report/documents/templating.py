@@ -5,6 +5,8 @@ from markupsafe import Markup, escape
 
 from twinrun.wording import printable
 
+_LONGEST_WHOLE_WORD = 20
+
 
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
@@ -16,7 +18,13 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["unbroken"] = _unbroken
+    environment.filters["wrapping"] = _wrapping
     return environment.get_template(name)
+
+
+def _wrapping(cell: object) -> str:
+    """Return the CSS class of a table's cell. Only a word too long for any column may be broken."""
+    return "long-word" if max(map(len, str(cell).split()), default=0) > _LONGEST_WHOLE_WORD else "whole-words"
 
 
 def _unbroken(words: str) -> Markup:

@@ -48,8 +48,8 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "twinrun",
 }
-_INCHES_A_LETTER, _INCHES_A_KEY = 0.062, 0.45
-_INCHES_A_LEGEND_ROW = 0.19
+_INCHES_PER_LETTER, _INCHES_PER_KEY = 0.062, 0.45
+_INCHES_PER_LEGEND_ROW = 0.19
 _MARGIN_INCHES = (0.95, 0.3, 0.2, 0.55)
 """Left, right, top and bottom."""
 
@@ -64,7 +64,7 @@ def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
 
 
 def quick_svg(chart: Chart) -> bytes:
-    """With fixed margins, which leave room for long labels. Fitting them is a third of a chart's time."""
+    """Draw a chart as SVG with fixed, wide margins. Fitting them is a third of a chart's time."""
     with _styled():
         return as_svg(_with_fixed_margins(chart))
 
@@ -73,7 +73,7 @@ def _with_fixed_margins(chart: Chart) -> Figure:
     figure = Figure((NARROW, HEIGHT))
     legend_rows = _draw(figure, chart, NARROW)
     left, right, top, bottom = _MARGIN_INCHES
-    bottom += legend_rows * _INCHES_A_LEGEND_ROW
+    bottom += legend_rows * _INCHES_PER_LEGEND_ROW
     figure.subplots_adjust(
         left=left / NARROW, right=1 - right / NARROW, top=1 - top / HEIGHT, bottom=bottom / HEIGHT
     )
@@ -92,7 +92,7 @@ def forest_height(result: Result) -> float:
 
 
 def main_figure(result: Result) -> bytes:
-    """The PNG for a pull request: the intervals beside the delta, or the curves where a run diverged."""
+    """Draw the PNG for a pull request: the intervals beside the delta, or a diverged run's curves."""
     primary, panels = result.comparisons[0], list[Chart]()
     if charts.forest_rows(result):
         panels.append(lambda axes: charts.forest(axes, result))
@@ -122,8 +122,8 @@ def _frame(c: ComparisonResult) -> tuple[object, ...]:
 def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> int:
     """Draw the chart with its legend below it, and return the legend's rows."""
     legend = chart(figure.subplots())
-    labels = [str(each.get_label()) for each in legend]
-    fit = max(1, int(width / (_INCHES_A_KEY + _INCHES_A_LETTER * max(map(len, labels)))))
+    labels = [str(artist.get_label()) for artist in legend]
+    fit = max(1, int(width / (_INCHES_PER_KEY + _INCHES_PER_LETTER * max(map(len, labels)))))
     columns = math.ceil(len(labels) / math.ceil(len(labels) / fit))
     # The space keeps a name that starts with an underscore from being dropped.
     figure.legend(legend, [f" {label}" for label in labels], loc="outside lower center", ncols=columns)
@@ -132,14 +132,14 @@ def _draw(figure: Figure | SubFigure, chart: Chart, width: float) -> int:
 
 @contextlib.contextmanager
 def _styled() -> Iterator[None]:
-    """Whatever the user's own matplotlibrc says."""
+    """Apply twinrun's style, whatever the user's own matplotlibrc says."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from")
         yield
 
 
 def _as_png(figure: Figure, metadata: dict[str, str] | None = None) -> bytes:
-    """Drawn once. `savefig` draws a figure with a layout engine twice."""
+    """Render a figure as PNG in one pass. `savefig` draws a figure with a layout engine twice."""
     file = io.BytesIO()
     figure.set_dpi(_PNG_DPI)
     FigureCanvasAgg(figure).print_png(file, metadata=metadata)

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-_DOTS_AN_INCH = 72
+_DPI = 72
 _NO_METADATA = dict.fromkeys(["Date", "Creator", "Type", "Format"])
 
 
 def as_svg(figure: Figure) -> bytes:
-    """Draw it once. `savefig` draws a figure with a layout engine twice, and measures its texts each time."""
+    """Render a figure as SVG in one pass. `savefig` draws it twice, and measures its texts each time."""
     file = io.StringIO()
-    figure.set_dpi(_DOTS_AN_INCH)
+    figure.set_dpi(_DPI)
     renderer = _Canvas(figure, file).get_renderer()
     figure.draw(renderer)
     renderer.finalize()
@@ -27,11 +27,11 @@ def as_svg(figure: Figure) -> bytes:
 class _Canvas(FigureCanvasBase):
     def __init__(self, figure: Figure, file: io.StringIO) -> None:
         super().__init__(figure)
-        width, height = figure.get_size_inches() * _DOTS_AN_INCH
+        width, height = figure.get_size_inches() * _DPI
         self._renderer = _Renderer(width, height, file, metadata=_NO_METADATA)
 
     def get_renderer(self) -> RendererSVG:
-        """The layout engine measures with it."""
+        """Return the renderer, with which the layout engine measures text."""
         return self._renderer
 
 

@@ -53,7 +53,7 @@ def arm_name(c: ComparisonResult, arm: Role) -> str:
 
 def arm_label(c: ComparisonResult, arm: Role) -> str:
     name = statements.given_name(c, arm)
-    return f"{arm} ({name})" if name else arm
+    return f"{arm} ({name})" if name and name != arm else arm
 
 
 def matchup(c: ComparisonResult, primary: ComparisonResult) -> str:
