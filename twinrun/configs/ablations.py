@@ -38,6 +38,11 @@ def mentions_size(config: Config) -> bool:
     return any(SIZE in (text or "") for text in texts)
 
 
+def size_label(size: str) -> str:
+    """Return the end of a comparison's name that tells its size."""
+    return f" ({size})"
+
+
 def at_size(config: Config, size: str) -> Config:
     """Fill in `{size}` wherever a config may have it."""
 
@@ -61,8 +66,11 @@ def at_size(config: Config, size: str) -> Config:
 
 def with_defaults(config: Config) -> Config:
     """Give each pair its own seed, judge an ablation on its final held-out loss, and name the arms."""
-    if config.arm.name == config.baseline.name:
-        baseline, candidate = (_named(arm, config) for arm in (config.baseline, config.arm))
+    if config.arm.name == config.baseline.name and has_own_change(config):
+        baseline, candidate = (
+            _named(config.baseline, "baseline", config),
+            _named(config.arm, "candidate", config),
+        )
         config = dataclasses.replace(config, baseline=baseline, arm=candidate)
     if asking_key(config):
         config = dataclasses.replace(config, vary=config.vary or "seed")
@@ -73,13 +81,14 @@ def with_defaults(config: Config) -> Config:
     return dataclasses.replace(config, metric=metric, window=config.window or END)
 
 
-def _named(arm: Arm, config: Config) -> Arm:
+def _named(arm: Arm, role: str, config: Config) -> Arm:
+    # With sizes, the name of a model would change from one comparison to the next.
     own = [
-        choice(arm).name or arm.name
-        for choice in (config.optimizer_of, config.model_of)
+        choice(arm).name or role
+        for choice in (config.optimizer_of, *[config.model_of] * (config.size is None))
         if choice(config.arm) != choice(config.baseline)
     ]
-    return dataclasses.replace(arm, name="-".join(own) or arm.name)
+    return dataclasses.replace(arm, name="-".join(own) or role)
 
 
 def check_sizes(config: Config) -> None:
@@ -117,7 +126,11 @@ def check(config: Config) -> None:
         "stop_early=true": (config.stop_early, "the arm that leads early need not end better"),
         "shrink": (str(config.shrink).lower() not in ("none", "false"), "that changes shapes and rates"),
         "branch_from": (config.branch_from, "a checkpoint fixes the seed, the shape and the schedule"),
-        "floor": (config.floor and key != "ablation=true", "a floor holds for one size and one setting"),
+        "record": (config.record and is_tuned(config), "the values to record are not known yet"),
+        "floor": (
+            config.floor and (is_tuned(config) or config.sizes),
+            "a floor holds for one size and one setting",
+        ),
     }
     for other, (is_given, why) in obstacles.items():
         if is_given:

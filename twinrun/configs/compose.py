@@ -106,11 +106,6 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
     return Composed(shared.experiment.name or default_name, shared, comparisons, contrasts)
 
 
-def size_label(size: str) -> str:
-    """Return the end of a comparison's name that tells its size."""
-    return f" ({size})"
-
-
 def _comparisons(overrides: list[str], name: str, config: Config | None = None) -> dict[str, Config]:
     """Return the one comparison that these overrides make, or one for each size. `config` is theirs."""
     config = config or _config(overrides)
@@ -122,11 +117,13 @@ def _comparisons(overrides: list[str], name: str, config: Config | None = None) 
     ablations.check_sizes(config)
     by_size = {"": config}
     if ablations.mentions_size(config):
-        by_size = {size_label(size): ablations.at_size(config, size) for size in config.sizes}
+        by_size = {ablations.size_label(size): ablations.at_size(config, size) for size in config.sizes}
     elif config.sizes:
         _refuse_fixed_models(config, overrides)
         by_size = {
-            size_label(size): dataclasses.replace(_config([*overrides, f"model={quoted(size)}"]), size=size)
+            ablations.size_label(size): dataclasses.replace(
+                _config([*overrides, f"model={quoted(size)}"]), size=size
+            )
             for size in config.sizes
         }
     made = {}

@@ -52,7 +52,7 @@ def _listed(
 ) -> Sequence[RunSpec]:
     """Those of the first look, and any other that has a folder."""
     first = experiment.first_look()
-    certain = {run.id for run in itertools.chain(*experiment.preparations(first), experiment.runs(first))}
+    certain = {run.id for run in itertools.chain(*experiment.preparations(first), experiment.fewest_runs())}
     smoke_steps = submission.setup.cluster.smoke_steps if submission else 0
     planned = experiment.runs_and_preparations(smoke_steps)
     return [run for run in planned if run.id in certain or folder.run(run.id).exists()]

@@ -19,7 +19,7 @@ from twinrun.launch.clusters import checked_cluster
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.plan.planner import plan
-from twinrun.launch.plan.resolve import check_comparisons, resolve
+from twinrun.launch.plan.resolve import check_comparisons, model_sizes, resolve
 from twinrun.launch.progress import OpenDisplay
 from twinrun.launch.protocol import Cluster, Request, Start
 from twinrun.launch.runs import folders, reuse
@@ -31,6 +31,7 @@ from twinrun.workflows.analysis_job import carry_on
 from twinrun.workflows.audit import audits_before_launch, store_audits
 from twinrun.workflows.publish import publish
 from twinrun.workflows.training import advance
+from twinrun.workflows.tuning import tune
 from twinrun.workflows.verdict import check_declared
 
 _log = logging.getLogger(__name__)
@@ -64,6 +65,9 @@ def planned_launch(
     stale = reuse.stale_runs(experiment, folder, config.cluster.smoke_steps)
     for line in reuse.explain(stale):
         _log.info(line)
+    # Where tuning has ended, the cost that is left is that of the values that it chose.
+    if not (config.fresh or stale):
+        experiment = tune(experiment, folder).experiment
     return kind(
         Request(config=config, experiment=experiment, folder=folder, stale={found.run.id for found in stale})
     )
@@ -86,13 +90,23 @@ def checked_launch(cluster: Cluster, workers: Workers | None = None) -> Iterator
         # What the trainer said of a stale arm is stale too.
         remembered = experiment.folder(running.scratch) if cluster.request.stale else folder
         settings = resolve(experiment, remembered, running)
+        experiment = experiment.with_only(settings)
         check_comparisons(experiment, settings, running)
         for planned in experiment.comparisons:
             check_declared(planned, settings)
-        audits = audits_before_launch(running, experiment, remembered)
+        # The arms of an ablation are meant to differ in their rules, and tuned ones have no values yet.
+        matched = [
+            planned
+            for planned in experiment.comparisons
+            if not (planned.tuning or planned.baseline[0].held_out)
+        ]
+        audits = audits_before_launch(
+            running, dataclasses.replace(experiment, comparisons=matched), remembered
+        )
+        experiment = dataclasses.replace(experiment, model_sizes=model_sizes(experiment, remembered, running))
         if not cluster.uses_workers:
             with_workers.close()
-        yield Launch(cluster, settings, audits, running)
+        yield Launch(cluster, experiment, settings, audits, running)
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,8 @@ class Launch:
     """A launch with nothing left to refuse."""
 
     cluster: Cluster
+    experiment: Experiment
+    """The request's plan, with what its trainers have said of it since."""
     settings: Mapping[str, Settings]
     audits: Mapping[str, Audit]
     workers: Workers
@@ -109,14 +125,18 @@ class Launch:
         return self.cluster.request.folder
 
     def preview(self) -> Preview:
-        comparisons = self.cluster.request.experiment.comparisons
+        comparisons = self.experiment.comparisons
         return Preview(comparisons=list(map(self._preview_of, comparisons)), cost=self.cluster.cost())
 
     def dry_run(self) -> DryRun:
-        runs = self.cluster.request.experiment.runs()
+        runs = self.experiment.at_its_costliest().runs()
         gpus = [run.processes for run in runs if run.device == "cuda"]
         total = f"{max(gpus):,} GPUs a run, {sum(gpus):,} if all ran at once" if gpus else "0 GPUs"
-        summary = f"Dry run: {plural(len(runs), 'run')}, {total}. Nothing was started."
+        most = plural(len(runs), "run")
+        if any(planned.tuning for planned in self.experiment.comparisons):
+            steps, fewest = sum(run.last_step for run in runs), len(self.experiment.fewest_runs())
+            most = f"at most {most} with {plural(steps, 'step')} (at least {fewest})"
+        summary = f"Dry run: {most}, {total}. Nothing was started."
         return dataclasses.replace(self.cluster.dry_run(), summary=summary)
 
     def start(self, open_display: OpenDisplay | None = None) -> Result | None:
@@ -141,7 +161,7 @@ class Launch:
         planned = request.experiment.runs_and_preparations(request.config.cluster.smoke_steps)
         folders.freeze_code(request.experiment.arms(), self.folder)
         folders.set_aside(filter(request.is_redone, planned), self.folder)
-        declared = request.experiment.declare(self.folder, anew=request.config.fresh)
+        declared = self.experiment.declare(self.folder, anew=request.config.fresh)
         store_audits(self.audits, self.folder)
         return declared
 

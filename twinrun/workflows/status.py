@@ -1,5 +1,6 @@
 """How far an experiment has come, and ending its jobs."""
 
+import contextlib
 import math
 import statistics
 
@@ -16,8 +17,9 @@ from twinrun.wording import amount
 
 def status(folder: ExperimentFolder) -> Status:
     experiment = Experiment.load(folder)
-    progress = survey(experiment, folder)
     result = Result.load(folder.result) if folder.result.exists() else None
+    experiment, being_tuned = _as_tuned(experiment, folder)
+    progress = survey(experiment, folder)
     return Status(
         name=experiment.name,
         folder=folder.path,
@@ -25,8 +27,27 @@ def status(folder: ExperimentFolder) -> Status:
         result=result,
         provisional={}
         if result
-        else {each.name: _provisional(each, folder) for each in experiment.comparisons},
+        else {
+            planned.name: "no provisional delta before tuning has ended."
+            if planned.name in being_tuned
+            else _provisional(planned, folder)
+            for planned in experiment.comparisons
+        },
     )
+
+
+def _as_tuned(experiment: Experiment, folder: ExperimentFolder) -> tuple[Experiment, set[str]]:
+    """Return the experiment at the values chosen so far, and the comparisons that are still being tuned."""
+    names = {planned.name for planned in experiment.comparisons if planned.tuning}
+    if names:
+        # Imported here, so that no other experiment's status waits for SciPy.
+        from twinrun.workflows.tuning import tune
+
+        # The launch has said why tuning chose nothing, and the runs are still worth listing.
+        with contextlib.suppress(InputError):
+            tuned = tune(experiment, folder)
+            return tuned.experiment, names - tuned.choices.keys()
+    return experiment, names
 
 
 def cancel(folder: ExperimentFolder) -> Cancelled:
@@ -50,6 +71,8 @@ def _provisional(planned: PlannedComparison, folder: ExperimentFolder) -> str:
 
     It has no interval, since it must not pass for a verdict.
     """
+    if planned.baseline[0].held_out:
+        return "no provisional delta, since an ablation's training losses are not comparable."
     pairs = []
     for pair in zip(planned.baseline, planned.candidate, strict=True):
         curves = [

@@ -37,7 +37,8 @@ class LocalCluster(Cluster):
             raise InputError("A local launch has no use for cluster.* or budget.*. Add cluster=slurm.")
 
     def dry_run(self) -> DryRun:
-        return DryRun(commands=list(map(self._preview, self.request.experiment.runs_and_preparations())))
+        runs = self.request.experiment.at_its_costliest().runs_and_preparations()
+        return DryRun(commands=list(map(self._preview, runs)))
 
     @contextlib.contextmanager
     def start(self, start: Start) -> Iterator[Runner]:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from twinrun.configs.ablations import size_label
+from twinrun.configs.schema import MOST_REPLICATES
 from twinrun.errors import InputError
-from twinrun.formats.spec import RunSpec, digest_of, file_digest
+from twinrun.formats.spec import ModelSize, RunSpec, digest_of, file_digest
 from twinrun.formats.store import ExperimentFolder
 from twinrun.formats.stored_files import read_as, write_json, write_whole
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.early_looks import EarlyLook
+from twinrun.launch.plan.grids import Point, Tuning
 from twinrun.launch.plan.inheritance import Inheritance
 
 
@@ -45,13 +48,15 @@ class WandbProject:
 class PlannedComparison:
     name: str
     baseline: list[RunSpec]
-    """Every run that may be needed, up to `analysis.max_replicates`."""
+    """Every run that may be needed, up to `analysis.max_replicates`. With `tuning`, those of one point."""
     candidate: list[RunSpec]
     analysis: Analysis
     first_declared: Analysis
     """What the first launch of this experiment declared."""
     notes: list[str]
     """What the user should know before it runs."""
+    size: str | None = None
+    tuning: Tuning | None = None
 
     def __post_init__(self) -> None:
         counts = {len(self.baseline), len(self.candidate), self.analysis.max_replicates}
@@ -62,6 +67,31 @@ class PlannedComparison:
         """The first runs of both arms, in pairs."""
         for pair in zip(self.baseline[:replicates], self.candidate, strict=False):
             yield from pair
+
+    def at(self, baseline: Point, candidate: Point) -> Self:
+        """Return the comparison of the arms at these points of their grids."""
+        return dataclasses.replace(self, baseline=baseline.runs, candidate=candidate.runs)
+
+    def replicate_sets(self) -> list[list[RunSpec]]:
+        """Group all runs that may be needed, so that those of a group differ only as replicates do."""
+        if not self.tuning:
+            return [self.baseline, self.candidate]
+        return [
+            [*[point.tuning_run] * bool(grid.axes), *point.runs]
+            for grid in self.tuning.grids
+            for point in grid.points
+        ]
+
+    def preparations(self, runs: Iterable[RunSpec]) -> list[list[RunSpec]]:
+        """Return the short runs that must end before these of its runs start, phase by phase."""
+        first = self.tuning.baseline.points[0] if self.tuning else None
+        anchors = [first.tuning_run, *first.runs] if first else self.baseline
+        by_number = {anchor.replicate: anchor for anchor in anchors}
+
+        def anchor_of(run: RunSpec) -> RunSpec:
+            return by_number.get(run.replicate) or by_number[run.replicate - MOST_REPLICATES]
+
+        return merged(trainer_of(run).preparations(anchor_of(run), run) for run in runs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,31 +105,81 @@ class Experiment:
     mirror: WandbProject
     """Stored files have it under this name. Use `wandb`."""
     inheritance: Inheritance = field(default_factory=Inheritance)
+    model_sizes: dict[str, ModelSize] = field(default_factory=dict)
+    """By the id of an arm's first run, in an ablation or with `sizes`, where the trainer can count them."""
 
     @property
     def wandb(self) -> WandbProject:
         return self.mirror
 
     def runs(self, replicates: Mapping[str, int] | None = None) -> list[RunSpec]:
-        """Each run once, up to each comparison's number an arm; by default, all that may be needed.
+        """Return each judged run once, up to each comparison's number an arm.
 
-        The arms take turns, so that a drift in the machine hits all of them alike.
+        By default this is all that may be needed, tuning included. The arms take turns, so that a drift in
+        the machine hits all of them alike.
         """
         turns = [
-            (index // 2, run)
-            for each in self.comparisons
-            for index, run in enumerate(
-                each.runs(replicates[each.name] if replicates else len(each.baseline))
-            )
+            (-1 if run.is_tuning_run else index, run)
+            for planned in self.comparisons
+            for runs in ((planned.baseline, planned.candidate) if replicates else planned.replicate_sets())
+            for index, run in enumerate(runs[: replicates[planned.name] if replicates else None])
         ]
-        first: dict[str, RunSpec] = {}
-        for _, run in sorted(turns, key=lambda turn: turn[0]):
-            first.setdefault(run.id, run)
-        return list(first.values())
+        return _once(run for _, run in sorted(turns, key=lambda turn: turn[0]))
+
+    def fewest_runs(self) -> list[RunSpec]:
+        """Return the runs of the given grids and of the first look."""
+        tunings = [planned.tuning for planned in self.comparisons if planned.tuning]
+        tuning_runs = [run for tuning in tunings for run in tuning.runs(only_given=True)]
+        return _once([*tuning_runs, *self.runs(self.first_look())])
+
+    def at_its_costliest(self) -> Self:
+        """Return a plan in which tuning tries every value, and chooses those whose runs are the longest."""
+
+        def costliest(planned: PlannedComparison) -> PlannedComparison:
+            if not planned.tuning:
+                return planned
+            baseline, candidate = (grid.with_the_costliest_runs() for grid in planned.tuning.grids)
+            chosen = (next(point for point in grid.points if point.runs) for grid in (baseline, candidate))
+            return dataclasses.replace(
+                planned.at(*chosen), tuning=Tuning(baseline=baseline, candidate=candidate)
+            )
+
+        return dataclasses.replace(self, comparisons=list(map(costliest, self.comparisons)))
+
+    def replicate_sets(self) -> list[list[RunSpec]]:
+        return [runs for planned in self.comparisons for runs in planned.replicate_sets()]
 
     def arms(self) -> list[RunSpec]:
-        """The first run of each arm."""
-        return self.runs({each.name: 1 for each in self.comparisons})
+        """Return the run of each arm that starts first."""
+        firsts = []
+        for planned in self.comparisons:
+            tuned = [grid.tuning_runs() for grid in planned.tuning.grids] if planned.tuning else [[], []]
+            firsts += [(tuned[0] or planned.baseline)[0], (tuned[1] or planned.candidate)[0]]
+        return _once(firsts)
+
+    def size_series(self) -> dict[str, list[PlannedComparison]]:
+        """Group the comparisons that differ only in their size, under the name that they share."""
+        series: dict[str, list[PlannedComparison]] = {}
+        for planned in self.comparisons:
+            if planned.size is not None:
+                series.setdefault(planned.name.removesuffix(size_label(planned.size)), []).append(planned)
+        return series
+
+    def with_only(self, resolved: Collection[str]) -> Self:
+        """Drop the points of each grid whose runs have no id among these."""
+
+        def pruned(planned: PlannedComparison) -> PlannedComparison:
+            if not planned.tuning:
+                return planned
+            baseline, candidate = (
+                dataclasses.replace(
+                    grid, points=[point for point in grid.points if point.runs[0].id in resolved]
+                )
+                for grid in planned.tuning.grids
+            )
+            return dataclasses.replace(planned, tuning=Tuning(baseline=baseline, candidate=candidate))
+
+        return dataclasses.replace(self, comparisons=list(map(pruned, self.comparisons)))
 
     def early_looks(self) -> list[EarlyLook]:
         """In their order. A comparison may lack one that would come too soon for it."""
@@ -151,22 +231,19 @@ class Experiment:
         return [*itertools.chain(*self.preparations()), *smoke_runs(self.arms(), smoke_steps), *self.runs()]
 
     def preparations(self, replicates: Mapping[str, int] | None = None) -> list[list[RunSpec]]:
-        """The short runs that must end before `runs` start, phase by phase."""
-        by_pair = (
-            trainer_of(baseline).preparations(baseline, candidate)
-            for each in self.comparisons
-            for baseline, candidate in zip(
-                each.baseline[: replicates[each.name] if replicates else None], each.candidate, strict=False
+        """Return the short runs that must end before `runs` start, phase by phase."""
+        return merged(
+            planned.preparations(
+                planned.runs(replicates[planned.name])
+                if replicates
+                else itertools.chain(*planned.replicate_sets())
             )
+            for planned in self.comparisons
         )
-        return [
-            list({run.id: run for runs in phase for run in runs}.values())
-            for phase in itertools.zip_longest(*by_pair, fillvalue=list[RunSpec]())
-        ]
 
     def folder(self, out: Path) -> ExperimentFolder:
         """Launches of the same arms share a folder, whatever analysis they declare."""
-        arms = [[each.name, each.baseline[0].id, each.candidate[0].id] for each in self.comparisons]
+        arms = [[planned.name, *_first_ids(planned)] for planned in self.comparisons]
         return ExperimentFolder.under(
             out, f"{re.sub(r'[^A-Za-z0-9_-]+', '_', self.name)[:80]}-{digest_of(arms)[:8]}"
         )
@@ -195,6 +272,28 @@ class Experiment:
 def smoke_runs(runs: Iterable[RunSpec], steps: int) -> list[RunSpec]:
     """Each run cut short, to try it on a cluster. None for 0 steps."""
     return [trainer_of(run).smoke(run, steps) for run in runs if steps]
+
+
+def _first_ids(planned: PlannedComparison) -> list[str]:
+    """Identify a comparison's arms in a way that does not change with the outcome of tuning."""
+    if not planned.tuning:
+        return [planned.baseline[0].id, planned.candidate[0].id]
+    return [
+        point.runs[0].id for grid in planned.tuning.grids for point in grid.points if grid.is_given(point)
+    ]
+
+
+def _once(runs: Iterable[RunSpec]) -> list[RunSpec]:
+    first: dict[str, RunSpec] = {}
+    for run in runs:
+        first.setdefault(run.id, run)
+    return list(first.values())
+
+
+def merged(preparations: Iterable[list[list[RunSpec]]]) -> list[list[RunSpec]]:
+    """Join several lists of phases, with each run once."""
+    phases = itertools.zip_longest(*preparations, fillvalue=list[RunSpec]())
+    return [_once(itertools.chain(*phase)) for phase in phases]
 
 
 def _with_its_floor_kept(analysis: Analysis, folder: ExperimentFolder) -> Analysis:

@@ -1,18 +1,25 @@
 """Check that two arms start from the same weights and see the same data. Otherwise there is no verdict."""
 
+import math
+
+from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
+from twinrun.frameworks import equal_tokens
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment
 
 
 def check_run(run: RunSpec, experiment: Experiment, folder: ExperimentFolder) -> None:
     """Hold one run to its partner and to the first pair, so that a mismatch costs no more steps."""
-    for each in experiment.comparisons:
-        for pair in zip(each.baseline, each.candidate, strict=True):
-            if run.id in (pair[0].id, pair[1].id):
-                check_fingerprints(each.name, [*each.runs(1), *pair], folder)
+    for planned in experiment.comparisons:
+        sets = planned.replicate_sets()
+        for turn in zip(*(runs[-len(planned.baseline) :] for runs in sets), strict=True):
+            if run.id in (partner.id for partner in turn):
+                check_fingerprints(planned.name, [*planned.runs(1), *turn], folder)
+        if planned.tuning and run.id in (tried.id for tried in planned.tuning.runs()):
+            check_fingerprints(planned.name, planned.tuning.runs(), folder)
 
 
 def check_fingerprints(
@@ -22,6 +29,9 @@ def check_fingerprints(
 
     At an early look, the data is that of the steps `until` the look.
     """
+    if runs and runs[0].held_out:
+        _check_evaluations(comparison, runs, folder)
+        return
     seen: dict[tuple[str, object], tuple[str, str]] = {}
     for run in [*filter(None, (trainer_of(run).fingerprint_run(run) for run in runs)), *runs]:
         if not (stored := folder.run(run.id)).exists():
@@ -47,5 +57,45 @@ def check_fingerprints(
                 raise InputError(
                     f"{comparison}: no verdict, because {other} and {run.name} did not {meaning} "
                     f"({kind} fingerprints {expected} and {fingerprint}). A difference in their loss would "
-                    "not be the change's alone. Set what decides that for both arms, not for one."
+                    "not be the change's alone. Set what decides that for both arms, or add ablation=true "
+                    "if that is the change."
                 )
+
+
+def _check_evaluations(comparison: str, runs: list[RunSpec], folder: ExperimentFolder) -> None:
+    """Hold the finished runs of an ablation to a last evaluation, after equally many tokens."""
+    finished = [
+        run
+        for run in runs
+        if folder.run(run.id).exists() and folder.run(run.id).manifest().state == "finished"
+    ]
+    ends = [_last_evaluation(comparison, run, folder) for run in finished]
+    axis = next(axis for axis in ("tokens", "samples", "share") if all(axis in end for end in ends))
+    for run, end in zip(finished[1:], ends[1:], strict=True):
+        # A loop that counts from 0 is a step ahead of its log.
+        one_step = max(row[axis] / max(row["step"], 1) for row in (ends[0], end))
+        if not math.isclose(ends[0][axis], end[axis], rel_tol=equal_tokens.TOLERANCE, abs_tol=one_step):
+            ours, theirs = (
+                f"{row[axis]:.0%} of its steps" if axis == "share" else f"{row[axis]:,.0f} {axis}"
+                for row in (ends[0], end)
+            )
+            raise InputError(
+                f"{comparison}: no verdict, because {finished[0].name} was last evaluated after {ours} and "
+                f"{run.name} after {theirs}. Give the arms equal tokens, with arm.steps=N under "
+                "trainer=command, and evaluate at the last step."
+            )
+
+
+def _last_evaluation(comparison: str, run: RunSpec, folder: ExperimentFolder) -> dict[str, float]:
+    """Return how far the run had come then: its step, its share of all steps, and any counts."""
+    rows = (stored := folder.run(run.id)).metrics()
+    if not (steps := [row["step"] for row in rows if metrics.VALIDATION_LOSS in row]):
+        raise InputError(
+            f"{comparison}: no verdict, because {run.name} logged no validation loss, and an ablation is "
+            f"judged on held-out data. Have it log one at its last step. Its run folder is {stored.path}"
+        )
+    end = {"step": steps[-1], "share": steps[-1] / run.last_step}
+    for axis in ("tokens", "samples"):
+        if counted := [row for row in rows if axis in row and 0 < row["step"] <= steps[-1]]:
+            end[axis] = counted[-1][axis] * steps[-1] / counted[-1]["step"]
+    return end

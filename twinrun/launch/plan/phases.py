@@ -8,7 +8,7 @@ from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan import matching
 from twinrun.launch.plan.early_looks import EarlyLook
-from twinrun.launch.plan.experiment import Experiment, smoke_runs
+from twinrun.launch.plan.experiment import Experiment, PlannedComparison, merged, smoke_runs
 from twinrun.launch.runs.folders import has_arrived, has_ended
 
 _TITLES = {
@@ -21,6 +21,8 @@ _TITLES = {
 
 
 def title(phase: Sequence[RunSpec]) -> str:
+    if phase[0].is_tuning_run and phase[0].purpose == "train":
+        return "Tuning"
     pauses = " or ".join(dict.fromkeys(f"{run.pause_at:,}" for run in phase if run.pause_at))
     return f"Training up to the look at step {pauses}" if pauses else _TITLES[phase[0].purpose]
 
@@ -49,13 +51,24 @@ def next_phase(
     return next(filter(None, map(unfinished, experiment.preparations(replicates))), runs) if runs else []
 
 
+def tuning_phase(
+    wanted: Sequence[tuple[PlannedComparison, list[RunSpec]]], folder: ExperimentFolder
+) -> list[RunSpec]:
+    """Return those of each comparison's tuning runs that can start now, or their preparations."""
+    phases = merged(planned.preparations(runs) for planned, runs in wanted)
+    phases += merged([runs] for _, runs in wanted)
+    unfinished = ([run for run in phase if not has_ended(folder.run(run.id))] for phase in phases)
+    return next(filter(None, unfinished), [])
+
+
 def smoke_phase(
     needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, steps: int
 ) -> list[RunSpec]:
     """The smoke runs that must end before these runs start. An arm whose first run has ended needs none."""
     arms = {arm.id: arm for arm in experiment.arms()}
     smokes = smoke_runs([arms[run.id] for run in needed if run.id in arms], steps)
-    for run in smokes:
+    # A value that diverges is for tuning to pass over.
+    for run in (run for run in smokes if not run.is_tuning_run):
         if (stored := folder.run(run.id)).exists() and stored.manifest().state == "diverged":
             raise InputError(
                 f"Arm {run.arm} diverged in its smoke run, so no run was submitted. To train it anyway, "

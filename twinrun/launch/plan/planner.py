@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from twinrun.configs import metrics
+from twinrun.configs import ablations, metrics
 from twinrun.configs.compose import Composed
 from twinrun.configs.schema import MOST_REPLICATES, Config
 from twinrun.errors import InputError
@@ -14,6 +14,8 @@ from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
 from twinrun.launch.plan import early_looks
 from twinrun.launch.plan.experiment import Analysis, Experiment, PlannedComparison, WandbProject
+from twinrun.launch.plan.tuning import plan_tuning
+from twinrun.processes.workers import Workers, started
 from twinrun.secrets import scrub
 
 _RECORDED_PAIRS = 3
@@ -24,11 +26,9 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     early_looks.check_launch(composed)
     for trainer in TRAINERS:
         trainer.clear_caches()
-    for name, config in composed.comparisons.items():
-        pairs = trainer_named(config.trainer.name).arms(config)
-        comparisons += [
-            _comparison(f"{name} ({arms.label})" if len(pairs) > 1 else name, config, arms) for arms in pairs
-        ]
+    with started(None) as workers:
+        for name, config in composed.comparisons.items():
+            comparisons += _comparisons(name, _with_sized_names(config), workers)
     planned = {each.name for each in comparisons}
     for name in (name for name, pair in composed.contrasts.items() if not planned >= set(pair)):
         raise InputError(f"The contrast `{name}` needs layouts that fit one pass each when they are shrunk.")
@@ -42,11 +42,32 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     )
 
 
+def _with_sized_names(config: Config) -> Config:
+    """Tell the runs of one size from those of another in every message."""
+    if config.size is None:
+        return config
+    baseline, candidate = (
+        replace(arm, name=f"{config.size}-{arm.name}") for arm in (config.baseline, config.arm)
+    )
+    return replace(config, baseline=baseline, arm=candidate)
+
+
+def _comparisons(name: str, config: Config, workers: Workers) -> list[PlannedComparison]:
+    trainer = trainer_named(config.trainer.name)
+    if ablations.is_tuned(config):
+        arms, tuning = plan_tuning(config, workers)
+        planned = replace(_comparison(name, config, arms), tuning=tuning)
+        return [planned.at(tuning.baseline.points[0], tuning.candidate.points[0])]
+    pairs = [trainer.variant(config, ({}, {}), workers)] if config.ablation else trainer.arms(config)
+    return [_comparison(f"{name} ({arms.label})" if len(pairs) > 1 else name, config, arms) for arms in pairs]
+
+
 def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
     baseline = arms.baseline
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"
     looks, on_the_looks = early_looks.declared(config, baseline)
+    on_the_held_out = [f"Both arms are judged on {baseline.held_out.name}."] if baseline.held_out else []
     analysis = Analysis(
         window=config.window or (own_half if baseline.branch else None),
         margin_pct=config.margin,
@@ -77,5 +98,6 @@ def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
         candidate=[run for _, run in pairs],
         analysis=analysis,
         first_declared=analysis,
-        notes=[*arms.notes, *on_the_looks],
+        notes=[*arms.notes, *on_the_looks, *on_the_held_out],
+        size=config.size,
     )

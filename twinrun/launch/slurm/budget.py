@@ -51,12 +51,9 @@ def estimate(
 
     That is to their end, unless a `look` is given: no run starts that the budget could not finish.
     """
-    arm_of = {
-        run.id: arm
-        for each in experiment.comparisons
-        for arm in (each.baseline, each.candidate)
-        for run in arm
-    }
+    arm_of = {run.id: arm for arm in experiment.replicate_sets() for run in arm}
+    # A value that tuning has yet to try goes by the arm's first one, if it takes as many steps.
+    first_of = {(run.arm, run.last_step): run for run in experiment.arms()}
     timed: dict[str, float | None] = {}
     gpu_seconds, bases = 0.0, set()
     for run in runs:
@@ -65,8 +62,9 @@ def estimate(
             continue
         arm = arm_of[run.id]
         if arm[0].id not in timed:
-            smokes = smoke_runs(arm[:1], setup.cluster.smoke_steps)
-            timed[arm[0].id] = _step_seconds([*arm, *smokes], folder)
+            first = first_of.get((run.arm, run.last_step), arm[0]) if run.tuned else arm[0]
+            smokes = smoke_runs([first], setup.cluster.smoke_steps)
+            timed[arm[0].id] = _step_seconds([*arm, first, *smokes], folder)
         saved = None if fresh else trainer_of(run).saved_step(stored.checkpoints)
         steps = run.last_step - (saved or run.first_step)
         guesses = (

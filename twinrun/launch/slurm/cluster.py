@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from twinrun.configs.schema import Config
@@ -77,19 +77,22 @@ class SlurmCluster(Cluster):
         for shape in dict.fromkeys(shape_of(arm, cluster) for arm in experiment.arms()):
             size = f"{plural(shape.tasks_per_node, 'task')} and {plural(shape.gpus_per_node, 'GPU')} each"
             lines.append(f"On SLURM, a run takes {plural(shape.nodes, 'node')} with {size}.")
-        first, most = self._estimate(experiment.first_look()), self._estimate(None)
+        first, most = (
+            self._estimate(experiment.fewest_runs()),
+            self._estimate(experiment.at_its_costliest().runs()),
+        )
         if most.gpu_hours:
             more = f" (up to {hours(most.gpu_hours)} with added runs)" if most != first else ""
             lines.append(f"Estimate: {hours(first.gpu_hours)} GPU-hours{more}, going by {most.basis}.")
             if looks := experiment.early_looks():
-                least = self._estimate(experiment.first_look(), looks[0]).gpu_hours
+                least = self._estimate(experiment.fewest_runs(), looks[0]).gpu_hours
                 lines.append(f"If the first early look stops the runs, {hours(least)} GPU-hours.")
         return lines
 
     def dry_run(self) -> DryRun:
         """For each run that is not finished, its job script and the job step that the script will start."""
         folder, cluster, scripts = self._folder, self._config.cluster, []
-        for run in self._experiment.runs_and_preparations(cluster.smoke_steps):
+        for run in self._experiment.at_its_costliest().runs_and_preparations(cluster.smoke_steps):
             if not self.request.has_arrived(run):
                 script = [] if cluster.job_id else Batch(run, folder, self._setup).script().splitlines()
                 ranks = f"# Its ranks: {shlex.join(self._srun_line(run))}"
@@ -150,15 +153,15 @@ class SlurmCluster(Cluster):
                 "`twinrun cancel`."
             )
 
-    def _estimate(self, replicates: Mapping[str, int] | None, look: EarlyLook | None = None) -> budget.Cost:
-        wanted, fresh = self._experiment.runs(replicates), self._config.fresh
+    def _estimate(self, wanted: list[RunSpec], look: EarlyLook | None = None) -> budget.Cost:
+        fresh = self._config.fresh
         return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=fresh, look=look)
 
     def _over_budget(self) -> str | None:
         if self._has_had_a_look():
             # It may have stopped the runs for good. If not, the loop holds the next phase to the budget.
             return None
-        estimate = self._estimate(self._experiment.first_look())
+        estimate = self._estimate(self._experiment.fewest_runs())
         # A smoke run will time the steps, and the analysis job will then judge the plan.
         if not estimate.gpu_hours or (self._config.cluster.smoke_steps and not estimate.is_timed):
             return None

@@ -29,7 +29,7 @@ def begin(
     alive = {job.id for job in queued if job.state != "COMPLETING"}
     kept = {run_id: tries for run_id, tries in earlier.items() if alive.intersection(tries.job_ids[-1:])}
     folder.job_logs.mkdir(parents=True, exist_ok=True)
-    ArmSettings({arm.id: settings[arm.id] for arm in experiment.arms()}).save(folder)
+    ArmSettings({runs[0].id: settings[runs[0].id] for runs in experiment.replicate_sets()}).save(folder)
     Submission(setup=setup, launched_at=experiment.launched_at, runs=kept).save(folder)
     folder.stop.unlink(missing_ok=True)
 
@@ -40,10 +40,7 @@ def prepare(
     """Give each run its folder, and note how many attempts it had before this launch."""
     arms = ArmSettings.load(folder).arms
     settings = {
-        run.id: {**arms[arm[0].id], **run.seed_setting}
-        for each in experiment.comparisons
-        for arm in (each.baseline, each.candidate)
-        for run in arm
+        run.id: {**arms[arm[0].id], **run.seed_setting} for arm in experiment.replicate_sets() for run in arm
     }
     for run in runs:
         stored = folder.run(run.id)

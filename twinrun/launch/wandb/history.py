@@ -70,14 +70,14 @@ class RunHistory:
         comparisons = [
             each.name
             for each in self._experiment.comparisons
-            if spec.id in (run.id for run in each.baseline + each.candidate)
+            if spec.id in (run.id for runs in each.replicate_sets() for run in runs)
         ]
         self._run = client.open_run(
             self._outbox,
             name,
             name=spec.name,
             group=group_name(spec),
-            kind="train",
+            kind="tuning" if spec.is_tuning_run else "train",
             tags=list(dict.fromkeys([self._experiment.name, *comparisons])),
             config={**manifest.config, "arm": spec.arm, "run_id": spec.id, "versions": manifest.versions},
         )
