@@ -19,6 +19,12 @@ MEGATRON = (
 MEGATRON_NAN = MEGATRON.replace(" lm loss: {loss:.6E} |", "").replace("{norm:.3f}", "nan")
 PRINTED = "step {step:5d} | loss: {loss:.6f} | lr 6.0000e-04 | norm: {norm:.4f} | dt: {milliseconds:.2f}ms\n"
 PRINTED_NAN = PRINTED.replace("{loss:.6f}", "nan").replace("{norm:.4f}", "nan")
+BAR = (
+    "\rEpoch 0:  12%|\u2588\u258e        | {step}/9000000 [10:01<59:00, {norm:.2f}it/s, v_num=0, "
+    "train_loss_step={loss:.3f}]"
+)
+TABLE = "{step},{loss:.4f}\n"
+WIDE_TABLE = "{step},{loss:.6f},{norm:.4f},{samples},0.0003,{milliseconds:.1f}\n"
 MEGATRON_REGEX = r"iteration\s+(\d+)/.*lm loss: (\S+)"
 PRINTED_REGEX = r"step\s+(\d+) \| loss: (\S+)"
 
@@ -29,6 +35,14 @@ LOGS = {
     "Megatron, large": (MEGATRON, MEGATRON, MEGATRON_REGEX, 1000),
     "printed": (PRINTED, PRINTED, PRINTED_REGEX, 100),
     "printed, NaNs": (PRINTED, PRINTED_NAN, None, 100),
+    "progress bar": (BAR, BAR, r"(\d+)/\d+ \[.*loss_step=([\d.]+)", 100),
+    "table, 2 columns": ("step,loss\n" + TABLE, TABLE, r"^(\d+),([\d.]+)", 100),
+    "table, 6 columns": (
+        "step,loss,grad_norm,samples,lr,ms\n" + WIDE_TABLE,
+        WIDE_TABLE,
+        r"^(\d+),([\d.]+)",
+        100,
+    ),
 }
 
 

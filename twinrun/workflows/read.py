@@ -25,7 +25,7 @@ def describe_logs(
 def _contents(run: Run, log: Log) -> RunContents:
     return RunContents(
         name=run.name,
-        format=log.format,
+        format=f"{log.format}, in {log.source}" if log.source else log.format,
         matched=log.matched or None,
         metric=run.metric,
         metrics=log.choices(),

@@ -52,8 +52,8 @@ def test_archive_that_would_pass_the_limit_is_refused_from_its_start(tmp_path):
         read(write(tmp_path, log + member * 6 + b"x" * (len(member) * 200)))
 
 
-def test_table_limit(tmp_path):
-    path = write(tmp_path, "step,loss\n1,3.0\n")
+def test_document_limit(tmp_path):
+    path = write(tmp_path, '{"log_history": []}')
     os.truncate(path, files.DOCUMENT_LIMIT + 1)
     with pytest.raises(InputError, match="larger than the limit of 128 MiB"):
         read(path)

@@ -6,8 +6,12 @@ from sample_logs import PUBLIC_DATA, megatron_line, needs_public_data, scalar, w
 from twinrun.analysis.readers import read
 from twinrun.errors import InputError
 
-SMALL = PUBLIC_DATA / "small-logs"
-ANSWERS = json.loads((SMALL / "expected.json").read_text()) if SMALL.is_dir() else {}
+ANSWERS = {
+    folder / name: answer
+    for folder in (PUBLIC_DATA / "small-logs", PUBLIC_DATA / "pasted-logs")
+    if folder.is_dir()
+    for name, answer in json.loads((folder / "expected.json").read_text()).items()
+}
 
 
 def curves(path, metric=None):
@@ -15,13 +19,23 @@ def curves(path, metric=None):
 
 
 @needs_public_data
-@pytest.mark.parametrize("name", ANSWERS)
-def test_small_log_gives_its_known_answer(name):
-    answer, runs = ANSWERS[name], read(SMALL / name)
+@pytest.mark.parametrize("path", ANSWERS, ids=lambda path: path.name)
+def test_small_log_gives_its_known_answer(path):
+    answer = ANSWERS[path]
+    if "refusal" in answer:
+        with pytest.raises(InputError, match="separate results"):
+            read(path)
+        return
+    runs = read(path)
     assert len(runs) == 1 + ("second_run" in answer)
     if "steps" in answer:
-        expected = [answer, answer.get("second_run")][: len(runs)]
-        assert curves(SMALL / name) == [(each["steps"], each["values"]) for each in expected]
+        readings = [[answer, answer.get("second_run")][: len(runs)], [answer.get("also_right", answer)]]
+        assert curves(path) in [[(run["steps"], run["values"]) for run in reading] for reading in readings]
+    assert not any(warned(run, "Replays") for run in runs)
+    if "warnings" in answer:
+        assert list(runs[0].warnings) == answer["warnings"]
+    if "throughput" in answer:
+        assert curves(path, "throughput") == [(answer["steps"], answer["throughput"])]
     if "grad_norm" in answer:
         assert runs[0].guards["grad_norm"][0] == answer["grad_norm"]
     if "tokens_per_step" in answer:

@@ -1,6 +1,7 @@
 """What the real tqdm, Lightning and Trainer print, held to the losses that the script itself kept."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -81,3 +82,17 @@ def test_trainers_lines_whole_and_resumed(printed, case):
         assert run.values.tolist() == pytest.approx(kept["train"][first - 1 :], rel=1e-3)
         assert held_out.steps.tolist() == [step for step in (4, 8, 12) if step >= first]
         assert held_out.values.tolist() == pytest.approx(kept["val"][-held_out.steps.size :], rel=1e-3)
+
+
+def test_trainers_output_folder(printed, tmp_path):
+    folder = shutil.copytree(printed / "trainer", tmp_path / "output")
+    kept = kept_by(printed, "trainer_no_bar_resumed")
+    [run] = read(folder)
+    assert (run.steps.tolist(), run.values.tolist(), run.planned_steps) == (kept["steps"], kept["train"], 24)
+    shutil.rmtree(folder / "checkpoint-24")
+    assert read(folder)[0].steps[-1] == 20
+    # A later, shorter training wrote into the same folder.
+    state = folder / "checkpoint-10" / "trainer_state.json"
+    state.write_text(state.read_text().replace('"loss": ', '"loss": 1'))
+    with pytest.raises(InputError, match="states of two trainings"):
+        read(folder)

@@ -3,8 +3,9 @@
 import contextlib
 import gzip
 import io
+import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +16,7 @@ MIB = 2**20
 LINE_LIMIT = 16 * MIB
 DECOMPRESSED_LIMIT = 2048 * MIB
 DOCUMENT_LIMIT = 128 * MIB
-"""For tables and JSON, which are held in memory whole."""
+"""For a JSON document or a page, which is held in memory whole."""
 CUT_OFF = "The last line is cut off, and was dropped."
 
 _BLOCK = MIB
@@ -33,6 +34,9 @@ class LogFile:
         with self.path.open("rb") as file:
             gzipped = file.peek(2)[:2] == b"\x1f\x8b"
             yield io.BufferedReader(_Gunzipped(self, file)) if gzipped else file
+
+    def size(self) -> int:
+        return self.path.stat().st_size
 
     def refuse_oversized_archive(self) -> None:
         """Find out before any parsing, which is far slower than decompressing."""
@@ -66,18 +70,42 @@ class LogFile:
     def document(self) -> str:
         """All of the text."""
         with self._text() as text:
-            content = text.read(DOCUMENT_LIMIT + 1) if self.path.stat().st_size <= DOCUMENT_LIMIT else None
+            content = text.read(DOCUMENT_LIMIT + 1) if self.size() <= DOCUMENT_LIMIT else None
         if content is None or len(content) > DOCUMENT_LIMIT:
             raise InputError(
-                f"{self.path} is larger than the limit of {DOCUMENT_LIMIT // MIB} MiB for a table or JSON. "
-                "Save only the step and the metrics that you compare."
+                f"{self.path} is larger than the limit of {DOCUMENT_LIMIT // MIB} MiB for one document. "
+                "Save the step and the metrics as a table or as JSON lines, which can have any size."
             )
         return _plain_spaces(content)
+
+    def json(self, unwrap: Callable[[str], str] = str) -> Any:
+        try:
+            return json.loads(unwrap(self.document()))
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.path} begins like JSON, but is damaged or cut off: {error}.") from None
 
     @contextlib.contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:
         with self.binary() as file, io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
             yield text
+
+
+@dataclass(kw_only=True)
+class Part(LogFile):
+    """Text that was taken out of a file, such as the output of a notebook's cell."""
+
+    text: str
+    title: str
+    """Says where in the file it stands, as `cell 12` does."""
+
+    @contextlib.contextmanager
+    def binary(self) -> Iterator[BinaryIO]:
+        yield io.BytesIO(self.text.encode(errors="replace"))
+
+    def size(self) -> int:
+        return len(self.text)
 
 
 def _plain_spaces(text: str) -> str:

@@ -1,14 +1,18 @@
 """The log formats that twinrun reads, and which of them a file or a folder is, by its content."""
 
+import dataclasses
+import functools
 from pathlib import Path
 
-from twinrun.analysis.readers.files import LogFile
+from twinrun.analysis.readers import notebooks, parts
+from twinrun.analysis.readers.files import LogFile, Part
 from twinrun.analysis.readers.frameworks import megatron, mlperf, nemo, torchtitan
-from twinrun.analysis.readers.log import Log
+from twinrun.analysis.readers.log import Log, NoLossError
 from twinrun.analysis.readers.log_format import LogFormat, Output
 from twinrun.analysis.readers.printouts import pattern as by_pattern
 from twinrun.analysis.readers.printouts import printed
-from twinrun.analysis.readers.tables import csv_files, json_files
+from twinrun.analysis.readers.printouts.closing_lines import ends_in_a_crash
+from twinrun.analysis.readers.tables import csv_files, html_tables, hugging_face, json_files, number_lists
 from twinrun.analysis.readers.trackers import mlflow, run_folder, tensorboard_events, wandb_history
 from twinrun.errors import InputError
 
@@ -19,8 +23,12 @@ FORMATS: list[LogFormat] = [
     nemo.FORMAT,
     run_folder.FORMAT,  # Before TensorBoard: it may hold event files.
     tensorboard_events.FORMAT,
+    hugging_face.FORMAT,  # After TensorBoard: event files also hold the steps since the last checkpoint.
+    notebooks.FORMAT,
+    html_tables.FORMAT,
     json_files.FORMAT,
     mlflow.FORMAT,
+    number_lists.FORMAT,
     csv_files.FORMAT,
     wandb_history.FORMAT,
 ]
@@ -28,53 +36,75 @@ FORMATS: list[LogFormat] = [
 
 
 def read_address(address: str, metric: str | None) -> list[Log] | None:
-    """None for a path."""
-    for each in FORMATS:
-        if each.address and (logs := each.address(address, metric)) is not None:
-            return logs
-    return None
+    """Return None for a path."""
+    answers = (known.address(address, metric) for known in FORMATS if known.address)
+    return next((logs for logs in answers if logs is not None), None)
 
 
 def read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
-    answers = (each.folder(folder, name, metric) for each in FORMATS if each.folder)
+    answers = (known.folder(folder, name, metric) for known in FORMATS if known.folder)
     if logs := next((logs for logs in answers if logs is not None), None):
         return logs
     raise InputError(
-        f"The folder {folder} is no run folder and has no TensorBoard scalars. "
+        f"The folder {folder} is no run folder and has no TensorBoard scalars or trainer_state.json. "
         f"Give the log files in it instead. {_what_is_read()}"
     )
 
 
 def read_file(file: LogFile, metric: str | None, pattern: str | None, column: str | None) -> list[Log]:
     file.refuse_oversized_archive()
-    for each in FORMATS:
-        if each.binary and (logs := each.binary(file, metric)) is not None:
+    for known in FORMATS:
+        if known.binary and (logs := known.binary(file, metric, column)) is not None:
             return logs
     start = file.start()
+    for known in FORMATS:
+        if known.container and (texts := known.container(file, start)) is not None:
+            readers = [functools.partial(_read_part, part, pattern, column) for part in texts]
+            return parts.curves(readers, metric, str(file.path))
+    return _read_text(file, start, metric, pattern, column)
+
+
+def _read_part(part: Part, pattern: str | None, column: str | None, metric: str | None) -> list[Log]:
+    try:
+        logs = _read_text(part, part.start(), metric, pattern, column)
+    except InputError as error:
+        raise type(error)(f"In {part.title} of {error}") from None
+    for log in logs:
+        log.warnings += sorted(part.warnings)
+        log.source = part.title
+    return logs
+
+
+def _read_text(
+    file: LogFile, start: str, metric: str | None, pattern: str | None, column: str | None
+) -> list[Log]:
+    logs: list[Log] | None
     if pattern is not None and not _is_binary(start):
-        return [by_pattern.read(file, pattern, metric)]
-    if output := _output_in(start):
-        return [output.read(file, metric)]
-    logs = _read_document(file, start, metric, column)
+        logs = [by_pattern.read(file, pattern, metric)]
+    elif output := _output_in(start):
+        logs = [output.read(file, metric)]
+    else:
+        logs = _read_document(file, start, metric, column)
     if logs is None and not _is_binary(start):
         logs = _read_other_text(file, metric)
     if not logs:
-        raise InputError(f"{file.path} {_why_unread(file, start)}. {_what_is_read()}")
+        raise NoLossError(f"{file.path} {_why_unread(file, start)}. {_what_is_read()}")
+    logs[-1].crashed = (not logs[-1].any_order or isinstance(file, Part)) and ends_in_a_crash(file)
     return logs
 
 
 def _output_in(text: str) -> Output | None:
-    return next((each.output for each in FORMATS if each.output and each.output.is_in(text)), None)
+    return next((known.output for known in FORMATS if known.output and known.output.is_in(text)), None)
 
 
 def _read_document(file: LogFile, start: str, metric: str | None, column: str | None) -> list[Log] | None:
-    answers = (each.document(file, start, metric, column) for each in FORMATS if each.document)
+    answers = (known.document(file, start, metric, column) for known in FORMATS if known.document)
     try:
         return next((logs for logs in answers if logs is not None), None)
     except InputError as error:
         # Printed output can begin with its settings as JSON, or with a line that looks like a header.
         try:
-            logs = printed.read(LogFile(file.path), metric, must_have_steps=True)
+            logs = printed.read(dataclasses.replace(file, warnings=set()), metric, must_have_steps=True)
         except InputError:
             raise error from None
         if not logs:
@@ -110,6 +140,6 @@ def _why_unread(file: LogFile, start: str) -> str:
 
 def _what_is_read() -> str:
     return (
-        f"twinrun reads: {'; '.join(each.description for each in FORMATS)}; and printed lines with a step "
+        f"twinrun reads: {'; '.join(known.description for known in FORMATS)}; and printed lines with a step "
         "and a loss (describe others with --pattern). Any file may be gzipped."
     )

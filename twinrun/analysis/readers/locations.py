@@ -10,7 +10,6 @@ from twinrun.analysis.readers import known_formats
 from twinrun.analysis.readers.files import MIB, LogFile
 from twinrun.analysis.readers.frameworks import megatron
 from twinrun.analysis.readers.log import Log
-from twinrun.analysis.readers.printouts.closing_lines import ends_in_a_crash
 from twinrun.analysis.readers.runs import attempts
 from twinrun.errors import InputError
 from twinrun.parallel import mapped
@@ -144,7 +143,10 @@ def _read_whole(location: str, metric: str | None, pattern: str | None, column: 
             raise InputError(f"{location!r} {problem}.")
         file = LogFile(path)
         logs = known_formats.read_file(file, metric, pattern, column)
-        logs[-1].crashed = not logs[-1].any_order and ends_in_a_crash(file)
+    except MemoryError:
+        raise InputError(
+            f"Cannot read {location!r}: out of memory. Allow more, or keep only every tenth line."
+        ) from None
     except OSError as error:
         raise InputError(f"Cannot read {location!r}: {error.strerror or error}.") from None
     for log in logs:

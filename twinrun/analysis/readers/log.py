@@ -14,11 +14,18 @@ from twinrun.errors import InputError
 
 RUN_LIMIT = 1000
 _MOST_LISTED = 40
+NUMBERED = (
+    "These values have no steps, so they are numbered from 1. Compare only with runs that log as often."
+)
 UNNAMED = "The file does not name its metric, so it is taken for the training loss."
 
 
 class NoCurveError(InputError):
     """The text holds no curve of the metric. In a notebook or among several tables, another part may."""
+
+
+class NoLossError(NoCurveError):
+    """Nothing in the text looks like a log at all."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,8 @@ class Log:
     """The candidates for the training loss, where the reader knows more than their names tell."""
     finite_losses: dict[float, float] = field(default_factory=dict)
     """By step, the printed losses that `series` holds as NaN because their grad norm broke the run."""
+    source: str = ""
+    """Which part of its file it was read from, such as `cell 12`."""
     matched: str = ""
     """One of the lines that were read, where the format is not a framework's own."""
     settings: dict[str, str] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from twinrun.analysis.readers.files import CUT_OFF, LogFile
+from twinrun.analysis.readers.files import CUT_OFF, LogFile, Part
 from twinrun.analysis.readers.log import Log
 
 
@@ -51,8 +51,10 @@ class LogFormat:
     """Takes what the user typed, such as a URL, and the metric. It sets each log's name and location."""
     folder: Callable[[Path, str, str | None], list[Log] | None] | None = None
     """Takes a folder, the name to show for it, and the metric. It sets each log's name and location."""
-    binary: Callable[[LogFile, str | None], list[Log] | None] | None = None
-    """Takes a file that need not be text, and the metric."""
+    binary: Callable[[LogFile, str | None, str | None], list[Log] | None] | None = None
+    """Takes a file that need not be text, the metric, and the NAME of `FILE#NAME` if the user gave one."""
+    container: Callable[[LogFile, str], list[Part] | None] | None = None
+    """Takes a text file and its first megabyte, and returns the texts in it, of any format."""
     output: Output | None = None
     document: Callable[[LogFile, str, str | None, str | None], list[Log] | None] | None = None
     """Takes a text file, its first megabyte, the metric, and the NAME of `FILE#NAME` if the user gave one."""

@@ -59,7 +59,7 @@ def ends_in_a_crash(file: LogFile) -> bool:
     """Tell whether an error or a kill follows the last loss in a file. The run may still have been whole."""
     with file.binary() as content:
         if content.seekable():
-            content.seek(max(0, file.path.stat().st_size - _CRASH_TAIL))
+            content.seek(max(0, file.size() - _CRASH_TAIL))
         tail = b"".join(deque(iter(lambda: content.read(_CRASH_TAIL), b""), maxlen=2))
     lines = strip_colours(tail.decode(errors="replace")).splitlines()
     after = "\n".join(reversed([*takewhile(lambda line: not _HAS_LOSS.search(line), reversed(lines))]))

@@ -154,7 +154,7 @@ class Collector:
                 self._known = {old: known for old, known in self._known.items() if self._is_usual(old)}
                 self._examples = {old: self._examples[old] for old in self._known}
             self._known[layout], self._examples[layout] = self._kind_of_line(layout, line), line
-        is_unparsed = not layout.wording and bool(numbers) and "loss" in line.lower()
+        is_unparsed = not layout.wording and bool(numbers) and _names_an_unread_loss(line, layout)
         if known := self._known[layout]:
             kind, kept = known
             self._count += 1
@@ -227,6 +227,11 @@ class Collector:
             elif whole.startswith(shape):
                 verdicts.append(True)
         return any(verdicts)
+
+
+def _names_an_unread_loss(line: str, layout: LineLayout) -> bool:
+    """Tell whether the word stands in the line outside the name of a number, such as `loss scale`."""
+    return line.lower().count("loss") > sum("loss" in number.name.lower() for number in layout.fields)
 
 
 def _decimals(text: str) -> float:

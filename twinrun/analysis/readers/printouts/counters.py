@@ -42,9 +42,10 @@ def with_finite_counters(lines: Lines) -> Lines:
 
 def with_moving_step(lines: Lines) -> Lines:
     """Take the line's second counter where the first is a constant, such as `batch 16` for the batch size."""
-    if ITERATION not in lines.columns or np.ptp(lines[STEP]) or np.unique(lines[ITERATION]).size < 3:
+    # A step, unlike a batch, can well stand still for some micro-batches.
+    if lines.step_word != "batch" or not {STEP, ITERATION} <= lines.columns.keys():
         return lines
-    if lines.step_word != "batch":  # A step can well stand still for some micro-batches.
+    if np.ptp(lines[STEP]) or not np.ptp(lines[ITERATION]):
         return lines
     renamed = {ITERATION: STEP, ITERATIONS: PLANNED}
     columns = {
@@ -142,8 +143,8 @@ def _follows(lines: Lines, steps: Floats, places: Floats, axis: Floats) -> bool:
 
 
 def _counts_its_own_batches(lines: Lines, places: Floats) -> bool:
-    """Tell whether several of the lines mostly stand between the same two points of the curve."""
-    return bool(2 * np.unique(places.searchsorted(lines[PLACE])).size <= len(lines))
+    """Tell whether several of the lines often stand between the same two points of the curve."""
+    return bool(1.4 * np.unique(places.searchsorted(lines[PLACE])).size <= len(lines))
 
 
 def _with_borrowed_counter(log: Log, curve: list[Lines], others: Sequence[Lines]) -> list[Lines]:

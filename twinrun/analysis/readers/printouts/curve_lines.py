@@ -151,7 +151,9 @@ def _without_steps(found: list[Lines], kind: Kind, kinds: Sequence[Lines]) -> Cu
     if has_epoch and count:
         raise InputError(_two_kinds(loss, main, unlike[0]))
     is_scattered = len(curve) < 3 or _RESULT.search(main.example) or count > max(2, _MANY * len(curve))
-    if is_scattered and not (has_epoch or main.is_dict):
+    # Evaluations that all stand at one epoch are of different models, or on different data.
+    stands_still = kind == "validation_loss" and has_epoch and len(main) > 1 and not np.ptp(main[EPOCH])
+    if stands_still or (is_scattered and not (has_epoch or main.is_dict)):
         examples = " and ".join(repr(lines.shown) for lines in (main, *unlike[:1]))
         error = InputError if len(curve) > count > 0 else NoCurveError
         raise error(f"lines like {examples} have no step, and look like separate results, not like a curve")

@@ -41,7 +41,7 @@ class Lines:
     @property
     def is_dict(self) -> bool:
         """Whether the loss is a member of a printed dict, as Hugging Face's is."""
-        return self.layout.wording.rstrip("'").endswith("':")
+        return "{'" in self.example and self.layout.wording.rstrip("'").endswith("':")
 
     @property
     def shown(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
-from twinrun.analysis.readers.log import Log, Recorder, Statement
+from twinrun.analysis.readers.log import Log, NoCurveError, Recorder, Statement
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
@@ -55,7 +55,7 @@ def read(file: LogFile, pattern: str, metric: str | None) -> Log:
             log.matched = log.matched or _shown(line)
     log.series = recorder.series()
     if not log.series:
-        raise InputError(f"--pattern matches no line of {file.path}. {_sample(file)}")
+        raise NoCurveError(f"--pattern matches no line of {file.path}. {_sample(file)}")
     if not names.candidates(list(log.series), None):
         log.default_metric = "validation_loss"
     return log

@@ -20,7 +20,7 @@ from twinrun.secrets import scrub
 NAME = "printed lines"
 _ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0}
-_JSON = re.compile(r'[\[{ ]*"')
+_JSON = re.compile(r"""[\[{ ]*"|'""")
 _SUMMARY = "train_runtime"
 """Hugging Face's closing summary has this, and the whole run's mean loss, which is no point of its curve."""
 _MOST_STAGES = 20
@@ -62,7 +62,7 @@ def _logs(collector: Collector, metric: str | None, must_have_steps: bool) -> li
     logs = []
     for curve, own in stages:
         main = curve.main
-        is_json = bool(_JSON.match(main.example))  # A damaged document has one member a line.
+        is_json = bool(_JSON.match(main.example))  # Members of a damaged or a pretty-printed document.
         if (is_json and (must_have_steps or not main.has_step)) or (
             must_have_steps and not (main.has_step or main.is_dict)
         ):

@@ -50,11 +50,15 @@ def refuse_shared_files(logs: Sequence[Log]) -> None:
     """Runs that follow each other in a file may be two arms, or an old run and a new one."""
     for log in logs:
         if log.runs_in_file > 1:
-            file = printable(log.location.rpartition("#")[0])
+            sharing = [
+                other
+                for other in logs
+                if other.location.rpartition("#")[0] == log.location.rpartition("#")[0]
+            ]
+            file, _, last = printable(sharing[-1].location).rpartition("#")
             raise InputError(
-                f"{file} holds {log.runs_in_file} runs: the step starts again, with other values. "
-                "They need not be replicates, so name each one that you mean, "
-                f"as in '{file}#{log.runs_in_file}' for the last."
+                f"{file} holds {log.runs_in_file} runs. They need not be replicates, so name each one that "
+                f"you mean, as in '{file}#{last}' for the last. `twinrun read` lists them."
             )
 
 

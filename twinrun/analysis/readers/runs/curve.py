@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,7 +12,7 @@ from twinrun.analysis.curves.rounding import resolution_of
 from twinrun.analysis.curves.run import Floats, Run, Sampling, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.frameworks import mlperf, torchtitan
-from twinrun.analysis.readers.log import Log, Series, choose_metric, name_steps
+from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, choose_metric, name_steps
 from twinrun.analysis.readers.runs import non_finite
 from twinrun.errors import InputError
 from twinrun.secrets import without_secrets
@@ -95,8 +96,10 @@ def _curve(log: Log, chosen: str) -> Run:
         records = non_finite.with_zeros_as_nan(log, records, found.get("grad_norm"), warnings)
     warnings += replay_warnings(records)
     if log.runs_in_file > 1:
-        warnings.append(f"It is one of {log.runs_in_file} runs in its file, in which the step starts again.")
+        warnings.append(f"It is one of {log.runs_in_file} runs in its file.")
     latest = last_records(records.steps)
+    if not log.any_order:
+        latest = _without_passed_over(records, latest)
     steps, values = records.steps[latest], records.values[latest]
     furthest = None
     if log.last_step is not None and steps[-1] > log.last_step:
@@ -199,6 +202,21 @@ def last_records(steps: Floats) -> slice | NDArray[np.intp]:
     order = np.argsort(steps, kind="stable")
     ordered = steps[order]
     return order[np.append(ordered[1:] != ordered[:-1], True)]
+
+
+def _without_passed_over(records: Series, latest: slice | NDArray[np.intp]) -> slice | NDArray[np.intp]:
+    """Drop an earlier attempt's losses at steps that a later one, which logs less often, trained again."""
+    starts = np.flatnonzero(records.steps[1:] < records.steps[:-1]) + 1
+    if isinstance(latest, slice) or not 0 < starts.size <= RUN_LIMIT:
+        return latest
+    steps, is_void = records.steps[latest], np.zeros(latest.size, bool)
+    for start, end in itertools.pairwise([*starts.tolist(), records.steps.size]):
+        own = records.steps[start:end]
+        # Only an attempt that goes on evenly counts. A stray line would void all that it jumps over.
+        if own.size > 2 and np.diff(own).max() <= 2 * usual_gap(own):
+            span = slice(*steps.searchsorted([own[0], own[-1]]))
+            is_void[span] |= latest[span] < start
+    return latest[~(is_void & np.isfinite(records.values[latest]))]
 
 
 def replay_warnings(records: Series) -> list[str]:

@@ -4,13 +4,9 @@ import math
 from typing import Any
 
 from twinrun.analysis.curves.run import kind_of
-from twinrun.analysis.readers.log import Log, Recorder
+from twinrun.analysis.readers.log import NUMBERED, Log, Recorder
 from twinrun.analysis.readers.tables import cells
 from twinrun.errors import InputError
-
-_NUMBERED = (
-    "These values have no steps, so they are numbered from 1. Compare only with runs that log as often."
-)
 
 
 def recognises(document: Any) -> bool:
@@ -26,7 +22,7 @@ def read(document: dict[str, Any], label: str) -> Log:
         values = entry["values"]
         try:
             if isinstance(values, list) and not entry.keys() & {"start_step", "step_interval"}:
-                warnings.add(_NUMBERED)
+                warnings.add(NUMBERED)
                 points = [(float(step), value) for step, value in enumerate(values, 1)]
             elif isinstance(values, list):
                 warnings.add("These golden values count steps from 0, so step N is Megatron's iteration N+1.")

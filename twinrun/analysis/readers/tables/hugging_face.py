@@ -1,12 +1,17 @@
-"""The `trainer_state.json` of Hugging Face's Trainer."""
+"""The `trainer_state.json` of Hugging Face's Trainer, by itself or in the Trainer's output folder."""
 
+from pathlib import Path
 from typing import Any
 
+from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import Log
+from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import records
+from twinrun.errors import InputError
 
 _PROGRESS = ("global_step/max_steps", "iteration")
 """Where ms-swift writes `30/1000`."""
+_STATE = "trainer_state.json"
 _SETTINGS = ("train_batch_size", "max_steps", "num_train_epochs", "logging_steps")
 
 
@@ -36,7 +41,9 @@ def read(document: dict[str, Any], metric: str | None, label: str) -> Log:
         for number, row in enumerate(document["log_history"], 1)
         if isinstance(row, dict)
     )
-    [log] = records.read(rows, metric, label=label, format="Hugging Face trainer state", split_runs=False)
+    [log] = records.read(
+        records.batched(rows), metric, label=label, format="Hugging Face trainer state", split_runs=False
+    )
     log.sampling = "interval_mean"
     log.settings = {name: str(document[name]) for name in _SETTINGS if name in document}
     # Trainer adds its closing summary only when training ends without an error, as on early stopping.
@@ -47,3 +54,46 @@ def read(document: dict[str, Any], metric: str | None, label: str) -> Log:
 
 def _is_training(row: Any) -> bool:
     return isinstance(row, dict) and ("loss" in row or "train_runtime" in row)
+
+
+def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log] | None:
+    """Read the state that came furthest. Each one holds the whole history up to its step."""
+    checkpoints = {
+        int(step): path
+        for path in folder.glob(f"checkpoint-*/{_STATE}")
+        if (step := path.parent.name.removeprefix("checkpoint-")).isdecimal()
+    }
+    paths = [*folder.glob(_STATE), *checkpoints.values()]
+    if not paths:
+        return None
+    newest = max(paths, key=lambda path: path.stat().st_mtime)
+    contenders = [*folder.glob(_STATE), *([checkpoints[max(checkpoints)]] if checkpoints else []), newest]
+    states = {path: _load(path) for path in dict.fromkeys(contenders)}
+    losses = {
+        path: [
+            (row.get("step"), str(row["loss"]))
+            for row in state["log_history"]
+            if isinstance(row, dict) and "loss" in row
+        ]
+        for path, state in states.items()
+    }
+    furthest = max(states, key=lambda path: len(losses[path]))
+    for path, own in losses.items():
+        if own != losses[furthest][: len(own)]:
+            raise InputError(
+                f"{folder} holds states of two trainings: {path.relative_to(folder)} and "
+                f"{furthest.relative_to(folder)} have different losses. Give the file that you mean."
+            )
+    log = read(states[furthest], metric, str(furthest))
+    log.name, log.location, log.source = name, str(furthest.resolve()), str(furthest.relative_to(folder))
+    return [log]
+
+
+def _load(path: Path) -> dict[str, Any]:
+    document = LogFile(path).json()
+    if not recognises(document):
+        raise InputError(f"{path} has no `log_history`. Give another checkpoint's {_STATE}.")
+    return document
+
+
+FORMAT = LogFormat("a Hugging Face Trainer's output folder", folder=_read_folder)

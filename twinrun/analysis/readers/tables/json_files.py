@@ -36,11 +36,8 @@ def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[
         return None
     label = str(file.path)
     if _SECOND_RECORD.match(start):
-        return records.read(_lines(file), metric, label=label, format="JSON lines")
-    try:
-        document = json.loads(_unwrapped(file.document()))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{label} begins like JSON, but is damaged or cut off: {error}.") from None
+        return records.read(records.batched(_lines(file)), metric, label=label, format="JSON lines")
+    document = file.json(_unwrapped)
     if hugging_face.recognises(document):
         return [hugging_face.read(document, metric, label)]
     if golden.recognises(document):
@@ -48,9 +45,8 @@ def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[
     rows = _as_rows(document)
     if not any(records.find_axis(row) for row in rows):
         return golden.read_plain(document, metric, label)
-    return records.read(
-        itertools.starmap(hugging_face.as_row, enumerate(rows, 1)), metric, label=label, format="JSON records"
-    )
+    batches = records.batched(itertools.starmap(hugging_face.as_row, enumerate(rows, 1)))
+    return records.read(batches, metric, label=label, format="JSON records")
 
 
 def _as_rows(document: Any) -> list[dict[str, Any]]:

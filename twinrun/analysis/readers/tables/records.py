@@ -3,7 +3,8 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,32 @@ from numpy.typing import NDArray
 
 from twinrun.analysis.curves.run import Floats, LoggedAxis, kind_of
 from twinrun.analysis.readers import epochs, names
-from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, Statement, choose_metric, name_steps
+from twinrun.analysis.readers.log import (
+    RUN_LIMIT,
+    Log,
+    NoCurveError,
+    Series,
+    Statement,
+    choose_metric,
+    name_steps,
+)
 from twinrun.analysis.readers.tables import cells
 from twinrun.errors import InputError
 
 Row = tuple[int, Sequence[str], Sequence[Any]]
 """A line number, for messages, with that line's names and cells. An empty cell is None or ''."""
 
+Batch = tuple[Sequence[int], Sequence[str], Sequence[Sequence[Any]]]
+"""The line numbers, the names and the cells of rows that all have the same names."""
+
 _CELLS_A_BATCH = 10_000
+_WITHIN_AN_EPOCH = ("batch", "batch idx", "batch index", "batch num", "batch id")
 
 _AXES: dict[LoggedAxis, tuple[str, ...]] = {
     "step": names.STEP_NAMES,
     "tokens": names.COMPANIONS["tokens"],
     "samples": names.COMPANIONS["samples"],
-    "epoch": ("epoch",),
+    "epoch": ("epoch", "epochs"),
 }
 RUN_NAMES = ("arm", "run", "run id", "run name", "name", "replicate", "seed")
 _SUMMARY = re.compile(r"(.* )?((grand|sub) ?)?totals?|sum|mean|average|avg|median|std|stdev")
@@ -46,19 +59,41 @@ def as_row(line: int, record: Mapping[str, Any]) -> Row:
     return line, tuple(record), tuple(record.values())
 
 
-def _with_phases_in_names(rows: Iterable[Row]) -> Iterator[Row]:
-    """The `loss` of a row with `phase: val` becomes `val loss`, and so is no point of the training curve."""
+def batch_size(width: int) -> int:
+    return _CELLS_A_BATCH // (width + 1) + 1
+
+
+def batched(rows: Iterable[Row]) -> Iterator[Batch]:
     for columns, alike in itertools.groupby(rows, key=lambda row: row[1]):
-        marks = [
-            at for at, name in enumerate(columns) if names.plain(name).rpartition(" ")[2] in names.PHASES
-        ]
-        if not marks:
-            yield from alike
+        while batch := list(itertools.islice(alike, batch_size(len(columns)))):
+            yield [row[0] for row in batch], columns, [row[2] for row in batch]
+
+
+@functools.lru_cache(maxsize=256)
+def _indexes(columns: tuple[str, ...]) -> tuple[list[int], list[int]]:
+    """Find the columns that tell a row's phase, and those that name its run."""
+    plain = list(map(names.plain, columns))
+    return (
+        [at for at, name in enumerate(plain) if name.rpartition(" ")[2] in names.PHASES],
+        [at for at, name in enumerate(plain) if name in RUN_NAMES],
+    )
+
+
+def _with_phases_in_names(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Rename the `loss` of a row with `phase: val` to `val loss`, so that it is no training loss."""
+    for lines, columns, rows in batches:
+        marks, _ = _indexes(tuple(columns))
+        phases = {
+            said: phase
+            for said in {str(row[at]) for at in marks for row in rows}
+            if _HELD_OUT.fullmatch(phase := names.plain(said))
+        }
+        if not phases:
+            yield lines, columns, rows
             continue
-        for line, _, values in alike:
-            said = (names.plain(str(values[at])) for at in marks)
-            phase = next((each for each in said if _HELD_OUT.fullmatch(each)), None)
-            yield line, columns if phase is None else _under_phase(tuple(columns), phase), values
+        found = (next(filter(None, (phases.get(str(row[at])) for at in marks)), None) for row in rows)
+        named = (_under_phase(tuple(columns), phase) if phase else columns for phase in found)
+        yield from batched(zip(lines, named, rows, strict=True))
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,72 +104,88 @@ def _under_phase(columns: tuple[str, ...], phase: str) -> tuple[str, ...]:
     return tuple(name if keeps_its_name(name) else f"{phase} {name}" for name in columns)
 
 
-class _Rows:
-    """One run's rows, by column. Only the wanted columns are stored."""
+class Table:
+    """One run's rows, by column. Only the columns that `is_kept` accepts are stored."""
 
-    def __init__(self, metric: str | None) -> None:
-        self._metric = metric
-        self.columns: dict[str, tuple[list[int], list[Any]]] = {}
+    def __init__(self, is_kept: Callable[[str], bool], batches: Iterable[Batch] = ()) -> None:
+        self._is_kept = is_kept
+        self.columns: dict[str, cells.Column] = {}
         self.numeric: dict[str, None] = {}
-        self.unexplained: dict[str, list[int]] = {}
+        """The names of the other columns that hold numbers."""
+        self.unexplained: dict[str, array[int]] = {}
         """By column, the lines on which it is empty although no other loss is there."""
+        for batch in batches:
+            self.add(*batch)
 
-    def add(self, rows: Sequence[Row]) -> None:
-        """Add rows that all have the same names."""
-        lines = [row[0] for row in rows]
-        table = dict(zip(rows[0][1], zip(*(row[2] for row in rows), strict=True), strict=False))
+    def add(self, lines: Sequence[int], columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        table = dict(zip(columns, zip(*rows, strict=True), strict=False))
         losses = [values for name, values in table.items() if "loss" in name.lower()]
         for name, values in table.items():
-            if not _is_kept(name, self._metric):
+            if not self._is_kept(name):
                 if name not in self.numeric and any(map(cells.is_number, values)):
                     self.numeric[name] = None
                 continue
-            filled = cells.filled(values)
-            if any(filled):
-                kept_lines, kept = self.columns.setdefault(name, ([], []))
-                kept_lines += itertools.compress(lines, filled)
-                kept += itertools.compress(values, filled)
-            if not all(filled) and "loss" in name.lower():
-                self.unexplained.setdefault(name, []).extend(
-                    line
-                    for index, line in enumerate(lines)
-                    if not filled[index] and all(cells.is_empty(loss[index]) for loss in losses)
+            column = self.columns.get(name) or cells.Column(counts=_counts(name))
+            empty = column.add(lines, values)
+            if column:
+                self.columns[name] = column
+            if empty and "loss" in name.lower():
+                self.unexplained.setdefault(name, array("i")).extend(
+                    lines[index] for index in empty if all(cells.is_empty(loss[index]) for loss in losses)
                 )
+
+    def renamed(self, old_names: Mapping[str, str]) -> "Table":
+        """Return a table of some of the columns under new names, in which an empty cell means nothing."""
+        own = Table(self._is_kept)
+        own.columns = {new: self.columns[old] for new, old in old_names.items() if old in self.columns}
+        own.numeric = {new: None for new, old in old_names.items() if old in self.numeric}
+        return own
+
+
+def _counts(name: str) -> bool:
+    axis = find_axis([name.rpartition(" - ")[2]])  # W&B's exports put the run before the name.
+    return axis is not None and axis[0] != "epoch"
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_kept(name: str, metric: str | None) -> bool:
+def is_kept(name: str, metric: str | None) -> bool:
     return (
         names.is_wanted(name, metric)
         or find_axis([name]) is not None
-        or names.plain(name) in names.PLANNED_STEPS
+        or names.plain(name) in (*names.PLANNED_STEPS, *_WITHIN_AN_EPOCH)
     )
 
 
 def read(
-    rows: Iterable[Row], metric: str | None, *, label: str, format: str, split_runs: bool = True
+    batches: Iterable[Batch], metric: str | None, *, label: str, format: str, split_runs: bool = True
 ) -> list[Log]:
-    """One log for each run that the rows name."""
+    """Return one log for each run that the rows name."""
     run_columns: dict[str, None] = {}
-    runs: dict[str, _Rows] = {}
-    for columns, alike in itertools.groupby(_with_phases_in_names(rows), key=lambda row: row[1]):
-        naming = [at for at, name in enumerate(columns) if split_runs and names.plain(name) in RUN_NAMES]
+    runs: dict[str, Table] = {}
+    for lines, columns, rows in _with_phases_in_names(batches):
+        naming = _indexes(tuple(columns))[1] if split_runs else []
         run_columns |= dict.fromkeys(columns[at] for at in naming)
-        while batch := list(itertools.islice(alike, _CELLS_A_BATCH // (len(columns) + 1) + 1)):
-            by_run = {} if naming else {"": batch}
-            for row in batch if naming else ():
-                by_run.setdefault("-".join([str(row[2][at]).strip() for at in naming]), []).append(row)
-            for key, own in by_run.items():
-                runs.setdefault(key, _Rows(metric)).add(own)
-            if len(runs) > RUN_LIMIT:
-                raise InputError(
-                    f"{label} has more than the limit of {RUN_LIMIT} runs, going by "
-                    f"{', '.join(run_columns)}. If that does not name the run, rename the column."
+        by_run: dict[str, list[int]] = {} if naming else {"": []}
+        for index, row in enumerate(rows) if naming else ():
+            by_run.setdefault("-".join([str(row[at]).strip() for at in naming]), []).append(index)
+        for key, indexes in by_run.items():
+            if key not in runs:
+                runs[key] = Table(functools.partial(is_kept, metric=metric))
+            if len(by_run) == 1:
+                runs[key].add(lines, columns, rows)
+            else:
+                runs[key].add(
+                    [lines[index] for index in indexes], columns, [rows[index] for index in indexes]
                 )
+        if len(runs) > RUN_LIMIT:
+            raise InputError(
+                f"{label} has more than the limit of {RUN_LIMIT} runs, going by "
+                f"{', '.join(run_columns)}. If that does not name the run, rename the column."
+            )
     if not runs:
-        raise InputError(f"{label} has no rows of data.")
+        raise NoCurveError(f"{label} has no rows of data.")
     summaries = _without_summaries(runs, label)
-    logs = [_log(run, key, metric, label, format) for key, run in runs.items() if key or len(runs) == 1]
+    logs = [as_log(run, key, metric, label, format) for key, run in runs.items() if key or len(runs) == 1]
     if "" in runs and len(runs) > 1 and (unnamed := _first_metric_line(runs[""])):
         raise InputError(
             f"{label}, line {unnamed}: the row does not name its run. Fill in {next(iter(run_columns))!r}."
@@ -145,11 +196,11 @@ def read(
     return logs
 
 
-def _without_summaries(runs: dict[str, _Rows], label: str) -> list[str]:
+def _without_summaries(runs: dict[str, Table], label: str) -> list[str]:
     """Remove the rows that a spreadsheet adds below the runs, and give a warning for each."""
     warnings = []
     for key in [key for key in runs if _SUMMARY.fullmatch(names.plain(key))]:
-        lines = sorted({line for lines, _ in runs[key].columns.values() for line in lines})
+        lines = sorted({line for column in runs[key].columns.values() for line in column.lines[:2].tolist()})
         if len(runs) == 1 or (len(lines) > 1 and not _SUMMARY.fullmatch(names.plain(key).partition(" ")[0])):
             continue
         if len(lines) > 1:
@@ -162,108 +213,123 @@ def _without_summaries(runs: dict[str, _Rows], label: str) -> list[str]:
     return warnings
 
 
-def _first_metric_line(run: _Rows) -> int | None:
-    return min((lines[0] for name, (lines, _) in run.columns.items() if not find_axis([name])), default=None)
-
-
-def _log(run: _Rows, name: str, metric: str | None, label: str, format: str) -> Log:
-    wanted = [
-        column
-        for column, (_, values) in run.columns.items()
-        if names.is_wanted(column, metric) and any(map(cells.is_number, values))
-    ]
-    chosen = choose_metric(
-        names.candidates([*wanted, *run.numeric], metric),
-        [*wanted, *run.numeric],
-        metric,
-        f"{label} ({name!r})" if name else label,
+def _first_metric_line(run: Table) -> int | None:
+    return min(
+        (int(column.lines[0]) for name, column in run.columns.items() if not find_axis([name])), default=None
     )
-    # A step that the user logs on some rows only must not displace a counter that is on all.
-    complete = []
-    if "_step" in run.columns and chosen in run.columns:
-        needed = set(run.columns[chosen][0])
-        complete = [column for column, (lines, _) in run.columns.items() if needed.issubset(lines)]
-    found = find_axis(complete or [column for column in run.columns if column != chosen])
-    if found is None:
-        raise InputError(f"{label} has no values under `step`, `iteration`, `tokens` or `samples`.")
-    axis, axis_column = found
-    step_lines, step_cells = run.columns[axis_column]
-    decimal_comma = any(cells.has_decimal_comma(values) for _, values in run.columns.values())
-    numbers = functools.partial(cells.numbers, label=label, decimal_comma=decimal_comma)
-    steps = numbers(step_cells, step_lines, axis_column, counts=axis != "epoch")
-    stepped = np.array(step_lines)
+
+
+def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -> Log:
+    points = {
+        key: len(column)
+        for key, column in run.columns.items()
+        if names.is_wanted(key, metric) and column.has_number
+    }
+    choices = dict.fromkeys([*points, *run.numeric], 0) | points
+    training = names.training_losses(choices)
+    found = names.candidates(list(choices), metric) if metric else training
+    chosen = choose_metric(found, list(choices), metric, f"{label} ({name!r})" if name else label)
+    decimal_comma = any(column.has_decimal_comma for column in run.columns.values())
+
+    def numbers(key: str) -> Floats:
+        return run.columns[key].numbers(key, label, decimal_comma=decimal_comma)
+
+    axis, axis_name = _axis_of(run, chosen, label)
+    step_lines, steps = run.columns[axis_name].lines, numbers(axis_name)
     log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric), any_order=True)
-    if axis == "step" and (length := _epoch_length(run, stepped, steps)):
-        steps = steps + length.steps_before
-        log.warnings.append(epochs.COUNTED_ON)
-    log.metrics += [
-        column for column in run.columns if names.plain(column) == "epoch" and column != axis_column
-    ]
-    if totals := run.columns.get(names.find(run.columns, names.PLANNED_STEPS) or ""):
-        log.statements = _planned_steps(*totals)
+    epoch = names.find(run.columns, _AXES["epoch"])
+    if epoch and epoch != axis_name:
+        log.metrics.append(epoch)
+        if axis == "step" and run.columns[epoch].is_plain and (steps[1:] < steps[:-1]).any():
+            rows = (run.columns[epoch].lines.searchsorted(step_lines, "right") - 1).clip(min=0)
+            if np.isfinite(in_epoch := numbers(epoch)[rows]).all() and (
+                nesting := epochs.nesting(steps, in_epoch)
+            ):
+                steps = steps + nesting.steps_before
+                log.warnings.append(epochs.COUNTED_ON)
+    if (planned := names.find(run.columns, names.PLANNED_STEPS)) and run.columns[planned].is_plain:
+        log.statements = _planned_steps(run.columns[planned].lines, numbers(planned))
     # The training loss shows where a run was restarted, whatever the metric.
-    training = (
-        [
-            column
-            for column in names.candidates(wanted, None)
-            if all(map(cells.is_plain_number, run.columns[column][1]))
-        ]
-        if metric
-        else []
-    )
-    for column in wanted:
-        if column == axis_column:
-            continue
-        if column not in (chosen, *training) and kind_of(column) != "other":
-            log.metrics.append(column)
-            continue
-        lines, values = run.columns[column]
-        place = np.searchsorted(stepped, lines).clip(max=stepped.size - 1)
-        has_step = stepped[place] == lines
-        if column == chosen and not has_step.all():
-            raise InputError(
-                f"{label}, line {lines[int(has_step.argmin())]}: {column!r} has a value, but "
-                f"{axis_column!r} has none. Fill it in, or delete the row."
+    training = [key for key in training if key in points and run.columns[key].is_plain] if metric else []
+    every_place = step_lines.astype(np.float64)
+    for key in points:
+        column = run.columns[key]
+        is_needed = key in (chosen, *training) or kind_of(key) == "other"
+        if key == axis_name or not (
+            is_needed or (kind_of(key) == "validation_loss" and _is_readable(column, decimal_comma))
+        ):
+            log.metrics += [key] * (key != axis_name)
+        elif np.array_equal(column.lines, step_lines):
+            log.series[key] = Series(steps, numbers(key), every_place)
+        else:
+            rows = step_lines.searchsorted(column.lines).clip(max=step_lines.size - 1)
+            has_step = step_lines[rows] == column.lines
+            if key == chosen and not has_step.all():
+                raise InputError(
+                    f"{label}, line {column.lines[has_step.argmin()]}: {key!r} has a value, but "
+                    f"{axis_name!r} has none. Fill it in, or delete the row."
+                )
+            log.series[key] = Series(
+                steps[rows[has_step]], numbers(key)[has_step], every_place[rows[has_step]]
             )
-        parsed = numbers(values, lines, column, counts=names.plain(column) in _COUNTS)
-        log.series[column] = Series(
-            steps[place[has_step]], parsed[has_step], stepped[place[has_step]].astype(np.float64)
-        )
     if chosen in log.series:
         if _ends_in_a_total(log.series[chosen]):
             raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
-        for column in dict.fromkeys([chosen, *training]):
-            if column in log.series and log.series[column].steps.size:
-                _read_empty_cells_as_nan(
-                    log, column, steps[np.isin(stepped, run.unexplained.get(column, []))]
-                )
+        if axis == "epoch" and _repeats_most_steps(log.series[chosen]):
+            raise InputError(
+                f"{label} has several values of {chosen!r} in most epochs. Add a column `step` or, if they "
+                "are of several runs, a column `run`."
+            )
+        for key in dict.fromkeys([chosen, *training]):
+            if key in log.series and log.series[key].steps.size and run.unexplained.get(key):
+                _read_empty_cells_as_nan(log, key, steps[np.isin(step_lines, run.unexplained[key])])
     return log
 
 
-def _epoch_length(run: _Rows, stepped: NDArray[np.intp], steps: Floats) -> epochs.Nesting | None:
-    """Each step's epoch and the steps in one, if the step starts again with each."""
-    lines, values = run.columns.get(names.find(run.columns, ("epoch",)) or "", ([], []))
-    if (steps[1:] >= steps[:-1]).all() or not values or not all(map(cells.is_plain_number, values)):
-        return None
-    numbers = np.array(list(map(float, values)))[(np.searchsorted(lines, stepped, "right") - 1).clip(min=0)]
-    return epochs.nesting(steps, numbers) if np.isfinite(numbers).all() else None
+def _is_readable(column: cells.Column, decimal_comma: bool) -> bool:
+    """Tell whether a column that the user did not ask for can be read, so that it causes no refusal."""
+    try:
+        column.numbers("", "", decimal_comma=decimal_comma)
+    except InputError:
+        return False
+    return True
 
 
-def _planned_steps(lines: Sequence[int], totals: Sequence[Any]) -> list[Statement]:
-    changes = (
-        next(alike) for _, alike in itertools.groupby(zip(lines, totals, strict=True), lambda each: each[1])
-    )
-    return [
-        Statement(line, float(total))
-        for line, total in changes
-        if str(total).isdecimal() and len(str(total)) < 16
-    ]
+def _axis_of(run: Table, chosen: str, label: str) -> tuple[LoggedAxis, str]:
+    # A step that the user logs on some rows only must not displace a counter that is on all.
+    complete = []
+    if "_step" in run.columns and chosen in run.columns:
+        needed = run.columns[chosen].lines
+        complete = [key for key, column in run.columns.items() if np.isin(needed, column.lines).all()]
+    found = find_axis(complete or [key for key in run.columns if key != chosen])
+    if found is None:
+        raise NoCurveError(f"{label} has no values under `step`, `iteration`, `tokens` or `samples`.")
+    if found[0] == "epoch" and (batch := names.find(run.columns, _WITHIN_AN_EPOCH)):
+        column = run.columns[batch]
+        # A constant is the batch size.
+        if column.is_plain and np.ptp(column.numbers(batch, label, decimal_comma=False)):
+            return "step", batch
+    return found
+
+
+def _planned_steps(lines: NDArray[np.intc], totals: Floats) -> list[Statement]:
+    changes = np.flatnonzero(np.append(True, totals[1:] != totals[:-1]) & (totals > 0) & (totals < 1e15))
+    return [Statement(float(lines[at]), float(totals[at])) for at in changes[:RUN_LIMIT].tolist()]
 
 
 def _ends_in_a_total(series: Series) -> bool:
     with np.errstate(all="ignore"):
-        sums = [np.isclose(each[:-1].sum(), each[-1], rtol=1e-4) for each in (series.steps, series.values)]
+        sums = [
+            np.isclose(column[:-1].sum(), column[-1], rtol=1e-4) for column in (series.steps, series.values)
+        ]
     return series.steps.size > 2 and all(sums) and series.values[-1] != 0
+
+
+def _repeats_most_steps(series: Series) -> bool:
+    again = series.steps[1:] == series.steps[:-1]
+    return bool(
+        2 * (again & (series.values[1:] != series.values[:-1])).sum() > series.steps.size - again.sum()
+    )
 
 
 def _read_empty_cells_as_nan(log: Log, metric: str, empty_steps: Floats) -> None:

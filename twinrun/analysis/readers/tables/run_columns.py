@@ -1,14 +1,14 @@
 """Tables that hold one run in each column."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
-from twinrun.analysis.readers.tables import cells, records
+from twinrun.analysis.readers.tables import records
 
 _COMPUTED = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"
@@ -22,31 +22,28 @@ _ALIKE_AT_FIRST = {False: 1.5, True: 1.05}
 
 def read(
     header: Sequence[str],
-    rows: Sequence[tuple[int, list[str]]],
+    batches: Iterable[records.Batch],
     metric: str | None,
     label: str,
     column: str | None,
 ) -> list[Log]:
-    """No logs unless the columns look like runs, or the user has named one as a run."""
+    """Return no logs unless the columns look like runs, or the user has named one as a run."""
     axis = records.find_axis(header)
     assert axis is not None
-    at = header.index(axis[1])
     chosen = [column] if column and column in header else _run_columns(header, metric)
-    chosen = [name for name in chosen if any(cells.is_number(row[header.index(name)]) for _, row in rows)]
+    table = records.Table(
+        {axis[1], *chosen}.__contains__, ((lines, header, rows) for lines, _, rows in batches)
+    )
+    chosen = [name for name in chosen if name in table.columns and table.columns[name].has_number]
     called_loss = any(kind_of(name) != "other" for name in chosen)
     held_out = any(kind_of(name) == "validation_loss" for name in chosen)
     unnamed = metric or ("validation loss" if held_out else "loss")
     logs = []
     for name in chosen:
-        place = header.index(name)
         # A run's cells are empty where only others have a point.
-        own = [
-            (line, (axis[1].lower(), unnamed), (row[at], row[place]))
-            for line, row in rows
-            if row[place].strip()
-        ]
-        [log] = records.read(own, unnamed, label=f"{label} ({name!r})", format="table", split_runs=False)
-        log.name, log.default_metric = name, unnamed
+        own = table.renamed({axis[1].lower(): axis[1], unnamed: name})
+        log = records.as_log(own, name, unnamed, label, "table")
+        log.default_metric = unnamed
         log.warnings += [] if metric or called_loss else [UNNAMED]
         logs.append(log)
     if column in header:

@@ -116,7 +116,7 @@ def _scalar(tensor: Any) -> float | None:
     return struct.unpack(layout, tensor.tensor_content)[0] if layout else None
 
 
-def _read_file(file: LogFile, metric: str | None) -> list[Log] | None:
+def _read_file(file: LogFile, metric: str | None, _run: str | None) -> list[Log] | None:
     is_events = event_files.recognises(file.head(event_files.HEADER.size))
     # A file of its own, whose warnings `read` reports under the file's name.
     return [read([LogFile(file.path)], metric)] if is_events else None

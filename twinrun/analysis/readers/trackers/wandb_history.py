@@ -71,7 +71,7 @@ def _read_run(run: Any, address: str, metric: str | None) -> Log:
                 number, {name: each for name, each in flatten(row).items() if each is not None}
             )
 
-    [log] = records.read(rows(), metric, label=address, format="W&B", split_runs=False)
+    [log] = records.read(records.batched(rows()), metric, label=address, format="W&B", split_runs=False)
     log.name, log.location, log.settings = run.name or run.id, address, as_settings(run.config)
     if reached < last_step:
         log.warnings.append(f"W&B delivered the history only up to its step {reached} of {last_step}.")

@@ -1,0 +1,297 @@
+"""Progress bars, counters that nest, several jobs in one file, and the net under unknown formats."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from sample_logs import warned, write
+
+from twinrun.analysis.readers import read
+from twinrun.cli import main
+from twinrun.errors import InputError
+
+LOSSES = [7.91, 7.22, 6.84, 6.55, 6.33, 6.17]
+EVERY_STEP = [1, 2, 3, 4, 5, 6]
+
+
+def curves(folder, text, metric=None):
+    return [(run.steps.tolist(), run.values.tolist()) for run in read(write(folder, text), metric)]
+
+
+def bar(title, count, total, postfix):
+    counted = f"{100 * count // total:3}%|\u2588\u258c  | {count}/{total}"
+    return f"\r{title}: {counted} [00:01<00:09,  2.10it/s{postfix}]"
+
+
+def lightning(losses, length=3, validation_batches=0):
+    """Draws as Lightning does: first the count, and then the loss."""
+    text, shown, validated = "", "", ""
+    total = length + validation_batches
+    for at, loss in enumerate(losses):
+        title, count = f"Epoch {at // length}", at % length + 1
+        text += bar(title, 0, total, shown + validated) * (count == 1) + bar(
+            title, count, total, shown + validated
+        )
+        shown = f", train_loss_step={loss}"
+        text += bar(title, count, total, shown + validated)
+        if count == length:
+            text += "".join(
+                bar(title, later, total, shown + validated) * 2 for later in range(length + 1, total + 1)
+            )
+            validated = f", val_loss={9 - at / 10}"
+            text += bar(title, total, total, shown + validated)
+    return text + "\n"
+
+
+def in_epochs(line, losses=LOSSES, length=3):
+    return "".join(
+        line.format(epoch=at // length + 1, batch=at % length + 1, step=at + 1, loss=loss) + "\n"
+        for at, loss in enumerate(losses)
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Epoch(train)  [{epoch}][{batch}/3]  lr: 1.0e-03  loss: {loss}",
+        "Epoch: [{epoch}][{batch}/3]\tTime 0.5 (0.5)\tLoss {loss} (7.00)",
+        "Train: {epoch} [   {batch}/3 ( 50%)]  Loss: {loss} (7.50)",
+        "[{epoch}/2][{batch}/3] loss: {loss}",
+        "[{epoch},     {batch}] loss: {loss}",
+        "[{step:06}/6] loss {loss} | 3.04 it/s | batch 16",
+        "Loss after {step} steps: {loss}",
+        "Epoch {epoch}, Batch {batch}, Loss (mean over 100): {loss}",
+        "Steps:  50%|##   | {step}/6 [00:01<00:09,  1.10it/s, lr=0.0001, step_loss={loss}]",
+        "Epoch {epoch}:  50% {batch}/3 [00:01<00:09,  1.10s/it, loss={loss}]",
+        "{epoch}/2:  50%|\u00e2\u2013\u02c6  | {batch}/3 [00:01<00:09,  1.10s/batch, loss={loss}]",
+        "{step}it [00:01,  1.10it/s, loss={loss}]",
+        "Epoch {epoch} \u2501\u2501\u2578 {batch}/3 0:00:01 \u2022 0:00:09 1.10it/s loss: {loss}",
+        " 50%|#  | 1/6 [00:01<00:09,  1.10it/s]2026-01-05 10:00:00 step {step} loss {loss}",
+        "Progress on:train {step}.0it/6it postfix:loss={loss}",
+        '{{"loss": "{loss}", "num_updates": "{step}e+00"}} done',
+    ],
+)
+def test_counters_make_one_axis(tmp_path, line):
+    assert curves(tmp_path, "starting\n" + in_epochs(line)) == [(EVERY_STEP, LOSSES)]
+
+
+@pytest.mark.parametrize("above", [True, False], ids=["headings", "summaries"])
+def test_the_epoch_may_stand_on_lines_of_its_own(tmp_path, above):
+    def job(losses):
+        parts = [in_epochs("batch {batch} loss {loss}", losses[at : at + 3]) for at in (0, 3)]
+        return "".join(
+            f"Epoch {epoch}/2\n{part}" if above else f"{part}Epoch {epoch} took 9 s\n"
+            for epoch, part in enumerate(parts, 1)
+        )
+
+    others = [loss + 1 for loss in LOSSES]
+    assert curves(tmp_path, job(LOSSES) + job(others)) == [(EVERY_STEP, LOSSES), (EVERY_STEP, others)]
+
+
+@pytest.mark.parametrize(
+    ("second", "runs"), [([4.1, 4.0, 3.9, 3.8, 3.7, 3.6], 1), ([7.9, 7.2, 6.8, 6.5, 6.3, 6.1], 2)]
+)
+def test_bars_that_name_no_epoch_are_one_run_only_if_the_loss_goes_on(tmp_path, second, runs):
+    passes = [[7.91, 7.22, 6.84, 5.55, 4.63, 4.27], second]
+    text = "".join(bar("train", at, 6, f", loss={loss}") for own in passes for at, loss in enumerate(own, 1))
+    found = read(write(tmp_path, text + "\n"))
+    assert len(found) == runs and warned(found[0], "taken for an epoch") == (runs == 1)
+
+
+def test_a_blow_up_after_the_first_validation_passes_no_gate(tmp_path):
+    sound = write(tmp_path, lightning(LOSSES), "sound.log")
+    blown = write(tmp_path, lightning([*LOSSES[:4], 66.3, 96.1]), "blown.log")
+    assert main(["compare", "-a", str(sound), "-b", str(blown), "--require", "equivalent"]) == 1
+    assert read(blown)[0].values[-1] == 96.1
+
+
+@pytest.mark.parametrize("last", [6.55, math.nan], ids=["repeats", "NaN"])
+def test_a_loss_that_is_measured_again_and_comes_out_the_same_is_a_point(tmp_path, last):
+    losses = [7.91, 7.22, 7.22, 6.55, last, last]
+    np.testing.assert_equal(curves(tmp_path, lightning(losses)), [(EVERY_STEP, losses)])
+
+
+def test_a_value_that_a_bar_only_keeps_showing_is_no_point(tmp_path):
+    text = "".join(bar("train", count, 30, f", loss={9 - count // 10}.5") for count in range(1, 31))
+    assert curves(tmp_path, text + "\n") == [([1, 10, 20, 30], [9.5, 8.5, 7.5, 6.5])]
+    assert curves(tmp_path, lightning(LOSSES), "val_loss") == [([3, 6], [8.8, 8.5])]
+    assert curves(tmp_path, lightning(LOSSES, validation_batches=2)) == [([1, 2, 3, 6, 7, 8], LOSSES)]
+
+
+def test_a_long_bar_is_read_alike_in_bulk(tmp_path):
+    losses = [round(9 - at / 500, 3) for at in range(1500)]
+    assert curves(tmp_path, lightning(losses, length=500)) == [(list(range(1, 1501)), losses)]
+
+
+def test_a_bar_over_epochs_has_an_axis_of_epochs(tmp_path):
+    text = "".join(bar("Epochs", at, 6, f", loss={loss}") for at, loss in enumerate(LOSSES, 1))
+    [run] = read(write(tmp_path, text + "\n"))
+    assert (run.axis, run.steps.tolist(), run.planned_steps) == ("epoch", EVERY_STEP, 6)
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        "Test: [{0}/2]\tLoss {1} (9.00)",
+        "Epoch {2} [Val]:  50%|#  | {0}/2 [00:01<00:01,  1.10it/s, loss={1}]",
+        "Epoch: [{2}][{0}/2]\tLoss {1} (9.00)",
+    ],
+)
+def test_an_evaluations_own_batches_are_no_points(tmp_path, evaluation):
+    line = "Epoch: [{epoch}][{batch}/3]\tLoss {loss} (7.00)"
+    lines = in_epochs(line).splitlines(keepends=True)
+    for epoch in (2, 1):
+        lines[3 * epoch : 3 * epoch] = [
+            evaluation.format(at, 9.5 + at + epoch, epoch) + "\n" for at in (1, 2)
+        ]
+    [run] = read(write(tmp_path, "".join(lines)))
+    assert (run.steps.tolist(), run.values.tolist(), run.validation) == (EVERY_STEP, LOSSES, ())
+
+
+@pytest.mark.parametrize(
+    ("drawn", "stray"),
+    [
+        ("50/50 [==========] - 1s 9ms/step - loss: {}", "50/50 [==========] - 1s 9ms/step - loss: 9.5\n"),
+        ("50/50 - 1s - 9ms/step - loss: {}", "7/7 - 0s - 9ms/step - loss: 9.5\n"),
+        (
+            "\x1b[1m50/50\x1b[0m \u2501\u2501 0s 9ms/step - loss: 9.9\b\b\r"
+            "50/50 \u2501\u2501 1s 9ms/step - loss: {}",
+            "1/7 \u2501\u2501 0s 9ms/step - loss: 9.4\r7/7 \u2501\u2501 0s 9ms/step - loss: 9.5\n",
+        ),
+    ],
+)
+def test_keras(tmp_path, drawn, stray):
+    text = "".join(f"Epoch {epoch}/6\n{drawn.format(loss)}\n" for epoch, loss in enumerate(LOSSES, 1))
+    for ending in ("", stray):
+        [run] = read(write(tmp_path, text + ending))
+        assert (run.steps.tolist(), run.values.tolist()) == ([50 * epoch for epoch in EVERY_STEP], LOSSES)
+        assert run.planned_steps == 300 and warned(run, "belongs to no epoch") == bool(ending)
+
+
+@pytest.mark.parametrize(("offset", "steps"), [(1, [1, 2, 3]), (0, [0, 1, 2])], ids=["completed", "from 0"])
+def test_iterations_nest_in_an_optimizer_step(tmp_path, offset, steps):
+    text = "".join(
+        f"iter {at + 1} step {(at + offset) // 2} | loss: {loss}\n" for at, loss in enumerate(LOSSES)
+    )
+    [run] = read(write(tmp_path, text))
+    assert (run.steps.tolist(), run.values.tolist(), run.warnings) == (steps, LOSSES[1::2], ())
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "epoch {epoch} step {step} train_loss {mean}",
+        "end of epoch {epoch} | mean | loss {mean} | step {step}",
+        "Epoch {epoch} - Average loss: {mean}",
+    ],
+)
+def test_a_steps_loss_beside_an_epochs_mean_needs_no_question(tmp_path, summary):
+    lines = in_epochs("epoch {epoch} step {step} loss {loss}").splitlines(keepends=True)
+    for epoch in (2, 1):
+        lines.insert(3 * epoch, summary.format(epoch=epoch, step=3 * epoch, mean=9.5 - epoch) + "\n")
+    assert curves(tmp_path, "".join(lines)) == [(EVERY_STEP, LOSSES)]
+    if "train_loss" in summary:
+        assert curves(tmp_path, "".join(lines), "train_loss") == [([3, 6], [8.5, 7.5])]
+
+
+def test_the_same_in_records(tmp_path):
+    rows = [{"step": step, "loss": loss} for step, loss in zip(EVERY_STEP, LOSSES, strict=True)]
+    rows[3:3] = [{"step": 3, "train_loss": 7.3}]
+    assert curves(tmp_path, "".join(json.dumps(row) + "\n" for row in rows)) == [(EVERY_STEP, LOSSES)]
+    with pytest.raises(InputError, match="several losses"):
+        read(write(tmp_path, "step,loss_g,loss_d\n1,3.5,0.5\n2,,0.4\n3,,0.3\n4,2.5,0.2\n"))
+
+
+def trainer(numbers, per_line, digits=".2f"):
+    return "".join(
+        f"{{'loss': {5 + 1 / number:.4f}, 'epoch': {number * per_line:{digits}}}}\n" for number in numbers
+    )
+
+
+@pytest.mark.parametrize(
+    ("per_line", "digits"), [(0.0317, ".2f"), (0.00317, ".4g"), (0.25, ".2f"), (1, ".1f")]
+)
+@pytest.mark.parametrize("first", [1, 11])
+def test_a_resumed_trainers_lines_are_placed_by_their_epoch(tmp_path, per_line, digits, first):
+    [run] = read(write(tmp_path, trainer(range(first, 41), per_line, digits)))
+    assert run.steps.tolist() == list(range(first, 41)) and warned(run, "resume") == (first > 1)
+    [whole] = read(
+        write(tmp_path, trainer(range(1, 26), per_line, digits) + trainer(range(21, 41), per_line, digits))
+    )
+    assert (whole.steps.tolist(), whole.resumed_at) == (list(range(1, 41)), (21,))
+
+
+def test_a_trainers_lines_that_cannot_be_placed_exactly(tmp_path):
+    assert read(write(tmp_path, trainer(range(101, 105), 0.0317)))[0].axis == "epoch"
+    assert warned(read(write(tmp_path, trainer(range(101, 121), 0.00317)))[0], "give or take")
+    with pytest.raises(InputError, match="replayed lines cannot be placed"):
+        read(write(tmp_path, trainer(range(1, 41), 0.00317) + trainer([31], 0.00317)))
+
+
+def job(steps, total="", offset=0.0, name="loss"):
+    return "".join(f"step {step}{total} {name} {5 + 1 / (step + 1) + offset:.4f}\n" for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (job([1, 2, 3, 4]), job(range(2, 13, 2), offset=1)),
+        (job([1, 2, 3, 4], "/4"), job([10, 20, 30], "/30", 1)),
+        (job([0, 100, 200], "/250"), job(range(0, 550, 100), "/550", 1)),
+        (job([1, 2], "/9"), job(range(1, 21), "/20", 1)),
+        (job([101, 102, 103], "/103"), job([101, 102, 103], "/103", 1)),
+        (job([1, 2, 3]), job(range(1, 21), offset=1, name="sft_loss")),
+    ],
+    ids=["interval", "goes forward", "last due line", "plan", "from one checkpoint", "wording"],
+)
+def test_two_jobs_in_one_file_are_two_runs(tmp_path, first, second):
+    assert curves(tmp_path, first + second) == curves(tmp_path, first) + curves(tmp_path, second)
+
+
+@pytest.mark.parametrize(
+    "earlier", [job([10, 20], "/60", 1), job([10, 20, 30], "/30")], ids=["false start", "extended"]
+)
+def test_attempts_of_one_job_are_one_run(tmp_path, earlier):
+    later = job(range(10 if "/60" in earlier else 40, 61, 10), "/60")
+    assert curves(tmp_path, earlier + later) == curves(tmp_path, job(range(10, 61, 10)))
+
+
+def test_a_resume_at_another_interval_voids_what_it_passes_over(tmp_path):
+    [(steps, values)] = curves(tmp_path, job(range(1, 31)) + job(range(20, 41, 5), offset=1))
+    assert steps == [*range(1, 20), 20, 25, 30, 35, 40] and min(values[19:]) > 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"Base model - Loss: 3.44\nTuned model - Loss: {loss}\n" for loss in LOSSES[:3]),
+        "".join(f"Trial {at} finished with loss: {loss}\n" for at, loss in enumerate(LOSSES)),
+        "".join(f"{{'eval_loss': {loss}, 'epoch': 3.0}}\n" for loss in LOSSES),
+    ],
+)
+def test_result_lines_are_no_curve(tmp_path, text):
+    with pytest.raises(InputError, match="separate results"):
+        read(write(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("odd", "at", "cause"),
+    [
+        ("step {} loss <1.5>", [21], "1 of its lines look like those of the curve.*step 21 loss <1.5>"),
+        ("step {} loss n/a", range(2, 20, 2), "9 of its lines look like"),
+        ("step {} val | loss 1.5", [21, 22, 23, 24], "stop at step 20, and 3 lines like .* go on to step 24"),
+        ("step {} loss n/a", [7], None),
+        ("step {} val | loss 1.5", [10, 20, 21], None),
+        ("step {} loss scale 1024.0", range(1, 22), None),
+    ],
+)
+def test_lines_like_the_curves_that_go_unused_are_refused(tmp_path, odd, at, cause):
+    text = "".join(
+        job([step] * (step <= 20)) + f"{odd.format(step)}\n" * (step in at) for step in range(1, 30)
+    )
+    if cause is None:
+        assert curves(tmp_path, text) == curves(tmp_path, job(range(1, 21)))
+    else:
+        with pytest.raises(InputError, match=cause):
+            read(write(tmp_path, text))
