@@ -82,12 +82,12 @@ def with_defaults(config: Config) -> Config:
 
 
 def _named(arm: Arm, role: str, config: Config) -> Arm:
+    own = []
+    if config.optimizer_of(config.arm) != config.optimizer_of(config.baseline):
+        own.append(config.optimizer_of(arm).name)
     # With sizes, the name of a model would change from one comparison to the next.
-    own = [
-        choice(arm).name or role
-        for choice in (config.optimizer_of, *[config.model_of] * (config.size is None))
-        if choice(config.arm) != choice(config.baseline)
-    ]
+    if config.model_of(config.arm).flags != config.model_of(config.baseline).flags and config.size is None:
+        own.append(config.model_of(arm).name or role)
     return dataclasses.replace(arm, name="-".join(own) or role)
 
 

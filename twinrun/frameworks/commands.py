@@ -73,7 +73,7 @@ def megatrons_keys(config: Config) -> list[str]:
     arms = (config.baseline, config.arm)
     given = {
         "Megatron's flags": config.flags
-        or any(each.flags for each in (*arms, *map(config.model_of, arms), *map(config.optimizer_of, arms))),
+        or any(arm.flags or config.model_of(arm).flags or config.optimizer_of(arm).flags for arm in arms),
         "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
         "arm=single": not all(arm.parallel for arm in arms),
         "shrink": config.shrink not in (None, "false", "False"),
