@@ -314,7 +314,7 @@ def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("log", "is_bad_luck"),
+    ("log", "is_infrastructure_failure"),
     [
         ("srun: error: n2: task 1: Killed\nsrun: error: n1: task 0: Exited with exit code 1", True),
         ("srun: error: n1: task 0: Exited with exit code 2\nsrun: error: n2: task 1: Killed", False),
@@ -323,9 +323,11 @@ def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_p
         ("srun: unrecognized option '--container-image=a'", False),
     ],
 )
-def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(tmp_path, log, is_bad_luck):
+def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(
+    tmp_path, log, is_infrastructure_failure
+):
     (tmp_path / "log").write_text(log)
-    assert endings.is_bad_luck(tmp_path / "log", 1) == is_bad_luck
+    assert endings.is_infrastructure_failure(tmp_path / "log", 1) == is_infrastructure_failure
 
 
 @pytest.mark.parametrize(

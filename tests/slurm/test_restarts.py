@@ -67,7 +67,7 @@ def after(experiment, tmp_path):
     ],
 )
 def test_a_requeue_needs_progress_restarts_and_budget(after, saved_steps, options, reason):
-    refusal = after(saved_steps, **options).why_not_again()
+    refusal = after(saved_steps, **options).reason_not_to_resume()
     assert refusal is None if reason is None else refusal.startswith(reason)
 
 

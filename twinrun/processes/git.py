@@ -9,9 +9,9 @@ from pathlib import Path
 
 from twinrun.errors import InputError
 
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 # Set inside a git hook, where they would name another repository.
-_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 # With these, filling an index of our own would write into `.git`, or start the user's programs.
 _WITHOUT_SIDE_EFFECTS = ("core.splitIndex=false", "core.fsmonitor=false", f"core.hooksPath={os.devnull}")
 _SUBMODULE_MODE = "160000"
@@ -23,7 +23,7 @@ class Repository:
     """The repository, or a folder in it."""
 
     def commit(self, revision: str) -> str:
-        """The full hash of a commit, branch or tag."""
+        """Return the full hash of a commit, branch or tag."""
         self._git("rev-parse", "--git-dir")
         try:
             return self._git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
@@ -41,7 +41,7 @@ class Repository:
         return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines)}
 
     def has_edits_on(self, commit: str) -> bool:
-        """Whether the working tree is at this commit, and a tracked file in it has changed."""
+        """Tell whether the working tree is at this commit, and a tracked file in it has changed."""
         if self._git("rev-parse", "--is-inside-work-tree") != "true":
             return False
         status = self._git(
@@ -60,11 +60,11 @@ class Repository:
         return [name.rstrip("/") for name in listed.split("\0") if name] if is_tracked else []
 
     def prefix(self) -> str:
-        """Where `folder` lies in the repository."""
+        """Return the path of `folder` within the repository."""
         return self._git("rev-parse", "--show-prefix")
 
     def path_between(self, older: str, newer: str, most: int) -> dict[str, list[str]]:
-        """The parents of each commit that leads from `older` to `newer`, oldest first, without `older`."""
+        """Map each commit after `older` that leads to `newer` to its parents, oldest first."""
         options = ["--ancestry-path", "--topo-order", "--reverse", "--parents", f"--max-count={most}"]
         lines = self._git("rev-list", *options, f"{older}..{newer}", "--").splitlines()
         return {commit: parents for commit, *parents in map(str.split, lines)}
@@ -87,7 +87,7 @@ class Repository:
                 submodule.export(submodule.commit(description.split()[2]), target / name)
 
     def _git(self, *words: str, env: Mapping[str, str] | None = None) -> str:
-        inherited = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY}
+        inherited = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
         settings = [word for setting in _WITHOUT_SIDE_EFFECTS for word in ("-c", setting)]
         try:
             return subprocess.run(
@@ -96,13 +96,13 @@ class Repository:
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
-                timeout=_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
                 check=True,
             ).stdout.rstrip("\n")
         except FileNotFoundError:
             raise InputError("Commits need git, which is not installed.") from None
         except subprocess.TimeoutExpired:
-            raise InputError(f"git did not answer within {_SECONDS} s in {self.folder}.") from None
+            raise InputError(f"git did not answer within {_TIMEOUT_SECONDS} s in {self.folder}.") from None
         except subprocess.CalledProcessError as error:
             said = " ".join(error.stderr.split()).removeprefix("fatal: ")
             raise InputError(f"code.path: git cannot read a repository at {self.folder}: {said}") from None

@@ -28,7 +28,7 @@ def cores() -> int:
 
 @functools.cache
 def gpus() -> tuple[str, ...]:
-    """The GPUs that runs may use, as CUDA_VISIBLE_DEVICES names them."""
+    """List the GPUs that runs may use, as CUDA_VISIBLE_DEVICES names them."""
     if shutil.which("nvidia-smi") is None:
         return ()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -39,7 +39,7 @@ def gpus() -> tuple[str, ...]:
 
 
 def free_port() -> int:
-    """Below those that the system hands out, which another run's gloo could take before our rank listens."""
+    """Find a free port below the system's own range, where another run's gloo could take it first."""
     for port in random.SystemRandom().sample(_PORTS, 100):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port

@@ -19,6 +19,7 @@ MOST_RANKS_ON_FEW_CORES = 8
 
 
 def check_fits(run: RunSpec) -> None:
+    """Refuse a run that needs more GPUs or rank processes than this machine can offer."""
     if run.device == "cuda" and run.processes > len(machine.gpus()):
         raise InputError(
             f"Arm {run.arm} needs {run.processes} GPUs, and this machine has {len(machine.gpus())}. "
@@ -60,8 +61,11 @@ class Ranks:
             if run.processes > 1 and "OMP_NUM_THREADS" not in {**os.environ, **run.variables}:
                 shared["OMP_NUM_THREADS"] = "1"
         else:
-            meeting = {"spec": run.to_json(), "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}"}
-            program = Call(program.target, {**program.arguments, **meeting})
+            rank_arguments = {
+                "spec": run.to_json(),
+                "rendezvous": f"file://{workers.scratch / uuid.uuid4().hex}",
+            }
+            program = Call(program.target, {**program.arguments, **rank_arguments})
         self.error: BaseException | None = None
         """Why the first rank that failed did."""
         self.tasks = [
@@ -79,12 +83,12 @@ class Ranks:
             for rank in range(run.processes)
         ]
         for task in self.tasks:
-            task.future.add_done_callback(lambda future: self._note(future.exception()))
+            task.future.add_done_callback(lambda future: self._fail_on_first_error(future.exception()))
 
     def have_ended(self) -> bool:
         done = [task.future for task in self.tasks if task.future.done()]
         for future in done:
-            self._note(future.exception())
+            self._fail_on_first_error(future.exception())
         return len(done) == len(self.tasks)
 
     def wait(self, seconds: float) -> bool:
@@ -93,7 +97,7 @@ class Ranks:
         return self.have_ended()
 
     def results(self, seconds: float) -> list[Any]:
-        """What each rank returned, or the first error."""
+        """Wait for the ranks, and return what each returned or raise the first error."""
         if not self.wait(seconds):
             self.kill()
             raise RunFailedError(f"The ranks did not answer within {seconds:g} s.")
@@ -105,7 +109,7 @@ class Ranks:
         for task in self.tasks:
             task.kill()
 
-    def _note(self, error: BaseException | None) -> None:
+    def _fail_on_first_error(self, error: BaseException | None) -> None:
         if error and not self.error:
             self.error = error
             # The other ranks would wait for this one until their collective timed out.

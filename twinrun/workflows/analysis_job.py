@@ -32,7 +32,7 @@ def carry_on(experiment_dir: str) -> None:
     with showing_messages():
         try:
             with storing_errors(folder):
-                result = queue.patiently(unless_stopped)
+                result = queue.with_retries(unless_stopped)
             if result:
                 print_outcome(Console(), result, folder.result, lambda: publish(folder, result))
         except TwinrunError as error:

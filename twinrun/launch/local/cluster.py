@@ -29,11 +29,11 @@ class LocalCluster(Cluster):
 
     @classmethod
     def check_config(cls, config: Config) -> None:
-        own = config.cluster
-        plain = ClusterConfig(
-            name=cls.name, stall_minutes=own.stall_minutes, ignore_changes=own.ignore_changes
+        given = config.cluster
+        allowed = ClusterConfig(
+            name=cls.name, stall_minutes=given.stall_minutes, ignore_changes=given.ignore_changes
         )
-        if (own, config.budget) != (plain, Budget()):
+        if (given, config.budget) != (allowed, Budget()):
             raise InputError("A local launch has no use for cluster.* or budget.*. Add cluster=slurm.")
 
     def dry_run(self) -> DryRun:

@@ -26,7 +26,7 @@ _STOP_SECONDS = 2
 
 
 @dataclass
-class _Active:
+class _RunningAttempt:
     attempt: Attempt
     claim: BaseFileLock
     slots: list[str]
@@ -35,7 +35,7 @@ class _Active:
 
 
 class LocalRunner(Runner):
-    """Brings runs to their end. One that another launch is training is waited for."""
+    """The local runner trains runs to their end, and waits for any that another launch is training."""
 
     def __init__(
         self, experiment: Experiment, folder: ExperimentFolder, start: Start, stall_minutes: float | None
@@ -45,11 +45,11 @@ class LocalRunner(Runner):
         self._stall_minutes = stall_minutes
         self._free = {"cpu": [str(core) for core in range(machine.cores())], "cuda": list(machine.gpus())}
         self._capacity = {device: len(slots) for device, slots in self._free.items()}
-        self._active: list[_Active] = []
+        self._active: list[_RunningAttempt] = []
         self._awaited: set[str] = set()
 
     def train(self, needed: Sequence[RunSpec]) -> bool:
-        """If a run fails, the others still end before that is raised. Arms that do not match stop at once."""
+        """Train the runs. If one fails, the others end first. Arms that do not match stop at once."""
         pending, watched = list(needed), time.monotonic()
         with (
             syncing(self.experiment, self.folder, needed),
@@ -60,7 +60,7 @@ class LocalRunner(Runner):
             while pending or self._active:
                 pending = [run for run in pending if not self._start(run, progress)]
                 time.sleep(_POLL_SECONDS)
-                for active in [each for each in self._active if each.ranks.have_ended()]:
+                for active in [running for running in self._active if running.ranks.have_ended()]:
                     self._end(active, progress)
                     pending[:0] = [active.attempt.run] * active.attempt.watch.needs_restart
                 if time.monotonic() - watched > _WATCH_SECONDS:
@@ -110,10 +110,10 @@ class LocalRunner(Runner):
             env=attempt.started.variables,
             shift=attempt.watch.gpu_shift,
         )
-        self._active.append(_Active(attempt, claim, slots, ranks))
+        self._active.append(_RunningAttempt(attempt, claim, slots, ranks))
         return True
 
-    def _follow(self, active: _Active, progress: PhaseProgress) -> None:
+    def _follow(self, active: _RunningAttempt, progress: PhaseProgress) -> None:
         if active.attempt.follow():
             active.ranks.kill()
         progress.reached(active.attempt.run, step := active.attempt.stored.last_step())
@@ -129,7 +129,7 @@ class LocalRunner(Runner):
             active.attempt.output.close()
             active.claim.release()
 
-    def _end(self, active: _Active, progress: PhaseProgress) -> None:
+    def _end(self, active: _RunningAttempt, progress: PhaseProgress) -> None:
         attempt, error = active.attempt, active.ranks.error
         if error:
             machine.check_disk(attempt.stored.path)

@@ -21,7 +21,7 @@ _WATCH_SECONDS = 1
 
 
 def check(runs: Sequence[RunSpec], setup: Setup) -> list[list[str]]:
-    """Returns the groups of nodes that can each take any of these runs."""
+    """Check that the allocation can hold the runs, and split its nodes into groups that each fit one."""
     held = queue.allocation(str(setup.cluster.job_id))
     if held is None:
         raise InputError(f"cluster.job_id: job {setup.cluster.job_id} is not running.")
@@ -40,7 +40,7 @@ def train(
     folder: ExperimentFolder,
     open_display: OpenDisplay | None,
 ) -> None:
-    """If a run fails, the others still end before that is raised."""
+    """Train the runs in the allocation. If one fails, the others still end before that is raised."""
     with folder.submitting():
         submission = Submission.load(folder)
         submitting.prepare(needed, experiment, folder, submission)
@@ -49,7 +49,7 @@ def train(
     for group in check(needed, setup):
         free.put(group)
 
-    def bring_to_its_end(run: RunSpec) -> None:
+    def train_to_the_end(run: RunSpec) -> None:
         group, step = free.get(), JobStep(experiment, folder, setup, run, stop)
         try:
             while not stop.is_set():
@@ -58,8 +58,8 @@ def train(
                     raise RunFailedError(
                         f"Job {setup.cluster.job_id} has ended, or is about to. {folders.HOW_TO_RESUME}"
                     )
-                own = dataclasses.replace(held, nodes=group[: shape_of(run, setup.cluster).nodes])
-                if not step.attempt(own, is_own_job=False):
+                own_nodes = dataclasses.replace(held, nodes=group[: shape_of(run, setup.cluster).nodes])
+                if not step.attempt(own_nodes, is_own_job=False):
                     return
         finally:
             free.put(group)
@@ -68,7 +68,7 @@ def train(
         following(needed, open_display) as progress,
         concurrent.futures.ThreadPoolExecutor(free.qsize()) as pool,
     ):
-        active = {pool.submit(bring_to_its_end, run): run for run in needed}
+        active = {pool.submit(train_to_the_end, run): run for run in needed}
         errors = []
         try:
             while active:
@@ -88,7 +88,7 @@ def train(
 
 
 def _is_about_to_end(held: queue.Allocation, run: RunSpec, setup: Setup) -> bool:
-    """Whether too little time is left to train and save."""
+    """Tell whether too little time is left to train and save."""
     return (
         run.takes_steps
         and held.seconds_left is not None

@@ -18,13 +18,13 @@ from twinrun.launch.slurm.shape import shape_of
 
 _ANALYSIS_MINUTES = 30
 _PREFLIGHT_MINUTES = 30
-_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
+_FLAGS_WITH_USER_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 # Of the job that submits, these would be wrong for the next one.
-_OF_THIS_NODE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
+_NODE_LOCAL_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
 
 
 class Batch(submitit.SlurmExecutor):
-    """The job of one run or, for None, the analysis job. It waits for the jobs `after`, however they end."""
+    """A batch job trains one run or, given None, analyses. It starts once the jobs `after` have ended."""
 
     def __init__(
         self, run: RunSpec | None, folder: ExperimentFolder, setup: Setup, after: Sequence[str] = ()
@@ -35,9 +35,9 @@ class Batch(submitit.SlurmExecutor):
             minutes = cluster.time_minutes
             if run.purpose == "preflight":
                 minutes = min(minutes, _PREFLIGHT_MINUTES)
-            own = {"time": minutes, **shape_of(run, cluster).flags(), **cluster.sbatch}
+            job_flags = {"time": minutes, **shape_of(run, cluster).flags(), **cluster.sbatch}
         else:
-            own = {"time": _ANALYSIS_MINUTES, **cluster.analysis_sbatch}
+            job_flags = {"time": _ANALYSIS_MINUTES, **cluster.analysis_sbatch}
         flags = srun.chosen(
             {
                 "account": cluster.account,
@@ -51,13 +51,15 @@ class Batch(submitit.SlurmExecutor):
                 "requeue": True,
                 # No warning: submitit's own would reach the ranks, and kill them.
                 "signal": "B:USR2@0",
-                **own,
+                **job_flags,
             }
         )
         # sbatch's variables win over a script, so a user's defaults stay only where the script is silent.
-        defaults = [f"SBATCH_{name.upper()}" for name in _DEFAULTS if name not in flags]
-        reach = [name for name in os.environ if name.startswith("SLURM_") and not srun.is_of_a_job(name)]
-        self._kept = {name: os.environ[name] for name in (*defaults, *reach) if name in os.environ}
+        defaults = [f"SBATCH_{name.upper()}" for name in _FLAGS_WITH_USER_DEFAULTS if name not in flags]
+        controller = [
+            name for name in os.environ if name.startswith("SLURM_") and not srun.is_job_variable(name)
+        ]
+        self._inherited = {name: os.environ[name] for name in (*defaults, *controller) if name in os.environ}
         snapshot = shlex.quote(str(setup.snapshot.twinrun))
         self.update_parameters(
             job_name=queue.job_name(folder, run),
@@ -71,7 +73,7 @@ class Batch(submitit.SlurmExecutor):
 
     @classmethod
     def affinity(cls) -> int:
-        """A dry run needs no SLURM. A launch has looked for it already."""
+        """Tell submitit that SLURM is available. A dry run needs none, and a launch has checked."""
         return 1
 
     def script(self) -> str:
@@ -80,14 +82,14 @@ class Batch(submitit.SlurmExecutor):
 
     def check(self) -> None:
         """Have SLURM judge the job without queueing it."""
-        with submitit.helpers.clean_env(), environment_variables(**self._kept):
+        with submitit.helpers.clean_env(), environment_variables(**self._inherited):
             queue.call("sbatch", "--test-only", stdin=self.script())
 
     def hold(self, function: Callable[..., None], *arguments: Any) -> str:
         """Queue a call, held, and return its job's id."""
-        local = _OF_THIS_NODE if "SLURM_JOB_ID" in os.environ else ()
+        local = _NODE_LOCAL_VARIABLES if "SLURM_JOB_ID" in os.environ else ()
         try:
-            with submitit.helpers.clean_env(local), environment_variables(**self._kept):
+            with submitit.helpers.clean_env(local), environment_variables(**self._inherited):
                 return self.submit(function, *arguments).job_id
         except (FailedJobError, FailedSubmissionError) as error:
             raise queue.SlurmError(f"SLURM's sbatch said: {error}") from None

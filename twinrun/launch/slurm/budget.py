@@ -27,11 +27,13 @@ class Cost:
 
 
 def used_by(stored: RunFolder, folder: ExperimentFolder) -> float:
+    """Return the GPU-hours that this experiment has spent on one run."""
     own = (usage for usage in Usage.of(stored) if usage.experiment == folder.path.name)
     return sum(usage.gpus * usage.seconds for usage in own) / 3600
 
 
 def used(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> float:
+    """Return the GPU-hours that the experiment has spent on all its runs."""
     return sum(
         used_by(folder.run(run.id), folder)
         for run in experiment.runs_and_preparations(setup.cluster.smoke_steps)
@@ -47,7 +49,7 @@ def estimate(
     fresh: bool = False,
     look: EarlyLook | None = None,
 ) -> Cost:
-    """For the steps that these runs have yet to take. Start-up and saving are not foreseen.
+    """Estimate the GPU-hours of the steps that these runs have left, without start-up and saving.
 
     That is to their end, unless a `look` is given: no run starts that the budget could not finish.
     """
@@ -72,7 +74,7 @@ def estimate(
             setup.budget.step_seconds,
             60 * setup.cluster.time_minutes / max(steps, 1),
         )
-        basis, seconds = next(each for each in zip(_BASES, guesses, strict=True) if each[1] is not None)
+        basis, seconds = next(guess for guess in zip(_BASES, guesses, strict=True) if guess[1] is not None)
         if look:
             steps = max(steps - (run.last_step - look.step(run)), 0)
         gpu_seconds += gpus * steps * (seconds or 0)
@@ -81,7 +83,7 @@ def estimate(
 
 
 def refusal(needed: Cost, used_hours: float, setup: Setup) -> str | None:
-    """Why the budget does not allow this much more, if it does not."""
+    """Explain why the budget does not allow this much more, or return None if it does."""
     limit = setup.budget.gpu_hours
     if limit is None or used_hours + needed.gpu_hours <= limit:
         return None

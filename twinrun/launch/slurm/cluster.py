@@ -90,7 +90,7 @@ class SlurmCluster(Cluster):
         return lines
 
     def dry_run(self) -> DryRun:
-        """For each run that is not finished, its job script and the job step that the script will start."""
+        """List each unfinished run's job script, and the job step that the script will start."""
         folder, cluster, scripts = self._folder, self._config.cluster, []
         for run in self._experiment.at_its_costliest().runs_and_preparations(cluster.smoke_steps):
             if not self.request.has_arrived(run):
@@ -107,7 +107,7 @@ class SlurmCluster(Cluster):
         folder, is_allocated = self._folder, bool(self._config.cluster.job_id)
         with folder.submitting():
             queued = queue.jobs()
-            if self._config.fresh or is_allocated or self.request.stale or self._inherits_otherwise():
+            if self._config.fresh or is_allocated or self.request.stale or self._inherits_other_variables():
                 self._refuse_queued(queued)
             self._setup.snapshot.take(self._experiment.arms())
             experiment = start.declare()
@@ -123,7 +123,7 @@ class SlurmCluster(Cluster):
     def wait(self) -> None:
         folder, started = self._folder, time.monotonic()
         try:
-            while any(job.owner == queue.owner_key(folder) for job in queue.patiently(queue.jobs)):
+            while any(job.owner == queue.owner_key(folder) for job in queue.with_retries(queue.jobs)):
                 time.sleep(min(max((time.monotonic() - started) / 60, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
         except KeyboardInterrupt:
             logging.getLogger(__name__).info("\nStopped waiting. The jobs go on.")
@@ -136,7 +136,7 @@ class SlurmCluster(Cluster):
         where = f"Its log is {log}" if log.exists() else "It was cancelled, or could not write its log"
         raise RunFailedError(f"The analysis job ended without a result. {where}\n{folders.HOW_TO_RESUME}")
 
-    def _inherits_otherwise(self) -> bool:
+    def _inherits_other_variables(self) -> bool:
         """A job in the queue has the environment of the launch that submitted it."""
         if not self._folder.plan.exists():
             return False
@@ -158,7 +158,7 @@ class SlurmCluster(Cluster):
         return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=fresh, look=look)
 
     def _over_budget(self) -> str | None:
-        if self._has_had_a_look():
+        if self._has_reached_the_first_look():
             # It may have stopped the runs for good. If not, the loop holds the next phase to the budget.
             return None
         estimate = self._estimate(self._experiment.fewest_runs())
@@ -174,7 +174,7 @@ class SlurmCluster(Cluster):
         )
         return refusal and f"{refusal} Nothing was submitted.{advice}"
 
-    def _has_had_a_look(self) -> bool:
+    def _has_reached_the_first_look(self) -> bool:
         looks, runs = self._experiment.early_looks(), self._experiment.runs(self._experiment.first_look())
         return bool(looks) and all(
             self.request.has_arrived(dataclasses.replace(run, pause_at=looks[0].step(run))) for run in runs

@@ -38,7 +38,10 @@ class ClaimedError(InputError):
 
 
 def minutes_to_train(run: RunSpec, cluster: ClusterConfig, seconds_left: int | None) -> int | None:
-    """After these, the ranks save and stop by themselves. No signal could tell them to: srun kills them."""
+    """Return the minutes after which the ranks must save and stop, or None for no limit or no time.
+
+    They keep the time themselves, because srun kills them on any signal.
+    """
     if seconds_left is None or not run.takes_steps:
         return None
     minutes = round(seconds_left / 60)
@@ -48,6 +51,8 @@ def minutes_to_train(run: RunSpec, cluster: ClusterConfig, seconds_left: int | N
 
 @dataclass(frozen=True)
 class JobStep:
+    """A job step starts one run's ranks with srun, follows them and records what they cost."""
+
     experiment: Experiment
     folder: ExperimentFolder
     setup: Setup
@@ -69,11 +74,12 @@ class JobStep:
             with syncing(self.experiment, self.folder, [self.run]):
                 if not self._train(allocation, is_own_job=is_own_job):
                     return False
-                if reason := self.why_not_again():
+                if reason := self.reason_not_to_resume():
                     stored.update(error=f"{stored.manifest().error}. Not resumed: {reason}")
                 return reason is None
 
     def _train(self, allocation: Allocation, *, is_own_job: bool) -> bool:
+        """Make one attempt, and tell whether it ended in a way from which the run could resume."""
         run, started = self.setup.snapshot.relocated(self.run), time.monotonic()
         minutes = minutes_to_train(run, self.setup.cluster, allocation.seconds_left)
         attempt = begin_attempt(
@@ -106,10 +112,10 @@ class JobStep:
             return False
         finally:
             attempt.output.close()
-        state = attempt.conclude(endings.of_ranks(attempt.log, status) if status else None)
+        state = attempt.conclude(endings.why_ranks_ended(attempt.log, status) if status else None)
         saved = trainer_of(run).saved_step(stored.checkpoints)
         is_cut_short = state == "failed" and not self.stop.is_set()
-        is_preempted = is_cut_short and queue.patiently(lambda: queue.is_preempted(allocation.job_id))
+        is_preempted = is_cut_short and queue.with_retries(lambda: queue.is_preempted(allocation.job_id))
         has_crashed = (
             is_cut_short
             and (status != 0 or attempt.has_stalled)
@@ -130,14 +136,14 @@ class JobStep:
             return True
         if has_crashed:
             took_steps = stored.last_step(attempt.number) > 0
-            return took_steps or attempt.has_stalled or endings.is_bad_luck(attempt.log, status)
+            return took_steps or attempt.has_stalled or endings.is_infrastructure_failure(attempt.log, status)
         if ran_out and saved != attempt.resumed_at and saved != run.last_step:
             stored.update(error=f"it saved step {saved} of {run.last_step} before the time limit")
             return True
         return attempt.watch.needs_restart
 
-    def can_go_on_in(self, allocation: Allocation) -> bool:
-        """Whether the trainer stopped by design, and there is time left to train and save."""
+    def can_continue_in(self, allocation: Allocation) -> bool:
+        """Tell whether the trainer stopped by design, and there is time left to train and save."""
         has_time = allocation.seconds_left is None or minutes_to_train(
             self.run, self.setup.cluster, allocation.seconds_left
         )
@@ -176,11 +182,12 @@ class JobStep:
         if is_own_job:
             return env
         # An outer step's tasks, memory and binding would become this one's.
-        return {name: value for name, value in env.items() if not srun.is_of_a_job(name)}
+        return {name: value for name, value in env.items() if not srun.is_job_variable(name)}
 
     def _follow(
         self, attempt: Attempt, ranks: subprocess.Popen[bytes], record_usage: Callable[[], None]
     ) -> int:
+        """Watch the ranks until they end or must be stopped, and return srun's exit status."""
         recorded, is_matched = 0.0, False
         try:
             while ranks.poll() is None and not self.stop.wait(_POLL_SECONDS) and not attempt.follow():
@@ -199,8 +206,8 @@ class JobStep:
                 ranks.kill()
         return ranks.wait()
 
-    def why_not_again(self) -> str | None:
-        """What stands against resuming a run that could be resumed."""
+    def reason_not_to_resume(self) -> str | None:
+        """Explain why a run that could be resumed must not be, or return None if it may."""
         stored, submission = self.folder.run(self.run.id), Submission.load(self.folder)
         crashes = [usage.saved_step for usage in Usage.of(stored)[-2:] if usage.has_crashed]
         was_planned = any(usage.was_planned for usage in Usage.of(stored)[-1:])

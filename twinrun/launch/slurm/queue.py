@@ -42,11 +42,15 @@ class Job:
 
 
 def owner_key(folder: ExperimentFolder) -> str:
+    """Return the part of a job's name that identifies the experiment which submitted it."""
     return digest_of(str(folder.path))[:12]
 
 
 def work_key(folder: ExperimentFolder, run: RunSpec | None) -> str:
-    """Of a run, which experiments in one `out` may share, or else of this experiment's analysis."""
+    """Return the part of a job's name that identifies its run or, given None, the analysis.
+
+    Experiments in one `out` may share a run, and then give it the same key.
+    """
     return digest_of(str(folder.run(run.id).path if run else folder.result))[:12]
 
 
@@ -65,7 +69,7 @@ def require(*programs: str) -> None:
 
 
 def call(*words: str, stdin: str = "") -> str:
-    """What one of SLURM's commands prints. Its refusal is passed on in its own words."""
+    """Run one of SLURM's commands and return its output. An error is passed on in SLURM's words."""
     require(words[0])
     # SQUEUE_STATES and its like would hide jobs, which would then be submitted twice or never cancelled.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
@@ -86,8 +90,8 @@ def call(*words: str, stdin: str = "") -> str:
     return done.stdout
 
 
-def patiently(ask: Callable[[], _Answer]) -> _Answer:
-    """For when nobody is watching: a busy controller drops a request now and then."""
+def with_retries(ask: Callable[[], _Answer]) -> _Answer:
+    """Repeat a request after longer and longer pauses, since a busy controller drops some."""
     for pause in _PAUSE_SECONDS:
         try:
             return ask()
@@ -98,7 +102,7 @@ def patiently(ask: Callable[[], _Answer]) -> _Answer:
 
 
 def jobs() -> list[Job]:
-    """This user's twinrun jobs that have not left the queue. One query, however many they are."""
+    """List this user's twinrun jobs that are still in the queue, with one query."""
     lines = _squeue("--me", "--format=%i|%T|%r|%j").splitlines()
     return [Job(*found.groups()) for found in map(_LINE.fullmatch, lines) if found]
 
@@ -126,7 +130,7 @@ class Allocation:
 
 
 def allocation(job_id: str) -> Allocation | None:
-    """What a job holds. None unless it is running."""
+    """Return a running job's nodes and time left, or None if it is not running."""
     state, _, held = _squeue(f"--jobs={job_id}", "--format=%T|%L|%N").strip().partition("|")
     if state != "RUNNING":
         return None
@@ -140,7 +144,7 @@ def allocation(job_id: str) -> Allocation | None:
 
 
 def is_preempted(job_id: str) -> bool:
-    """During a grace time the job still runs. SLURM signals its steps then, and not its script."""
+    """Tell whether a job is in its grace time, when SLURM signals its steps and not its script."""
     return _squeue(f"--jobs={job_id}", "--Format=PreemptTime").strip()[:1].isdigit()
 
 

@@ -16,7 +16,7 @@ from twinrun.launch.slurm.snapshot import Snapshot
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How every job of one launch runs."""
+    """The settings with which every job of one launch runs."""
 
     cluster: ClusterConfig
     budget: Budget
@@ -28,7 +28,7 @@ class Setup:
 
 @dataclass(kw_only=True)
 class Tries:
-    """What this launch has done about one run."""
+    """The jobs that this launch has submitted for one run."""
 
     earlier_attempts: int
     """Those of earlier launches, which do not count as restarts."""
@@ -54,12 +54,12 @@ class Submission:
         write_json(folder.submission, dataclasses.asdict(self))
 
     def open_tries(self, run: RunSpec, stored: RunFolder) -> Tries | None:
-        """None if the run has had no job, or if its jobs have brought it to the look that they were for."""
+        """Return the run's jobs, or None if it has had none or they have reached their early look."""
         tries = self.runs.get(run.id)
         return None if tries is None or has_saved(run, stored, tries.pause_at) else tries
 
     def restarts(self, run: RunSpec, stored: RunFolder) -> int:
-        """A job that ended before its ranks started counts too."""
+        """Count the run's restarts in this launch, including jobs that ended before their ranks started."""
         tries = self.runs.get(run.id, Tries(earlier_attempts=0))
         own = map(stored.usage, stored.attempts()[tries.earlier_attempts :])
         unplanned = sum(not (path.exists() and read_as(Usage, path).was_planned) for path in own)

@@ -17,7 +17,7 @@ from twinrun.secrets import scrub
 from twinrun.wording import plural
 
 
-class _WithinBudget(Runner):
+class _BudgetedRunner(Runner):
     def __init__(self, experiment: Experiment, folder: ExperimentFolder) -> None:
         super().__init__(experiment, folder)
         self._setup = Submission.load(folder).setup
@@ -33,7 +33,7 @@ class _WithinBudget(Runner):
         return budget.refusal(estimate, budget.used(self.experiment, self.folder, self._setup), self._setup)
 
 
-class QueueRunner(_WithinBudget):
+class QueueRunner(_BudgetedRunner):
     """Submits a phase, and behind it an analysis job that calls `carry_on`. Hold `folder.submitting()`."""
 
     def __init__(
@@ -50,7 +50,7 @@ class QueueRunner(_WithinBudget):
         return False
 
 
-class AllocationRunner(_WithinBudget):
+class AllocationRunner(_BudgetedRunner):
     def __init__(
         self, experiment: Experiment, folder: ExperimentFolder, open_display: OpenDisplay | None
     ) -> None:

@@ -25,7 +25,7 @@ class Shape:
         return self.nodes * self.gpus_per_node
 
     def flags(self) -> Flags:
-        """For sbatch and srun alike: since 22.05, a step does not inherit its job's CPUs a task."""
+        """Return the flags for both sbatch and srun. Since 22.05, a step does not inherit CPUs per task."""
         counts = {
             "nodes": self.nodes,
             "ntasks": self.nodes * self.tasks_per_node,
@@ -37,47 +37,57 @@ class Shape:
 
 
 def shape_of(run: RunSpec, cluster: ClusterConfig) -> Shape:
-    """One task a rank, and as many on each node."""
+    """Lay a run out on nodes, with one task for each rank and equally many on every node."""
     if run.purpose == "preflight":
         # One of the run's nodes, since a site may hand out no less.
         return replace(shape_of(replace(run, purpose="train"), cluster), nodes=1, tasks_per_node=1)
     if run.purpose == "init" and run.processes == 1:
         # A trainer may save its init on one rank, whatever its runs take.
         cluster = replace(cluster, nodes=None)
-    tasks, most = run.processes, cluster.gpus_per_node
+    tasks, most_per_node = run.processes, cluster.gpus_per_node
     if run.device == "cuda":
-        if most == 0:
+        if most_per_node == 0:
             raise InputError("device=cuda needs cluster.gpus_per_node of 1 or more.")
-        most = most or _USUAL_GPUS_PER_NODE
-    fewest = math.ceil(tasks / (most or tasks))
-    nodes = cluster.nodes or next(count for count in range(fewest, tasks + 1) if tasks % count == 0)
-    if tasks % nodes or nodes < fewest:
+        most_per_node = most_per_node or _USUAL_GPUS_PER_NODE
+    fewest_nodes = math.ceil(tasks / (most_per_node or tasks))
+    nodes = cluster.nodes or next(count for count in range(fewest_nodes, tasks + 1) if tasks % count == 0)
+    if tasks % nodes or nodes < fewest_nodes:
         kind = "one process for all its emulated ranks" if run.ranks == "emulated" else f"{tasks} ranks"
-        room = f" of {most} GPUs" if most else ""
+        room = f" of {most_per_node} GPUs" if most_per_node else ""
         raise InputError(
             f"Arm {run.arm} has {kind}, which cluster.nodes={nodes}{room} cannot share evenly. "
             "Leave cluster.nodes out, or set ranks=real and a world_size that fits."
         )
-    own_requests = list(_own_gpu_requests(cluster))
-    for key, count in own_requests:
+    user_requests = list(_user_gpu_requests(cluster))
+    for key, count in user_requests:
         if count is not None and run.device == "cuda" and count < tasks // nodes:
             raise InputError(f"Arm {run.arm} needs {tasks // nodes} GPUs a node, and {key} asks for {count}.")
     return Shape(
-        nodes, tasks // nodes, tasks // nodes if most else 0, cluster.cpus_per_task, not own_requests
+        nodes,
+        tasks // nodes,
+        tasks // nodes if most_per_node else 0,
+        cluster.cpus_per_task,
+        not user_requests,
     )
 
 
-def _own_gpu_requests(cluster: ClusterConfig) -> Iterator[tuple[str, int | None]]:
-    """SLURM refuses ours beside another. A step that asks for no GPUs gets all that its job has."""
+def _user_gpu_requests(cluster: ClusterConfig) -> Iterator[tuple[str, int | None]]:
+    """Yield each GPU request in the user's flags, with its count. SLURM refuses ours beside one.
+
+    A step that asks for no GPUs gets all that its job has.
+    """
     for key in ("sbatch", "srun"):
         for typed, value in getattr(cluster, key).items():
             name, requests = typed.replace("_", "-"), str(value).split(",")
             if name == "gres":
                 requests = [
-                    each for each in requests if each.removeprefix("gres/").partition(":")[0] == "gpu"
+                    request
+                    for request in requests
+                    if request.removeprefix("gres/").partition(":")[0] == "gpu"
                 ]
             if name in ("gres", "gpus-per-node") and requests:
                 counts = [
-                    int(last) if (last := each.rpartition(":")[2]).isdecimal() else 1 for each in requests
+                    int(last) if (last := request.rpartition(":")[2]).isdecimal() else 1
+                    for request in requests
                 ]
                 yield f"cluster.{key}.{typed}", sum(counts) if value else None

@@ -25,21 +25,22 @@ class Snapshot:
 
     @classmethod
     def planned(cls, folder: Path, arms: Iterable[RunSpec] = ()) -> Self:
-        """Where the copies will be. Nothing is written before `take`."""
+        """Work out where the copies will be. Nothing is written before `take`."""
         by_code = {arm.code.path: arm for arm in arms}
         beside_code = {code: trainer_of(arm).digest_beside_code(arm) for code, arm in by_code.items()}
         return cls(str(folder), _package_digest(_PACKAGE), beside_code)
 
     @property
     def twinrun(self) -> Path:
-        """The folder to put on Python's path."""
+        """Return the folder to put on Python's path."""
         return Path(self.folder, f"twinrun-{self.twinrun_digest}")
 
     def relocated(self, run: RunSpec) -> RunSpec:
-        """The same run, with the same id, reading the copies."""
+        """Return the same run, with the same id, pointed at the copies."""
         return trainer_of(run).relocated(run, Path(self.folder), self.beside_code.get(run.code.path, ""))
 
     def take(self, arms: Iterable[RunSpec]) -> None:
+        """Copy twinrun and each arm's code, unless the copies exist."""
         copy_whole(
             _PACKAGE.parent,
             files_under(_PACKAGE),

@@ -20,7 +20,7 @@ from twinrun.processes.variables import device_connections, torchrun_variables
 
 # Runs in each task, inside the container if there is one. Users' text reaches it only as arguments.
 # Variables that are set here win over the image's, which pyxis lets win over the job's.
-_AS_A_RANK = (
+_RANK_PRELUDE = (
     'export RANK="$SLURM_PROCID" ROLE_RANK="$SLURM_PROCID" GROUP_RANK="$SLURM_NODEID" LOCAL_RANK="{gpu}" '
     'PYTHONPATH="$1${{PYTHONPATH:+:$PYTHONPATH}}" '
     'CUDA_DEVICE_MAX_CONNECTIONS="${{CUDA_DEVICE_MAX_CONNECTIONS:-{connections}}}"; shift; exec env "$@"'
@@ -37,13 +37,14 @@ def srun_line(
     place: Mapping[str, Any],
     shift: int = 0,
 ) -> list[str]:
-    """`run` reads the snapshot. `master` is rank 0's host and port, and `place` has more flags for srun.
+    """Build the srun command for a run that reads the snapshot.
 
-    `shift` moves each rank on by that many of its node's GPUs.
+    `master` is rank 0's host and port, and `place` has more flags for srun. `shift` moves each rank on by
+    that many of its node's GPUs.
     """
     cluster, shape = setup.cluster, shape_of(run, setup.cluster)
     gpu = f"$(((SLURM_LOCALID + {shift}) % {shape.tasks_per_node}))" if shift else "$SLURM_LOCALID"
-    as_a_rank = _AS_A_RANK.format(gpu=gpu, connections=device_connections(run))
+    prelude = _RANK_PRELUDE.format(gpu=gpu, connections=device_connections(run))
     flags = {
         **place,
         **shape.flags(),
@@ -53,15 +54,15 @@ def srun_line(
         **_container_flags(run, folder, setup),
         **cluster.srun,
     }
-    path = [_in_snapshot(each, setup) for each in command.import_folders]
+    path = [_in_snapshot(import_folder, setup) for import_folder in command.import_folders]
     env = {name: value for name, value in command.env.items() if name != "PYTHONPATH"}
     if "PYTHONPATH" in run.variables:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, run.env.get("PYTHONPATH")]))
     env |= {**torchrun_variables(run, shape.nodes), "MASTER_ADDR": master[0], "MASTER_PORT": master[1]}
-    is_ours = run.container and command.words[0] == sys.executable
-    program = cluster.container.python if is_ours else command.words[0]
+    runs_our_python = run.container and command.words[0] == sys.executable
+    program = cluster.container.python if runs_our_python else command.words[0]
     return [
-        *["srun", *as_flags(flags), "/bin/sh", "-c", as_a_rank, "twinrun", os.pathsep.join(path)],
+        *["srun", *as_flags(flags), "/bin/sh", "-c", prelude, "twinrun", os.pathsep.join(path)],
         *[word for name in run.unset for word in ("-u", name)],
         *[f"{name}={value}" for name, value in env.items()],
         *[program, *(_in_snapshot(word, setup) for word in command.words[1:])],
@@ -69,14 +70,14 @@ def srun_line(
 
 
 def _in_snapshot(word: str, setup: Setup) -> str:
-    """A path into this twinrun becomes the same path into its copy."""
+    """Turn a path into this twinrun into the same path into its copy."""
     if word == str(PACKAGES) or word.startswith(f"{PACKAGES}/twinrun/harness/"):
         return f"{setup.snapshot.twinrun}{word.removeprefix(str(PACKAGES))}"
     return word
 
 
 def after_setup(words: Sequence[str], lines: Sequence[str]) -> list[str]:
-    """A command that runs the set-up lines first, where no job script does."""
+    """Wrap a command so that the set-up lines run first, where no job script runs them."""
     return ["bash", "-ec", "\n".join([*lines, f"exec {shlex.join(words)}"])] if lines else list(words)
 
 
@@ -85,22 +86,22 @@ def as_flags(flags: Mapping[str, Any]) -> list[str]:
 
 
 def chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """In SLURM's spelling, without those that a later `false` or `null` removes."""
+    """Spell flags as SLURM does, and drop those that a later `false` or `null` removes."""
     spelled = {name.replace("_", "-"): value for name, value in flags.items()}
     return {name: value for name, value in spelled.items() if value is not None and value is not False}
 
 
 def mounts(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> dict[str, str]:
-    """For each folder in the run's container, the node's folder that it shows."""
+    """Map each folder in the run's container to the node's folder that it shows."""
     listed = _container_flags(run, folder, setup).get("container-mounts", "")
-    pairs = (each.split(":") for each in listed.split(",") if each)
+    pairs = (mount.split(":") for mount in listed.split(",") if mount)
     return {pair[min(1, len(pair) - 1)]: pair[0] for pair in pairs}
 
 
 def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> dict[str, str]:
     if run.container is None:
         return {}
-    own = setup.cluster.container.mounts
+    user_mounts = setup.cluster.container.mounts
     needed = {*_needed_folders(run), folder.out, Path(setup.workdir)} - {Path("/")}
     outermost = sorted(str(path) for path in needed if needed.isdisjoint(path.parents))
     for path in outermost:
@@ -109,7 +110,7 @@ def _container_flags(run: RunSpec, folder: ExperimentFolder, setup: Setup) -> di
             raise InputError(f"pyxis cannot mount {path}, since it holds {found[0]!r}. Use another folder.")
     return {
         "container-image": run.container.path,
-        "container-mounts": ",".join([*(f"{path}:{path}" for path in outermost), *own]),
+        "container-mounts": ",".join([*(f"{path}:{path}" for path in outermost), *user_mounts]),
         "container-workdir": setup.workdir,
     }
 
@@ -126,7 +127,7 @@ def _needed_folders(run: RunSpec) -> Iterator[Path]:
     yield from own_packages(run)
 
 
-def is_of_a_job(variable: str) -> bool:
-    """Whether SLURM set this to describe a job or step. The rest say how to reach the controller."""
+def is_job_variable(variable: str) -> bool:
+    """Tell whether SLURM set a variable to describe a job or step, not to reach the controller."""
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
     return variable.startswith(("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")) and variable not in kept

@@ -57,7 +57,7 @@ def submit(
     folder: ExperimentFolder,
     carry_on: Callable[[str], None],
 ) -> tuple[int, int]:
-    """Returns how many jobs it submitted, and how many of the needed ones were in the queue already.
+    """Submit the jobs that are due. Return their number, and that of needed jobs already queued.
 
     Raises:
         TwinrunError: SLURM refused a job, and none was left queued; or all that is needed has failed.
@@ -78,7 +78,7 @@ def submit(
     at_once = runs_at_once(needed, setup)
     try:
         for run in due:
-            batch = Batch(run, folder, setup, after=_in_its_way([*ahead, *held], len(ahead), at_once))
+            batch = Batch(run, folder, setup, after=_jobs_to_wait_for([*ahead, *held], len(ahead), at_once))
             held.append(batch.hold(supervise, str(folder.path), run.to_json(), dataclasses.asdict(setup)))
             submission.runs[run.id].job_ids.append(held[-1])
         held.append(Batch(None, folder, setup, after=[*ahead, *held]).hold(carry_on, str(folder.path)))
@@ -95,21 +95,21 @@ def submit(
 
 
 def runs_at_once(runs: Sequence[RunSpec], setup: Setup) -> int:
-    """As many as `budget.max_nodes` allows."""
+    """Count the runs that may train at the same time under `budget.max_nodes`."""
     if setup.budget.max_nodes is None:
         return len(runs)
     return setup.budget.max_nodes // max(shape_of(run, setup.cluster).nodes for run in runs)
 
 
 def cause(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> str | None:
-    """Why a run that this launch started, and whose job has left the queue, has not ended."""
+    """Explain why a run is unfinished although its job has left the queue."""
     stored = folder.run(run.id)
     if (tries := submission.open_tries(run, stored)) is None or not tries.job_ids:
         return None
     log, manifest = job_log(folder, tries.job_ids[-1]), stored.manifest()
     if not log.exists():
         return f"{endings.CANCELLED} in the queue, or could not write to {log.parent}"
-    if ending := endings.of_job(log):
+    if ending := endings.why_job_ended(log):
         advice = " before another checkpoint. Raise cluster.save_minutes" if _is_stuck(ending, stored) else ""
         return f"{ending}{advice}"
     if len(stored.attempts()) == tries.earlier_attempts:
@@ -124,21 +124,21 @@ def log_of(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> st
     return str(stored.log(stored.attempts()[-1]) if has_started else job_log(folder, tries.job_ids[-1]))
 
 
-def _in_its_way(earlier: Sequence[str], taken_over: int, at_once: int) -> Sequence[str]:
-    """Each job takes the nodes of the one `at_once` places before it."""
+def _jobs_to_wait_for(earlier: Sequence[str], taken_over: int, at_once: int) -> Sequence[str]:
+    """Return the jobs whose nodes the next job takes: the one `at_once` places before it."""
     place = len(earlier) - at_once
     # Jobs that were in the queue already may end in any order.
     return () if place < 0 else earlier[:taken_over] if place < taken_over else [earlier[place]]
 
 
 def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bool:
-    """Whether it has had no job yet, or the cluster ended its job without a requeue."""
+    """Tell whether a run needs a job: it has had none, or the cluster ended it without a requeue."""
     stored = folder.run(run.id)
     if folders.has_arrived(run, stored):
         return False
     if (tries := submission.open_tries(run, stored)) is None or not tries.job_ids:
         return True
-    ending = endings.of_job(job_log(folder, tries.job_ids[-1]))
+    ending = endings.why_job_ended(job_log(folder, tries.job_ids[-1]))
     if _is_stuck(ending, stored) and submission.restarts(run, stored):
         return False
     was_cut_off = ending != endings.CANCELLED if ending else stored.manifest().state == "running"
@@ -146,7 +146,7 @@ def is_due(run: RunSpec, folder: ExperimentFolder, submission: Submission) -> bo
 
 
 def _is_stuck(ending: str | None, stored: RunFolder) -> bool:
-    """Whether a resumed run spent a whole time limit without saving."""
+    """Tell whether a resumed run spent a whole time limit without saving."""
     saved = [usage.saved_step for usage in Usage.of(stored)[-2:]]
     return ending == endings.TIMED_OUT and len(saved) == 2 and saved[0] == saved[1]
 

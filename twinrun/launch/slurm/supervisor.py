@@ -20,7 +20,10 @@ from twinrun.launch.slurm.records import Setup, Stop
 
 
 def supervise(experiment_dir: str, spec: dict[str, Any], setup: dict[str, Any]) -> None:
-    """The run and its set-up come with the job, since a later launch may store others."""
+    """Train one run in this job, and requeue the job if the run must resume.
+
+    The run and its set-up come with the job, since a later launch may store others.
+    """
     stop = threading.Event()
     # SLURM's notice of a cancel, a requeue, preemption or the time limit. What follows is its decision.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -40,14 +43,14 @@ def _train(step: JobStep) -> None:
     job_id, stored = os.environ["SLURM_JOB_ID"], step.folder.run(step.run.id)
     if Stop.load(step.folder):
         raise RunFailedError("The experiment has stopped.")
-    if (allocation := queue.patiently(lambda: queue.allocation(job_id))) is None:
+    if (allocation := queue.with_retries(lambda: queue.allocation(job_id))) is None:
         return
     try:
         needs_restart = step.attempt(allocation, is_own_job=True)
         # A requeue would cost the job its place in the queue.
         while needs_restart and not step.stop.is_set():
-            allocation = queue.patiently(lambda: queue.allocation(job_id))
-            if allocation is None or not step.can_go_on_in(allocation):
+            allocation = queue.with_retries(lambda: queue.allocation(job_id))
+            if allocation is None or not step.can_continue_in(allocation):
                 break
             needs_restart = step.attempt(allocation, is_own_job=True)
     except ClaimedError:
@@ -56,8 +59,8 @@ def _train(step: JobStep) -> None:
         if not needs_restart:
             raise
     # The ranks may die of a cancel before its signal comes here, and a requeue would revive the job.
-    if needs_restart and not step.stop.is_set() and queue.patiently(lambda: queue.allocation(job_id)):
-        queue.patiently(lambda: queue.requeue(job_id))
+    if needs_restart and not step.stop.is_set() and queue.with_retries(lambda: queue.allocation(job_id)):
+        queue.with_retries(lambda: queue.requeue(job_id))
         print(endings.REQUEUED)
     elif not has_arrived(step.run, stored):
         raise RunFailedError(f"{step.run.name}: {stored.manifest().error}")
