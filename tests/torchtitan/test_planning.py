@@ -8,7 +8,6 @@ import pytest
 from twinrun.frameworks.torchtitan import assets, checkpoints, sources
 
 TP2 = "+arm.args=[--parallelism.tensor_parallel_degree,2]"
-FSDP2 = "+arm.args=[--parallelism.data_parallel_shard_degree,2,--training.local_batch_size,1]"
 
 
 def slow(*values):
@@ -20,7 +19,7 @@ def test_a_dry_run_shows_the_resolved_difference_and_names_the_default_assets(ti
     said = planned.stdout + planned.stderr
     assert planned.status == 0, said
     assert re.search(r"parallelism.tensor_parallel_degree +1 +2", said)
-    assert "byte-level tokenizer" in said and "NOT matched" not in said
+    assert "byte-level tokenizer" in said and "baseline's batches" not in said
     assert not planned.out.exists()
 
 
@@ -35,17 +34,16 @@ def test_gpus_on_a_cluster_get_the_words_that_a_cpu_gets(titan):
 
 
 @pytest.mark.slow
-def test_the_layout_of_a_config_function_decides_the_ranks_and_another_data_degree_is_warned_of(titan):
+def test_the_layout_of_a_config_function_decides_the_ranks_and_another_data_degree_reads_alike(titan):
     planned = titan("+arm.args=[--config,sharded]", "+args=[--training.global_batch_size,6]", "dry_run=true")
     said = " ".join((planned.stdout + planned.stderr).split())
     assert planned.status == 0, said
-    assert "world_size 1 6" in said and "degrees are 1 and 3" in said and "NOT matched" in said
+    assert "world_size 1 6" in said and "degrees are 1 and 3" in said and "--data-streams=1" in said
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([FSDP2, "vary=rounding"], "would pass for an effect"),
         slow(["+arm.args=[--parallelism.data_parallel_shard_degree,2]"], "2 and 4 sequences a step"),
         slow(["+arm.args=[--training.seq_len,8]"], "would not see the same data"),
         slow(["+arm.args=[--config,other_init]"], "seed checkpoint would cancel"),

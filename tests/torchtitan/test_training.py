@@ -67,24 +67,22 @@ def test_the_recordings_of_tp2_and_one_rank_show_no_finding(titan, shared, capsy
     assert (status, diff["stage"], diff["findings"]) == (0, None, [])
 
 
-def test_the_recordings_of_fsdp2_and_one_rank_differ_at_batch(titan, shared, capsys):
-    launched = titan(FSDP2, "arm.name=fsdp2", "record=3", "replicates=1", out=shared)
-    assert launched.status == 2 and "see the same data" in launched.stderr
-    status, diff = diff_of_recordings(launched, "fsdp2", capsys)
-    assert (status, diff["stage"]) == (1, "batch")
+def test_fsdp2_reads_the_batches_of_one_rank_and_resumes_among_them(titan, shared, capsys):
+    crashing = FSDP2.replace("]", ",--config,troubled,--trouble,crash]")
+    arms = crashing, "arm.name=fsdp2", "record=3", "replicates=1"
+    assert titan(*arms, out=shared).status == 3
+    launched = titan(*arms, out=shared)
+    assert not any("matched" in warning.lower() for warning in result_of(launched, "fsdp2").warnings)
+    one, two = (launched.runs(arm)[0] for arm in ("baseline", "fsdp2"))
+    assert one.manifest().fingerprints == two.manifest().fingerprints
+    assert "Training starts at step 5" in two.log(2).read_text()
+    assert losses(two) == pytest.approx(losses(one), rel=1e-3)
+    assert diff_of_recordings(launched, "fsdp2", capsys)[0] == 0
 
 
 def test_a_spoiled_learning_rate_is_worse(titan, shared):
     slow = "+arm.args=[--optimizer.param_groups.0.optimizer_kwargs.lr,1e-4]"
     assert result_of(titan(slow, "arm.name=slow", out=shared), "slow").verdict == "worse"
-
-
-def test_another_data_parallel_degree_is_not_called_matched(titan, shared):
-    launched = titan(FSDP2, "arm.name=fsdp2", "replicates=1", out=shared)
-    warnings = " ".join(result_of(launched, "fsdp2").warnings)
-    assert "NOT A MATCHED PAIR" in warnings and "data-parallel degrees are 1 and 2" in warnings
-    one, two = (launched.runs(arm)[0].manifest().fingerprints for arm in ("baseline", "fsdp2"))
-    assert one["init"] == two["init"] and one["data"] != two["data"]
 
 
 def test_a_crash_is_named_and_the_run_resumes_to_the_same_losses(titan, shared):

@@ -21,6 +21,8 @@ from twinrun.processes.workers import Workers, started
 
 DATA_DEGREE = "data-parallel-degree"
 """Among a run's flags, which hold what twinrun made of its words."""
+DATA_STREAMS = "data-streams"
+"""The baseline's data-parallel degree, for a candidate with another."""
 TOKENIZER, DATASET = "hf_assets_path", "dataloader.dataset_path"
 """Flags too, for the user's own files."""
 OWN_TOKENIZER, OWN_TEXT = "byte-tokenizer", "embedded-text"
@@ -54,8 +56,9 @@ def pair(config: Config, values: tuple[Values, Values] = ({}, {}), workers: Work
     else:
         _check_same_batches(runs, settings)
     _check_alike(runs)
+    runs, on_the_batches = _with_the_baselines_batches(runs, settings)
     baseline, candidate = named_apart(*_varying(config, runs, settings))
-    return ArmPair(baseline, candidate, [*candidate.caveats, *unmatched(baseline, candidate), *notes])
+    return ArmPair(baseline, candidate, [*candidate.caveats, *on_the_batches, *notes])
 
 
 def _resolved_arms(
@@ -106,20 +109,24 @@ def resolving(run: RunSpec, workers: Workers) -> Callable[[], Settings]:
     return answer
 
 
-def unmatched(baseline: RunSpec, candidate: RunSpec) -> list[str]:
-    if baseline.flags[DATA_DEGREE] == candidate.flags[DATA_DEGREE]:
-        return []
-    return [
-        f"{_other_batches(baseline, candidate)} The arms are NOT matched. The seed does not move the data, "
-        "so every replicate has that same difference: the delta includes it, and the interval does not."
-    ]
+def data_streams(run: RunSpec) -> int:
+    """Return the data-parallel degree whose data order the run has."""
+    return int(str(run.flags.get(DATA_STREAMS, run.flags[DATA_DEGREE])))
 
 
-def _other_batches(baseline: RunSpec, candidate: RunSpec) -> str:
-    return (
-        f"The arms' data-parallel degrees are {baseline.flags[DATA_DEGREE]} and "
-        f"{candidate.flags[DATA_DEGREE]}, and torchtitan's data order changes with that degree."
+def _with_the_baselines_batches(
+    runs: list[RunSpec], settings: list[Settings]
+) -> tuple[list[RunSpec], list[str]]:
+    """Have the candidate read as the baseline's data ranks do. Returns the runs, and what to say of that."""
+    baseline, candidate = runs
+    ours, theirs = map(_data_degree, runs)
+    if ours == theirs or len(set(map(sequences_per_step, runs, settings))) > 1:
+        return runs, []
+    note = (
+        f"The arms' data-parallel degrees are {ours} and {theirs}, and torchtitan's data order changes with "
+        f"that degree. So {candidate.arm} reads the baseline's batches, which may slow its loader."
     )
+    return [baseline, dataclasses.replace(candidate, flags={**candidate.flags, DATA_STREAMS: ours})], [note]
 
 
 def sequences_per_step(run: RunSpec, settings: Settings) -> int:
@@ -269,13 +276,7 @@ def _varying(config: Config, runs: list[RunSpec], settings: list[Settings]) -> l
     """With what differs between their replicates, and their caveats."""
     is_cpu = runs[0].device == "cpu"
     reruns_are_equal = is_cpu or any(each["debug.deterministic"] == "True" for each in settings)
-    is_unmatched = bool(unmatched(*runs))
-    varied = config.vary or ("seed" if reruns_are_equal or is_unmatched else "rounding")
-    if is_unmatched and varied == "rounding":
-        raise InputError(
-            f"{_other_batches(*runs)} With vary=rounding that order would pass for an effect. Give both arms "
-            "one degree, or use vary=seed for a comparison that is marked as not matched."
-        )
+    varied = config.vary or ("seed" if reruns_are_equal else "rounding")
     nudged = reruns_are_equal and varied == "rounding"
     own = {OWN_TOKENIZER: "a byte-level tokenizer", OWN_TEXT: "the English text embedded in Python's help"}
     used = [words for flag, words in own.items() if flag in runs[0].flags]

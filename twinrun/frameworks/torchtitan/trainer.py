@@ -74,7 +74,7 @@ class TorchtitanTrainer(Trainer):
         return arms.sequences_per_step(run, settings) * int(settings["training.seq_len"])
 
     def fingerprint_group(self, run: RunSpec, kind: str) -> object:
-        return (run.seed, run.flags[arms.DATA_DEGREE]) if kind == "data" else run.seed
+        return (run.seed, arms.data_streams(run)) if kind == "data" else run.seed
 
     def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
         other_code = (
@@ -82,7 +82,7 @@ class TorchtitanTrainer(Trainer):
             "in the initial weights was not tested."
         )
         is_other = baseline.code.digest != candidate.code.digest and not baseline.held_out
-        return [*arms.unmatched(baseline, candidate), *[other_code] * is_other]
+        return [other_code] * is_other
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         own = {
@@ -93,6 +93,7 @@ class TorchtitanTrainer(Trainer):
             "last-step": run.last_step,
             "pause-at": run.pause_at,
             "minutes": minutes,
+            "data-streams": run.flags.get(arms.DATA_STREAMS) if run.takes_steps else None,
         }
         words = [f"--{name}={value}" for name, value in own.items() if value is not None]
         words += ["--", *_torchtitans_words(run, folder)]

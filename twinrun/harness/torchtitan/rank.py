@@ -22,6 +22,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--last-step", type=int, help="stop there, and keep the schedule")
     parser.add_argument("--pause-at", type=int, help="save and stop at this step")
     parser.add_argument("--minutes", type=float, help="save and stop after these")
+    parser.add_argument("--data-streams", type=int, help="take the batches of this data-parallel degree")
     parser.add_argument("words", nargs="+", help="torchtitan's own, after --")
     return parser.parse_args(words)
 
@@ -45,4 +46,4 @@ def train(words: list[str]) -> None:
     orders = given.run and training.Orders(
         RunFolder(given.run), given.attempt, given.last_step, deadline, given.pause_at
     )
-    training.train(given.words, orders)
+    training.train(given.words, orders, given.data_streams)

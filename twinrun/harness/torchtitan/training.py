@@ -15,7 +15,7 @@ from torchtitan.trainer import Trainer
 from twinrun.formats.store import RunFolder
 from twinrun.harness.data import rows_hash
 from twinrun.harness.patching import wrap
-from twinrun.harness.torchtitan import weights
+from twinrun.harness.torchtitan import same_batches, weights
 
 _DEGREES = (
     "data_parallel_replicate",
@@ -37,7 +37,7 @@ class Orders:
     pause_at: int | None = None
 
 
-def train(words: list[str], orders: Orders | None) -> None:
+def train(words: list[str], orders: Orders | None, data_streams: int | None = None) -> None:
     """`words` are those of `python -m torchtitan.train`."""
 
     def building(build: Any) -> Any:
@@ -49,6 +49,8 @@ def train(words: list[str], orders: Orders | None) -> None:
                 config.checkpoint.last_save_in_hf, config.checkpoint.export_dtype = False, "float32"
                 config.checkpoint.last_save_model_only = True
                 return build(config)
+            if data_streams:
+                same_batches.read_as_degree(config, data_streams)
             trainer = build(config)
             if orders:
                 _Follower(trainer, orders).attach()
