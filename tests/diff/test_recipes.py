@@ -2,6 +2,7 @@
 
 import pytest
 from planted_faults import ENGINE, EXPERTS, MAMBA, MLA, TP2, small
+
 from twinrun.workflows.diff import diff
 
 DELTA_NET = "experimental-attention-variant=gated_delta_net linear-attention-freq=2 normalization=RMSNorm"
@@ -63,6 +64,17 @@ def test_a_parallel_layout_gives_the_loss_and_gradients_of_one_rank(workers, bot
     result = difference(workers, both, candidate)
     assert_equal_to_rounding(result)
     assert "on 1 real rank" not in result.method
+
+
+@pytest.mark.parametrize(
+    "lookup", [slow(ENGINE, id="fused"), slow("deterministic-mode=true", id="by indexing")]
+)
+def test_the_embeddings_gradient_in_bf16_does_not_depend_on_the_micro_batch(workers, lookup):
+    both = f"{lookup} bf16=true num-layers=1 seq-length=64 global-batch-size=32 micro-batch-size=4"
+    fused = "no-gradient-accumulation-fusion=false" * (lookup == ENGINE)
+    result = difference(workers, f"{both} {fused}", "micro-batch-size=32")
+    # A running sum in bf16 errs by over 1 % here. One rounding for each micro-batch needs no rerun to pass.
+    assert (result.findings, result.reruns) == ([], 0)
 
 
 @pytest.mark.slow

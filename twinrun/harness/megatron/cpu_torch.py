@@ -38,13 +38,39 @@ def adapt() -> None:
 
 
 def sum_gradients_in_fp32() -> None:
-    """As a GPU does. The CPU sums these over tokens in bf16, with an error that grows with the batch."""
+    """Sum the gradients of norms and embeddings over the tokens in fp32, as a GPU does.
 
-    def widened(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        return lambda first, *rest: function(first.float(), *map(_widened, rest)).to(first.dtype)
+    The CPU keeps a running sum in bf16. Its error grows with the micro-batch, which no nudged rerun changes.
+    """
+    from megatron.core.tensor_parallel import VocabParallelEmbedding
 
     for name in ("layer_norm", "embedding"):
-        wrap(torch, name, widened)
+        wrap(torch, name, _in_fp32)
+    # Megatron has two more ways to look tokens up: with a backward pass of its own, and by indexing.
+    wrap(torch.ops.aten, "embedding_dense_backward", _in_fp32)
+    wrap(VocabParallelEmbedding, "forward", _indexing_in_fp32)
+
+
+def _in_fp32(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(function)
+    def widened(first: torch.Tensor, *rest: Any) -> torch.Tensor:
+        return function(first.float(), *map(_widened, rest)).to(first.dtype)
+
+    return widened
+
+
+def _indexing_in_fp32(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    class Widening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+            if function is torch.Tensor.__getitem__ and arguments[0].requires_grad:
+                function = _in_fp32(function)
+            return function(*arguments, **(options or {}))
+
+    def widened(embedding: Any, *arguments: Any, **options: Any) -> torch.Tensor:
+        with Widening() if embedding.deterministic_mode else contextlib.nullcontext():
+            return forward(embedding, *arguments, **options)
+
+    return widened
 
 
 def _widened(value: Any) -> Any:
