@@ -10,7 +10,7 @@ from megatron.core.utils import unwrap_model
 
 from twinrun.formats.trace import MASTER, PART, Piece
 from twinrun.harness.megatron import weights
-from twinrun.harness.megatron.layout import PADDING, layouts
+from twinrun.harness.megatron.layout import PADDING, layouts, positions
 from twinrun.harness.megatron.training_state import TrainingState
 
 
@@ -88,7 +88,7 @@ def holdings(
             Holding(
                 name=weights.EMBEDDING if weights.is_tied_copy(trainer.model, name) else name,
                 parameter=parameter,
-                place=Place(layout.shape, layout.positions().numpy(), layout.shard),
+                place=Place(layout.shape, positions(layout, parameter.numel()).numpy(), layout.index),
                 optimizer=optimizer,
                 held=held,
                 span=span,

@@ -11,14 +11,13 @@ from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
 from twinrun.formats.spec import digest_of
+from twinrun.harness.record.twinrun_recorder.megatron_shards import global_name
 
 Model = Sequence[torch.nn.Module]
 Item = TypeVar("Item")
 
 EMBEDDING = "embedding.word_embeddings.weight"
 _FUSED_NORMS = {"input_layernorm": "self_attention.linear_qkv", "pre_mlp_layernorm": "mlp.linear_fc1"}
-_LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
-_EXPERT = re.compile(r"(\.experts\.(?:local_experts\.|linear_fc\d\.(?:weight|bias)))(\d+)")
 
 
 def named_parameters(model: Model, *, fused_names: bool = False) -> dict[str, torch.nn.Parameter]:
@@ -45,11 +44,7 @@ def _fused(name: str, names: Container[str]) -> str:
 
 def with_global_names(chunk: Any, named: Iterable[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
     """Renumber the layers and experts in names that one unwrapped model chunk gave."""
-    local_experts = (chunk.config.num_moe_experts or 0) // chunk.config.expert_model_parallel_size
-    first_expert = local_experts * parallel_state.get_expert_model_parallel_rank()
-    for name, item in named:
-        name = _LAYER.sub(lambda index: str(chunk.decoder.layers[int(index[0])].layer_number - 1), name)
-        yield _EXPERT.sub(lambda index: f"{index[1]}{first_expert + int(index[2])}", name), item
+    return ((global_name(chunk, name), item) for name, item in named)
 
 
 def is_tied_copy(model: Model, name: str) -> bool:
