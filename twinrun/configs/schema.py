@@ -97,7 +97,7 @@ class Data:
 class TrainerConfig:
     name: str = MISSING
     """`builtin`: twinrun's loop around Megatron's model and optimizer. `megatron`: a training script.
-    `command`: any command. `torchtitan`: its own trainer."""
+    `command`: any command. `torchtitan`: its own trainer. `bridge`: a recipe of Megatron-Bridge."""
     overrides: list[str] = field(default_factory=list)
     """They replace defaults that do not suit this trainer. The command line wins over these."""
     command: str | None = None
@@ -109,6 +109,8 @@ class TrainerConfig:
     module: str | None = None
     """For `torchtitan`: this and the next are its `--module` and `--config`."""
     config: str | None = None
+    recipe: str | None = None
+    """For `bridge`: the name of a recipe's function, or FILE.py:FUNCTION."""
     script: str | None = None
     """Null is `pretrain_gpt.py` in `code.path`, or twinrun's own for a release."""
     check_script: bool = True

@@ -253,11 +253,15 @@ class RunFolder:
 
     def last_step(self, attempt: int | None = None) -> int:
         """The step that an attempt, by default the latest with any, recorded last. 0 if there is none."""
+        return int(self.last_row(attempt).get("step", 0))
+
+    def last_row(self, attempt: int | None = None) -> dict[str, float]:
+        """Return the row of `last_step`, or an empty one."""
         for number in reversed(self._recorded_attempts()) if attempt is None else [attempt]:
             path = self._metrics_path(number)
             if path.exists() and (lines := tail(path, _TAIL_BYTES).split(b"\n")[1:-1]):
-                return int(_metric_row(path, lines[-1])["step"])
-        return 0
+                return _metric_row(path, lines[-1])
+        return {}
 
     def _recorded_attempts(self) -> list[int]:
         return self._numbered("metrics-", ".jsonl")

@@ -2,20 +2,27 @@
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
+from twinrun.frameworks.bridge.trainer import BridgeTrainer
 from twinrun.frameworks.command.trainer import CommandTrainer
 from twinrun.frameworks.megatron.builtin import BuiltinTrainer
 from twinrun.frameworks.megatron.script import ScriptTrainer
 from twinrun.frameworks.protocol import Trainer
 from twinrun.frameworks.torchtitan.trainer import TorchtitanTrainer
 
-TRAINERS: list[Trainer] = [BuiltinTrainer(), ScriptTrainer(), CommandTrainer(), TorchtitanTrainer()]
+TRAINERS: list[Trainer] = [
+    BuiltinTrainer(),
+    ScriptTrainer(),
+    CommandTrainer(),
+    TorchtitanTrainer(),
+    BridgeTrainer(),
+]
 
 
 def trainer_named(name: str) -> Trainer:
     for trainer in TRAINERS:
         if trainer.name == name:
             return trainer
-    raise InputError(f"trainer.name must be {' or '.join(each.name for each in TRAINERS)}, not {name!r}.")
+    raise InputError(f"trainer.name must be {' or '.join(known.name for known in TRAINERS)}, not {name!r}.")
 
 
 def trainer_of(run: RunSpec) -> Trainer:

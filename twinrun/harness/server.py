@@ -23,6 +23,7 @@ from twinrun.errors import InputError, TwinrunError
 from twinrun.formats.spec import Device
 from twinrun.harness import record
 from twinrun.harness.megatron import source
+from twinrun.harness.megatron.bridge import source as bridge_source
 from twinrun.harness.torchtitan import source as torchtitan_source
 from twinrun.harness.witness.sitecustomize import Witness
 
@@ -41,6 +42,8 @@ def serve(code: str, device: Device, options: list[str]) -> None:
     # CUDA does not survive a fork, and importing Transformer Engine starts it.
     if "torchtitan" in options:
         torchtitan_source.load(code, device)
+    elif "bridge" in options:
+        bridge_source.load(code, device, options[1:])
     elif "unadapted" in options:
         source.load_unadapted(code)
     elif device == "cpu" and "commands" not in options:

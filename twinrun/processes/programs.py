@@ -22,6 +22,8 @@ class _DottedName(str):
 # The launcher must not import torch. So `harness.megatron.train.train` is the function itself to a type
 # checker, which then checks each call's arguments, and only its name when the launcher runs.
 if TYPE_CHECKING:
+    import twinrun.harness.megatron.bridge.rank
+    import twinrun.harness.megatron.bridge.recipe
     import twinrun.harness.megatron.dump
     import twinrun.harness.megatron.effective_flags
     import twinrun.harness.megatron.model_size

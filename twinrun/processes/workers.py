@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -65,6 +66,15 @@ class Workers:
             self._cleanup.callback(server.close)
         self._cleanup.close()
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Self]:
+        """Within this block, `started(None)` gives these workers, as to a trainer that plans its arms."""
+        earlier = _lent.set(self)
+        try:
+            yield self
+        finally:
+            _lent.reset(earlier)
+
     def start(
         self, run: RunSpec, program: Program, *, log: Path | None = None, env: Mapping[str, str] | None = None
     ) -> Task:
@@ -97,6 +107,8 @@ class Workers:
         if isinstance(program, Call):
             if program.target.startswith("twinrun.harness.torchtitan."):
                 options = ["torchtitan"]
+            elif program.target.startswith("twinrun.harness.megatron.bridge."):
+                options = ["bridge", *program.arguments["folders"]]
             request = {"target": program.target, "arguments": program.arguments}
         else:
             request, options, env = {"command": program.words}, ["commands"], {**(env or {}), **program.env}
@@ -124,8 +136,12 @@ class Workers:
         )
 
 
+_lent: ContextVar[Workers | None] = ContextVar("workers", default=None)
+
+
 def started(shared: Workers | None) -> contextlib.AbstractContextManager[Workers]:
-    """The caller's workers, or else new ones that end with the block."""
+    """Return the caller's workers, or else new ones that end with the block."""
+    shared = shared or _lent.get()
     return contextlib.nullcontext(shared) if shared else Workers()
 
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -81,29 +82,35 @@ def _release(version: str) -> Path:
         folder = Path(str(installed.locate_file("")))
         if installed.version == version and (folder / "megatron" / "core").is_dir():
             return folder
-    folder = cache() / f"megatron-core-{version}"
+    advice = "unpack that release anywhere and name it with code.path=DIR"
+    return installed_in_cache(f"megatron-core-{version}", [f"megatron-core=={version}"], advice)
+
+
+def installed_in_cache(name: str, requirements: Sequence[str], advice: str) -> Path:
+    """Install packages into a folder of the cache, once and without their own dependencies."""
+    folder = cache() / name
     if not folder.is_dir():
         cache().mkdir(parents=True, exist_ok=True)
         with FileLock(cache() / "install.lock"):
             if not folder.is_dir():
-                _install(version, folder)
+                _install(requirements, folder, advice)
     return folder
 
 
-def _install(version: str, folder: Path) -> None:
-    _log.info("Installing megatron-core %s into %s, once.", version, folder)
+def _install(requirements: Sequence[str], folder: Path, advice: str) -> None:
+    named = requirements[0].replace("==", " ")
+    _log.info("Installing %s into %s, once.", named, folder)
     with tempfile.TemporaryDirectory(dir=cache()) as scratch:
         target = Path(scratch) / "release"
         pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary", ":all:"]
-        command = [*pip, "--target", str(target), f"megatron-core=={version}"]
+        command = [*pip, "--target", str(target), *requirements]
         try:
             subprocess.run(command, capture_output=True, text=True, timeout=_INSTALL_SECONDS, check=True)
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
             failed = isinstance(error, subprocess.CalledProcessError)
             reason = str(error.stderr).strip().rpartition("\n")[2] if failed else "pip timed out"
             raise InputError(
-                f"Could not install megatron-core {version}: {reason}\n"
-                "Without a package index, unpack that release anywhere and name it with code.path=DIR."
+                f"Could not install {named}: {reason}\nWithout a package index, {advice}."
             ) from None
         target.rename(folder)
 

@@ -42,7 +42,7 @@ def is_wanted(config: Config, *, default: str) -> bool:
         return choice == "true"
     arms = surroundings.with_vocabulary(run_spec.arm_flags(config))
     on_a_cpu = not machine.gpus() or config.device == "cpu"
-    if on_a_cpu and any(_is_large(own) for own in arms):
+    if on_a_cpu and any(is_large(own) for own in arms):
         return True
     # The built-in trainer has emulation for a layout of many ranks.
     can_emulate = config.trainer.name == "builtin" and all(map(degrees.is_only_gtp, arms))
@@ -128,7 +128,7 @@ def _refuse_erasure(asked: Sequence[Flags], shrunken: Sequence[Sequence[Flags]])
         )
 
 
-def _is_large(own: Flags) -> bool:
+def is_large(own: Flags) -> bool:
     parameters = widths.rough_parameters(own, depth.layer_count(own))
     tokens = flags.first_batch(own) * flags.count(own, "seq-length")
     return parameters > _MOST_PARAMETERS or parameters * tokens > _MOST_WORK

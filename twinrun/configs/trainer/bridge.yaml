@@ -1,0 +1,2 @@
+name: bridge
+overrides: [arm=candidate, baseline=baseline, model=none, optimizer=recipe]

@@ -1,0 +1,1 @@
+"""`trainer=bridge`: a recipe of Megatron-Bridge, with its dotted overrides."""

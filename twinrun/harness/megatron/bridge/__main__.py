@@ -1,0 +1,5 @@
+"""`python -m twinrun.harness.megatron.bridge`: one rank of a Megatron-Bridge recipe, as a plain command."""
+
+from twinrun.harness.megatron.bridge.rank import main
+
+main()
