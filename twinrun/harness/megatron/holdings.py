@@ -88,7 +88,7 @@ def holdings(
             Holding(
                 name=weights.EMBEDDING if weights.is_tied_copy(trainer.model, name) else name,
                 parameter=parameter,
-                place=Place(layout.shape, positions(layout, parameter.numel()).numpy(), layout.index),
+                place=Place(layout.shape, positions(layout, parameter.numel()).numpy(), layout.number),
                 optimizer=optimizer,
                 held=held,
                 span=span,

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     """Of the whole tensor, without GTP's padding."""
     axes: tuple[Ranges, ...]
     """This rank's indices along each axis. Any further rows of its shard are padding."""
-    index: int
+    number: int
     """Which of the tensor's shards this is."""
     padding_rows: int
     """In all the shards together."""
