@@ -15,7 +15,7 @@ from scipy import stats
 
 import twinrun
 from twinrun import Run
-from twinrun.analysis.stats.verdict import DIFFERENT
+from twinrun.analysis.comparing.rules import DIFFERENT
 
 SD = 5e-4
 # With this margin nothing is `equivalent`, so a false alarm cannot hide inside it.

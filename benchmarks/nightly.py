@@ -11,9 +11,9 @@ import numpy as np
 from verdicts import DATA, NO_MARGIN, SHIFT_SDS, Reruns, load, up_to
 
 import twinrun
+from twinrun.analysis.comparing.rules import DIFFERENT
 from twinrun.analysis.nightly.control_chart import LEARNING_NIGHTS, Night, replay
 from twinrun.analysis.nightly.history import History
-from twinrun.analysis.stats.verdict import DIFFERENT
 
 NIGHTS, JUMP_AT, DRIFT_SDS, FLOOR_NIGHTS = 20, 12, 0.25, 16
 

@@ -9,11 +9,11 @@ import numpy as np
 from verdicts import DATA, NO_MARGIN, Reruns, load
 
 import twinrun
+from twinrun.analysis.comparing.calibration import splits_of
+from twinrun.analysis.comparing.rules import DIFFERENT
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window
-from twinrun.analysis.stats.calibration import splits_of
 from twinrun.analysis.stats.public_noise import TABLE, public_floor, public_sets
-from twinrun.analysis.stats.verdict import DIFFERENT
 from twinrun.formats.results import END
 
 HEAD = """\

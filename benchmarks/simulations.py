@@ -4,6 +4,7 @@ A run is a power-law curve times a normal offset that lasts for the whole run, p
 """
 
 import argparse
+import gc
 import math
 import resource
 from collections.abc import Iterator
@@ -16,8 +17,7 @@ from twinrun import Comparison, Run
 from twinrun.analysis.comparing.contrast import contrast
 from twinrun.analysis.comparing.family import holm
 from twinrun.analysis.comparing.result import result_of
-from twinrun.analysis.stats.looks import FIRST_LOOK
-from twinrun.analysis.stats.verdict import DIFFERENT
+from twinrun.analysis.comparing.rules import DIFFERENT
 
 SD = 5e-4
 # With this margin nothing is `equivalent`, so a false alarm cannot hide inside it.
@@ -38,7 +38,7 @@ def arm(random: np.random.Generator, runs: int, *, sd: float = SD, shift: float 
 
 
 def looks(baseline: list[Run], candidate: list[Run], **settings: float) -> Iterator[Comparison]:
-    for runs in range(FIRST_LOOK, len(baseline) + 1):
+    for runs in range(2, len(baseline) + 1):
         comparison = twinrun.compare(baseline[:runs], candidate[:runs], max_runs=len(baseline), **settings)
         yield comparison
         if not comparison.wants_more_runs:
@@ -62,7 +62,7 @@ def sequential_equivalence(random: np.random.Generator, trials: int, most: int) 
         arms = arm(random, most), arm(random, most, shift=math.log1p(margin))
         tests = [
             twinrun.compare(arms[0][:runs], arms[1][:runs], max_runs=most, margin_pct=100 * margin).tests
-            for runs in range(FIRST_LOOK, most + 1)
+            for runs in range(2, most + 1)
         ]
         found.append((any(t.equivalent < t.level for t in tests), any(t.equivalent < 0.05 for t in tests)))
     ours, plain = 100 * np.mean(found, axis=0)
@@ -70,6 +70,8 @@ def sequential_equivalence(random: np.random.Generator, trials: int, most: int) 
 
 
 def family(random: np.random.Generator, trials: int) -> Row:
+    # statsmodels collects garbage in each correction, which would take most of the time.
+    gc.freeze()
     found = []
     for _ in range(trials):
         shared = arm(random, 3)

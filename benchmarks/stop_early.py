@@ -16,11 +16,14 @@ import verdicts
 from simulations import NO_MARGIN, SD, curve
 
 import twinrun
-from twinrun import Comparison, Run
-from twinrun.analysis.comparing.early import after_early_looks, early_stop, early_windows
+from twinrun import Run
+from twinrun.analysis.comparing.calibration import splits_of
+from twinrun.analysis.comparing.early import early_stop, early_windows, needs_another_pair
 from twinrun.analysis.comparing.family import holm
-from twinrun.analysis.stats.calibration import splits_of
-from twinrun.analysis.stats.verdict import DIFFERENT
+from twinrun.analysis.comparing.procedure import measured
+from twinrun.analysis.comparing.rules import DIFFERENT
+from twinrun.analysis.stats.looks import Looks
+from twinrun.formats.results import EarlyStop
 from twinrun.launch.plan.early_looks import EARLY_LOOKS
 
 SEEDS = (6, 7, 8, 9, 10)
@@ -29,10 +32,6 @@ STRETCHES = np.searchsorted([5, 10, 20, 40, 100], STEPS)
 """Each early window is one, then comes the middle, and the last is the window of the end."""
 
 Pair = tuple[list[Run], list[Run]]
-
-
-def compared(arms: Sequence[list[Run]], settings: dict[str, Any], window: str) -> Comparison:
-    return twinrun.compare(*arms, window=window, **settings)
 
 
 def is_logged(window: str, pair: Pair) -> bool:
@@ -44,6 +43,7 @@ def is_logged(window: str, pair: Pair) -> bool:
 def judged(pairs: Sequence[Pair], *, early: bool, first: int | None = None, **settings: Any) -> list[str]:
     """The verdicts of one launch. With `first`, runs are added from that many an arm."""
     stopped: dict[int, str] = {}
+    most, settings = len(pairs[0][0]), settings | {"described": False}
     at_a_look = {key: value for key, value in settings.items() if key != "floor"}
     for look in EARLY_LOOKS if early else ():
         due = [index for index in range(len(pairs)) if index not in stopped]
@@ -52,24 +52,31 @@ def judged(pairs: Sequence[Pair], *, early: bool, first: int | None = None, **se
             # Public logs are sparse, so the look is at the last point that they have by then.
             step = int(steps[steps <= look.fraction * steps[-1]].max(initial=0))
             if step > 0 and all(step in run.steps for arm in pairs[index] for run in arm):
-                arms = [[verdicts.up_to(run, step) for run in arm[:first]] for arm in pairs[index]]
+                cut = [[verdicts.up_to(run, step) for run in arm] for arm in pairs[index]]
                 windows = early_windows(0, step, is_first=look == EARLY_LOOKS[0])
-                over = functools.partial(compared, arms, at_a_look)
-                logged = [each for each in windows if is_logged(each, pairs[index])]
-                if stop := early_stop(over, logged, step=step, last_step=0, level=look.level / len(due)):
-                    stopped[index] = stop.verdict
+                logged = [window for window in windows if is_logged(window, pairs[index])]
+                counts = range(1, most + 1) if first == 1 else [first or most]
+                level = look.level / len(due) / len(counts) / max(1, len(logged))
+                at_the_look = EarlyStop(step=step, last_step=0, level=level)
+                for runs in counts:
+                    compared = [
+                        measured(
+                            cut[0][:runs], cut[1][:runs], window=window, early_look=at_the_look, **at_a_look
+                        )
+                        for window in logged
+                    ]
+                    if stop := early_stop(compared):
+                        stopped[index] = stop.verdict
+                    if stop or not needs_another_pair(compared):
+                        break
     rest = [pair for index, pair in enumerate(pairs) if index not in stopped]
-    most = len(pairs[0][0])
+    looks = Looks(first and most, first == 1, sum(look.level for look in EARLY_LOOKS) * early)
     for runs in range(first or most, most + 1):
-        family = [
-            twinrun.compare(ours[:runs], theirs[:runs], max_runs=first and most, **settings)
-            for ours, theirs in rest
-        ]
-        spent = sum(look.level for look in EARLY_LOOKS) * early
-        family = after_early_looks(holm(family, stopped=len(stopped)), spent)
-        if not any(each.wants_more_runs for each in family):
+        alone = [measured(ours[:runs], theirs[:runs], looks=looks, **settings) for ours, theirs in rest]
+        family = holm(alone, stopped=len(stopped))
+        if not any(comparison.wants_more_runs for comparison in family):
             break
-    return [*stopped.values(), *(each.verdict for each in family)]
+    return [*stopped.values(), *(comparison.verdict for comparison in family)]
 
 
 def alarmed(found: Sequence[str]) -> bool:

@@ -19,9 +19,9 @@ from scipy import stats
 
 import twinrun
 from twinrun import Floor, Run
+from twinrun.analysis.comparing.calibration import splits_of
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window
-from twinrun.analysis.stats.calibration import splits_of
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SHIFT_SDS = 3

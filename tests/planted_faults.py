@@ -11,10 +11,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrun.workflows.diff import diff
-
 from twinrun.configs.compose import compose
 from twinrun.frameworks.megatron.arms.pairs import first_runs
+from twinrun.workflows.diff import diff
 
 _SWITCH = '''
 import functools

@@ -75,3 +75,19 @@ def write_csv(folder, runs):
         np.savetxt(path, table, fmt="%.17g", delimiter=",", header=",".join(columns), comments="")
         paths.append(str(path))
     return paths
+
+
+def rerun(prefix, offset=0.0, *, runs=3, **fields):
+    """Runs of a deterministic trainer: one curve, and step times of their own."""
+    random = np.random.default_rng(list(prefix.encode()))
+    return [
+        run(f"{prefix}{i}", offset, step_seconds=1 + random.random(STEPS.size), **fields) for i in range(runs)
+    ]
+
+
+def twin(name, shift=0.0, *, scatter=1e-4, steps=STEPS, **fields):
+    """One of the runs that share a first loss and their batches. `shift` grows in over the first tenth."""
+    batches = np.random.default_rng(0).normal(0, 0.02, steps.size)
+    own = np.random.default_rng(list(name.encode())).normal(0, scatter, steps.size)
+    grown = (10 * np.arange(steps.size) / steps.size).clip(max=1)
+    return run(name, batches + grown * (own + shift), steps=steps, **fields)

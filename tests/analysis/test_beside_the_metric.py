@@ -100,7 +100,10 @@ def test_what_befalls_the_training_loss_counts_for_validation(compared, format, 
 
 
 def test_a_rise_in_training_that_validation_saw_is_judged_by_validation(compared):
-    assert compared(loss_from(600, 6.0), metric="val_loss").meets("equivalent")
+    def doubled(rows):
+        return [row | {"loss": 2 * row["loss"]} if row["step"] >= 600 else row for row in rows]
+
+    assert compared(doubled, metric="val_loss").meets("equivalent")
 
 
 def test_a_table_may_fill_an_evaluations_row_with_nan(compared):

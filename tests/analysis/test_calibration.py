@@ -5,7 +5,7 @@ import pytest
 from synthetic_runs import SD, STEPS, arm, changed, edited, run, shortened
 
 from twinrun import InputError, compare, noise_floor
-from twinrun.analysis.stats.calibration import calibrate, splits_of
+from twinrun.analysis.comparing.calibration import calibrate, splits_of
 
 
 def test_the_rates_are_those_of_compare():

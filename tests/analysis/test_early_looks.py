@@ -4,20 +4,38 @@ import math
 
 import numpy as np
 import pytest
-from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, warned
+from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, twin, warned
 
 from twinrun import compare
-from twinrun.analysis.comparing.early import after_early_looks, early_stop, early_verdict, early_windows
+from twinrun.analysis.comparing.early import early_stop, early_windows, needs_another_pair
 from twinrun.analysis.comparing.family import holm
+from twinrun.analysis.comparing.procedure import measured
+from twinrun.analysis.stats.looks import Looks
+from twinrun.formats.results import EarlyStop
 
 SE = SD * math.sqrt(2 / 3)
 T_AT_HALF_A_PERCENT = 5.5976
 """Two-sided, with 4 degrees of freedom."""
 
 
+def so_far(baseline, candidate, window="501:1000", level=0.005):
+    at = EarlyStop(step=1000, last_step=10_000, level=level)
+    return measured(baseline, candidate, window=window, early_look=at)
+
+
 def look(baseline, candidate):
-    so_far = compare(baseline, candidate, window="501:1000")
-    return early_verdict(so_far, step=1000, last_step=10_000, level=0.005)
+    return early_stop([so_far(baseline, candidate)])
+
+
+@pytest.mark.parametrize(("shift", "stops"), [(0.3, True), (0.11, False)])
+def test_one_pair_of_twins_stops_by_its_scatter(shift, stops):
+    assert bool(look([twin("a")], [twin("b", pct(shift))])) == stops
+
+
+@pytest.mark.parametrize(("shift", "adds"), [(0.3, True), (0.05, False)])
+def test_one_pair_with_few_points_asks_for_another_only_beyond_the_margin(shift, adds):
+    windows = [so_far([twin("a")], [twin("b", pct(shift))], "996:1000")]
+    assert (early_stop(windows), needs_another_pair(windows)) == (None, adds)
 
 
 @pytest.mark.parametrize(("sign", "word"), [(1, "higher"), (-1, "lower")])
@@ -45,16 +63,10 @@ def test_the_first_look_finds_a_delta_that_cancels_in_its_latest_window():
     assert early_windows(0, 20, is_first=False) == ["11:20"]
 
     def stop(candidate):
-        return early_stop(
-            lambda window: compare(arm("a"), candidate, window=window),
-            windows,
-            step=1000,
-            last_step=10_000,
-            level=0.006,
-        )
+        return early_stop([so_far(arm("a"), candidate, window, 0.002) for window in windows])
 
     found = stop(arm("b", np.where(STEPS <= 750, -0.01, 0.01)))
-    assert (found.verdict, found.window.text, found.early_stop.level) == ("lower", "251:500", 0.002)
+    assert (found.verdict, found.window.text) == ("lower", "251:500")
     assert stop(arm("b")) is None
 
 
@@ -82,16 +94,15 @@ def test_a_divergence_stops_unless_it_could_be_a_spike(since, value, stops):
 def test_the_end_tests_a_difference_at_what_is_left(t, verdict):
     # The critical values are 2.78 at 5 % and 3.00 at 4 %.
     plain = compare(arm("a"), arm("b", t * SE), margin_pct=1e-6)
-    (after,) = after_early_looks([plain], 0.01)
+    after = measured(arm("a"), arm("b", t * SE), margin_pct=1e-6, looks=Looks(spent_early=0.01))
     assert (plain.verdict, after.verdict) == ("worse", verdict)
-    assert "tested at 4 %" in after.notes[-1]
-    assert after_early_looks([plain], 0) == [plain]
+    assert "tested at 4 %" in as_json(after)["notes"][-1]
 
 
 def test_added_runs_share_what_is_left_and_equivalence_keeps_its_level():
     plain = compare(arm("a"), arm("b", SE), max_runs=5)
-    (after,) = after_early_looks([plain], 0.01)
-    assert after.tests.different / after.tests.level == pytest.approx(plain.tests.different / 0.01)
+    after = measured(arm("a"), arm("b", SE), looks=Looks(5, from_one_pair=True, spent_early=0.01))
+    assert after.tests.different == pytest.approx(plain.tests.different / 0.6)
     assert (after.tests.equivalent, after.tests.level) == (plain.tests.equivalent, plain.tests.level)
 
 

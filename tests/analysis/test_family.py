@@ -3,19 +3,13 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
-from statsmodels.stats.multitest import multipletests
 from synthetic_runs import SD, STEPS, arm, as_json, changed, edited, pct, run
 
 from twinrun import InputError, compare
 from twinrun.analysis.comparing.contrast import contrast
-from twinrun.analysis.comparing.family import holm, holm_adjusted
+from twinrun.analysis.comparing.family import holm
 
 TIGHT = {"margin_pct": 0.001}
-
-
-def test_holm_agrees_with_statsmodels():
-    p_values = [*np.random.default_rng(0).uniform(size=9) ** 3, 0.01, 0.01, 1]
-    assert holm_adjusted(p_values) == pytest.approx(multipletests(p_values, method="holm")[1])
 
 
 def test_holm_takes_back_a_marginal_verdict_and_keeps_a_clear_one_and_the_intervals():

@@ -51,7 +51,7 @@ def test_the_step_is_a_step_on_an_axis_of_tokens_and_for_replicates():
 @pytest.mark.parametrize(
     ("delta", "words", "public_verdict"),
     [
-        (30, "beyond the noise of all 103", "worse"),
+        (3, "beyond the noise of 10", "worse"),
         (0.3, "of 103", "inconclusive"),
         (3e-4, "even the quietest", "inconclusive"),
     ],

@@ -39,7 +39,7 @@ def test_swapping_the_arms_negates_the_delta(both):
     forward, backward = compare(*both), compare(*both[::-1])
     assert pct(backward.delta_pct) == pytest.approx(-pct(forward.delta_pct), abs=1e-14)
     # Runs that are cut short can be `worse`, and never `better`.
-    if not forward.measurement.evidence.shortfall:
+    if not (forward.evidence.bars or backward.evidence.bars):
         assert backward.verdict == MIRROR.get(forward.verdict, forward.verdict)
     if forward.ci_pct:
         assert pct(backward.ci_pct[0]) == pytest.approx(-pct(forward.ci_pct[1]), abs=1e-13)

@@ -18,7 +18,7 @@ def test_every_promised_name_exists_and_no_other():
         ("import twinrun.cli", {"numpy"}),
         (
             "import twinrun.cli.compare; from twinrun import Run, compare; "
-            "a = [Run.from_arrays([1, 2, 3], [9, 5, 4 + i / 99]) for i in range(4)]; compare(a[:2], a[2:])",
+            "a = [Run.from_arrays([1, 2, 3], [9, 5, 4 + i / 99]) for i in range(4)]; compare(a[:1], a[3:])",
             {"scipy.stats", "scipy.optimize", "statsmodels", "torch"},
         ),
     ],

@@ -45,8 +45,8 @@ def test_micro_batch_size_is_layout():
 
 
 def test_replicates_may_differ_in_seed_and_paths_only():
-    assert not compared([{}, {"seed": "2", "save": "/b"}], [{}, {"seed": "2"}]).warnings
-    [warning] = compared([{}], [{}, {"lr": "0.2"}]).warnings
+    assert not compared([{}, {"seed": "2", "save": "/b"}], [{}, {"seed": "2"}]).mixed_arms
+    [warning] = compared([{}], [{}, {"lr": "0.2"}]).mixed_arms
     assert "within the candidate arm" in warning and "lr 0.1 | 0.2" in warning
 
 

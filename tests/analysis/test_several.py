@@ -18,7 +18,7 @@ from synthetic_runs import (
 )
 
 from twinrun import InputError, Run, compare, noise_floor
-from twinrun.analysis.comparing.gates import apply_gate
+from twinrun.analysis.comparing.gate import gate_of
 from twinrun.analysis.comparing.result import result_of
 from twinrun.analysis.comparing.several import compare_candidates, compare_metrics
 
@@ -97,9 +97,9 @@ def test_several_metrics_with_one_that_never_varies(memory, verdict):
         ("val_loss", "equivalent", False, []),
         ("memory", verdict, False, []),
     ]
-    assert apply_gate(results, "equivalent").passed == (verdict == "identical")
-    lenient = apply_gate(results, "not-worse")
-    assert lenient.passed and "memory does not apply" in lenient.lines[0]
+    assert gate_of(result_of(results), "equivalent").passed == (verdict == "identical")
+    lenient = gate_of(result_of(results), "not-worse")
+    assert lenient.passed and "memory does not apply" in lenient.lines[-1]
 
 
 @pytest.mark.parametrize("apart", [0, 1])
@@ -134,7 +134,7 @@ def test_an_arm_that_looks_like_several(groups, apart):
     ],
 )
 def test_no_regression_fails_only_on_what_is_shown(baseline, candidate, passes):
-    gate = apply_gate([compare(baseline, candidate)], "no-regression")
+    gate = gate_of(result_of([compare(baseline, candidate)]), "no-regression")
     assert (gate.passed, "could have passed" in gate.lines[0]) == (passes, passes)
 
 

@@ -73,9 +73,9 @@ def test_a_run_that_crashed_early_is_not_identical():
     assert "equal as far as they go" in result.reason
 
 
-def test_one_run_against_one_is_inconclusive_however_large_the_delta():
-    result = compare([run("a")], [run("b", pct(5))])
-    assert (result.verdict, result.delta_pct, result.ci_pct) == ("inconclusive", pytest.approx(5), None)
+def test_one_run_against_one_that_are_no_twins_is_inconclusive_within_public_noise():
+    result = compare([run("a")], [run("b", pct(2))])
+    assert (result.verdict, result.delta_pct, result.ci_pct) == ("inconclusive", pytest.approx(2), None)
     assert "floor" in result.reason
 
 

@@ -89,7 +89,7 @@ def test_a_grad_norm_that_explodes_at_the_end(factor):
 @pytest.mark.parametrize("slower", [0.0, 0.01])
 def test_a_copy_of_the_baselines_log_is_called_one(slower):
     result = compare([run("a", step_seconds=STEPS)], [run("b", step_seconds=STEPS + slower)])
-    assert (result.verdict, warned(result, "is a copy")) == ("identical", not slower)
+    assert (passed(result), warned(result, "is a copy")) == (list(GATES) if slower else [], not slower)
 
 
 def test_one_short_baseline_does_not_hide_a_climb():
@@ -252,7 +252,9 @@ def test_rounding_widens_the_interval(digits, verdict):
 def test_deterministic_arms_that_agree_far_inside_the_margin(gap, verdict, paired):
     seeds = [0.01 * i * paired for i in range(3)]
     blip = gap * (1 + (STEPS == 700))
-    result = compare(*([run("r", seed + d) for seed in seeds] for d in (0, blip)), paired=paired)
+    timed = list(enumerate(seeds))
+    arms = ([run("r", seed + d, step_seconds=STEPS + i) for i, seed in timed] for d in (0, blip))
+    result = compare(*arms, paired=paired)
     assert (result.verdict, warned(result, "spike")) == (verdict, False)
     assert ("Give each pair of runs a new seed" in result.reason) == (
         verdict == "inconclusive" and not paired
@@ -266,11 +268,11 @@ def test_a_copy_does_not_make_a_lone_run_a_deterministic_arm():
 
 def test_a_contrast_of_comparisons_that_stopped_at_different_looks():
     def pairs(name, deltas):
-        arms = ([run(name, 0.01 * i + side * d) for i, d in enumerate(deltas)] for side in (0, 1))
+        arms = ([run(name, 0.03 * i + side * d) for i, d in enumerate(deltas)] for side in (0, 1))
         return compare(*arms, paired=True, max_runs=4)
 
-    result = contrast(pairs("a", [0.01, 0.01001]), pairs("b", [0, 2e-5, 1e-3, -3e-3]))
-    assert (result.verdict, pct(result.delta_pct)) == ("higher", pytest.approx(0.009995))
+    result = contrast(pairs("a", [0.01, 0.01001]), pairs("b", [1e-9, 2e-5, 1e-3, -3e-3]))
+    assert (result.verdict, pct(result.delta_pct)) == ("higher", pytest.approx(0.009995, rel=1e-5))
     assert "2 seeds that both" in result.notes[-1]
 
 

@@ -25,7 +25,7 @@ def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
 
     worse = command("check", *project, "+arm.args=[--lr,2]", "arm.name='<b>*x*|'", "--report", "evidence")
     assert (worse.status, "failed at the loss" in worse.stdout) == (1, True)
-    assert "180 training steps" in worse.stdout and "180 had been trained before" in worse.stdout
+    assert "60 training steps" in worse.stdout and "60 had been trained before" in worse.stdout
     assert json.loads(Path("evidence/check.json").read_text())["passed"] is False
     assert "<b>*x" not in Path("evidence/report.html").read_text()
     assert "<b>" not in Path("evidence/report.md").read_text().partition("<details>")[0]
@@ -34,7 +34,7 @@ def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
 @pytest.mark.parametrize(
     ("override", "status", "decided_by", "outcome"),
     [
-        ("+arm.args=[--lr,2]", 1, "loss", "inconclusive"),
+        ("+arm.args=[--lr,2]", 1, "loss", "differs"),
         ("+arm.args=[--fault,crash]", 3, None, "failed"),
         ("window=500:600", 2, None, "cannot run"),
         ("+arm.env.NCCL_ALGO=Tree", 2, None, "cannot run"),
@@ -111,12 +111,12 @@ def test_a_search_stops_before_a_trial_that_its_gpu_hours_do_not_cover(project, 
     question = Question.of([*project, "+arm.args=[--lr,2,--pieces,2]"], None)
     a_run = 60 * 0.0031 / 3600
     # Only SLURM takes this key, and the private one has no GPUs.
-    question.config.budget.gpu_hours = 10 * a_run
+    question.config.budget.gpu_hours = 3.5 * a_run
     found = bisect_settings(question, Limits())
     assert (found.settings, len(found.trials)) == (["lr"], 1)
     assert "budget.gpu_hours" in found.unfinished
     spent = found.check.training
-    assert (spent.gpu_hours, spent.gpu_hours_saved) == pytest.approx((3 * a_run, 3 * a_run))
+    assert (spent.gpu_hours, spent.gpu_hours_saved) == pytest.approx((a_run, a_run))
 
 
 @pytest.mark.parametrize(

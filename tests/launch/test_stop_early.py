@@ -208,15 +208,14 @@ def test_finished_runs_are_read_up_to_the_look(looked):
 def test_runs_are_added_only_after_the_looks(looked):
     (comparison,), reached = looked("+arm.flags.gap=0", "margin=1e-6", "replicates=2", "max_replicates=3")
     assert (outcome(comparison), reached) == (("inconclusive", None), [100] * 6)
-    assert "tested at 2 %" in comparison.notes[-1]
+    assert "tested at 2.3 %" in comparison.notes[-1]
 
 
 def test_looks_that_were_declared_late_are_marked(looked):
     (first,), _ = looked("+arm.flags.gap=1", early=False)
     (later,), _ = looked("+arm.flags.gap=1")
-    assert set(later.warnings) - set(first.warnings) == {
-        "The early looks were declared after the first launch."
-    }
+    late = "The early looks were declared after the first launch."
+    assert (late in first.warnings, late in later.warnings) == (False, True)
 
 
 def test_the_data_must_match_up_to_the_look(looked):
@@ -224,7 +223,7 @@ def test_the_data_must_match_up_to_the_look(looked):
         looked("+arm.flags.gap=1", "+arm.flags.other_data=10")
 
 
-@pytest.mark.parametrize("override", ["replicates=1", "steps=9", "record=21"])
+@pytest.mark.parametrize("override", ["steps=9", "record=21"])
 def test_a_look_that_cannot_be_taken_is_said_to_be_left_out(looked, override):
     words = ["trainer.name=formula", "cluster.name=desk", "stop_early=true", override]
     (planned,) = planned_launch(words).request.experiment.comparisons

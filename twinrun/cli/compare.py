@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from twinrun.analysis.comparing.gates import REQUIREMENTS
+from twinrun.analysis.checks.caveats import REQUIREMENTS
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
 from twinrun.cli._flags import (
     add_at_argument,

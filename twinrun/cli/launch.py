@@ -8,6 +8,7 @@ from typing import get_args
 
 from rich.console import Console
 
+from twinrun.analysis.comparing.gate import gate_of
 from twinrun.errors import InputError
 from twinrun.formats.results import Requirement
 from twinrun.report.bars import Bars
@@ -15,7 +16,7 @@ from twinrun.report.launch import print_outcome
 from twinrun.report.preview import print_dry_run, print_preview
 from twinrun.wording import printable
 from twinrun.workflows.experiment import checked_launch, planned_launch
-from twinrun.workflows.gate import check_requirement, gate_of
+from twinrun.workflows.gate import check_requirement
 from twinrun.workflows.publish import publish
 
 

@@ -26,6 +26,9 @@ Verdict = Literal["diverged", "identical", "equivalent", "better", "worse", "hig
 Varied = Literal["rounding", "seed", "unknown"]
 """What differs between the replicates of an arm."""
 Requirement = Literal["equivalent", "not-worse", "no-regression"]
+Condition = Literal["ended", "alive", "distinct", "agree", "unopposed"]
+"""What must be shown of the runs before any requirement is met."""
+NoiseSource = Literal["replicates", "floor", "public", "scatter"]
 Axis = Literal["tokens", "samples", "steps"]
 """What measures how far training has come."""
 Role = Literal["baseline", "candidate"]
@@ -88,6 +91,15 @@ class RunResult:
     final: Number = None
     id: str | None = field(default=None, metadata=only_with("id"))
     """Of its run folder, in an experiment."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaveatResult:
+    """Something that was found against a pass."""
+
+    kind: str
+    condition: Condition
+    text: str
 
 
 @dataclass(frozen=True)
@@ -282,7 +294,15 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     metric: str
     verdict: Verdict
     reason: str
+    rule: str | None = None
+    """The name of the rule that decided."""
+    noise_from: NoiseSource | None = None
+    out_of_reach: str | None = None
+    """The condition under which one pair's own scatter would have given its noise, and which failed."""
     meets: dict[Requirement, bool] = field(default_factory=dict)
+    objections: dict[Requirement, list[str]] = field(default_factory=dict)
+    """Why each requirement is not met."""
+    caveats: list[CaveatResult] = field(default_factory=list)
     delta_pct: Number
     """Candidate against baseline over the window. None if a run diverged or the margin is absolute."""
     ci_pct: Interval | None
@@ -312,6 +332,8 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     family_size: int
     max_runs: int | None
     runs_needed: int | None
+    margin_settled: Number = None
+    """For `inconclusive`, the narrowest margin within which these runs show equivalence."""
     paired: bool
     varied: Varied
     baseline: list[RunResult]

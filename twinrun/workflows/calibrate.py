@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from twinrun.analysis.comparing.calibration import calibrate
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT
 from twinrun.analysis.readers.arms import read_arm
-from twinrun.analysis.stats.calibration import calibrate
 from twinrun.analysis.stats.floor import Floor
 from twinrun.formats.noise import Calibration
 

@@ -6,10 +6,10 @@ import logging
 import time
 from collections.abc import Iterator
 
+from twinrun.analysis.comparing.gate import gate_of
 from twinrun.configs import metrics, spelling
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome, Outcome
-from twinrun.formats.results import ComparisonResult
 from twinrun.formats.tensor_names import grouped
 from twinrun.frameworks import revisions
 from twinrun.frameworks.differences import differences
@@ -37,7 +37,7 @@ def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
                 result = _with(result, CheckOutcome(name, "not needed"))
                 continue
             if name == "loss":
-                question = _stopping_early(question)
+                question = _stopping_early(question.from_one_pair())
                 if question.config.cluster.name != "local":
                     # The wait for a queue may be long, and the workers hold gigabytes.
                     with_workers.close()
@@ -161,14 +161,10 @@ def _by_the_loss(
         result = launch.wait()
     if question.config.wandb != "off":
         publish(launch.folder, result)
-    outcomes = [(_outcome_of(each), each) for each in result.comparisons]
-    outcome, deciding = min(outcomes, key=lambda each: ("differs", "inconclusive", "passed").index(each[0]))
+    gate = gate_of(result, "equivalent")
     recorded = next((each.diff.parameters for each in result.comparisons if each.diff), [])
-    return dataclasses.replace(so_far, loss=result, tensors=recorded), outcome, content.claim(deciding)
-
-
-def _outcome_of(comparison: ComparisonResult) -> Outcome:
-    if comparison.meets["equivalent"]:
-        return "passed"
-    is_open = comparison.verdict in ("inconclusive", "equivalent", "identical")
-    return "inconclusive" if is_open and not any(guard.fails for guard in comparison.guards) else "differs"
+    return (
+        dataclasses.replace(so_far, loss=result, tensors=recorded),
+        gate.outcome,
+        content.claim(gate.deciding),
+    )

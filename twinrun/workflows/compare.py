@@ -9,7 +9,7 @@ from twinrun.analysis.checks.other_metrics import movements
 from twinrun.analysis.checks.replicates import implied_name
 from twinrun.analysis.comparing.comparison import Comparison
 from twinrun.analysis.comparing.family import holm
-from twinrun.analysis.comparing.gates import Gate, apply_gate
+from twinrun.analysis.comparing.gate import Gate, gate_of
 from twinrun.analysis.comparing.result import result_of
 from twinrun.analysis.comparing.several import Arm, compare_candidates, compare_metrics
 from twinrun.analysis.nightly import history
@@ -68,8 +68,8 @@ def compare_logs(
             pairs, notes = read_other_metrics(logs, asked[0], only.metric, pattern=pattern, stitch=stitch)
             moved = tuple(movements(pairs)) if pairs else None
             comparisons = [replace(only, also_moved=moved, notes=only.notes + notes)]
-    gate = apply_gate(comparisons, require) if require else None
-    return redacted(CompareOutcome(result_of(comparisons, curves=curves), gate))
+    result = redacted(result_of(comparisons, curves=curves))
+    return CompareOutcome(result, gate_of(result, require) if require else None)
 
 
 def _ranked(baseline: Arm, candidates: Mapping[str, Arm], options: Mapping[str, Any]) -> list[Comparison]:

@@ -27,6 +27,9 @@ def _only_comparison(composed: Composed) -> Config:
     return config
 
 
+_MOST_RUNS_ADDED = 6
+
+
 @dataclass(frozen=True)
 class Question:
     """Two arms, as overrides in which each branch and tag has become its commit's hash."""
@@ -66,6 +69,29 @@ class Question:
     @property
     def words(self) -> list[str]:
         return [*(["--config-dir", str(self.config_dir)] if self.config_dir else []), *self.overrides]
+
+    def with_overrides(self, *overrides: str) -> "Question":
+        return Question.of([*self.overrides, *overrides], self.config_dir)
+
+    @property
+    def may_start_from_one_pair(self) -> bool:
+        """Whether the user left the number of runs open, and twins could give the verdict."""
+        config = self.config
+        is_chosen = "replicates" in map(spelling.key_of, self.overrides)
+        # The tolerances of recorded steps come from further runs of the baseline.
+        can_judge = metrics.declared(config)[0] == metrics.LOSS and not config.record
+        return (
+            can_judge
+            and not is_chosen
+            and 1 < (config.max_replicates or config.replicates) <= _MOST_RUNS_ADDED
+        )
+
+    def from_one_pair(self) -> "Question":
+        """Start from one pair where that may be, and add runs up to the configured number."""
+        if not self.may_start_from_one_pair:
+            return self
+        most = [] if self.config.max_replicates else [f"max_replicates={self.config.replicates}"]
+        return self.with_overrides("replicates=1", *most)
 
     def report_folder(self, command: str, *words: str) -> Path:
         """Return a folder under `out` that belongs to this question alone."""

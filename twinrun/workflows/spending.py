@@ -33,13 +33,14 @@ class Meter:
         if not (request := self._request):
             return None
         experiment, folder = request.experiment, request.folder
-        taken = {run.id: _steps_taken(run, folder.run(run.id)) for run in experiment.runs()}
-        certain = {run.id for run in experiment.runs(experiment.first_look())}
-        runs = [run for run in experiment.runs() if run.id in certain or taken[run.id]]
+        runs = experiment.runs()
+        taken = {run.id: _steps_taken(run, folder.run(run.id)) for run in runs}
         trained = {run.id: max(0, taken[run.id] - self._steps_before[run.id]) for run in runs}
         spent = saved = None
         if rates := [_gpu_hours_a_step(run, folder.run(run.id)) for run in runs if run.device == "cuda"]:
-            pairs = list(zip(runs, rates, strict=False))
+            # A run that was never needed would have been as fast as the others.
+            usual = statistics.mean([rate for rate in rates if rate] or [0.0])
+            pairs = [(run, rate or usual) for run, rate in zip(runs, rates, strict=False)]
             billed = _billed_hours(request) - self._billed_before
             spent = billed or sum(rate * trained[run.id] for run, rate in pairs)
             saved = sum(rate * (_length(run) - trained[run.id]) for run, rate in pairs)
@@ -60,7 +61,7 @@ def untrained(overrides: Sequence[str], config_dir: Path | None) -> Training | N
         experiment = plan(composed, overrides)
     except InputError:
         return None
-    runs, seconds = experiment.runs(experiment.first_look()), composed.shared.budget.step_seconds
+    runs, seconds = experiment.runs(), composed.shared.budget.step_seconds
     gpu_steps = sum(run.processes * _length(run) for run in runs if run.device == "cuda")
     return Training(
         runs=len(runs),

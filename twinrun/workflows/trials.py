@@ -27,6 +27,8 @@ from twinrun.workflows.question import Question
 
 _log = logging.getLogger(__name__)
 
+# Of a trial's error rate, for its look at one pair.
+_ONE_PAIR_SHARE = 0.2
 _GO_ON = "Run the same command again to go on."
 
 
@@ -60,7 +62,7 @@ class Trials:
         self._limits, self._workers = limits, workers
         self._began, self._new = time.monotonic(), 0
         self._gpu_hours_of: list[float] = []
-        self._loss_trials = 0
+        self._loss_trials, self._ends = 0, question
         self.listed: list[Trial] = []
 
     @property
@@ -71,9 +73,10 @@ class Trials:
         """The cheapest check that finds a difference. `ends` names the two arms in the error if none does."""
         question, outcomes = Question.of(overrides, self._config_dir), []
         for name in CHECKS:
-            found = self._check(name, question)
+            found = self._check(name, question.from_one_pair() if name == "loss" else question)
             (outcome,) = found.checks
             if found.differs and (name != "loss" or _differing_comparison(found) is not None):
+                self._ends = question
                 _log.info(f"The {name} tells {ends} apart. {outcome.reason}")
                 return found
             _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
@@ -96,8 +99,12 @@ class Trials:
                     f"More than {most_by_loss} trials would raise the chance of a wrong answer above 5 %. "
                     "With more replicates, fewer are unclear."
                 )
-        found = self._check(ends.decided_by, Question.of(overrides, self._config_dir), is_a_trial=True)
-        side = _side(found, ends, most_by_loss)
+        question = Question.of(overrides, self._config_dir)
+        if ends.loss and question.may_start_from_one_pair:
+            side, found = self._trial_from_one_pair(question, ends, most_by_loss)
+        else:
+            found = self._check(ends.decided_by, question, is_a_trial=True)
+            side = _side(found, ends, most_by_loss)
         self._loss_trials -= bool(ends.loss and side == "cannot run")
         reason = _reason_of(found.checks[0])
         self.listed.append(Trial(label, side, reason))
@@ -105,9 +112,21 @@ class Trials:
         _log.info(f"Trial {len(self.listed)}, {label}: {side}.{why}")
         return side, found
 
+    def _trial_from_one_pair(self, question: Question, ends: Check, trials: int) -> tuple[Side, Check]:
+        """Try one run, if one pair told the ends apart. If that is unclear, train all runs of both."""
+        assert ends.loss
+        is_tried = len(ends.loss.comparisons[0].candidate) == 1
+        if is_tried:
+            found = self._check("loss", question.with_overrides("replicates=1"), is_a_trial=True)
+            if (side := _side(found, ends, trials / _ONE_PAIR_SHARE)) != "unclear":
+                return side, found
+        found = self._check("loss", question, is_a_trial=not is_tried)
+        return _side(found, self._check("loss", self._ends), trials / (1 - _ONE_PAIR_SHARE)), found
+
     def confirm(self, name: CheckName, overrides: Sequence[str]) -> Check:
         """Outside the budget, since the answer needs it."""
-        return self._check(name, Question.of(overrides, self._config_dir))
+        question = Question.of(overrides, self._config_dir)
+        return self._check(name, question.from_one_pair() if name == "loss" else question)
 
     def _check(self, name: CheckName, question: Question, *, is_a_trial: bool = False) -> Check:
         """An audit or a diff that had an answer is kept. A loss is judged again, from its run folders."""
@@ -125,7 +144,8 @@ class Trials:
         self._new += is_a_trial and not found.unanswered and not (training and not training.steps_trained)
         if training and training.gpu_hours is not None and (training.gpu_hours or not found.unanswered):
             # What an earlier command trained counts too. A trial adds one of its two arms.
-            whole = training.gpu_hours + (training.gpu_hours_saved or 0)
+            needed = (training.steps_trained + training.steps_reused) / training.steps_planned
+            whole = (training.gpu_hours + (training.gpu_hours_saved or 0)) * needed
             self._gpu_hours_of.append(max(training.gpu_hours, whole / 2) if is_a_trial else whole)
         return found
 
@@ -162,7 +182,7 @@ def _reason_of(outcome: CheckOutcome) -> str:
     return outcome.reason.removesuffix(HOW_TO_RESUME).rstrip()
 
 
-def _side(found: Check, ends: Check, most_by_loss: int) -> Side:
+def _side(found: Check, ends: Check, most_by_loss: float) -> Side:
     if found.unanswered or (_has_no_step(found) and not _has_no_step(ends)):
         return "cannot run"
     if not (found.loss and ends.loss):

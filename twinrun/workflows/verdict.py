@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from twinrun.analysis.checks.caveats import Caveat
 from twinrun.analysis.comparing.comparison import Comparison
 from twinrun.analysis.comparing.contrast import contrast
-from twinrun.analysis.comparing.early import after_early_looks
 from twinrun.analysis.comparing.family import holm
 from twinrun.analysis.comparing.procedure import check_declaration
 from twinrun.analysis.comparing.result import result_of, with_command
@@ -16,9 +16,10 @@ from twinrun.analysis.curves.run import Run
 from twinrun.analysis.readers.locations import reading
 from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.analysis.stats.floor import Floor
-from twinrun.analysis.stats.looks import UNDECLARED_LOOK
+from twinrun.analysis.stats.looks import UNDECLARED_LOOK, Looks
 from twinrun.configs import metrics
 from twinrun.formats.audit import Audit
+from twinrun.formats.diff import Diff
 from twinrun.formats.megatron_output import LOSS
 from twinrun.formats.results import (
     ComparisonResult,
@@ -118,7 +119,6 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
         family = holm([*single.values(), *further, *contrasts], stopped=differing)
-        family = after_early_looks(family, experiment.level_spent_early())
         comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
         # Only the primary metric asks for more runs.
         if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
@@ -139,13 +139,19 @@ def _result(
 ) -> Result:
     rest = iter(trained_out)
     comparisons = [*(stopped.get(each.name) or next(rest) for each in experiment.comparisons), *rest]
+    diffs = {}
+    for index, planned in enumerate(experiment.comparisons):
+        diffs[planned.name] = diff = recorded_diff(planned, folder, comparisons[index].early_look)
+        if diff and diff.stage:
+            finding = Caveat("tensors_differ", f"the recorded steps differ, first in the {diff.stage}")
+            comparisons[index] = comparisons[index].with_caveats(finding)
     result = with_command(result_of(comparisons, contrasts, curves=True), ["launch", *experiment.command])
     audits = stored_audits(folder)
     further = [
         each for each in experiment.comparisons if each.name not in stopped for _ in each.analysis.metrics[1:]
     ]
     described = [
-        _with_arms(comparison, planned, audits.get(planned.name), folder)
+        _with_arms(comparison, planned, audits.get(planned.name), diffs[planned.name], folder)
         for planned, comparison in zip([*experiment.comparisons, *further], result.comparisons, strict=True)
     ]
     return redacted(
@@ -154,7 +160,11 @@ def _result(
 
 
 def _with_arms(
-    comparison: ComparisonResult, planned: PlannedComparison, audit: Audit | None, folder: ExperimentFolder
+    comparison: ComparisonResult,
+    planned: PlannedComparison,
+    audit: Audit | None,
+    diff: Diff | None,
+    folder: ExperimentFolder,
 ) -> ComparisonResult:
     """Add what only an experiment knows: how its arms were launched, their audit, and the runs' ids."""
 
@@ -166,7 +176,7 @@ def _with_arms(
         baseline=with_ids(comparison.baseline, planned.baseline),
         candidate=with_ids(comparison.candidate, planned.candidate),
         audit=audit,
-        diff=recorded_diff(planned, folder, comparison.stopped_early),
+        diff=diff,
         arms=LaunchedArms(_arm(planned.baseline[0], folder), _arm(planned.candidate[0], folder)),
     )
 
@@ -200,6 +210,11 @@ def _compare(
         candidate,
         name=planned.name,
         interleaved=len(launches) == 1,
+        looks=Looks(
+            analysis.max_replicates if analysis.max_replicates > analysis.replicates else None,
+            from_one_pair=1 in (analysis.replicates, planned.first_declared.replicates),
+            spent_early=experiment.level_spent_early(),
+        ),
         **_declared(
             planned, str(folder.floor(analysis.floor_digest)) if analysis.floor_digest else analysis.floor
         ),

@@ -12,6 +12,9 @@ from twinrun.wording import place
 BLOW_UP = 1.5
 # A smaller rise can be the recipe, such as a new data mixture. It counts only if another run has none.
 LONE_BLOW_UP, NO_RISE = 1.2, 1.1
+# Prose after code can double the loss. A model that has collapsed is further off than that.
+LARGEST_PLANNED_RISE = 2.5
+_FEWEST_POINTS_AFTER = 2
 _JITTER_SDS = 6
 _LASTING_SHARE, _LASTING_POINTS = 0.02, 50
 
@@ -24,20 +27,56 @@ class Divergence:
     is_rise: bool = False
     """Whether the loss is finite, and only stayed up until the run's last point."""
 
+    @property
+    def clause(self) -> str:
+        return f"run {self.run!r} {self.cause} at {place(self.step, 'steps')}"
+
     def __str__(self) -> str:
-        return f"Run {self.run!r} {self.cause} at {place(self.step, 'steps')}."
+        return f"R{self.clause[1:]}."
 
 
 def divergences(runs: Sequence[Run]) -> list[Divergence]:
-    """Look at the whole of each run, whatever the window, and at its training loss, whatever the metric."""
+    """Find the runs that diverged. It takes the whole of each, and every loss in its log."""
     found, rises = [], []
+    is_validated = any(np.isfinite(curve.values).any() for run in runs for curve in run.validation)
     for run in runs:
-        if broken := _non_finite(run) or _in_training(run):
+        if broken := _non_finite(run) or _in_training(run) or _in_validation(run, is_validated):
             found.append(broken)
         elif _can_rise(run):
             rises.append((run, _lasting_rise(run)))
+    if _is_a_change_of_data(rises):
+        return found
     limit = LONE_BLOW_UP if any(rise is None for _, rise in rises) else BLOW_UP
     return found + [_blow_up(run, *rise) for run, rise in rises if rise and rise[0] >= limit]
+
+
+def _is_a_change_of_data(rises: Sequence[tuple[Run, tuple[float, float] | None]]) -> bool:
+    """Tell whether every run rose at the same point, moderately, and then went on learning."""
+    risen = [(run, *rise) for run, rise in rises if rise]
+    if len(risen) < max(2, len(rises)):
+        return False
+    steps = [step for _, _, step in risen]
+    for run, factor, step in risen:
+        after = np.log(run.values[run.steps.searchsorted(step) :])
+        slack = max(float(np.diff(run.steps).max()), _LASTING_SHARE * float(np.ptp(run.steps)))
+        if factor >= LARGEST_PLANNED_RISE or np.ptp(steps) > slack or after.size < _FEWEST_POINTS_AFTER:
+            return False
+        early, late = np.array_split(after, 2)
+        if np.median(late) > np.median(early) + min(early.std(), math.log(NO_RISE)):
+            return False
+    return True
+
+
+def _in_validation(run: Run, is_validated: bool) -> Divergence | None:
+    for curve in run.validation:
+        finite = np.isfinite(curve.values)
+        # A column that is `nan` on every row, in every run, was never filled.
+        is_blank = not (finite.any() or is_validated) and curve.steps.size >= 0.9 * run.steps.size
+        if not (finite.all() or is_blank):
+            return Divergence(
+                run.name, float(curve.steps[finite.argmin()]), f"had a non-finite {curve.metric}"
+            )
+    return None
 
 
 def _non_finite(run: Run) -> Divergence | None:

@@ -3,7 +3,8 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from enum import Enum
 
 import numpy as np
 
@@ -18,7 +19,11 @@ _COARSER = 5
 # Reruns on a cluster can print equal digits for a while, and then part by a digit at a time.
 _SUDDEN_FORK_SHARE, _SLOW_FORK_SHARE = 0.05, 0.5
 _CLEAR_UNITS, _CLEAR_SHARE = 5, 1e-5
-_RANK_IN_PATH = re.compile(r"(?:(?<![a-z])rank|workerlog)[ _.=-]?\d+|(?<=attempt_\d/)\d+(?=/)", re.IGNORECASE)
+_RANK_IN_PATH = re.compile(
+    r"(?:(?<![a-z])rank|workerlog)[ _.=-]?\d+|(?<=attempt_\d/)\d+(?=/)"
+    r"|(?<![a-z\d])(?:gpu|cuda|device|worker|proc|process|node|host|task)[ _.=:-]?\d+(?![a-z\d])",
+    re.IGNORECASE,
+)
 _RANK_SETTINGS = ("rank", "global_rank", "process_index")
 
 
@@ -32,14 +37,11 @@ def refuse_dependent_runs(arm: Sequence[Run], others: Sequence[Run] = ()) -> Non
     _refuse_ranks(runs)
     # Memory or a learning rate can be equal in true replicates.
     runs = [run for run in runs if run.kind != "other"]
-    units = {run: _unit(run) for run in runs}
-    if units and max(units.values()) > _COARSER * min(units.values()):
-        for fine, coarse in itertools.permutations(runs, 2):
-            if units[coarse] > _COARSER * units[fine] and _is_rounded_copy(fine, coarse, units[coarse]):
-                raise InputError(
-                    f"{fine.name} and {coarse.name} are one curve written with more and fewer digits, "
-                    "so they are the same run, not replicates. Give only one of them."
-                )
+    for fine, coarse in rounded_copies(runs):
+        raise InputError(
+            f"{fine.name} and {coarse.name} are one curve written with more and fewer digits, "
+            "so they are the same run, not replicates. Give only one of them."
+        )
     starts: dict[bytes, list[Run]] = {}
     for run in runs:
         starts.setdefault(run.values[run.steps.searchsorted(0, "right") :][:2].tobytes(), []).append(run)
@@ -48,13 +50,23 @@ def refuse_dependent_runs(arm: Sequence[Run], others: Sequence[Run] = ()) -> Non
             _refuse_fork(first, second, others)
 
 
-def shared_values(first: Run, second: Run) -> tuple[Floats, Floats, Floats]:
-    """The steps that both runs have, and each run's values there."""
+def rounded_copies(runs: Sequence[Run]) -> Iterator[tuple[Run, Run]]:
+    """Find each run and its copy with fewer digits."""
+    units = {run: _unit(run) for run in runs}
+    if units and max(units.values()) > _COARSER * min(units.values()):
+        for fine, coarse in itertools.permutations(runs, 2):
+            if units[coarse] > _COARSER * units[fine] and _is_rounded_copy(fine, coarse, units[coarse]):
+                yield fine, coarse
+
+
+def shared_values(first: Run, second: Run, *columns: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return the steps that both runs have, and there each run's values, or else its own of `columns`."""
+    ours, theirs = columns or (first.values, second.values)
     size = min(first.steps.size, second.steps.size)
     if np.array_equal(first.steps[:size], second.steps[:size]):
-        return first.steps[:size], first.values[:size], second.values[:size]
-    steps, ours, theirs = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
-    return steps, first.values[ours], second.values[theirs]
+        return first.steps[:size], ours[:size], theirs[:size]
+    steps, *places = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
+    return steps, ours[places[0]], theirs[places[1]]
 
 
 def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
@@ -68,6 +80,14 @@ def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
             )
 
 
+class _RankSign(Enum):
+    """What the files of one run's ranks share."""
+
+    NAME = "are named alike but for the rank or the device. If they are runs of their own, rename them"
+    SETTINGS = "have the same settings but for the rank"
+    NORMS = "have equal grad norms and different losses"
+
+
 def _refuse_ranks(runs: Sequence[Run]) -> None:
     """Ranks that log one all-reduced loss give equal curves, which count as one run anyway."""
     seen: dict[object, Run] = {}
@@ -77,39 +97,29 @@ def _refuse_ranks(runs: Sequence[Run]) -> None:
             if other is not run and _are_ranks(other, run, sign):
                 raise InputError(
                     f"{other.name} and {run.name} look like two ranks of one run, not like replicates: they "
-                    f"{sign}. Give one file for each run, with the loss averaged over its ranks."
+                    f"{sign.value}. Give one file for each run, with the loss averaged over its ranks."
                 )
 
 
-_NAMED, _SET, _NORMS = (
-    "are named alike but for the rank",
-    "have the same settings but for the rank",
-    "have equal grad norms and different losses",
-)
-
-
-def _shared_by_ranks(run: Run) -> list[tuple[object, str]]:
-    """What the files of one run's ranks would share."""
-    marks: list[tuple[object, str]] = []
-    path = run.location or run.name
-    if _RANK_IN_PATH.search(path):
-        marks.append((_RANK_IN_PATH.sub("", path), _NAMED))
+def _shared_by_ranks(run: Run) -> Iterator[tuple[object, _RankSign]]:
+    if _RANK_IN_PATH.search(path := run.location or run.name):
+        yield _RANK_IN_PATH.sub("", path), _RankSign.NAME
     if any(name in run.settings for name in _RANK_SETTINGS):
         rest = frozenset(item for item in run.settings.items() if not item[0].endswith(("rank", "_index")))
-        marks.append((rest, _SET))
+        yield rest, _RankSign.SETTINGS
     norms = run.guards.get("grad_norm", np.empty(0))[:_POINTS_SAMPLED]
     if np.unique(norms).size > 2 * _FEWEST_POINTS:
-        marks.append((norms.tobytes(), _NORMS))
-    return marks
+        yield norms.tobytes(), _RankSign.NORMS
 
 
-def _are_ranks(first: Run, second: Run, sign: str) -> bool:
+def _are_ranks(first: Run, second: Run, sign: _RankSign) -> bool:
     _, ours, theirs = shared_values(first, second)
-    if sign == _NORMS:
+    if sign is _RankSign.NORMS:
         # Reruns that differ by rounding can print equal norms too, but their losses are then as close.
         ours, theirs = ours[:_POINTS_SAMPLED], theirs[:_POINTS_SAMPLED]
         return bool(ours.size and np.mean(~np.isclose(ours, theirs, rtol=3e-3, equal_nan=True)) > 0.25)
-    if sign == _SET and all(first.settings.get(name) == second.settings.get(name) for name in _RANK_SETTINGS):
+    is_one_rank = all(first.settings.get(name) == second.settings.get(name) for name in _RANK_SETTINGS)
+    if sign is _RankSign.SETTINGS and is_one_rank:
         return False
     return not np.array_equal(ours, theirs, equal_nan=True)
 

@@ -1,4 +1,4 @@
-"""Warn when the runs given as one arm look like several, as after a glob that matched too much."""
+"""Runs that are given as one arm and look like several, as after a glob that matched too much."""
 
 import math
 from collections import defaultdict
@@ -8,6 +8,7 @@ from pathlib import PurePath
 import numpy as np
 from scipy import special
 
+from twinrun.analysis.checks.caveats import Caveat
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.stats.estimate import pool, spread
@@ -17,8 +18,8 @@ _LEVEL = 0.002
 _CONSEQUENCE = "Their spread is then not run-to-run noise. Give each variant its own --candidate."
 
 
-def mixed_arm_warnings(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> list[str]:
-    """`means` has one number for each run."""
+def mixed_arm(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> list[Caveat]:
+    """Find a sign that these runs are not replicates. `means` has one number for each."""
     totals = sorted({run.planned_steps for run in runs if run.planned_steps and not run.ended_on_purpose})
     if len(totals) > 1:
         sign: str | None = (
@@ -28,7 +29,11 @@ def mixed_arm_warnings(arm: str, runs: Sequence[Run], means: Floats, margin: Mar
         sign = _by_folder(runs, means) or _two_groups(runs, means, margin)
     else:
         sign = None
-    return [f"The {arm}'s runs look like several arms: {sign}. {_CONSEQUENCE}"] if sign else []
+    return (
+        [Caveat("mixed_arm", f"the {arm}'s runs look like several arms: {sign}", _CONSEQUENCE)]
+        if sign
+        else []
+    )
 
 
 def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:

@@ -15,10 +15,6 @@ from twinrun.errors import InputError
 _SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation": "val", "eval": "val"}
 
 
-EQUAL_CURVES = "have equal curves, so"
-"""Part of the warning about a repeated curve, by which that warning is found again."""
-
-
 def as_runs(runs: Sequence[Run], label: str) -> list[Run]:
     if not isinstance(runs, Sequence) or not runs or not all(isinstance(run, Run) for run in runs):
         raise InputError(
@@ -95,21 +91,6 @@ def first_with_equal_curve(runs: Sequence[Run], curves: Curves) -> list[int]:
     ]
 
 
-def copied_logs(baseline: Sequence[Run], candidate: Sequence[Run]) -> list[str]:
-    """Warn if a log was copied into the other arm. Two trainings can have equal losses, but not timings."""
-    timings = {
-        run.step_seconds.tobytes(): run.name
-        for run in baseline
-        if run.step_seconds is not None and np.unique(run.step_seconds[:100]).size > 3
-    }
-    return [
-        f"Runs {name!r} and {run.name!r} also have equal step times, so one log is a copy of the other, "
-        "and the change was never run."
-        for run in candidate
-        if run.step_seconds is not None and (name := timings.get(run.step_seconds.tobytes()))
-    ][:1]
-
-
 def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None:
     """Name a pair that is left out because one of its runs repeats an earlier one, while the other is new.
 
@@ -136,7 +117,7 @@ def distinct(
             if first != row:
                 repeated |= {other[row - group.start] for other in groups} if paired else {row}
                 warnings.append(
-                    f"Runs {runs[first].name!r} and {runs[row].name!r} {EQUAL_CURVES} "
+                    f"Runs {runs[first].name!r} and {runs[row].name!r} have equal curves, so "
                     f"{'their pairs count as one pair' if paired else 'they count as one run'}."
                 )
     return [[row for row in group if row not in repeated] for group in groups], warnings

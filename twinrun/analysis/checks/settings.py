@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from twinrun.formats.megatron_settings import DECIDE_THE_BATCH_SIZE, DECIDE_THE_SAMPLES
+from twinrun.formats.megatron_settings import DECIDE_THE_BATCH_SIZE, DECIDE_THE_SAMPLES, without_unused
 from twinrun.formats.results import SettingDifference
 from twinrun.formats.store import FINGERPRINTS
 from twinrun.secrets import scrub, without_secrets
@@ -50,6 +50,8 @@ _FINGERPRINTS = {f"twinrun.{kind}_fingerprint": meaning for kind, meaning in FIN
 class SettingsComparison:
     differences: list[SettingDifference]
     warnings: list[str]
+    mixed_arms: list[str]
+    """For each arm whose own runs differ in their settings, a clause that says how."""
 
 
 def compare_settings(
@@ -80,8 +82,7 @@ def compare_settings(
         for name, meaning in _FINGERPRINTS.items()
         if name in differing
     ]
-    for arm, values in (("baseline", baseline), ("candidate", candidate)):
-        warnings += _mixed_arm(arm, values)
+    mixed = _mixed_arm("baseline", baseline) + _mixed_arm("candidate", candidate)
     if baseline and candidate:
         differences += _one_sided(baseline, candidate)
     elif baseline or candidate:
@@ -89,7 +90,7 @@ def compare_settings(
             f"The {'candidate' if baseline else 'baseline'}'s logs hold no arguments, "
             "so twinrun cannot check that the arms share their model, data and batch size."
         )
-    return SettingsComparison(differences, warnings)
+    return SettingsComparison(differences, warnings, mixed)
 
 
 def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
@@ -109,7 +110,7 @@ def _values(runs: Sequence[Settings]) -> dict[str, set[str]]:
     for index, settings in enumerate(runs):
         if index and settings == runs[index - 1]:
             continue
-        for name, value in without_secrets(settings).items():
+        for name, value in without_secrets(without_unused(settings)).items():
             if not _is_noise(name):
                 values.setdefault(name, set()).add(_OBJECT_ADDRESS.sub("", value))
     return values
@@ -125,7 +126,7 @@ def _mixed_arm(arm: str, values: dict[str, set[str]]) -> list[str]:
         return []
     return [
         f"NOT REPLICATES: the runs within the {arm} arm differ in their settings ({_listed(mixed)}), "
-        "so their spread is not run-to-run noise alone."
+        "so their spread is not run-to-run noise alone"
     ]
 
 

@@ -1,17 +1,20 @@
-"""Name the runs whose window mean a brief spike has moved."""
+"""Name the runs whose loss had a spike or a passing blow-up that the other runs lack."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from twinrun.analysis.curves.run import Floats
+from twinrun.analysis.checks.caveats import Caveat
+from twinrun.analysis.checks.divergence import BLOW_UP
+from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.scaled import Curves
-from twinrun.analysis.stats.estimate import Estimate
+from twinrun.analysis.stats.estimate import MAD_TO_SD, Estimate
+from twinrun.analysis.stats.scatter import jitter_of
 from twinrun.wording import amount, place
 
 _HEIGHT_SDS = 8
-_MAD_TO_SD = 1.4826
 _BRIEF_SHARE = 0.35
 _MARGIN_SHARE = 0.05
 
@@ -30,7 +33,7 @@ def spike_warnings(
 
     samples = np.array([excess(row, 1 + values.shape[1] // 5000) for row in rows])
     usual = np.median(samples, axis=1)
-    jitter = _MAD_TO_SD * np.median(np.abs(samples - usual[:, None]))
+    jitter = MAD_TO_SD * np.median(np.abs(samples - usual[:, None]))
     matters = 2 * window.sd if window.tested else abs(window.delta) / 2
     warnings = []
     for row, level in zip(rows, usual, strict=True):
@@ -51,3 +54,42 @@ def spike_warnings(
                 f"{amount(margin.shown(moved), margin.unit)}."
             )
     return warnings
+
+
+def lone_blow_ups(curves: Curves, runs: Sequence[Run], split: int) -> tuple[list[str], list[Caveat]]:
+    """Name each blow-up that the other arm lacks, at any point of training. The values are logarithms.
+
+    It counts against the candidate if each of its runs has one of several points, and no baseline run has.
+    """
+    if runs[0].kind == "other" or curves.at_end:
+        return [], []
+    highest = curves.values[:split].max(axis=0), curves.values[split:].max(axis=0)
+    found = {row: _blow_up(values, highest[row < split]) for row, values in enumerate(curves.values)}
+    warnings = []
+    for row, points in found.items():
+        if points:
+            own, other = curves.values[row], "candidate" if row < split else "baseline"
+            peak = points[int(own[points].argmax())]
+            ends = (place(curves.positions[point], curves.axis) for point in (points[0], points[-1]))
+            warnings.append(
+                f"Run {runs[row].name!r} blew up at {' to '.join(dict.fromkeys(ends))}: its loss reached "
+                f"{math.exp(own[peak]):.4g}, {math.exp(own[peak] - own[0]):.2g}x its first and "
+                f"{math.exp(own[peak] - highest[row < split][peak]):.2g}x the {other}'s."
+            )
+    is_the_change = all(len(points) > 1 if row >= split else not points for row, points in found.items())
+    return warnings, [Caveat("blow_up", "the loss blew up in the candidate alone")] * is_the_change
+
+
+def _blow_up(values: Floats, other_arm: Floats) -> list[int]:
+    """Find the points of a run's highest stretch far above both its own earlier loss and the other arm's."""
+    excess = values - other_arm
+    if excess.max() < math.log(BLOW_UP):
+        return []
+    height = np.minimum(excess - np.median(excess).clip(min=0), values - np.minimum.accumulate(values))
+    # A short log has few calm points, and the quieter half of it shows the jitter.
+    jitter = min(jitter_of(excess), jitter_of(excess[excess.size // 2 :])) if excess.size > 5 else 0.0
+    high, peak = height > max(math.log(BLOW_UP), _HEIGHT_SDS * jitter), int(height.argmax())
+    if not high[peak]:
+        return []
+    calm = np.flatnonzero(~high)
+    return list(range(calm[calm < peak].max(initial=-1) + 1, calm[calm > peak].min(initial=high.size)))

@@ -1,24 +1,40 @@
 """A candidate arm against a baseline arm, with the runs. `result.py` turns it into what is stored."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
+from twinrun.analysis.arguments import require_one_of
+from twinrun.analysis.checks.caveats import REQUIREMENTS, Caveat
 from twinrun.analysis.checks.divergence import Divergence
 from twinrun.analysis.checks.guards import Guard
 from twinrun.analysis.checks.other_metrics import Movement
 from twinrun.analysis.checks.settings import SettingsComparison
 from twinrun.analysis.checks.step_time import StepTime
-from twinrun.analysis.comparing.gates import objections
+from twinrun.analysis.comparing.evidence import Evidence, Tests
+from twinrun.analysis.comparing.gate import no_direction
+from twinrun.analysis.comparing.requirements import objections
+from twinrun.analysis.comparing.rules import Decision, decide
 from twinrun.analysis.curves.lag import Lag
 from twinrun.analysis.curves.parting import Parting
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.window import Window
 from twinrun.analysis.stats.floor import Floor
+from twinrun.analysis.stats.looks import Looks
 from twinrun.analysis.stats.onset import Bin
 from twinrun.analysis.stats.public_noise import PublicScale
-from twinrun.analysis.stats.verdict import Decision, Evidence, Tests
 from twinrun.formats.results import Axis, EarlyStop, Requirement, Varied, Verdict
+
+
+@dataclass(frozen=True)
+class Family:
+    """A comparison's p-values after Holm's correction for so many comparisons."""
+
+    size: int
+    different: float
+    equivalent: float
+    not_worse: float
 
 
 @dataclass(frozen=True)
@@ -63,7 +79,7 @@ class Measurement:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """A verdict and its evidence.
+    """What was declared and measured. The verdict is decided from it once, when it is first read.
 
     `name`, `metric`, `verdict`, `reason`, `delta_pct`, `ci_pct`, `warnings` and `meets` are public.
     """
@@ -71,7 +87,6 @@ class Comparison:
     name: str
     metric: str
     warnings: list[str]
-    decision: Decision
     notes: list[str] = field(repr=False)
     """Remarks on how far the verdict holds. Unlike warnings, they do not mean that something is wrong."""
     baseline: tuple[Replicate, ...] = field(repr=False)
@@ -84,20 +99,52 @@ class Comparison:
     runs: tuple[Run, ...] = field(default=(), repr=False, compare=False)
     """The baseline's, then the candidate's; kept for the plots."""
     floor: Floor | None = field(default=None, repr=False)
-    max_runs: int | None = field(default=None, repr=False)
-    family_size: int = field(default=1, repr=False)
+    looks: Looks = field(default=Looks(), repr=False)
+    family: Family | None = field(default=None, repr=False)
+    allowance: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
+    """As in `Evidence`. Every claim must clear it."""
+    allowance_for: str = field(default="interpolation between the logs' different grids", repr=False)
     settings: SettingsComparison | None = field(default=None, repr=False)
     divergences: tuple[Divergence, ...] = field(default=(), repr=False)
     measurement: Measurement | None = field(default=None, repr=False)
-    tests: Tests | None = field(default=None, repr=False)
-    """None where the verdict needed no test, or none was possible."""
     first_difference: Parting | None = field(default=None, repr=False)
     also_moved: tuple[Movement, ...] | None = field(default=None, repr=False)
     """None where the logs' other metrics were not read."""
     arm_names: tuple[str | None, str | None] = field(default=(None, None), repr=False)
     rank: int | None = field(default=None, repr=False)
     """Among the candidates against one baseline, from the lowest delta."""
-    early_stop: EarlyStop | None = field(default=None, repr=False)
+    early_look: EarlyStop | None = field(default=None, repr=False)
+    """Set if the runs were cut at an early look."""
+
+    @cached_property
+    def decision(self) -> Decision:
+        return decide(self)
+
+    @property
+    def evidence(self) -> Evidence:
+        assert self.measurement, "A run diverged, so nothing was measured."
+        return self.measurement.evidence
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether its noise is known, so that it takes part in a family."""
+        return bool(self.measurement and self.evidence.window.tested and not self.early_look)
+
+    @cached_property
+    def tests(self) -> Tests:
+        if (family := self.family) is None:
+            return self.tests_alone
+        return self._tests(family.different, family.equivalent, family.not_worse, in_family=True)
+
+    @cached_property
+    def tests_alone(self) -> Tests:
+        found = self.evidence
+        return self._tests(found.p_different, found.p_equivalent, found.p_not_worse, in_family=False)
+
+    def _tests(self, different: float, equivalent: float, not_worse: float, *, in_family: bool) -> Tests:
+        runs = self.evidence.runs
+        different = min(1.0, different / self.looks.share_for_a_difference(runs))
+        return Tests(different, equivalent, not_worse, self.looks.level(runs, in_family=in_family))
 
     @property
     def verdict(self) -> Verdict:
@@ -122,19 +169,42 @@ class Comparison:
         low, high = self.measurement.evidence.window.interval()
         return self.margin.shown(low), self.margin.shown(high)
 
-    @property
-    def failed_guards(self) -> list[str]:
-        return [guard.name for guard in self.measurement.guards if guard.fails] if self.measurement else []
-
     def meets(self, requirement: Requirement) -> bool:
-        """Whether the requirement is shown to hold, with no guard against it."""
+        """Tell whether the requirement is shown to hold, and every condition of a pass with it."""
+        require_one_of("The requirement", requirement, REQUIREMENTS)
+        if requirement != "equivalent" and not self.lower_is_better:
+            raise no_direction(self.metric)
         return not objections(self, requirement)
+
+    @property
+    def more_runs_help(self) -> bool:
+        """Whether more runs could settle the verdict, or clear what one pair cannot tell from noise."""
+        if self.measurement is None or self.evidence.deterministic or self.evidence.equal_points:
+            return False
+        may_be_noise = (
+            self.evidence.noise_from == "scatter"
+            and self.verdict == "equivalent"
+            and any(
+                caveat.kind in ("guard_moved", "blow_up", "validation_worse")
+                for caveat in self.evidence.caveats
+            )
+        )
+        return self.decision.rule.more_runs_help or may_be_noise
 
     @property
     def wants_more_runs(self) -> bool:
         """Whether the declared design calls for another run in each arm."""
-        room = self.max_runs is not None and max(len(self.baseline), len(self.candidate)) < self.max_runs
-        return room and self.decision.more_runs_help
+        most = self.looks.max_runs
+        return (
+            most is not None and max(len(self.baseline), len(self.candidate)) < most and self.more_runs_help
+        )
 
     def with_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=[*self.warnings, *warnings])
+
+    def with_caveats(self, *caveats: Caveat) -> Self:
+        """Add what was found outside the runs' logs. It changes no test."""
+        if self.measurement is None:
+            return self
+        evidence = replace(self.evidence, caveats=(*self.evidence.caveats, *caveats))
+        return replace(self, measurement=replace(self.measurement, evidence=evidence))

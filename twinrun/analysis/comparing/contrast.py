@@ -9,10 +9,9 @@ import numpy as np
 
 from twinrun.analysis.checks.replicates import same_metric
 from twinrun.analysis.comparing.comparison import Comparison, Measurement, Replicate
+from twinrun.analysis.comparing.evidence import Evidence
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, satterthwaite, spread, standard_error
-from twinrun.analysis.stats.looks import level_of
-from twinrun.analysis.stats.verdict import Decision, Evidence, decide, tests_of
 from twinrun.errors import InputError
 from twinrun.wording import plural
 
@@ -26,7 +25,6 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
         name=name or f"{first.name} less {second.name}",
         metric=first.metric,
         warnings=[],
-        decision=Decision("diverged", " ".join(c.reason for c in (first, second) if c.divergences)),
         notes=[f"A contrast: the delta of {first.name!r} less the delta of {second.name!r}."],
         baseline=second.baseline + second.candidate,
         candidate=first.baseline + first.candidate,
@@ -51,30 +49,24 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
         window=window,
         last_tenth=tail,
         margin=first.margin,
-        lower_is_better=False,
         runs=min(ours.evidence.runs, theirs.evidence.runs),
         # A difference that is only a spike does not count in a comparison, and so not in a contrast.
         lasting=all(m.evidence.lasting or m.evidence.p_different >= ALPHA for m in (ours, theirs)),
         agree_closely=all(_agree(c) for c in (first, second)),
-        alignment_error=ours.evidence.alignment_error + theirs.evidence.alignment_error,
-        why_no_equivalence=ours.evidence.why_no_equivalence or theirs.evidence.why_no_equivalence,
-        shortfall=ours.evidence.shortfall or theirs.evidence.shortfall,
-        restarted=ours.evidence.restarted or theirs.evidence.restarted,
-        why_no_verdict=None
-        if window.tested
-        else "The noise of an arm is unknown. Train 2 or more runs an arm.",
+        allowance=(
+            ours.evidence.allowance[0] + theirs.evidence.allowance[1],
+            ours.evidence.allowance[1] + theirs.evidence.allowance[0],
+        ),
+        noise_from="replicates" if window.tested else None,
+        caveats=(*ours.evidence.bars, *theirs.evidence.bars),
     )
-    max_runs = max(first.max_runs or 0, second.max_runs or 0) or None
-    tests = tests_of(evidence, level_of(max_runs))
     return replace(
         declared,
-        decision=decide(evidence, tests),
         notes=[*declared.notes, *_unshared_pairs(first, second)],
         measurement=Measurement(
             axis=ours.axis, window=ours.window, last_tenth=ours.last_tenth, evidence=evidence
         ),
-        tests=tests if window.tested else None,
-        max_runs=max_runs,
+        looks=max(first.looks, second.looks, key=lambda looks: looks.max_runs or 0),
     )
 
 
@@ -97,6 +89,9 @@ def _difference(first: Comparison, second: Comparison, part: Part) -> Estimate:
     delta = ours.delta - theirs.delta
     # Arms that are bitwise identical add a delta of exactly 0, and no noise.
     noisy = [(c, e) for c, e in ((first, ours), (second, theirs)) if c.verdict != "identical"]
+    if any(e.method in ("scatter", "public") for _, e in noisy):
+        # Those are bounds for one pair, not standard errors that could be added.
+        return Estimate(delta)
     if len(noisy) == 2 and first.paired:
         # The comparisons may share seeds, so their pairs are paired in turn.
         rows = _shared_pairs(first, second)

@@ -1,4 +1,4 @@
-"""The whole procedure for one comparison: check, align, estimate, decide."""
+"""The whole procedure for one comparison: check the runs, measure them, and describe the difference."""
 
 import math
 from collections.abc import Sequence
@@ -11,21 +11,24 @@ from twinrun.analysis.checks.divergence import divergences, restarts
 from twinrun.analysis.checks.guards import without_guards
 from twinrun.analysis.checks.independence import refuse_dependent_runs
 from twinrun.analysis.checks.settings import compare_settings
+from twinrun.analysis.checks.step_time import compare_step_time
 from twinrun.analysis.checks.variation import check_matching, emulated, what_varied
 from twinrun.analysis.comparing.comparison import Comparison, Replicate
-from twinrun.analysis.comparing.measure import measure
+from twinrun.analysis.comparing.measure import Arms, measure
 from twinrun.analysis.comparing.thinning import whole_curves
+from twinrun.analysis.curves.lag import lag_of
 from twinrun.analysis.curves.parting import Parting, first_difference
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT, Margin
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window, window_or_end
 from twinrun.analysis.stats.floor import Floor, check_fit
-from twinrun.analysis.stats.looks import level_of
+from twinrun.analysis.stats.looks import Looks
+from twinrun.analysis.stats.onset import bins_of
 from twinrun.analysis.stats.public_noise import PUBLIC, public_floor
-from twinrun.analysis.stats.verdict import Decision
+from twinrun.analysis.stats.scatter import reach
 from twinrun.errors import InputError
-from twinrun.formats.results import Varied
+from twinrun.formats.results import EarlyStop, Varied
 
 
 def compare(
@@ -61,6 +64,53 @@ def compare(
     Raises:
         InputError: the runs or the settings do not allow an answer.
     """
+    return measured(
+        baseline,
+        candidate,
+        name=name,
+        floor=floor,
+        window=window,
+        at=at,
+        margin_pct=margin_pct,
+        margin_abs=margin_abs,
+        paired=paired,
+        varied=varied,
+        max_runs=max_runs,
+        interleaved=interleaved,
+        skip_guards=skip_guards,
+    )
+
+
+def measured(
+    baseline: Sequence[Run],
+    candidate: Sequence[Run],
+    *,
+    name: str = "candidate against baseline",
+    floor: Floor | str | None = None,
+    window: str | None = None,
+    at: str | None = None,
+    margin_pct: float = DEFAULT_MARGIN_PCT,
+    margin_abs: float | None = None,
+    paired: bool = False,
+    varied: Varied | None = None,
+    max_runs: int | None = None,
+    interleaved: bool = False,
+    skip_guards: Sequence[str] = (),
+    looks: Looks | None = None,
+    early_look: EarlyStop | None = None,
+    allowance: tuple[float, float, str] | None = None,
+    reruns_differ: bool = False,
+    described: bool = True,
+) -> Comparison:
+    """Do what `compare` does, with the options that only twinrun's own workflows need.
+
+    Args:
+        looks: all that an experiment declared, in place of `max_runs`.
+        early_look: the look at which the runs were cut.
+        allowance: how much higher and how much lower the true delta may be, as log ratios, and why.
+        reruns_differ: another metric shows that no run is a copy of another.
+        described: also find the lag, the onset, the step time and where the curves part. No rule needs them.
+    """
     baseline = replicates.as_runs(baseline, "The baseline")
     candidate = replicates.as_runs(candidate, "The candidate")
     replicates.refuse_repeats(baseline + candidate)
@@ -78,9 +128,9 @@ def compare(
         if floor != PUBLIC:
             raise InputError(f"The floor must come from twinrun.noise_floor or Floor.load, or be {PUBLIC!r}.")
         floor = public_floor(runs[0], parsed)
-    level_of(max_runs)
-    if max_runs is not None and max(len(baseline), len(candidate)) > max_runs:
-        raise InputError(f"An arm has more runs than the declared maximum of {max_runs}.")
+    declared_looks = looks or Looks(max_runs)
+    if (most := declared_looks.max_runs) is not None and max(len(baseline), len(candidate)) > most:
+        raise InputError(f"An arm has more runs than the declared maximum of {most}.")
     warnings = [f"{run.name}: {warning}" for run in runs for warning in run.warnings]
     warnings += replicates.check_metrics(runs)
     refuse_dependent_runs(baseline, candidate)
@@ -107,12 +157,10 @@ def compare(
         and len(restarts(baseline)) < len(baseline)
     ):
         diverged = restarts(candidate)
-    # As it stands, this is the result if a run diverged. Otherwise `measure` fills in the verdict.
     declared = Comparison(
         name=name,
         metric=runs[0].metric,
         warnings=[*warnings, *settings.warnings],
-        decision=Decision("diverged", " ".join(map(str, diverged))),
         notes=[*_notes(runs, varied, floor), *(f"The guard {name} was skipped." for name in skip_guards)],
         baseline=members[: len(baseline)],
         candidate=members[len(baseline) :],
@@ -123,12 +171,41 @@ def compare(
         lower_is_better=runs[0].kind != "other",
         runs=tuple(runs),
         floor=floor,
-        max_runs=max_runs,
+        looks=declared_looks,
+        early_look=early_look,
         settings=settings,
         divergences=tuple(diverged),
     )
-    result = declared if diverged else measure(declared, baseline, candidate, interleaved, skip_guards)
-    return replace(result, first_difference=_parting(result)) if diverged or parsed.at_end else result
+    if diverged:
+        return replace(declared, first_difference=_parting(declared))
+    if allowance:
+        declared = replace(declared, allowance=allowance[:2], allowance_for=allowance[2])
+    result, arms = measure(declared, skipped_guards=skip_guards, reruns_differ=reruns_differ)
+    if max_runs and not looks:
+        # Whoever adds runs until it is clear has looked at the first pair, if that could give a verdict.
+        first = [baseline[0], candidate[0]]
+        could_decide = floor is not None or not reach(first, arms.curves, [0, len(baseline)])
+        result = replace(result, looks=Looks(max_runs, from_one_pair=could_decide))
+    return _described(result, arms, interleaved) if described else result
+
+
+def _described(comparison: Comparison, arms: Arms, interleaved: bool) -> Comparison:
+    assert comparison.measurement
+    curves, runs, paired = arms.curves, comparison.runs, comparison.paired
+    timing = compare_step_time(*arms.given, interleaved=interleaved, emulated=emulated(runs))
+    measurement, parting = replace(comparison.measurement, step_time=timing), None
+    if curves.at_end:
+        parting = _parting(comparison)
+    elif not arms.are_equal:
+        parting = first_difference(curves, runs, arms.split, absolute=comparison.margin.absolute)
+        ours, theirs = arms.values
+        has_lag = comparison.lower_is_better and not comparison.early_look
+        measurement = replace(
+            measurement,
+            bins=bins_of(curves, ours, theirs, paired=paired),
+            lag=lag_of(curves, ours, theirs, comparison.evidence.window) if has_lag else None,
+        )
+    return replace(comparison, measurement=measurement, first_difference=parting)
 
 
 def _parting(comparison: Comparison) -> Parting | None:
@@ -136,7 +213,7 @@ def _parting(comparison: Comparison) -> Parting | None:
     runs, absolute = comparison.runs, comparison.margin.absolute
     curves = whole_curves(comparison)
     parting = first_difference(curves, runs, len(comparison.baseline), absolute=absolute) if curves else None
-    steps = [each.step for each in comparison.divergences]
+    steps = [divergence.step for divergence in comparison.divergences]
     # If the curves are equal until some of the runs diverge, that is where they first differ.
     together = len(steps) == len(runs) and min(steps) == max(steps)
     if parting is None and steps and not together and (curves or min(steps) <= runs[0].steps[0]):
@@ -158,7 +235,7 @@ def check_declaration(
 ) -> None:
     """Refuse, before any training, the settings that could give no full answer on runs of this length."""
     Margin(margin_pct)
-    level_of(max_runs)
+    Looks(max_runs)
     parsed = parse_window(window)
     if floor is not None:
         check_fit(floor, metric=metric, window=parsed, varied=varied, paired=paired, absolute=False)

@@ -4,16 +4,17 @@ import dataclasses
 import importlib.metadata
 import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypedDict
 
+from twinrun.analysis.checks.caveats import REQUIREMENTS
 from twinrun.analysis.comparing.comparison import Comparison, Measurement, Replicate
-from twinrun.analysis.comparing.gates import REQUIREMENTS, largest_regression
+from twinrun.analysis.comparing.requirements import largest_regression, objections
+from twinrun.analysis.comparing.settling import margin_settled, runs_to_settle
 from twinrun.analysis.comparing.thinning import thinned_curves
 from twinrun.analysis.curves.scale import percent
 from twinrun.analysis.stats.estimate import ALPHA, Estimate
 from twinrun.analysis.stats.onset import first_detectable
-from twinrun.analysis.stats.verdict import runs_to_settle
 from twinrun.formats import results
 from twinrun.formats.results import ComparisonResult, Interval, Result
 from twinrun.formats.stored_files import with_json_numbers
@@ -41,16 +42,19 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
     window = measured.evidence.window if measured else Estimate(math.nan)
     shown, half_width = comparison.margin.shown, window.half_width()
     regression = largest_regression(comparison) if comparison.lower_is_better else None
+    unmet = {
+        requirement: objections(comparison, requirement)
+        for requirement in REQUIREMENTS
+        if requirement == "equivalent" or comparison.lower_is_better
+    }
     result = ComparisonResult(
         name=comparison.name,
         metric=comparison.metric,
         verdict=comparison.verdict,
         reason=comparison.reason,
-        meets={
-            requirement: comparison.meets(requirement)
-            for requirement in REQUIREMENTS
-            if requirement == "equivalent" or comparison.lower_is_better
-        },
+        rule=comparison.decision.rule.name,
+        meets={requirement: not found for requirement, found in unmet.items()},
+        objections=unmet,
         delta_pct=comparison.delta_pct,
         ci_pct=comparison.ci_pct,
         first_difference=_first_difference(comparison),
@@ -67,7 +71,7 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         if comparison.runs
         else results.FinalValues(),
         warnings=comparison.warnings,
-        notes=comparison.notes,
+        notes=[*comparison.notes, *_notes(comparison)],
         unit=comparison.margin.unit,
         **_delta(window, shown),
         margin=float(comparison.margin.size),
@@ -76,10 +80,10 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         sd=window.sd * (1 if comparison.margin.absolute else 100),
         df=window.df,
         method=window.method,
-        tests=results.PValues(**dataclasses.asdict(comparison.tests)) if comparison.tests else None,
-        family_size=comparison.family_size,
-        max_runs=comparison.max_runs,
-        runs_needed=_runs_needed(comparison),
+        tests=results.PValues(**dataclasses.asdict(comparison.tests)) if comparison.is_tested else None,
+        family_size=comparison.family.size if comparison.family else 1,
+        max_runs=comparison.looks.max_runs,
+        runs_needed=runs_to_settle(comparison),
         paired=comparison.paired,
         varied=comparison.varied,
         baseline=[_run(run, comparison) for run in comparison.baseline],
@@ -106,11 +110,14 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         curves=thinned_curves(comparison) if curves else None,
     )
     result = _with_measurement(result, measured, comparison) if measured else result
-    return with_json_numbers(_stopped(result, comparison.early_stop) if comparison.early_stop else result)
+    if stop := comparison.early_look:
+        ci = _delta_interval(window, stop.level, shown) if stop.level and measured else None
+        result = _stopped(result, dataclasses.replace(stop, level=stop.level if ci else None, ci=ci))
+    return with_json_numbers(result)
 
 
 def _stopped(result: ComparisonResult, stop: results.EarlyStop) -> ComparisonResult:
-    """Without what would be taken for the end of training."""
+    """Leave out what would be taken for the end of training."""
     return dataclasses.replace(
         result,
         stopped_early=stop,
@@ -129,6 +136,13 @@ def _with_measurement(
     scale = measured.public_scale
     return dataclasses.replace(
         result,
+        noise_from=measured.evidence.noise_from,
+        out_of_reach=reach.condition if (reach := measured.evidence.out_of_reach) else None,
+        caveats=[
+            results.CaveatResult(kind=caveat.kind, condition=caveat.effect.condition, text=caveat.text)
+            for caveat in measured.evidence.caveats
+        ],
+        margin_settled=margin_settled(comparison),
         axis=measured.axis,
         window=results.WindowResult(text=comparison.window.text, **dataclasses.asdict(measured.window)),
         last_tenth=results.LastTenth(
@@ -138,9 +152,7 @@ def _with_measurement(
             results.BinResult(start=each.start, end=each.end, **_delta(each.estimate, shown))
             for each in measured.bins
         ],
-        first_detectable=first_detectable(
-            measured.bins, comparison.tests.level if comparison.tests else ALPHA
-        ),
+        first_detectable=first_detectable(measured.bins, comparison.tests.level),
         guards=[
             results.GuardResult(
                 name=guard.name, status=guard.status, fails=guard.fails, **_delta(guard.estimate, percent)
@@ -179,16 +191,18 @@ class _Delta(TypedDict):
 
 
 def _delta(estimate: Estimate, shown: Callable[[float], float]) -> _Delta:
-    def interval(alpha: float) -> Interval | None:
-        low, high = estimate.interval(alpha)
-        return (shown(low), shown(high)) if estimate.tested else None
-
     return _Delta(
         delta=shown(estimate.delta),
-        ci=interval(ALPHA),
-        ci90=interval(2 * ALPHA),
-        p_value=estimate.p_value if estimate.tested else None,
+        ci=_delta_interval(estimate, ALPHA, shown),
+        ci90=_delta_interval(estimate, 2 * ALPHA, shown),
+        # The interval of twins is a bound, and has no distribution behind it.
+        p_value=estimate.p_value if estimate.tested and estimate.method != "scatter" else None,
     )
+
+
+def _delta_interval(estimate: Estimate, alpha: float, shown: Callable[[float], float]) -> Interval | None:
+    low, high = estimate.interval(alpha)
+    return (shown(low), shown(high)) if estimate.tested else None
 
 
 def _first_difference(comparison: Comparison) -> results.FirstDifference | None:
@@ -214,7 +228,16 @@ def _run(run: Replicate, comparison: Comparison) -> results.RunResult:
     return results.RunResult(name=run.name, counted=run.counted, window_mean=mean, final=run.final)
 
 
-def _runs_needed(comparison: Comparison) -> int | None:
-    if not (comparison.measurement and comparison.tests and comparison.decision.more_runs_help):
-        return None
-    return runs_to_settle(comparison.measurement.evidence, comparison.tests.level / comparison.family_size)
+def _notes(comparison: Comparison) -> Iterator[str]:
+    if not comparison.is_tested:
+        return
+    evidence, looks = comparison.evidence, comparison.looks
+    if evidence.noise_from == "public" and not comparison.floor:
+        yield "The noise is not this recipe's. It is that of the noisiest public set of reruns."
+        if evidence.out_of_reach:
+            yield f"The pair's own scatter was not used: {evidence.out_of_reach.text}."
+    if (share := looks.share_for_a_difference(evidence.runs)) < 1:
+        yield (
+            f"Earlier looks took {100 * ALPHA * (1 - share):.3g} of the {100 * ALPHA:g} % allowed for false "
+            f"alarms, so a difference is tested at {100 * share * comparison.tests.level:.3g} % here."
+        )

@@ -7,12 +7,10 @@ from typing import Any
 from twinrun.analysis.checks import replicates
 from twinrun.analysis.comparing.comparison import Comparison
 from twinrun.analysis.comparing.family import holm
-from twinrun.analysis.comparing.procedure import compare
+from twinrun.analysis.comparing.procedure import measured
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.stats.floor import Floor
-from twinrun.analysis.stats.verdict import Decision
 from twinrun.errors import InputError
-from twinrun.formats.results import Verdict
 
 Arm = Sequence[Sequence[Run]]
 """For each metric, the arm's runs. The first metric is the primary one."""
@@ -26,7 +24,7 @@ def compare_metrics(
     floor: Floor | str | None = None,
     **options: Any,
 ) -> list[Comparison]:
-    """One comparison for each metric, with the options of `compare`. `holm` corrects them as a family.
+    """One comparison for each metric, with the options of `measured`. `holm` corrects them as a family.
 
     The first is called `name`, and the others `name: metric`. The floor serves the metrics that it fits.
     """
@@ -41,15 +39,20 @@ def compare_metrics(
     ]
     # If the floor fits no metric, give it to the first anyway, whose comparison refuses it with the reason.
     fits[0] |= not any(fits)
+    # A metric such as memory is often equal in every rerun, and its runs would then count as copies.
+    reruns_differ = len(metrics) > 1 and any(
+        _all_differ(ours) and _all_differ(theirs) for ours, theirs in zip(baseline, candidate, strict=True)
+    )
     comparisons: list[Comparison] = []
     for ours, theirs, metric, fit in zip(baseline, candidate, metrics, fits, strict=True):
         if name is not None:
             options["name"] = f"{name}: {metric}" if comparisons else name
         elif len(metrics) > 1:
             options["name"] = metric
-        comparisons.append(compare(ours, theirs, floor=floor if fit else None, **options))
-    reruns = any(each.measurement and each.measurement.evidence.runs > 1 for each in comparisons)
-    return [_judged_without_noise(each) if reruns else each for each in comparisons]
+        comparisons.append(
+            measured(ours, theirs, floor=floor if fit else None, reruns_differ=reruns_differ, **options)
+        )
+    return comparisons
 
 
 def compare_candidates(baseline: Arm, candidates: Mapping[str, Arm], **options: Any) -> list[Comparison]:
@@ -70,21 +73,8 @@ def _rank_key(comparison: Comparison) -> tuple[int, float]:
     if comparison.measurement is None:
         return 2, 0.0
     evidence = comparison.measurement.evidence
-    return int(bool(evidence.why_no_pass)), evidence.window.delta
+    return int(bool(evidence.bars)), evidence.window.delta
 
 
-def _judged_without_noise(comparison: Comparison) -> Comparison:
-    """Judge a metric that is equal in every rerun, as memory often is, by the margin alone.
-
-    Equal curves would otherwise count as copies of one run. Here another metric shows that they are not.
-    """
-    if comparison.lower_is_better or comparison.measurement is None:
-        return comparison
-    evidence, (low, high) = comparison.measurement.evidence, comparison.margin.limits
-    warnings = [warning for warning in comparison.warnings if replicates.EQUAL_CURVES not in warning]
-    comparison = replace(comparison, warnings=warnings)
-    if evidence.window.tested or evidence.why_no_pass or low <= evidence.window.delta <= high:
-        return comparison
-    side: Verdict = "higher" if evidence.window.delta > 0 else "lower"
-    reason = f"The candidate is {side}, and the metric does not vary between reruns."
-    return replace(comparison, decision=Decision(side, reason))
+def _all_differ(runs: Sequence[Run]) -> bool:
+    return 1 < len(runs) == len({run.values.tobytes() for run in runs})

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import Aligned
-from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.align import AXES, Aligned
+from twinrun.analysis.curves.run import Floats, Run
+from twinrun.analysis.curves.window import Window
 from twinrun.wording import count, place
 
 END_SHARE = 0.02
@@ -29,7 +30,7 @@ class Shortfall:
 def unfinished(runs: Sequence[Run]) -> Shortfall | None:
     """The run that stopped furthest from the length that its own log planned."""
     share, run = min(((_planned_share(run), run) for run in runs), key=lambda each: each[0])
-    if share >= 1 - END_SHARE or run.planned_steps is None:
+    if share >= 1 or run.planned_steps is None:
         return None
     planned = count(run.planned_steps, "steps")
     return Shortfall(
@@ -72,6 +73,66 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
     return Shortfall(cause, _window_advice(aligned, float(last)), far=False)
 
 
+def cut_short(baseline: Sequence[Run], candidate: Sequence[Run], window: Window) -> Shortfall | None:
+    """Find a run that is not shown to have ended as planned, although it reaches the points compared."""
+    if window.end.unit != "percent":
+        return None
+    runs = [*baseline, *candidate]
+    for run in runs:
+        if run.crashed and not _is_whole(run, runs):
+            last = (run.training or run).steps[-1]
+            cause = f"the log of run {run.name!r} ends in an error after {place(last, 'steps')}"
+            advice = "" if window.at_end else "To ask about the steps before it, give a --window in steps."
+            return Shortfall(cause, advice, far=False)
+    if window.at_end:
+        return uneven_lengths(baseline) or uneven_lengths(candidate) or _unexplained_lengths(runs)
+    ends, own = _ends(runs), slice(len(baseline), None)
+    # Reruns that meet a time limit end a little apart, but not all of one arm before the same last step.
+    is_systematic = len(candidate) > 1 and np.ptp(ends[: own.start]) == 0 and ends[own].max() < ends[0]
+    last = candidate[int(ends[own].argmax())]
+    is_due = last.steps[-1] + _interval(last.steps) <= last.steps[-1] * ends[0] / max(ends[own].max(), 1e-300)
+    if is_systematic and is_due and not _ended_as_planned(last):
+        cause = f"every candidate run ends before the baseline's, by {place(last.steps[-1], 'steps')}"
+        return Shortfall(cause, "To ask about the steps before that, give a --window in steps.", far=False)
+    return None
+
+
+def _ends(runs: Sequence[Run]) -> Floats:
+    axis = next(axis for axis in AXES if all(getattr(run, axis) is not None for run in runs))
+    return np.array([getattr(run, axis)[-1] for run in runs])
+
+
+def _ended_as_planned(run: Run) -> bool:
+    return run.ended_on_purpose or bool(run.planned_steps and _planned_share(run) >= 1)
+
+
+def _is_whole(run: Run, runs: Sequence[Run]) -> bool:
+    """Tell whether a run had taken its last step when it crashed, as one that fails to shut down has."""
+    steps = (run.training or run).steps
+    if run.ended_on_purpose:
+        return True
+    if run.planned_steps:
+        return bool(steps[-1] >= run.planned_steps - (steps[0] == 0))
+    # A loop that counts from 0 trains on for a whole interval after its last line.
+    logs_its_end = steps[0] > 0 or _interval(steps) <= 1
+    ends = [(other.training or other).steps[-1] for other in runs if not other.crashed]
+    return bool(logs_its_end and ends and steps[-1] >= max(ends))
+
+
+def _unexplained_lengths(runs: Sequence[Run]) -> Shortfall | None:
+    """Find a far shorter arm whose log does not say that it was meant to be. A crash looks the same."""
+    ends = _ends(runs)
+    for run, end in zip(runs, ends, strict=True):
+        if end < SHORTEST_SHARE * ends.max() and not _ended_as_planned(run):
+            return Shortfall(
+                f"run {run.name!r} stops at {place(run.steps[-1], 'steps')}, {int(100 * end / ends.max())} % "
+                "of the longest run, and its log does not say that this was planned",
+                "If it was, log the planned length too, as in `step 400/400`.",
+                far=False,
+            )
+    return None
+
+
 def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
     """A run that is much shorter than its replicates. Only different arms may differ in length by design."""
     short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
@@ -84,12 +145,17 @@ def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
 def _planned_share(run: Run) -> float:
     if run.ended_on_purpose or not run.planned_steps:
         return 1.0
-    steps = run.steps
-    interval = float(np.median(np.diff(steps[-100:]))) if steps.size > 1 else float(steps[0])
+    steps, interval = run.steps, _interval(run.steps)
     # A run that finished between two logged points looks the same. Some loops count from 0.
     if steps[-1] + interval > run.planned_steps - (steps[0] == 0):
         return 1.0
-    return float(steps[-1] / run.planned_steps)
+    share = float(steps[-1] / run.planned_steps)
+    # Many loops leave out the line of their very last step.
+    return 1.0 if share >= 1 - END_SHARE and steps[-1] + interval >= run.planned_steps else share
+
+
+def _interval(steps: Floats) -> float:
+    return float(np.median(np.diff(steps[-100:]))) if steps.size > 1 else float(steps[0])
 
 
 def _window_advice(aligned: Aligned, start: float) -> str:

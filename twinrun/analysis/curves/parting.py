@@ -10,9 +10,19 @@ import numpy as np
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scaled import Curves
 
-Pattern = Literal["first_step", "first_update", "rounding", "resume", "logging", "sudden", "already_apart"]
+Pattern = Literal[
+    "constant_factor",
+    "first_step",
+    "first_update",
+    "rounding",
+    "resume",
+    "logging",
+    "sudden",
+    "already_apart",
+]
 
 SUGGESTIONS: dict[Pattern, str] = {
+    "constant_factor": "the candidate's loss is ",
     "first_step": "no update has been made yet, so the init, the data or the forward pass differs",
     "first_update": "the forward pass agrees until the weights first move, so the backward pass, "
     "the optimizer or the learning rate differs",
@@ -30,6 +40,7 @@ SUGGESTIONS: dict[Pattern, str] = {
 # Relative to the loss. One forward pass rounds less than several updates do.
 _EARLY_ROUNDING, _LATER_ROUNDING = 1e-5, 1e-4
 _OUR_ROUNDING = 1e-13
+_SMALLEST_FACTOR, _CONSTANT_WITHIN = math.log(1.05), 0.1
 # With a warm-up from 0 the first update moves nothing, so the third loss can be the first to differ.
 _POINTS_AFTER = 2
 
@@ -42,7 +53,7 @@ class Parting:
     delta: float
     """On the scale of the estimates; NaN where a run went non-finite there."""
     pattern: Pattern | None = None
-    """Only for one run against one: replicates differ among themselves from the start."""
+    """But for a constant factor, only for one run against one: replicates differ among themselves."""
     detail: str = ""
 
     @property
@@ -64,6 +75,8 @@ def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolut
     at, steps = int(differs[0]), curves.steps
     if steps is None:
         steps = np.interp(curves.positions, getattr(runs[0], curves.axis), runs[0].steps)
+    if not absolute and (factor := _constant_factor(delta)):
+        return Parting(float(steps[at]), float(delta[at]), "constant_factor", _about_a_factor(factor))
     if len(runs) > 2:
         return Parting(float(steps[at]), float(delta[at]))
     size = abs(delta[at]) / (max(levels[at], 1e-300) if absolute else 1)
@@ -72,6 +85,27 @@ def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolut
         detail = _mean_of_two(curves.values if absolute else np.exp(curves.values), steps, at)
         return Parting(float(steps[at]), float(delta[at]), "logging", detail)
     return Parting(float(steps[at]), float(delta[at]), _pattern(runs, steps, at, 0 if last_digit else size))
+
+
+def _constant_factor(delta: Floats) -> float | None:
+    """Find a factor between the arms that is the same from the first point to the last."""
+    size = float(np.median(delta))
+    deviations = np.abs(delta - size)
+    is_constant = max(deviations[0], np.quantile(deviations, 0.9)) < _CONSTANT_WITHIN * abs(size)
+    return math.exp(size) if delta.size > 2 and abs(size) > _SMALLEST_FACTOR and is_constant else None
+
+
+def _about_a_factor(factor: float) -> str:
+    size = max(factor, 1 / factor)
+    start = f"{factor:#.3g}x at every step: "
+    if math.isclose(size, 1 / math.log(2), rel_tol=0.005):
+        return start + "bits in one arm, and nats in the other?"
+    if not math.isclose(size, round(size), rel_tol=0.02):
+        return start + "is it divided by another count of tokens, as with padding or masked labels?"
+    over = f"over {round(size):,} micro-batches or ranks"
+    if factor > 1:
+        return f"{start}a sum in place of a mean {over}?"
+    return f"{start}a mean {over} that is taken twice, or a sum in the baseline?"
 
 
 def _units(runs: Sequence[Run], levels: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """What the digits that a log printed leave unknown."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,20 +36,16 @@ def hidden_by_rounding(curves: Curves) -> float:
     return float(curves.resolution * (1 - _MISSED ** (1 / levels)))
 
 
-def agree_closely(
-    curves: Curves, split: int, margin: Margin, *, paired: bool, one_arm_is_copies: bool
-) -> bool:
-    """Whether all runs, or all pairs, agree point by point so far inside the margin that no test is needed.
+def agree_closely(curves: Curves, arms: Sequence[Floats], margin: Margin, *, paired: bool) -> bool:
+    """Tell whether all runs, or all pairs, agree so closely at each point that no test is needed.
 
-    The first `split` rows are the baseline's. With `one_arm_is_copies`, only one arm's runs are all equal.
-    That counts as agreement only if the other arm's spread is within the last printed digit.
+    Each arm has the shape (runs, points).
     """
-    limit, values = margin.limits[1], curves.values
-    close = min(_FAR_INSIDE * limit, curves.resolution if one_arm_is_copies else math.inf)
+    limit = margin.limits[1]
     for span in (curves.last_tenth, curves.window):
-        part = values[:, span.points]
-        apart = np.abs(part[split:] - part[:split]).max(axis=0) if paired else np.ptp(part, axis=0)
-        if apart @ span.weights > close or apart.max() > limit + curves.resolution:
+        ours, theirs = (arm[:, span.points] for arm in arms)
+        apart = np.abs(theirs - ours).max(axis=0) if paired else np.ptp(np.vstack([ours, theirs]), axis=0)
+        if apart @ span.weights > _FAR_INSIDE * limit or apart.max() > limit + curves.resolution:
             return False
     return hidden_by_rounding(curves) < limit / 2
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -68,6 +68,12 @@ class Run:
     """The training loss beside another metric. It shows what befell the run between that metric's points."""
     validation: "tuple[Run, ...]" = field(default=(), repr=False)
     """The validation losses that its log holds beside the metric."""
+
+    def part(self, points: slice) -> Self:
+        """Keep only these points."""
+        columns = ("steps", "values", "tokens", "samples", "step_seconds")
+        cut = {name: own[points] for name in columns if (own := getattr(self, name)) is not None}
+        return replace(self, guards={name: own[points] for name, own in self.guards.items()}, **cut)
 
     @classmethod
     def from_arrays(

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, estimate
+from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, estimate, from_scatter
 from twinrun.formats.bisection import Side
 from twinrun.formats.results import ComparisonResult, RunResult
 
 
-def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: int) -> Side:
+def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> Side:
     """Both compare a candidate with the good end. So many `trials` share the 5 % of wrong answers.
 
     No difference from the good end would prove nothing. So `same` needs a difference from the bad end.
@@ -30,25 +30,33 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: int) -> Sid
             if tried.tests and tried.tests.equivalent is not None and tried.tests.equivalent < level
             else "unclear"
         )
+    if (
+        any(caveat.condition in ("ended", "alive", "distinct") for caveat in tried.caveats)
+        and tried.verdict != "worse"
+    ):
+        return "unclear"
     if not all(run.counted for run in (*tried.baseline, *tried.candidate, *ends.candidate)):
         return "unclear"
     sign = math.copysign(1, ends.delta)
     if tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_value < level:
         return "differs"
+    scatter = ends.sd or 0.0 if ends.method == "scatter" else 0.0
     is_nearer_the_good_end = abs(tried.delta) < abs(ends.delta) / 2
     return (
         "same"
-        if is_nearer_the_good_end and _from(ends.candidate, tried, sign).p_below(0) < level
+        if is_nearer_the_good_end and _from(ends.candidate, tried, sign, scatter).p_below(0) < level
         else "unclear"
     )
 
 
-def _from(end: list[RunResult], tried: ComparisonResult, sign: float) -> Estimate:
-    """The trial's distance from one end, counted towards the bad one."""
+def _from(end: list[RunResult], tried: ComparisonResult, sign: float, scatter: float = 0.0) -> Estimate:
+    """The trial's distance from one end, counted towards the bad one. `scatter` is that end's, in percent."""
     ours, theirs = (
         sign * np.log(np.array([run.window_mean for run in runs], dtype=float))
         for runs in (end, tried.candidate)
     )
+    if tried.method == "scatter" and tried.sd:
+        return from_scatter(float(theirs.mean() - ours.mean()), max(tried.sd, scatter) / 100)
     floor = tried.floor
     noise = Noise(math.log1p(floor.sd_pct / 100), floor.df) if floor and floor.used and floor.sd_pct else None
     return estimate(ours, theirs, paired=tried.paired, floor=noise)

@@ -1,7 +1,7 @@
 """Differences between arms, from one number a run.
 
-The distributions come from scipy.special: scipy.stats and statsmodels take several times as long to import.
-The tests hold these functions to statsmodels.
+statsmodels compares two arms. A stored floor has no runs to give it, so that pooling is done here. It is
+imported on first use, since one pair of runs needs none of it and the import takes a second.
 """
 
 import math
@@ -16,10 +16,14 @@ from twinrun.analysis.curves.run import Floats
 
 ALPHA = 0.05
 FLOOR_CHECK_ALPHA = 0.01
+SCATTER_SDS = 2
+ONE_PAIR_LEVEL = 0.01
+"""The false alarms that an interval of SCATTER_SDS is charged with, beside other looks and comparisons."""
+MAD_TO_SD = 1.4826
 # A spread this small, relative to the numbers, is the rounding of our own sums.
 _ROUNDING = 1e-13
 
-Method = Literal["pooled", "welch", "paired", "none"]
+Method = Literal["pooled", "welch", "paired", "scatter", "public", "none"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Estimate:
     se: float = math.nan
     df: float = math.nan
     sd: float = math.nan
-    """Of one run, or of one pair's difference."""
+    """Of one run, of one pair's difference or, with the method `scatter`, of the delta at one point."""
     floor_df: float = 0.0
     floor_dropped: bool = False
 
@@ -48,7 +52,7 @@ class Estimate:
         return self.method != "none"
 
     def half_width(self, alpha: float = ALPHA) -> float:
-        return float(special.stdtrit(self.df, 1 - alpha / 2)) * self.se
+        return float(special.stdtrit(self.df, 1 - min(alpha, self._loosest_level) / 2)) * self.se
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         half_width = self.half_width(alpha)
@@ -57,14 +61,34 @@ class Estimate:
     @property
     def p_value(self) -> float:
         """Two-sided, against no difference."""
-        return 2 * min(self.p_below(0), self.p_above(0)) if self.tested else 1.0
+        return min(1.0, 2 * min(self.p_below(0), self.p_above(0)))
 
     def p_below(self, limit: float) -> float:
         """Small when the true delta is shown to be below `limit`."""
-        return float(special.stdtr(self.df, (self.delta - limit) / self.se)) if self.tested else 1.0
+        return self._one_sided(self.delta - limit)
 
     def p_above(self, limit: float) -> float:
-        return float(special.stdtr(self.df, (limit - self.delta) / self.se)) if self.tested else 1.0
+        return self._one_sided(limit - self.delta)
+
+    def _one_sided(self, distance: float) -> float:
+        p_value = float(special.stdtr(self.df, distance / self.se)) if self.tested else 1.0
+        return p_value if 2 * p_value <= self._loosest_level else 1.0
+
+    @property
+    def _loosest_level(self) -> float:
+        """Twins were measured at SCATTER_SDS only, so nothing is claimed from a narrower interval."""
+        return ONE_PAIR_LEVEL if self.method == "scatter" else math.inf
+
+
+def from_scatter(delta: float, sd: float) -> Estimate:
+    """Give the delta of twins an interval of SCATTER_SDS. It does not shrink with the number of points."""
+    return Estimate(delta, "scatter", SCATTER_SDS * sd / special.ndtri(1 - ONE_PAIR_LEVEL / 2), math.inf, sd)
+
+
+def from_public_noise(delta: float, gap: float, jitter_error: float) -> Estimate:
+    """Give a delta the noise of a recipe in which two reruns are within `gap` 95 times in 100."""
+    se = math.hypot(gap / special.ndtri(1 - ALPHA / 2), jitter_error)
+    return Estimate(delta, "public", se, math.inf, se / math.sqrt(2))
 
 
 def estimate(
@@ -89,17 +113,27 @@ def estimate(
     if noise.sd == 0:
         return Estimate(delta)
     method: Method = "paired" if paired else "pooled"
-    se, df = noise.sd * math.sqrt(1 / sizes[0] + (0 if paired else 1 / sizes[1])), noise.df
-    if not paired and floor is None and min(sizes) >= (5 if sizes[0] == sizes[1] else 3):
-        method = "welch"
-        errors = satterthwaite([standard_error(baseline), standard_error(candidate)])
-        se, df = errors.sd, errors.df
-    elif not paired and floor is None and min(sizes) == 2 < max(sizes):
-        method = "welch"
-        errors = _two_against_more(*sorted((baseline, candidate), key=len))
-        se, df = errors.sd, errors.df
-    se = math.hypot(se, rounding_error)
-    return Estimate(delta, method, se, df, noise.sd, floor.df if floor else 0.0, dropped)
+    if floor:
+        error = Noise(noise.sd * math.sqrt(1 / sizes[0] + (0 if paired else 1 / sizes[1])), noise.df)
+    elif not paired and min(sizes) == 2 < max(sizes):
+        method, error = "welch", _two_against_more(*sorted((baseline, candidate), key=len))
+    else:
+        method = "welch" if not paired and min(sizes) >= (5 if sizes[0] == sizes[1] else 3) else method
+        error = _t_test_error(baseline, candidate, method)
+    se = math.hypot(error.sd, rounding_error)
+    return Estimate(delta, method, se, error.df, noise.sd, floor.df if floor else 0.0, dropped)
+
+
+def _t_test_error(baseline: Floats, candidate: Floats, method: Method) -> Noise:
+    """Return the standard error of the delta, and its degrees of freedom."""
+    from statsmodels.stats.weightstats import CompareMeans, DescrStatsW
+
+    if method == "paired":
+        return Noise(float(DescrStatsW(candidate - baseline).std_mean), baseline.size - 1)
+    arms = CompareMeans(DescrStatsW(candidate), DescrStatsW(baseline))
+    if method == "welch":
+        return Noise(float(arms.std_meandiff_separatevar), float(arms.dof_satt()))
+    return Noise(float(arms.std_meandiff_pooledvar), baseline.size + candidate.size - 2)
 
 
 def _two_against_more(two: Floats, more: Floats) -> Noise:

@@ -33,11 +33,15 @@ class Design:
 
     def power_to_find(self, effect: float, runs: int) -> float:
         """The chance that the two-sided test rejects, by the noncentral t."""
+        # Imported here, since it takes longer than a whole comparison.
+        from statsmodels.stats.power import ttest_power
+
         se, df = self._error(runs)
-        critical, shift = special.stdtrit(df, 1 - self.alpha / 2), min(abs(effect) / se, 1e3)
-        # SciPy gives NaN for a tail too small to compute.
-        below = np.nan_to_num(special.nctdtr(df, shift, [critical, -critical]))
-        return float(1 - below[0] + below[1])
+        power = float(ttest_power(min(abs(effect) / se, 1e3), nobs=1, alpha=self.alpha, df=df))
+        # SciPy gives NaN where the far tail is too small to compute, and that tail does not matter then.
+        if math.isnan(power):
+            power = float(ttest_power(min(abs(effect) / se, 1e3), 1, self.alpha / 2, df, "larger"))
+        return 1.0 if math.isnan(power) else power
 
     def power_to_show(self, limits: tuple[float, float], runs: int, effect: float = 0.0) -> float:
         """The chance that both one-sided tests reject. Their shared estimate of sd is integrated out."""

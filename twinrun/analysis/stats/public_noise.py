@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
+from scipy import special
 
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.window import Window, parse_window
-from twinrun.analysis.stats.estimate import Noise
+from twinrun.analysis.stats.estimate import ALPHA, Noise
 from twinrun.analysis.stats.floor import MOST_BORROWED_DF, Floor
 from twinrun.errors import InputError
 
@@ -23,6 +24,8 @@ TABLE = "public_noise.csv"
 _CAUTIOUS_QUANTILE = 0.9
 # Two reruns are within this many sd of each other 95 times in 100.
 _GAP_SDS = 1.96 * math.sqrt(2)
+# More than 2, since a few points can estimate the jitter badly.
+_JITTER_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class PublicScale:
     quietest: float
     median: float
     noisiest: float
+    delta: float
+    jitter_error: float
+    """The standard error that the runs' own jitter from point to point gives to the delta."""
+
+    @property
+    def within_jitter(self) -> bool:
+        return abs(self.delta) < _JITTER_ERRORS * self.jitter_error
+
+    @property
+    def beyond_all(self) -> bool:
+        return abs(self.delta) > math.hypot(self.noisiest, _JITTER_ERRORS * self.jitter_error)
 
 
 @functools.cache
@@ -59,7 +73,7 @@ def public_sets() -> tuple[PublicSet, ...]:
     )
 
 
-def public_scale_of(delta: float, kind: str, window: Window) -> PublicScale | None:
+def public_scale_of(delta: float, kind: str, window: Window, jitter_error: float = 0.0) -> PublicScale | None:
     """None for a metric that is no loss."""
     if kind == "other":
         return None
@@ -70,7 +84,24 @@ def public_scale_of(delta: float, kind: str, window: Window) -> PublicScale | No
         else [each.window for each in public_sets()]
     )
     gaps = _GAP_SDS * np.array(sds)
-    return PublicScale(gaps.size, int((gaps < abs(delta)).sum()), *np.quantile(gaps, [0, 0.5, 1]).tolist())
+    quietest, median, noisiest = np.quantile(gaps, [0, 0.5, 1]).tolist()
+    exceeded = int((gaps < abs(delta)).sum())
+    return PublicScale(gaps.size, exceeded, quietest, median, noisiest, delta, jitter_error)
+
+
+@functools.cache
+def cautious_gap(kind: str, *, at_end: bool = False) -> float:
+    """Return the gap between two runs that the public floor calls a difference."""
+    noise = _cautious(
+        [public for public in public_sets() if public.kind == kind], "end" if at_end else "window"
+    )
+    return float(special.stdtrit(noise.df, 1 - ALPHA / 2)) * math.sqrt(2) * noise.sd
+
+
+def _cautious(sets: Sequence[PublicSet], part: str) -> Noise:
+    families = {public.family for public in sets}
+    sds = ([getattr(public, part) for public in sets if public.family == family] for family in families)
+    return Noise(max(float(np.quantile(own, _CAUTIOUS_QUANTILE)) for own in sds), MOST_BORROWED_DF)
 
 
 def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = None) -> Floor:
@@ -85,12 +116,6 @@ def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = No
             f"The public floor is for the default window and for --at end, not for {window.text}. "
             "Leave out --window, or make a floor of your own with `twinrun floor`."
         )
-
-    def cautious(part: str) -> Noise:
-        families = {each.family for each in alike}
-        sds = ([getattr(each, part) for each in alike if each.family == family] for family in families)
-        return Noise(max(float(np.quantile(own, _CAUTIOUS_QUANTILE)) for own in sds), MOST_BORROWED_DF)
-
     return Floor(
         metric=run.metric,
         window=window.text,
@@ -98,7 +123,7 @@ def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = No
         paired=False,
         absolute=False,
         sets=len(alike),
-        noise={part: cautious("end" if window.at_end else part) for part in ("window", "last_tenth")},
+        noise={part: _cautious(alike, "end" if window.at_end else part) for part in ("window", "last_tenth")},
         lengths={},
         window_points=0,
         runs=(),

@@ -59,8 +59,6 @@ def declared(config: Config, baseline: RunSpec) -> tuple[list[EarlyLook], list[s
         raise InputError(
             f"stop_early=true looks at the training loss, not at metric={metric}. {_TURN_IT_OFF}"
         )
-    if config.replicates < 2:
-        return [], ["No early look is taken: it needs replicates=2 or more to measure the noise."]
     # A run that resumes is not recorded.
     fewest = max(_FEWEST_STEPS, config.record)
     looks = [look for look in EARLY_LOOKS if look.step(baseline) - baseline.first_step >= fewest]

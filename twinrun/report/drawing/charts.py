@@ -146,6 +146,9 @@ def delta(axes: Axes, c: ComparisonResult) -> Legend:
         if curve.of(arm):
             name = "each pair" if c.paired else f"{arm} runs"
             legend.append(Line2D([], [], label=name, **_ARM_LINES[arm]))
+    if c.noise_band and c.window.ends and not c.window.at_end:
+        name = "noise band, from the scatter" if c.method == "scatter" else "noise band"
+        legend.append(axes.fill_between(c.window.ends, *_floats(c.noise_band), color=NOISE, lw=0, label=name))
     return legend + _delta_frame(axes, c, x, rows)
 
 

@@ -64,8 +64,10 @@ def delta_plot(comparison: ComparisonResult, console: Console) -> Plot | None:
 
     first, last = delta.start, delta.end
     # The margin sets the least height, so that a tiny delta looks tiny.
-    low = min(-comparison.margin, *(y for _, y in points))
-    high = max(comparison.margin, *(y for _, y in points))
+    # One pair's band is drawn, since it comes from this very curve.
+    band = [y for y in comparison.noise_band or () if y is not None] * (comparison.method == "scatter")
+    low = min(-comparison.margin, *band, *(y for _, y in points))
+    high = max(comparison.margin, *band, *(y for _, y in points))
     right, top = 2 * columns - 1, 4 * _ROWS - 1
 
     def dot(x: float, y: float) -> tuple[int, int]:
@@ -77,6 +79,9 @@ def delta_plot(comparison: ComparisonResult, console: Console) -> Plot | None:
     zero = dot(first, 0)[1]
     for x in range(0, right, 4):
         canvas.point(x, zero)
+    for y, ends in itertools.product(band, filter(None, [window.ends])):
+        for x in range(dot(ends[0], y)[0], dot(ends[1], y)[0], 2):
+            canvas.point(x, dot(first, y)[1])
     for start, end in itertools.pairwise(points):
         canvas.line(*dot(*start), *dot(*end))
 
@@ -95,4 +100,4 @@ def delta_plot(comparison: ComparisonResult, console: Console) -> Plot | None:
     left = count(first, axis)
     lines.append(f"{'':{_GUTTER}}  {left}{f'{count(last, axis)} {axis}':>{columns - len(left)}}")
     title = "delta over training; ━ is the window" if window.points else "delta until the first divergence"
-    return Plot(title, Text("\n".join(lines)))
+    return Plot(title + ", with the noise band dotted" * bool(band), Text("\n".join(lines)))

@@ -1,5 +1,6 @@
 """What a result says, in words. The terminal and both reports share these, so they cannot disagree."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from twinrun.formats import tensor_names
@@ -16,6 +17,13 @@ from twinrun.formats.results import (
 from twinrun.wording import amount, between, count, place, plural
 
 _MOST_TENSORS = 3
+_SIGNS = {"blow_up": "it blew up", "validation_worse": "validation is worse", "too_good": "it is too good"}
+_NOISE_FROM = {
+    "replicates": "the replicates",
+    "floor": "the floor, pooled with any replicates",
+    "public": "public reruns of other recipes",
+    "scatter": "these twins' own scatter: the delta ± 2 sd of its points",
+}
 _VARIED = {
     "rounding": "replicates differ by rounding only",
     "seed": "replicates differ by seed",
@@ -24,11 +32,12 @@ _VARIED = {
 
 
 def objection(c: ComparisonResult) -> str:
-    """Such as ", but grad_norm moved", to follow the verdict. Empty if no guard fails."""
+    """Such as ", but grad_norm moved", to follow the verdict. Empty if nothing speaks against it."""
     failed = [guard.name for guard in c.guards if guard.fails]
     signs = [f"{' and '.join(failed)} moved"] if failed else []
     if lacking := c.guards_in_some_runs:
         signs.append(f"some runs lack {' and '.join(lacking)}")
+    signs += dict.fromkeys(_SIGNS[caveat.kind] for caveat in c.caveats if caveat.kind in _SIGNS)
     joint = "but" if c.verdict in ("identical", "equivalent", "better") else "and"
     return f", {joint} {' and '.join(signs)}" if signs else ""
 
@@ -42,24 +51,31 @@ def short_objection(c: ComparisonResult) -> str:
     """For a table's cell. A warning names the guard."""
     if any(guard.fails for guard in c.guards):
         return "guard moved"
-    return "guard missing" if c.guards_in_some_runs else ""
+    if c.guards_in_some_runs:
+        return "guard missing"
+    return next((_SIGNS[caveat.kind] for caveat in c.caveats if caveat.kind in _SIGNS), "")
 
 
 def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     """Each measurement under its label."""
     unit, axis, window = c.unit, c.axis, c.window
     if c.delta is not None:
-        yield "delta", f"{with_interval(c, unit)} in {c.metric}"
+        yield "delta", f"{with_interval(c, unit, interval_name(c))} in {c.metric}"
     if c.noise_band and c.ci90 and c.noise_multiple is not None:
         yield "noise band", f"{between(c.noise_band, unit)}; the delta is {c.noise_multiple:.1f}x that"
         stop = c.stopped_early
         level, ci = (stop.level, stop.ci) if stop and stop.level and stop.ci else (0.1, c.ci90)
-        yield "margin", f"{margin(c)}; the {100 * (1 - level):.6g} % interval is {between(ci, unit)}"
+        which = "interval" if c.method == "scatter" else f"{100 * (1 - level):.6g} % interval"
+        yield "margin", f"{margin(c)}; the {which} is {between(ci, unit)}"
+    if c.noise_from:
+        yield "noise from", _NOISE_FROM[c.noise_from]
     if scale := c.public_noise:
         extremes = f"±{scale.quietest_pct:.2g} % in the quietest, ±{scale.noisiest_pct:.2g} % in the noisiest"
         yield "public noise", f"two seeds are within ±{scale.median_pct:.2g} % in the median set, {extremes}"
     if len(c.baseline) == len(c.candidate) == 1:
         yield from _one_against_one(c)
+    elif c.first_difference and c.first_difference.suggests:
+        yield "suggests", c.first_difference.suggests
     if axis and window.ends and window.at_end:
         ends = " to ".join(dict.fromkeys(count(end, axis) for end in window.ends))
         yield "window", f"each run's last value, at {ends} {axis}"
@@ -67,7 +83,7 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
         stretch = f"{count(window.ends[0], axis)} to {count(window.ends[1], axis)} {axis}"
         yield "window", f"{stretch} ({plural(window.points, 'point')})"
         if c.last_tenth:
-            yield "last 10 %", with_interval(c.last_tenth, unit)
+            yield "last 10 %", with_interval(c.last_tenth, unit, interval_name(c))
     if final(c, "baseline") and final(c, "candidate"):
         yield "final value", ", ".join(f"{final(c, arm)} {given_name(c, arm) or arm}" for arm in ROLES)
     ours, theirs = (sum(run.counted for run in c.of(arm)) for arm in ROLES)
@@ -79,10 +95,10 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
         state = "used" if c.floor.used else "not used"
         origin = "public reruns" if c.floor.public else f"{c.floor.runs} runs"
         yield "floor", f"{state} ({origin}, {c.floor.df:.3g} degrees of freedom)"
-    if c.runs_needed:
-        yield "to settle it", _runs_needed(c)
+    if ways := _ways_to_settle(c):
+        yield "to settle it", ways
     if axis and (lag := shown_lag(c)):
-        yield "lag", _lag(lag, axis)
+        yield "lag", _lag(lag, axis, interval_name(c))
     if axis and c.first_detectable is not None:
         yield "detectable by", place(c.first_detectable, axis)
     for guard in c.guards:
@@ -126,9 +142,18 @@ def shown_lag(c: ComparisonResult) -> LagResult | None:
     return c.lag if c.verdict in ("better", "worse") else None
 
 
-def with_interval(estimate: ComparisonResult | LastTenth | GuardResult | StepTimeResult, unit: str) -> str:
+def with_interval(
+    estimate: ComparisonResult | LastTenth | GuardResult | StepTimeResult,
+    unit: str,
+    name: str = "95 % interval",
+) -> str:
     delta = amount(estimate.delta, unit)
-    return f"{delta} (95 % interval {between(estimate.ci, unit)})" if estimate.ci else delta
+    return f"{delta} ({name} {between(estimate.ci, unit)})" if estimate.ci else delta
+
+
+def interval_name(c: ComparisonResult) -> str:
+    """Name the interval. That of twins is a measured bound, with no stated coverage."""
+    return "interval" if c.method == "scatter" else "95 % interval"
 
 
 def margin(c: ComparisonResult) -> str:
@@ -139,6 +164,8 @@ def notes(c: ComparisonResult) -> Iterator[str]:
     if c.diff:
         yield _recorded(c.diff)
     yield from c.notes
+    if c.noise_from == "scatter":
+        yield "The noise is from one pair of twins' own scatter, so the verdict holds for their seed."
     if c.family_size > 1:
         yield f"Verdicts are corrected for {c.family_size} comparisons (Holm); intervals are not."
     if c.runs_needed and not c.max_runs:
@@ -182,7 +209,7 @@ def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
     """The reason for each `inconclusive`, `diverged` or early stop. A table of verdicts lacks it."""
     for c in comparisons:
         if c.verdict in ("inconclusive", "diverged") or c.stopped_early:
-            more = f" To settle it: {_runs_needed(c)}." if c.runs_needed else ""
+            more = f" To settle it: {ways}." if (ways := _ways_to_settle(c)) else ""
             yield f"{c.name}: {c.reason}{more}"
 
 
@@ -199,14 +226,24 @@ def _not_found(c: ComparisonResult) -> str:
     return f"{' and '.join(c.guards_not_found)} not found in the logs, so not checked"
 
 
-def _runs_needed(c: ComparisonResult) -> str:
-    return f"about {c.runs_needed:,} runs an arm, if the delta and the noise are as measured"
+def _ways_to_settle(c: ComparisonResult) -> str:
+    ways = (
+        [f"about {c.runs_needed:,} runs an arm, if the delta and the noise are as measured"]
+        if c.runs_needed
+        else []
+    )
+    if c.margin_settled:
+        # Rounded up, so that the margin that is shown is enough.
+        unit = 10.0 ** (math.floor(math.log10(c.margin_settled)) - 1)
+        enough = (math.floor(c.margin_settled / unit) + 1) * unit
+        ways.append(f"the runs in hand settle a margin of ±{enough:.3g}{' %' * (c.unit == '%')}")
+    return "; ".join(ways)
 
 
-def _lag(lag: LagResult, axis: str) -> str:
+def _lag(lag: LagResult, axis: str, interval: str) -> str:
     if lag.value is None:
         return f"none, as {lag.reason}"
     ends = lag.ci if lag.value > 0 else lag.ci[::-1]
     low, high = ("unbounded" if end is None else count(abs(end), axis) for end in ends)
     side = "behind" if lag.value > 0 else "ahead"
-    return f"the candidate is {count(abs(lag.value), axis)} {axis} {side} (95 % interval {low} to {high})"
+    return f"the candidate is {count(abs(lag.value), axis)} {axis} {side} ({interval} {low} to {high})"

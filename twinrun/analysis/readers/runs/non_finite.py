@@ -23,10 +23,10 @@ def without_fillers(training: Series, other: Series) -> Series:
 def without_blanks(validation: Series, steps: Floats) -> Series:
     """Drop the `nan` that some tables write between evaluations. One where an evaluation was due is real."""
     finite = np.isfinite(validation.values)
-    if validation.steps.size < 0.9 * steps.size or finite.mean() > 0.5:
+    if validation.steps.size < 0.9 * steps.size or not 0 < finite.mean() <= 0.5:
         return validation
     measured = validation.steps[finite]
-    due = measured[-1] + np.diff(measured, prepend=0).max() if measured.size > 1 else np.inf
+    due = measured[-1] + np.diff(measured, prepend=0).max() if measured[-1] > steps[0] else np.inf
     kept = finite | (validation.steps >= due)
     return Series(validation.steps[kept], validation.values[kept])
 

@@ -76,6 +76,7 @@ def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
         **manifest.settings,
         **{f"twinrun.{key}_fingerprint": manifest.fingerprints.get(key) for key in FINGERPRINTS},
         **{f"twinrun.{key}": manifest.config.get(key) for key in ("ranks", "varied")},
+        "twinrun.run_id": manifest.id,
     }
     last_step = rows[-1]["step"] if rows else 0
     warnings = []

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,13 +13,16 @@ from twinrun.analysis.checks import replicates
 from twinrun.analysis.checks.divergence import divergences
 from twinrun.analysis.checks.independence import refuse_dependent_runs
 from twinrun.analysis.checks.variation import what_varied
+from twinrun.analysis.comparing.comparison import Comparison
+from twinrun.analysis.comparing.procedure import measured
+from twinrun.analysis.comparing.rules import DIFFERENT
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import DEFAULT_MARGIN_PCT, Margin, percent
 from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import parse_window
-from twinrun.analysis.stats.estimate import Noise, spread
+from twinrun.analysis.stats.estimate import spread
 from twinrun.analysis.stats.floor import Floor, check_fit, check_runs
-from twinrun.analysis.stats.verdict import DIFFERENT, Evidence, decide, gather_evidence, tests_of
+from twinrun.analysis.stats.scatter import reach
 from twinrun.errors import InputError
 from twinrun.formats.noise import Calibration, Rates
 from twinrun.formats.results import Verdict
@@ -26,8 +30,11 @@ from twinrun.formats.results import Verdict
 ARM_SIZES = (1, 2, 3, 5)
 EFFECT_SDS = 3
 MOST_SPLITS = 400
+# A difference inside the margin is `equivalent`, but it was still detected, rightly or wrongly.
+_NO_MARGIN = 1e-9
+_UNSHIFTED_POINTS = 4
 # Bounds the work on long curves: splits x points.
-_MOST_SPLIT_POINTS = 20_000_000
+_MOST_SPLIT_POINTS = 5_000_000
 _FEWEST_SPLITS = 40
 
 Split = tuple[list[int], list[int]]
@@ -54,8 +61,6 @@ def calibrate(
     curves = curves_of(runs, parsed)
     if curves.shortfall and curves.shortfall.far:
         raise InputError(f"Calibration needs reruns that all cover the window, and {curves.shortfall.cause}.")
-    # The rates are those of the stretch that the reruns share, which a warning names.
-    curves = replace(curves, shortfall=None)
     if floor:
         varied = what_varied([runs], None)
         warnings += check_fit(
@@ -65,7 +70,8 @@ def calibrate(
     [rows], repeats = replicates.distinct(
         runs, replicates.first_with_equal_curve(runs, curves), [range(len(runs))], paired=False
     )
-    sizes = [size for size in ARM_SIZES if (floor or size > 1) and 2 * size <= len(rows)]
+    one_is_enough = floor or (len(rows) > 1 and not reach([runs[row] for row in rows[:2]], curves, rows[:2]))
+    sizes = [size for size in ARM_SIZES if (one_is_enough or size > 1) and 2 * size <= len(rows)]
     sd = spread(curves.window.mean(curves.values)[rows]).sd
     if not sizes or sd == 0:
         raise InputError(
@@ -73,7 +79,10 @@ def calibrate(
             f"{len(rows) if sd else 1} (the first is {runs[0].name!r})."
         )
     effect = EFFECT_SDS * sd if effect_pct is None else math.log1p(effect_pct / 100)
-    floors = (floor.noise["window"], floor.noise.get("last_tenth")) if floor else (None, None)
+    # The rates are those of the stretch that the reruns share, which a warning names.
+    shared = [_until(run, curves) for run in runs]
+    compare = partial(measured, window=window, floor=floor, described=False)
+    shifted = [[_shifted(run, shift, curves) for run in shared] for shift in (0.0, effect, margin.limits[1])]
     most = int(np.clip(_MOST_SPLIT_POINTS // curves.positions.size, _FEWEST_SPLITS, MOST_SPLITS))
     if len(rows) < 8:
         warnings.append(
@@ -86,7 +95,7 @@ def calibrate(
         sd_pct=100 * sd,
         effect_pct=percent(effect),
         margin_pct=margin.size,
-        rates=[_rates(curves, splits_of(rows, size, most), margin, effect, floors) for size in sizes],
+        rates=[_rates(compare, shifted, splits_of(rows, size, most), margin) for size in sizes],
         warnings=[*warnings, *curves.warnings, *repeats],
     )
 
@@ -104,33 +113,35 @@ def splits_of(rows: Sequence[int], size: int, most: int, seed: int = 0) -> list[
     return [(order[:size], order[size : 2 * size]) for order in orders]
 
 
+def _until(run: Run, curves: Curves) -> Run:
+    kept = slice(int(getattr(run, curves.axis).searchsorted(curves.positions[-1] * (1 + 1e-9), "right")))
+    return replace(run.part(kept), planned_steps=None, crashed=False, validation=())
+
+
+def _shifted(run: Run, shift: float, curves: Curves) -> Run:
+    """Let the shift grow in before the window, so that twins stay twins."""
+    positions = getattr(run, curves.axis)
+    share = np.ones(positions.size)
+    if (first := positions[min(_UNSHIFTED_POINTS, positions.size) - 1]) < (start := curves.window.start):
+        share = ((positions - first) / (start - first)).clip(0, 1)
+    return replace(run, values=run.values * np.exp(shift * share))
+
+
 def _rates(
-    curves: Curves,
-    splits: list[Split],
-    margin: Margin,
-    effect: float,
-    floors: tuple[Noise | None, Noise | None],
+    compare: Callable[..., Comparison], shifted: Sequence[Sequence[Run]], splits: list[Split], margin: Margin
 ) -> Rates:
-    outcomes = []
-    for first, second in splits:
-        baseline, candidate = curves.values[first], curves.values[second]
-        unshifted, shifted, at_margin = (
-            gather_evidence(
-                curves, baseline, candidate + shift, margin=margin, lower_is_better=True, floors=floors
-            )
-            for shift in (0.0, effect, margin.limits[1])
-        )
-        outcomes.append(
-            (
-                _detected(unshifted) in DIFFERENT,
-                _detected(shifted) == "worse",
-                decide(unshifted, tests_of(unshifted)).verdict == "equivalent",
-                decide(at_margin, tests_of(at_margin)).verdict == "equivalent",
-            )
-        )
-    return Rates(len(splits[0][0]), len(splits), *(100 * np.mean(outcomes, axis=0)).tolist())
+    """Judge each split. `shifted` has the runs as they are, with the effect, and at the margin."""
+    plain, with_effect, at_margin = shifted
 
+    def verdicts(candidates: Sequence[Run], margin_pct: float) -> Iterator[Verdict]:
+        for first, second in splits:
+            arms = [plain[row] for row in first], [candidates[row] for row in second]
+            yield compare(*arms, margin_pct=margin_pct).verdict
 
-def _detected(evidence: Evidence) -> Verdict:
-    """A difference inside the margin is `equivalent`, but it was still detected, rightly or wrongly."""
-    return decide(evidence, replace(tests_of(evidence), equivalent=1.0)).verdict
+    shares = [
+        [verdict in DIFFERENT for verdict in verdicts(plain, _NO_MARGIN)],
+        [verdict in ("worse", "higher") for verdict in verdicts(with_effect, _NO_MARGIN)],
+        [verdict == "equivalent" for verdict in verdicts(plain, margin.size)],
+        [verdict == "equivalent" for verdict in verdicts(at_margin, margin.size)],
+    ]
+    return Rates(len(splits[0][0]), len(splits), *(100 * np.mean(shares, axis=1)).tolist())
