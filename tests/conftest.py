@@ -19,6 +19,7 @@ from twinrun.processes.ranks import Ranks
 from twinrun.processes.workers import Workers
 
 RANK_SECONDS = 300
+DRAWN = {}
 
 
 def pytest_xdist_auto_num_workers(config):
@@ -54,6 +55,25 @@ def workers():
         # So that a test can run its own functions in a rank.
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         yield shared
+
+
+@pytest.fixture(autouse=True)
+def charts_drawn_once_for_each_kind(request, monkeypatch):
+    """Tests that train do not look at a page's charts, which can take longer than their runs."""
+    if not {"workers", "project"} & set(request.fixturenames):
+        return
+    from twinrun.report.documents import page
+
+    draw = page._pictures
+
+    def drawn_once(c, svg):
+        points = c.curves and len(c.curves.baseline[0].x)
+        kind = c.verdict, c.metric, c.paired, bool(c.stopped_early), len(c.baseline), points
+        if kind not in DRAWN:
+            DRAWN[kind] = draw(c, svg)
+        return DRAWN[kind]
+
+    monkeypatch.setattr(page, "_pictures", drawn_once)
 
 
 @pytest.fixture

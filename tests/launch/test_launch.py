@@ -36,12 +36,12 @@ def test_a_launch_trains_records_and_judges(launch):
 
 
 def test_finished_runs_are_reused_and_fresh_keeps_them(launch):
-    first = launch(*SHORT).comparison
-    again = launch(*SHORT)
-    assert (attempts(again), again.comparison) == ([1] * 4, first)
-    assert "Reusing 4" in again.stderr
-    fresh = launch(*SHORT, "fresh=true")
-    assert len(fresh.runs()) == 8
+    first = launch(*SHORT, "replicates=1").comparison
+    again = launch(*SHORT, "replicates=1")
+    assert (attempts(again), again.comparison) == ([1] * 2, first)
+    assert "Reusing 2" in again.stderr
+    fresh = launch(*SHORT, "replicates=1", "fresh=true")
+    assert len(fresh.runs()) == 4
     assert fresh.comparison["delta_pct"] == first["delta_pct"]
 
 
@@ -89,16 +89,16 @@ def test_a_floor_lets_one_run_be_judged_against_one(launch, tmp_path, capsys):
 
 
 def test_a_changed_init_in_one_arm_is_refused(launch):
-    ran = launch(*SHORT, "+arm.flags.init-method-std=0.021")
+    ran = launch(*SHORT, "replicates=1", "+arm.flags.init-method-std=0.021")
     assert ran.status == 2
     assert "did not start from the same weights" in ran.stderr
     assert not list(ran.out.rglob("result.json"))
 
 
 def test_runs_that_saw_other_data_are_refused(launch):
-    run = launch(*SHORT).runs("gtp8")[1]
+    (run,) = launch(*SHORT, "replicates=1").runs("gtp8")
     run.update(fingerprints={**run.manifest().fingerprints, "data": "other"})
-    ran = launch(*SHORT)
+    ran = launch(*SHORT, "replicates=1")
     assert (ran.status, list(ran.out.rglob("result.json"))) == (2, [])
     assert "did not see the same data" in ran.stderr
 

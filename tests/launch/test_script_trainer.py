@@ -61,18 +61,16 @@ def digests(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "verdict"), [("0.19.2", "worse"), ("0.21.0", "equivalent")])
-def test_init_and_one_launch_find_the_fault_and_clear_the_fix(
-    launch, script, tmp_path, capsys, release, verdict
-):
+def test_init_and_one_launch_find_the_fault(launch, script, tmp_path, capsys):
+    """The next test shows that the fixed release trains this layout as it does one rank."""
     (tmp_path / "job.sh").write_text(JOB.format(script=script))
     assert (
         main(["init", "--from-args", str(tmp_path / "job.sh"), "--name", "job", "--out", str(tmp_path)]) == 0
     )
     following = shlex.split(capsys.readouterr().out.partition("Next: ")[2])
-    ran = launch(*following[2:], f"code=megatron-{release}")
+    ran = launch(*following[2:], "code=megatron-0.19.2")
     assert ran.status == 0, ran.stderr
-    assert (ran.comparison["verdict"], ran.comparison["paired"]) == (verdict, True)
+    assert (ran.comparison["verdict"], ran.comparison["paired"]) == ("worse", True)
     assert "Left out: --use-flash-attn" in ran.stdout and "transformer-impl" not in ran.stdout
     assert [path.name for path in script.parent.iterdir()] == ["train.py"]
 

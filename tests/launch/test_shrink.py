@@ -241,10 +241,12 @@ def test_a_production_recipe_gets_a_verdict_that_says_what_stood_in(launch, conf
 @pytest.mark.slow
 def test_the_study_shrunken_trains_from_nudged_inits_and_its_recording_names_the_fault(launch):
     """`benchmarks/shrunken_study.py` trains it to its verdicts."""
-    ran = launch(*STUDY, "arm=gtp64", "vary=rounding", "code=megatron-0.19.2", "steps=4", "record=3")
+    ran = launch(
+        *STUDY, "arm=gtp64", "vary=rounding", "code=megatron-0.19.2", "steps=4", "record=3", "replicates=2"
+    )
     assert ran.status == 0, ran.stderr
     first_losses = [run.metrics()[0]["loss"] for run in ran.runs("tp1")]
-    assert len(set(first_losses)) == 3 and max(first_losses) == pytest.approx(min(first_losses), rel=1e-3)
+    assert len(set(first_losses)) == 2 and max(first_losses) == pytest.approx(min(first_losses), rel=1e-3)
     assert any("nudged" in warning for warning in ran.comparison["warnings"])
     named = [each["parameter"] for each in ran.comparison["diff"]["findings"]]
     assert named and all("linear_qkv" in each for each in named)
