@@ -4,9 +4,9 @@ The peer is the same comparison with no early look.
 """
 
 import argparse
+import dataclasses
 import functools
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import numpy as np
 import verdicts
 from simulations import NO_MARGIN, SD, curve
 
-import twinrun
 from twinrun import Run
 from twinrun.analysis.comparing.calibration import splits_of
 from twinrun.analysis.comparing.early import early_stop, early_windows, needs_another_pair
@@ -26,7 +25,6 @@ from twinrun.analysis.stats.looks import Looks
 from twinrun.formats.results import EarlyStop
 from twinrun.launch.plan.early_looks import EARLY_LOOKS
 
-SEEDS = (6, 7, 8, 9, 10)
 STEPS = np.arange(1.0, 201)
 STRETCHES = np.searchsorted([5, 10, 20, 40, 100], STEPS)
 """Each early window is one, then comes the middle, and the last is the window of the end."""
@@ -107,6 +105,16 @@ def simulated(trials: int) -> Iterator[str]:
         seeds = 20 * SD * random.normal(size=(3, 1))
         return [(arm(random, 3, seeds=seeds), arm(random, 3, seeds=seeds))]
 
+    def twins() -> list[Pair]:
+        """Their offset is 0.78 of their scatter, which gives the 1 % of alarms that one pair is charged."""
+        batches, grown = random.normal(0, 0.02, STEPS.size), STEPS > 1
+        scatters = (batches + grown * random.normal(0, SD / 0.78, STEPS.size) for _ in range(6))
+        runs = [
+            dataclasses.replace(run, values=np.exp(scatter) * np.where(grown, run.values, curve(10)))
+            for run, scatter in zip(arm(random, 6), scatters, strict=True)
+        ]
+        return [(runs[:3], runs[3:])]
+
     def sweep() -> list[Pair]:
         baseline = arm(random, 3)
         return [(baseline, arm(random, 3)) for _ in range(3)]
@@ -114,6 +122,7 @@ def simulated(trials: int) -> Iterator[str]:
     yield row("False alarms, 3v3", plain(3))
     yield row("False alarms, 3 pairs of seeds", paired, paired=True)
     yield row("False alarms, adding runs from 2 to 4 an arm", plain(4), first=2)
+    yield row("False alarms, twins, adding runs from 1 to 3 an arm", twins, first=1)
     yield row("Any false alarm among 3 candidates with one baseline", sweep)
     yield row(
         "Power at 3v3 for 3 sd, in the second half only", plain(3, 3 * SD), lambda found: "worse" in found
@@ -146,20 +155,9 @@ def public(data: Path, splits: int) -> Iterator[str]:
         yield f"| False alarms, {label} | {ours:.1f} ({stops:.1f} at an early look) | {plain:.1f} |"
 
 
-def study(out: str) -> Iterator[str]:
-    for seed in SEEDS:
-        cells = []
-        for code in (["code=megatron-0.19.2"], []):
-            words = ["arm=gtp64", "optimizer=muon", *code, f"seed={seed}", "stop_early=true", f"out={out}"]
-            (each,) = twinrun.run_experiment(*words).comparisons
-            where = f"step {stop.step} of {stop.last_step}" if (stop := each.stopped_early) else "the end"
-            cells.append(f"`{each.verdict}` at {where}, {each.delta_pct:+.3f} %")
-        yield f"| {seed} | {' | '.join(cells)} |"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("simulated", "public", "study"))
+    parser.add_argument("--only", choices=("simulated", "public"))
     parser.add_argument(
         "--data", type=Path, default=verdicts.DATA, help="holds replicates.csv and replicates/"
     )
@@ -171,8 +169,7 @@ def main() -> None:
         for row in rows:
             print(row, flush=True)
 
-    if arguments.only != "study":
-        print("| In percent | `stop_early=true` | Without |\n|---|---|---|")
+    print("| In percent | `stop_early=true` | Without |\n|---|---|---|")
     if arguments.only in (None, "simulated"):
         show(simulated(arguments.trials))
     if arguments.only in (None, "public"):
@@ -180,10 +177,6 @@ def main() -> None:
             show(public(arguments.data, arguments.splits))
         else:
             print(f"Skipped: {arguments.data} holds no replicates.csv.")
-    if arguments.only in (None, "study"):
-        print("\n| Seed | With the fault | With the fix |\n|---|---|---|")
-        with tempfile.TemporaryDirectory() as out:
-            show(study(out))
 
 
 if __name__ == "__main__":

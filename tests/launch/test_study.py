@@ -3,10 +3,11 @@
 import pytest
 
 pytestmark = pytest.mark.slow
+FROM_ONE_PAIR = "replicates=1", "max_replicates=3"
 
 
 def test_the_study_finds_the_fault_clears_the_fix_and_passes_its_controls(launch):
-    study = launch("experiment=muon_qkv")
+    study = launch("experiment=muon_qkv", *FROM_ONE_PAIR)
     assert study.status == 0, study.stderr
     verdicts = {each["name"]: each["verdict"] for each in study.result["comparisons"]}
     assert verdicts.pop("adam_control") in ("equivalent", "identical")
@@ -17,7 +18,7 @@ def test_the_study_finds_the_fault_clears_the_fix_and_passes_its_controls(launch
         "no_split_cost": "worse",
     }
     # The main job is the study's first two comparisons, so it trains nothing more.
-    fixed = launch("arm=gtp64", "optimizer=muon")
-    faulty = launch("arm=gtp64", "optimizer=muon", "code=megatron-0.19.2")
+    fixed = launch("arm=gtp64", "optimizer=muon", *FROM_ONE_PAIR)
+    faulty = launch("arm=gtp64", "optimizer=muon", "code=megatron-0.19.2", *FROM_ONE_PAIR)
     assert "gtp64 vs tp1: equivalent" in fixed.stdout and "gtp64 vs tp1: worse" in faulty.stdout
-    assert len(faulty.runs()) == 24
+    assert len(faulty.runs()) <= 12

@@ -57,6 +57,8 @@ def _from(end: list[RunResult], tried: ComparisonResult, sign: float, scatter: f
     )
     if tried.method == "scatter" and tried.sd:
         return from_scatter(float(theirs.mean() - ours.mean()), max(tried.sd, scatter) / 100)
+    if tried.method == "public" and tried.sd:
+        return Estimate(float(theirs.mean() - ours.mean()), "public", math.sqrt(2) * tried.sd / 100, math.inf)
     floor = tried.floor
     noise = Noise(math.log1p(floor.sd_pct / 100), floor.df) if floor and floor.used and floor.sd_pct else None
     return estimate(ours, theirs, paired=tried.paired, floor=noise)

@@ -172,7 +172,7 @@ def notes(c: ComparisonResult) -> Iterator[str]:
         yield "Add runs once, to a number fixed now. Testing after each new run needs a declared maximum."
     if c.max_runs and c.tests:
         yield (
-            f"Runs may be added up to {c.max_runs} an arm, so each look tests at "
+            f"Runs may be added up to {c.max_runs} an arm, so this look tests at "
             f"{100 * c.tests.level:.3g} %; intervals are not adjusted."
         )
 
