@@ -90,3 +90,34 @@ def test_runs_that_were_deleted_are_sent_under_new_ids(server, tmp_path):
     assert main(["sync", str(folder.path)]) == 0
     for name in (f"{first}-1", f"{second}-1", *others):
         assert steps(server.runs[name]) == list(range(1, 21))
+
+
+@pytest.mark.slow
+def test_late_validation_losses_arrive_and_a_run_without_tokens_is_drawn_over_steps(server, tmp_path):
+    experiment, folder = declare_experiment(tmp_path / "out", mode="online")
+    spec = experiment.runs()[0]
+    record_attempt(experiment, folder, spec, last=1)
+    stored = folder.run(spec.id)
+
+    def log_up_to(last, validated):
+        validations = {step: {"validation_loss": step / 10} for step in validated}
+        stored.replace_metrics(
+            1, [{"step": step, "loss": 3.0, **validations.get(step, {})} for step in range(1, last + 1)]
+        )
+
+    def wait_for_rows(count):
+        wait_for(lambda: any(len(run.history) == count for run in list(server.runs.values())))
+
+    log_up_to(5, [])
+    with syncing(experiment, folder, [spec]):
+        wait_for_rows(5)
+        log_up_to(10, [5])
+        wait_for_rows(9)
+        log_up_to(20, [5, 10, 20])
+        stored.update(state="finished")
+    [run] = server.runs.values()
+    validations = {row["steps"]: row["validation_loss"] for row in run.history if "validation_loss" in row}
+    assert validations == {5: 0.5, 10: 1.0, 20: 2.0}
+    assert [row["steps"] for row in run.history if "loss" in row] == list(range(1, 21))
+    metrics = run.config["_wandb"]["m"]
+    assert {metrics[metric["5"] - 1]["1"] for metric in metrics if "5" in metric} == {"steps"}

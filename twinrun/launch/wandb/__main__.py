@@ -48,7 +48,7 @@ def _serve(request: SyncRequest, finish: threading.Event) -> None:
     folder = ExperimentFolder(Path(request.folder))
     experiment, outbox = Experiment.load(folder), Outbox(folder.out, request.target)
     specs = {run.id: run for run in experiment.runs()}
-    histories = [RunHistory(experiment, specs[each], folder.run(each), outbox) for each in request.runs]
+    histories = [RunHistory(experiment, specs[run_id], folder.run(run_id), outbox) for run_id in request.runs]
     while not finish.is_set():
         started = time.process_time()
         for history in histories:

@@ -30,7 +30,7 @@ def open_run(outbox: Outbox, known_as: str, **described: Any) -> wandb.Run:
             # The client retries a conflict in silence, and then only its log has the server's words.
             logs = outbox.path.glob(f"run-*-{run_id}/logs/debug-internal.log")
             said = [str(error), *(log.read_text(encoding="utf-8", errors="replace") for log in logs)]
-            if not any(_WAS_DELETED in each for each in said) or not outbox.retire(known_as):
+            if not any(_WAS_DELETED in text for text in said) or not outbox.retire(known_as):
                 raise
 
 

@@ -12,6 +12,15 @@ from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.wandb import client
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
 
+_OF_A_VALIDATION = ("step", "samples", "tokens", "validation_loss")
+
+
+def x_axis(stored: RunFolder) -> str:
+    """Return the key that a run's curves are drawn over. A command need not log its tokens."""
+    rows = stored.metrics()
+    logged = (axis for axis in ("tokens", "samples") if not rows or any(axis in row for row in rows))
+    return next(logged, "steps")
+
 
 class RunHistory:
     """Call `catch_up` whenever the folder may have grown, and `close` at the end."""
@@ -21,6 +30,7 @@ class RunHistory:
         self._claim = contextlib.ExitStack()
         self._run: wandb.Run | None = None
         self._next_step = 0
+        self._sent_without_validation: set[float] = set()
         self._seen: tuple[int, int, str] | None = None
 
     def catch_up(self) -> None:
@@ -35,13 +45,29 @@ class RunHistory:
         if not (run := self._run or self._open()):
             return
         self._seen = now
-        for row in self._stored.metrics():
+        rows = self._stored.metrics()
+        # A step's validation loss may follow it, and W&B takes nothing more for a step that it has.
+        validates = "eval-interval" in self._spec.flags or any("validation_loss" in row for row in rows)
+        for row in rows[:-1] if validates and state == "running" else rows:
             if row["step"] >= self._next_step:
-                values = {key: value for key, value in row.items() if key not in ("step", "batch_hash")}
-                run.log(values, step=int(row["step"]), commit=True)
-                self._next_step = int(row["step"]) + 1
+                self._send(run, row)
+        if has_ended(self._stored):
+            # Those that came later still are placed by the x axis alone.
+            for row in rows:
+                if "validation_loss" in row and row["step"] in self._sent_without_validation:
+                    self._send(run, {key: value for key, value in row.items() if key in _OF_A_VALIDATION})
         if state != "running":
             self.close()
+
+    def _send(self, run: wandb.Run, row: dict[str, float]) -> None:
+        step = max(int(row["step"]), self._next_step)
+        values = {key: value for key, value in row.items() if key not in ("step", "batch_hash")}
+        run.log({**values, "steps": row["step"]}, step=step, commit=True)
+        self._next_step = step + 1
+        if "validation_loss" in row:
+            self._sent_without_validation.discard(row["step"])
+        else:
+            self._sent_without_validation.add(row["step"])
 
     def close(self) -> None:
         if self._run is None or self._seen is None:
@@ -57,7 +83,7 @@ class RunHistory:
     def _progress(self) -> tuple[int, int, str]:
         # The state first: if it says finished, the rows that are read after it are all there.
         state, stored = self._stored.manifest().state, self._stored
-        latest = next((each for each in reversed(stored.attempts()) if stored.last_step(each)), 0)
+        latest = next((number for number in reversed(stored.attempts()) if stored.last_step(number)), 0)
         return latest, stored.last_step(latest), state
 
     def _open(self) -> wandb.Run | None:
@@ -68,9 +94,9 @@ class RunHistory:
         except Timeout:
             return None
         comparisons = [
-            each.name
-            for each in self._experiment.comparisons
-            if spec.id in (run.id for runs in each.replicate_sets() for run in runs)
+            comparison.name
+            for comparison in self._experiment.comparisons
+            if spec.id in (run.id for runs in comparison.replicate_sets() for run in runs)
         ]
         self._run = client.open_run(
             self._outbox,
@@ -81,6 +107,7 @@ class RunHistory:
             tags=list(dict.fromkeys([self._experiment.name, *comparisons])),
             config={**manifest.config, "arm": spec.arm, "run_id": spec.id, "versions": manifest.versions},
         )
-        self._run.define_metric("*", step_metric="tokens")
+        self._run.define_metric("*", step_metric=x_axis(self._stored))
+        self._sent_without_validation.clear()
         self._next_step = self._run.step
         return self._run

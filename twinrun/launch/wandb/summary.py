@@ -28,7 +28,8 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
         tags=[experiment.name],
         config={"experiment": experiment.name, "command": result.command},
     )
-    run.define_metric("delta_pct/*", step_metric="tokens")
+    axes = (comparison.curves.axis for comparison in result.comparisons if comparison.curves)
+    run.define_metric("delta_pct/*", step_metric=next(axes, "tokens"))
     rows = _delta_rows(result.comparisons)
     first = run.step
     for step, row in enumerate(rows[first:], first):

@@ -79,7 +79,7 @@ def _whole(
     return SyncRequest(
         folder=str(folder.path),
         target=target,
-        runs=[run_id for run_id, each in stored.items() if each.exists() and is_due(run_name(each))],
+        runs=[run_id for run_id, run in stored.items() if run.exists() and is_due(run_name(run))],
         page=str(page) if is_due(summary_name(folder)) else None,
         # Saved again, it would be a second view, and the user may have rearranged the first.
         workspace=target.mode == "online" and not outbox.has_sent(workspace_name(experiment, folder)),
