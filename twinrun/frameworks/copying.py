@@ -29,7 +29,7 @@ def files_under(folder: Path) -> Iterator[Path]:
     """Also those behind links to folders, which `rglob` passes over and an import does not."""
     for parent, inner, names in os.walk(folder, followlinks=True):
         if links := [name for name in inner if Path(parent, name).is_symlink()]:
-            above = {each.resolve() for each in Path(parent, "_").parents}
+            above = {ancestor.resolve() for ancestor in Path(parent, "_").parents}
             inner[:] = [
                 name for name in inner if name not in links or Path(parent, name).resolve() not in above
             ]

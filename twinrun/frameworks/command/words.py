@@ -45,7 +45,7 @@ def without_python_path(words: list[str]) -> tuple[list[str], dict[str, str]]:
 
 def check(words: Sequence[str]) -> None:
     for name in placeholders(words) - set(_PLACEHOLDERS):
-        known = ", ".join(f"{{{each}}}" for each in _PLACEHOLDERS)
+        known = ", ".join(f"{{{filled_in}}}" for filled_in in _PLACEHOLDERS)
         raise InputError(f"Nothing fills in {{{name}}}. twinrun fills in {known}, and what the arm tunes.")
     for text in (*words, shlex.join(words)):
         refuse_secret("The command", text)

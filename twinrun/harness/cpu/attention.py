@@ -32,8 +32,8 @@ def thd_get_partitioned_indices(
     lengths = cu_seqlens.diff().tolist()
     if any(length % (2 * world_size) for length in lengths):
         raise ValueError(f"Sequences of {lengths} tokens cannot each be cut into {2 * world_size} chunks.")
-    chunks = [each.view(2 * world_size, -1) for each in torch.arange(total_tokens).split(lengths)]
-    return torch.cat([each[[rank, -1 - rank]].flatten() for each in chunks])
+    chunks = [sequence.view(2 * world_size, -1) for sequence in torch.arange(total_tokens).split(lengths)]
+    return torch.cat([halves[[rank, -1 - rank]].flatten() for halves in chunks])
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class DotProductAttention(Module):
             lacks(f"{_NAME} with the mask {kind} and the bias {core_attention_bias_type}")
         if self._context_groups and (kind == "arbitrary" or core_attention_bias is not None):
             lacks(f"{_NAME} with an arbitrary mask or a bias, under context parallelism")
-        query, key, value = (_tokens_first(each, layout) for each in (query, key, value))
+        query, key, value = (_tokens_first(tensor, layout) for tensor in (query, key, value))
 
         padding = attention_mask if "padding" in kind and layout != "thd" else None
         query_padding, key_padding = padding if isinstance(padding, tuple) else (padding, padding)
@@ -134,13 +134,13 @@ class DotProductAttention(Module):
         keys = self._tokens(key, layout, cu_seqlens_kv, cu_seqlens_kv_padded, key_padding)
         for group in self._context_groups:
             key, value = collectives.gathered(key, group), collectives.gathered(value, group)
-            keys = _Tokens(*(collectives.gathered(each.T, group).T for each in vars(keys).values()))
+            keys = _Tokens(*(collectives.gathered(column.T, group).T for column in vars(keys).values()))
         visible = _visible(queries, keys, kind, window_size or self.window_size)
         if kind == "arbitrary":
             visible = visible & ~attention_mask
 
         heads_per_group = query.size(2) // key.size(2)
-        key, value = (each.float().repeat_interleave(heads_per_group, 2) for each in (key, value))
+        key, value = (tensor.float().repeat_interleave(heads_per_group, 2) for tensor in (key, value))
         scores = torch.einsum("qbhd,kbhd->bhqk", query.float(), key) * self._scale
         if core_attention_bias is not None:
             scores = scores + core_attention_bias
@@ -172,7 +172,7 @@ class DotProductAttention(Module):
             index = thd_get_partitioned_indices(bounds, total, size, rank)
             sequence = torch.bucketize(index, bounds[1:-1], right=True)
             fields = sequence, index - bounds[sequence], ends.diff().long()[sequence]
-            return _Tokens(*(each[None] for each in fields))
+            return _Tokens(*(column[None] for column in fields))
         place = thd_get_partitioned_indices(torch.tensor([0, total]), total, size, rank)
         place = place.expand(tensor.size(1), -1)
         if ends is not None:
@@ -213,8 +213,8 @@ def _tokens_first(tensor: torch.Tensor, layout: str) -> torch.Tensor:
 
 def _visible(queries: _Tokens, keys: _Tokens, kind: str, window: tuple[int, int] | None) -> torch.Tensor:
     """Of shape (sequences side by side, 1, queries, keys)."""
-    query = _Tokens(*(each[:, :, None] for each in vars(queries).values()))
-    key = _Tokens(*(each[:, None, :] for each in vars(keys).values()))
+    query = _Tokens(*(column[:, :, None] for column in vars(queries).values()))
+    key = _Tokens(*(column[:, None, :] for column in vars(keys).values()))
     visible = (query.sequence == key.sequence) & (query.place < query.length) & (key.place < key.length)
     ahead = key.place - query.place
     # Only the plain causal masks count from the sequences' starts.

@@ -48,7 +48,7 @@ def install_stand_ins() -> None:
     for name, members in {**_transformer_engine(), **_others()}.items():
         vars(_package(name)).update(members)
     for name, listed in _NEVER_RUN.items():
-        vars(_package(name)).update({each: placeholder(f"{name}.{each}") for each in listed.split()})
+        vars(_package(name)).update({symbol: placeholder(f"{name}.{symbol}") for symbol in listed.split()})
 
 
 def _never(*_: object) -> bool:

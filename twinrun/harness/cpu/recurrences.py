@@ -58,7 +58,7 @@ def mamba_chunk_scan_combined(
     tokens, heads = x.shape[1:3]
     step = dt.float() if dt_bias is None else dt.float() + dt_bias.float()
     step = functional.softplus(step) if dt_softplus else step
-    into, out_of = (each.float().repeat_interleave(heads // each.size(2), 2) for each in (B, C))
+    into, out_of = (tensor.float().repeat_interleave(heads // tensor.size(2), 2) for tensor in (B, C))
     # The state is never formed: token s reaches token t through the decays of the tokens after s, up to t.
     earlier = torch.ones(tokens, tokens, dtype=torch.bool).tril(-1)[None, :, :, None]
     log_decay = ((step * A.float())[:, :, None] * earlier).cumsum(1)
@@ -94,8 +94,8 @@ def mamba_split_conv1d_scan_combined(
     inner = heads * (headdim or D.size(1))
     gate, mixed, dt = zxbcdt.split([inner, zxbcdt.size(2) - inner - heads, heads], 2)
     mixed = causal_conv1d_fn(mixed.mT, conv1d_weight, conv1d_bias, seq_idx, activation=activation).mT
-    x, z = (each.unflatten(2, (heads, -1)) for each in (mixed[..., :inner], gate))
-    into, out_of = (each.unflatten(2, (ngroups, -1)) for each in mixed[..., inner:].chunk(2, 2))
+    x, z = (tensor.unflatten(2, (heads, -1)) for tensor in (mixed[..., :inner], gate))
+    into, out_of = (tensor.unflatten(2, (ngroups, -1)) for tensor in mixed[..., inner:].chunk(2, 2))
     scanned = mamba_chunk_scan_combined(
         x, dt, A, into, out_of, chunk_size, D, z, dt_bias, seq_idx, dt_softplus=True
     )
@@ -161,12 +161,12 @@ def chunk_gated_delta_rule(
     refuse_options("chunk_gated_delta_rule", **others)
     if use_qk_l2norm_in_kernel:
         q, k = l2norm(q), l2norm(k)
-    queries, keys = (each.float().repeat_interleave(v.size(2) // each.size(2), 2) for each in (q, k))
+    queries, keys = (tensor.float().repeat_interleave(v.size(2) // tensor.size(2), 2) for tensor in (q, k))
     queries = queries * (k.size(3) ** -0.5 if scale is None else scale)
     starts = set() if cu_seqlens is None else set(cu_seqlens.tolist())
     state = empty = keys.new_zeros(v.size(0), v.size(2), k.size(3), v.size(3))
     outputs = []
-    by_token = (each.float().unbind(1) for each in (queries, keys, v, g, beta))
+    by_token = (tensor.float().unbind(1) for tensor in (queries, keys, v, g, beta))
     for token, (query, key, value, log_decay, rate) in enumerate(zip(*by_token, strict=True)):
         state = (empty if token in starts else state) * log_decay.exp()[..., None, None]
         correction = rate[..., None] * (value - (key[..., None] * state).sum(2))
