@@ -61,6 +61,8 @@ class Watch(ABC):
 
     is_already_trained = False
     """Whether earlier attempts took every step, so that no rank should start."""
+    is_set_up_wrongly = False
+    """After `on_exit`: whether the other runs would fail in the same way, so that none should start."""
     should_stop = False
     """Whether the ranks should be ended now, as after a divergence."""
     gpu_shift = 0

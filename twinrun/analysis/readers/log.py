@@ -94,6 +94,8 @@ class Log:
     """A file's reader sets it only to tell several runs apart; `read_logs` fills in the rest."""
     location: str = ""
     axis: LoggedAxis = "step"
+    is_numbered: bool = False
+    """Whether the log names no steps, so that its points are numbered from 1."""
     sampling: Sampling | None = None
     """Of the training loss, where the format decides it."""
     digits: int | None = None

@@ -63,6 +63,8 @@ class LocalRunner(Runner):
                 for active in [running for running in self._active if running.ranks.have_ended()]:
                     self._end(active, progress)
                     pending[:0] = [active.attempt.run] * active.attempt.watch.needs_restart
+                    if active.attempt.watch.is_set_up_wrongly:
+                        pending.clear()
                 if time.monotonic() - watched > _WATCH_SECONDS:
                     watched = time.monotonic()
                     for active in self._active:

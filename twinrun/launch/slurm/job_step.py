@@ -11,17 +11,17 @@ from typing import Any
 from filelock import Timeout
 
 from twinrun.configs.cluster_schema import ClusterConfig
-from twinrun.errors import InputError
+from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan import matching
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.runs.attempt import Attempt, begin_attempt
-from twinrun.launch.runs.folders import has_arrived
+from twinrun.launch.runs.folders import failure_of, has_arrived
 from twinrun.launch.slurm import budget, endings, queue, srun
 from twinrun.launch.slurm.queue import Allocation
-from twinrun.launch.slurm.records import Setup, Submission, Usage
+from twinrun.launch.slurm.records import Setup, Stop, Submission, Usage
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.wandb.sync import syncing
 from twinrun.processes import machine
@@ -126,6 +126,11 @@ class JobStep:
             has_crashed,
             attempt.watch.needs_restart and not (is_preempted or ran_out or attempt.watch.was_signalled),
         )
+        if is_cut_short and not is_preempted and attempt.watch.is_set_up_wrongly:
+            # The jobs that are still queued then end at their start.
+            failure = f"{failure_of(run)}: {stored.manifest().error}\nIts log is {attempt.log}"
+            Stop(failure, RunFailedError.exit_status).save(self.folder)
+            return False
         if state != "failed" or attempt.watch.has_faulty_gpu:
             return False
         if self.stop.is_set():

@@ -54,6 +54,7 @@ def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
             resumed.append(
                 f"The line at epoch {own[0]:g} follows a resume. By its epoch it is line {before + 1}{doubt}."
             )
+    log.is_numbered = True
     log.warnings += [_NUMBERED, *resumed]
     return numbers
 
