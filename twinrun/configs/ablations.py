@@ -120,7 +120,6 @@ def check(config: Config) -> None:
             raise InputError(f"{what} needs ablation=true, which judges both arms on one held-out set.")
     if not (key := asking_key(config)):
         return
-    raise InputError(f"No launch can act on {key} yet.")
     obstacles = {
         "vary=rounding": (config.vary == "rounding", "its verdict has to hold across seeds"),
         "stop_early=true": (config.stop_early, "the arm that leads early need not end better"),

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from twinrun.formats.ablations import Ablation, Trend, Tuned, TuningResult
 from twinrun.formats.audit import Audit
 from twinrun.formats.diff import Diff
 from twinrun.formats.spec import Flags
@@ -360,6 +361,10 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     diff: Diff | None = field(default=None, metadata=only_with("diff"))
     """Of the recordings of each arm's first run, where the launch made them."""
     stopped_early: EarlyStop | None = field(default=None, metadata=only_with("stopped_early"))
+    size: str | None = field(default=None, metadata=only_with("size"))
+    ablation: Ablation | None = field(default=None, metadata=only_with("ablation"))
+    tuned: Tuned | None = field(default=None, metadata=only_with("tuned"))
+    tuning: TuningResult | None = field(default=None, metadata=only_with("tuning"))
 
 
 @dataclass(frozen=True)
@@ -379,6 +384,13 @@ class Result:
     versions: dict[str, str] | None = field(default=None, metadata=only_with("versions"))
     """Of the packages that analysed the runs."""
     experiment: ExperimentName | None = field(default=None, metadata=only_with("experiment"))
+    trend: Trend | None = field(default=None, metadata=only_with("trend"))
+    """With `sizes`, of the primary comparison's arms."""
+    other_trends: list[Trend] | None = field(default=None, metadata=only_with("other_trends"))
+
+    @property
+    def trends(self) -> list[Trend]:
+        return [self.trend, *(self.other_trends or [])] if self.trend else []
 
     @property
     def comparisons_and_contrasts(self) -> list[ComparisonResult]:
@@ -406,6 +418,11 @@ class _ResultFile(Result):
         for comparison in self.comparisons_and_contrasts:
             for fault in _contradictions(comparison):
                 raise ValueError(f"in {comparison.name!r}, {fault}")
+        sized = {comparison.name for comparison in self.comparisons if comparison.ablation}
+        for trend in self.trends:
+            named = [size.comparison for size in trend.sizes]
+            if not named or len(named) != len(trend.positions) or not sized.issuperset(named):
+                raise ValueError(f"the trend {trend.name!r} lacks one of its sizes")
 
 
 def _complete_audits(content: dict[str, Any]) -> None:
@@ -436,6 +453,12 @@ def _contradictions(c: ComparisonResult) -> Iterator[str]:
         yield "a number is too large"
     if c.noise_band and (c.ci90 is None or c.noise_multiple is None):
         yield "an interval is missing"
+    if bool(c.tuned) != bool(c.tuning):
+        yield "a part of its tuning is missing"
+    if c.tuned and c.tuning:
+        for best, arm in zip((c.tuned.baseline, c.tuned.candidate), c.tuning.arms, strict=True):
+            if (best or arm.runs) and not any(run.values == best and run.loss for run in arm.runs):
+                yield "its tuned values are not among those that were tried"
     if c.curves is None:
         return
     if not (c.curves.baseline and c.curves.candidate):

@@ -46,10 +46,11 @@ class HeldOut:
     name: str
     bytes_per_token: float | None = None
     """Set where the arms' tokenizers differ, so that their losses can be had in bits per byte."""
-    start: int = 0
-    """The built-in trainer evaluates `sequences` of `length` bytes from here on, and trains before it."""
     sequences: int = 0
+    """The built-in trainer evaluates so many, of `length` bytes."""
     length: int = 0
+    training_bytes: int | None = None
+    """Where its training text ends, if the rest of that is held out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +165,14 @@ class RunSpec:
         """Other trainers than the built-in one have their evaluation among their flags or words."""
         if not ((held_out := self.held_out) and self.held_out_text):
             return {}
-        return {"held_out": [self.held_out_text.digest, held_out.start, held_out.sequences, held_out.length]}
+        return {
+            "held_out": [
+                self.held_out_text.digest,
+                held_out.training_bytes,
+                held_out.sequences,
+                held_out.length,
+            ]
+        }
 
     @functools.cached_property
     def id(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinrun.analysis.checks.caveats import Caveat
+from twinrun.analysis.checks.guards import GUARDS
 from twinrun.analysis.comparing.comparison import Comparison
 from twinrun.analysis.comparing.contrast import contrast
 from twinrun.analysis.comparing.family import holm
@@ -14,13 +15,10 @@ from twinrun.analysis.comparing.result import result_of, with_command
 from twinrun.analysis.comparing.several import compare_metrics
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.readers.locations import reading
-from twinrun.analysis.readers.runs.curve import build_run
 from twinrun.analysis.stats.floor import Floor
 from twinrun.analysis.stats.looks import UNDECLARED_LOOK, Looks
-from twinrun.configs import metrics
 from twinrun.formats.audit import Audit
 from twinrun.formats.diff import Diff
-from twinrun.formats.megatron_output import LOSS
 from twinrun.formats.results import (
     ComparisonResult,
     ExperimentName,
@@ -36,10 +34,14 @@ from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.phases import next_phase
 from twinrun.launch.runs import reuse
 from twinrun.secrets import redacted
+from twinrun.workflows.ablations import with_ablation
 from twinrun.workflows.audit import stored_audits
 from twinrun.workflows.early_looks import check_in_step, take_early_looks
+from twinrun.workflows.judged_curves import as_held_out, as_logged, curve_of
 from twinrun.workflows.planned_names import named_as_planned, versions_as_planned
 from twinrun.workflows.recorded_arms import recorded_diff
+from twinrun.workflows.sizes import with_trends
+from twinrun.workflows.tuning import Choice, tune
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,13 @@ class _StoredRuns:
         unread = [key for key in wanted if key not in self._curves]
         for run_id in dict.fromkeys(run_id for run_id, _ in unread):
             self.launched_at[run_id] = self.folder.run(run_id).manifest().launched_at
-        groups = [([str(self.folder.run(run_id).path)], _as_logged(metric)) for run_id, metric in unread]
+        groups = [([str(self.folder.run(run_id).path)], as_logged(metric)) for run_id, metric in unread]
         with reading(groups) as read:
             for (run_id, metric), logs in zip(unread, read, strict=True):
-                self._curves[run_id, metric] = build_run(logs[0], _as_logged(metric))
+                self._curves[run_id, metric] = curve_of(logs[0], metric)
 
     def curve(self, run: RunSpec, metric: str) -> Run:
-        return named_as_planned(self._curves[run.id, metric], run)
+        return as_held_out(named_as_planned(self._curves[run.id, metric], run), run)
 
 
 def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings]) -> None:
@@ -84,7 +86,7 @@ def check_declared(planned: PlannedComparison, settings: Mapping[str, Settings])
     check_declaration(
         steps=run.last_step,
         tokens_per_step=trainer_of(run).tokens_per_step(run, settings[run.id]),
-        metric=_as_logged(planned.analysis.metrics[0]),
+        metric=as_logged(planned.analysis.metrics[0]),
         **_declared(planned, planned.analysis.floor),
     )
 
@@ -95,6 +97,10 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
     Nothing but the folders is consulted, so a launch that was interrupted stops at the same look.
     `no_more_runs` is a reason to end at the last look that can be taken, even if it is not clear.
     """
+    tuned = tune(experiment, folder)
+    if tuned.needed:
+        return Judgement(tuned.needed)
+    experiment, choices = tuned.experiment, tuned.choices
     early = take_early_looks(experiment, folder)
     if early.needed:
         return Judgement(early.needed)
@@ -112,7 +118,10 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
         for each in going_on:
             reuse.check_alike(each.name, list(each.runs(replicates[each.name])), experiment, folder)
         stored.read(going_on, replicates)
-        by_metric = [_compare(each, experiment, stored, replicates[each.name]) for each in going_on]
+        by_metric = [
+            _compare(each, choices.get(each.name), experiment, stored, replicates[each.name])
+            for each in going_on
+        ]
         single = {primary.name: primary for primary, *_ in by_metric}
         further = [each for _, *others in by_metric for each in others]
         contrasts = [
@@ -122,18 +131,19 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
         comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
         # Only the primary metric asks for more runs.
         if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
-            return Judgement([], _result(stopped, comparisons, contrasts, experiment, folder))
+            return Judgement([], _result(stopped, comparisons, contrasts, choices, experiment, folder))
         replicates = experiment.next_look(replicates, unclear)
     if not (no_more_runs and comparisons):
         return Judgement(needed)
     warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
-    return Judgement([], _result(stopped, warned, contrasts, experiment, folder))
+    return Judgement([], _result(stopped, warned, contrasts, choices, experiment, folder))
 
 
 def _result(
     stopped: Mapping[str, Comparison],
     trained_out: list[Comparison],
     contrasts: list[Comparison],
+    choices: Mapping[str, Choice],
     experiment: Experiment,
     folder: ExperimentFolder,
 ) -> Result:
@@ -151,12 +161,17 @@ def _result(
         each for each in experiment.comparisons if each.name not in stopped for _ in each.analysis.metrics[1:]
     ]
     described = [
-        _with_arms(comparison, planned, audits.get(planned.name), diffs[planned.name], folder)
+        with_ablation(
+            _with_arms(comparison, planned, audits.get(planned.name), diffs[planned.name], folder),
+            planned,
+            choices.get(planned.name),
+            experiment,
+            folder,
+        )
         for planned, comparison in zip([*experiment.comparisons, *further], result.comparisons, strict=True)
     ]
-    return redacted(
-        dataclasses.replace(result, comparisons=described, experiment=ExperimentName(experiment.name))
-    )
+    result = dataclasses.replace(result, comparisons=described, experiment=ExperimentName(experiment.name))
+    return redacted(with_trends(result, experiment))
 
 
 def _with_arms(
@@ -195,7 +210,11 @@ def _arm(run: RunSpec, folder: ExperimentFolder) -> LaunchedArm:
 
 
 def _compare(
-    planned: PlannedComparison, experiment: Experiment, stored: _StoredRuns, replicates: int
+    planned: PlannedComparison,
+    choice: Choice | None,
+    experiment: Experiment,
+    stored: _StoredRuns,
+    replicates: int,
 ) -> list[Comparison]:
     """One for each declared metric."""
     runs, analysis = list(planned.runs(replicates)), planned.analysis
@@ -210,6 +229,9 @@ def _compare(
         candidate,
         name=planned.name,
         interleaved=len(launches) == 1,
+        # The norms are meant to move with a shape or a rate.
+        skip_guards=GUARDS if choice or runs[0].held_out else (),
+        allowance=choice.allowance if choice else None,
         looks=Looks(
             analysis.max_replicates if analysis.max_replicates > analysis.replicates else None,
             from_one_pair=1 in (analysis.replicates, planned.first_declared.replicates),
@@ -219,6 +241,7 @@ def _compare(
             planned, str(folder.floor(analysis.floor_digest)) if analysis.floor_digest else analysis.floor
         ),
     )
+    primary = primary.with_warnings(*choice.warnings()) if choice else primary
     return [_with_caveats(primary, planned, experiment, folder), *further]
 
 
@@ -237,10 +260,6 @@ def _with_caveats(
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
     )
-
-
-def _as_logged(metric: str) -> str:
-    return LOSS if metric == metrics.LOSS else metric
 
 
 def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:
@@ -273,6 +292,8 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
 
 
 def _unchecked_matching(planned: PlannedComparison) -> Iterator[str]:
+    if planned.baseline[0].held_out:
+        return
     taken = (
         FINGERPRINTS if planned.baseline[0].recorded_steps else trainer_of(planned.baseline[0]).fingerprints
     )

@@ -78,7 +78,7 @@ def _check_built_in(run: RunSpec, resolved: Namespace) -> None:
         raise InputError(f"The built-in trainer reads bytes, so vocab-size must be at least {BYTE_VALUES}.")
     assert run.data
     if (
-        size := (run.held_out and run.held_out.start) or Path(run.data.path).stat().st_size
+        size := (run.held_out and run.held_out.training_bytes) or Path(run.data.path).stat().st_size
     ) <= resolved.seq_length:
         raise InputError(
             f"{run.data.path} has {size} bytes, and one sequence needs {resolved.seq_length + 1}. "

@@ -69,9 +69,8 @@ def _texts(run: RunSpec) -> tuple[Text, torch.Tensor | None]:
     text, held_out = Text.open(run.data), run.held_out
     if not (held_out and run.held_out_text):
         return text, None
-    rest = Text(Text.open(run.held_out_text).content[held_out.start :])
-    trained_on = Text(text.content[: held_out.start or None])
-    return trained_on, rest.spread(sequences=held_out.sequences, length=held_out.length)
+    sequences = Text.open(run.held_out_text).spread(sequences=held_out.sequences, length=held_out.length)
+    return Text(text.content[: held_out.training_bytes]), sequences
 
 
 def _is_evaluated(step: int, last_step: int) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from twinrun.formats.results import ROLES, ComparisonResult, Result
 from twinrun.report.documents import gfm
-from twinrun.report.words import content, statements
+from twinrun.report.words import ablations, content, statements
 
 
 def render(result: Result, figure: str) -> str:
@@ -17,6 +17,9 @@ def render(result: Result, figure: str) -> str:
         blocks += [f"Verdict: **{gfm.text(content.verdict(primary))}**. {gfm.text(primary.reason)}"]
     if warnings := statements.warnings(comparisons):
         blocks += ["**Warnings**", gfm.bullets(warnings)]
+    for section in ablations.sections(result):
+        table = gfm.table(section.headings, [map(gfm.text, row) for row in section.rows])
+        blocks += [f"**{gfm.text(section.title)}**", table, gfm.text(" ".join(section.lines))]
     blocks.append(f"![The deltas, their intervals and the curves]({figure})")
     if several:
         blocks.append(gfm.bullets(statements.family_notes(comparisons)))

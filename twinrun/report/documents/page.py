@@ -9,8 +9,8 @@ from functools import partial
 from twinrun.formats.results import ComparisonResult, Result
 from twinrun.parallel import mapped
 from twinrun.report.documents.templating import template
-from twinrun.report.drawing import charts, figures
-from twinrun.report.words import content, statements
+from twinrun.report.drawing import ablation_charts, charts, figures
+from twinrun.report.words import ablations, content, statements
 
 # By the number of comparisons with charts.
 PARALLEL_FROM = 8
@@ -45,14 +45,22 @@ def render(result: Result, pictures: Iterable[list[Picture]], stamp: str) -> str
             "narrow": _address(figures.svg(partial(forest, narrow=True), figures.NARROW, height + 0.2)),
         },
         pictures=list(pictures),
+        sections=ablations.sections(result),
+        section_pictures=[
+            Picture(title, caption, _address(figures.svg(chart)))
+            for title, caption, chart in (
+                *ablation_charts.trend_charts(result),
+                *ablation_charts.tuning_charts(result),
+            )
+        ],
     )
 
 
-def _pictures(c: ComparisonResult, svg: Callable[[figures.Chart], bytes]) -> list[Picture]:
+def _pictures(c: ComparisonResult, svg: Callable[[charts.Chart], bytes]) -> list[Picture]:
     return [Picture(title, caption, _address(svg(chart))) for title, caption, chart in _charts(c)]
 
 
-def _charts(c: ComparisonResult) -> Iterator[tuple[str, str, figures.Chart]]:
+def _charts(c: ComparisonResult) -> Iterator[tuple[str, str, charts.Chart]]:
     curves, window = c.curves, c.window
     if not curves:
         return

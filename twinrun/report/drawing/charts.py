@@ -1,7 +1,7 @@
 """Each chart, drawn on the axes that it is given. Shape, dashes or a word repeat all that colour says."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,11 @@ from twinrun.wording import amount, between, count, printable
 
 INK, MUTED, NOISE, WINDOW = "#1c2430", "#5b6573", "#d3d9e1", "#eef1f6"
 TONES = {"good": "#14714a", "bad": "#b42318", "open": "#8a5a00"}
-_ARM_LINES: dict[str, dict[str, Any]] = {
+ARM_LINES: dict[str, dict[str, Any]] = {
     "baseline": {"color": "#0072b2", "linestyle": "-"},
     "candidate": {"color": "#d55e00", "linestyle": (0, (4, 1.6))},
 }
-_ARM_MARKERS = {"baseline": "o", "candidate": "D"}
+ARM_MARKERS = {"baseline": "o", "candidate": "D"}
 _VERDICT_MARKERS = {"worse": "^", "higher": "^", "better": "v", "lower": "v", "inconclusive": "o"}
 _MARGIN: dict[str, Any] = {"color": MUTED, "linestyle": (0, (1, 1.5)), "linewidth": 1.3}
 _FAMILY_COLOURS = ("#ee9b57", "#0072b2", "#009e73", "#7a5195", "#1c2430", "#b58900")
@@ -32,6 +32,7 @@ _FEW_POINTS = 12
 _SPIKE_HEIGHTS = 6
 
 Legend = list[Artist]
+Chart = Callable[[Axes], Legend]
 Floats = NDArray[np.float64]
 
 
@@ -99,13 +100,13 @@ def run_curves(axes: Axes, c: ComparisonResult, *, window_only: bool = False) ->
     assert curves
     extremes, thinned = [], False
     for arm in ROLES:
-        colour = _ARM_LINES[arm]["color"]
+        colour = ARM_LINES[arm]["color"]
         for run in curves.of(arm):
             x = _floats(run.x)
             shown = (x >= window[0]) & (x <= window[1]) if window_only and window else slice(None)
             x, mean = x[shown], _floats(run.mean)[shown]
-            marker = _ARM_MARKERS[arm] if x.size <= _FEW_POINTS else ""
-            axes.plot(x, mean, linewidth=0.9, marker=marker, ms=3, **_ARM_LINES[arm])
+            marker = ARM_MARKERS[arm] if x.size <= _FEW_POINTS else ""
+            axes.plot(x, mean, linewidth=0.9, marker=marker, ms=3, **ARM_LINES[arm])
             low, high = (_floats(extreme or run.mean)[shown] for extreme in (run.min, run.max))
             extremes += [low, high]
             if run.max:
@@ -123,7 +124,7 @@ def run_curves(axes: Axes, c: ComparisonResult, *, window_only: bool = False) ->
     _training_axis(axes, curves.axis)
     axes.set_ylabel(label_of(c.metric))
 
-    legend: Legend = [Line2D([], [], label=_arm_label(c, arm), **_ARM_LINES[arm]) for arm in ROLES]
+    legend: Legend = [Line2D([], [], label=_arm_label(c, arm), **ARM_LINES[arm]) for arm in ROLES]
     if thinned:
         legend.append(Patch(facecolor=(MUTED, 0.2), edgecolor=MUTED, lw=0.4, label="lowest to highest"))
     if c.diverged:
@@ -142,10 +143,10 @@ def delta(axes: Axes, c: ComparisonResult) -> Legend:
     )
     for arm in ROLES:
         for row in curve.of(arm):
-            axes.plot(x, _floats(row), linewidth=0.8, alpha=0.75, **_ARM_LINES[arm])
+            axes.plot(x, _floats(row), linewidth=0.8, alpha=0.75, **ARM_LINES[arm])
         if curve.of(arm):
             name = "each pair" if c.paired else f"{arm} runs"
-            legend.append(Line2D([], [], label=name, **_ARM_LINES[arm]))
+            legend.append(Line2D([], [], label=name, **ARM_LINES[arm]))
     if c.noise_band and c.window.ends and not c.window.at_end:
         name = "noise band, from the scatter" if c.method == "scatter" else "noise band"
         legend.append(axes.fill_between(c.window.ends, *_floats(c.noise_band), color=NOISE, lw=0, label=name))
@@ -176,7 +177,7 @@ def window_means(axes: Axes, c: ComparisonResult) -> Legend:
     for row, arm in enumerate(ROLES):
         means = _floats([run.window_mean for run in c.of(arm)])
         heights = row + (np.linspace(-0.2, 0.2, means.size) if means.size > 1 else 0 * means)
-        axes.plot(means, heights, _ARM_MARKERS[arm], color=_ARM_LINES[arm]["color"], ms=6, mec="white")
+        axes.plot(means, heights, ARM_MARKERS[arm], color=ARM_LINES[arm]["color"], ms=6, mec="white")
     axes.set(
         ylim=(1.6, -0.6), xlabel=f"final {metric}" if c.window.at_end else f"mean {metric} in the window"
     )
@@ -187,7 +188,7 @@ def window_means(axes: Axes, c: ComparisonResult) -> Legend:
     axes.grid(visible=True, axis="x")
     return [
         Line2D(
-            [], [], color=_ARM_LINES[arm]["color"], marker=_ARM_MARKERS[arm], ls="", label=_arm_label(c, arm)
+            [], [], color=ARM_LINES[arm]["color"], marker=ARM_MARKERS[arm], ls="", label=_arm_label(c, arm)
         )
         for arm in ROLES
     ]

@@ -4,22 +4,23 @@ import contextlib
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import matplotlib.style
-from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 
 from twinrun.formats.results import ComparisonResult, Result
-from twinrun.report.drawing import charts
-from twinrun.report.drawing.charts import INK, MUTED, NOISE, Legend
+from twinrun.report.drawing import ablation_charts, charts
+from twinrun.report.drawing.charts import INK, MUTED, NOISE, Chart
 from twinrun.report.drawing.svg import as_svg
 from twinrun.report.words import content
 
 WIDE, NARROW, HEIGHT = 8.6, 4.2, 3.0
 """In inches. Two narrow figures fill a desktop's page, and one is still legible on a phone."""
 _PNG_DPI, _PNG_PANELS = 130, (5.9, 4.6)
+_PANELS_A_ROW, _MOST_TUNING_PANELS = 3, 6
 _STYLE = {
     # A `$` in a run's name is a dollar.
     "text.parse_math": False,
@@ -52,8 +53,6 @@ _INCHES_PER_LETTER, _INCHES_PER_KEY = 0.062, 0.45
 _INCHES_PER_LEGEND_ROW = 0.19
 _MARGIN_INCHES = (0.95, 0.3, 0.2, 0.55)
 """Left, right, top and bottom."""
-
-Chart = Callable[[Axes], Legend]
 
 
 def svg(chart: Chart, width: float = NARROW, height: float = HEIGHT) -> bytes:
@@ -93,6 +92,8 @@ def forest_height(result: Result) -> float:
 
 def main_figure(result: Result) -> bytes:
     """Draw the PNG for a pull request: the intervals beside the delta, or a diverged run's curves."""
+    if result.trend or any(c.tuning for c in result.comparisons):
+        return _ablation_figure(result)
     primary, panels = result.comparisons[0], list[Chart]()
     if charts.forest_rows(result):
         panels.append(lambda axes: charts.forest(axes, result))
@@ -112,6 +113,30 @@ def main_figure(result: Result) -> bytes:
         parts = figure.subfigures(1, len(widths), width_ratios=widths, squeeze=False)[0]
         for part, panel, width in zip(parts, panels, widths, strict=False):
             _draw(part, panel, width)
+        return _as_png(figure, {"Title": ascii(content.headline(result))})
+
+
+def _ablation_figure(result: Result) -> bytes:
+    """Draw the first trend, or else the intervals, above the first charts of tuning."""
+    top = [(title, chart) for title, _, chart in ablation_charts.trend_charts(result)][:2]
+    tuning = [(title, chart) for title, _, chart in ablation_charts.tuning_charts(result)][
+        :_MOST_TUNING_PANELS
+    ]
+    rows = [top or [("", partial(charts.forest, result=result))] * bool(charts.forest_rows(result))]
+    rows += [tuning[start : start + _PANELS_A_ROW] for start in range(0, len(tuning), _PANELS_A_ROW)]
+    rows, width = [row for row in rows if row], sum(_PNG_PANELS)
+    heights = [HEIGHT + 0.3 if row[0][0] else forest_height(result) + 0.3 for row in rows]
+    with _styled():
+        figure = Figure((width, sum(heights)))
+        figure.set_layout_engine("constrained", w_pad=0.14, h_pad=0.1)
+        for row, strip in zip(
+            rows, figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0], strict=True
+        ):
+            for (title, chart), part in zip(
+                row, strip.subfigures(1, len(row), squeeze=False)[0], strict=True
+            ):
+                _draw(part, chart, width / len(row))
+                part.axes[0].set_title(charts.label_of(title, 40), loc="left", fontweight="bold", fontsize=10)
         return _as_png(figure, {"Title": ascii(content.headline(result))})
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from twinrun.formats.results import ComparisonResult, Result, SettingDifference
 from twinrun.report.terminal.lines import print_line, print_table, print_warnings, text
 from twinrun.report.terminal.plots import delta_plot, forest_plot
-from twinrun.report.words import statements
+from twinrun.report.words import ablations, statements
 from twinrun.wording import amount, between
 
 _STYLES = {"identical": "green", "equivalent": "green", "better": "green", "worse": "red", "diverged": "red"}
@@ -25,6 +25,12 @@ def print_result(result: Result, console: Console | None = None) -> None:
         print_comparison(comparisons[0], console)
     else:
         _print_family(comparisons, console)
+    for section in ablations.sections(result):
+        console.print()
+        print_line(console, section.title, "bold")
+        print_table(console, section.headings, section.rows)
+        for line in section.lines:
+            print_line(console, line)
 
 
 def print_comparison(comparison: ComparisonResult, console: Console) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Flags, HeldOut, RunSpec, Source
+from twinrun.formats.stored_files import write_whole
 from twinrun.frameworks import equal_tokens
 from twinrun.frameworks.megatron.arms import batch_schedule, corpus, flags, sources
 from twinrun.frameworks.protocol import ArmPair
@@ -17,10 +18,10 @@ from twinrun.frameworks.protocol import ArmPair
 _LENGTHS = ("train-iters", "train-samples", "exit-interval")
 _IN_STEPS = ("train-iters", "exit-interval", "lr-warmup-iters", "lr-decay-iters", "lr-wsd-decay-iters")
 _IN_SAMPLES = ("train-samples", "lr-warmup-samples", "lr-decay-samples", "lr-wsd-decay-samples")
-_TOKENIZER = re.compile(r"(.*-)?(tokenizer|tiktoken).*|(vocab|merge)-file")
+TOKENIZER_FLAG = re.compile(r"(.*-)?(tokenizer|tiktoken).*|(vocab|merge)-file")
 _BLEND = ("data-path", "data-args-path", "per-split-data-args-path", "mock-data", "split")
 _DEFAULT_BATCHES, _FEWEST_TOKENS = 8, 16384
-_HELD_OUT_SHARE = 0.05
+_HELD_OUT_SHARE, _MOST_HELD_OUT_BYTES, _SHORTEST_REPEAT = 0.05, 16 << 20, 32
 _PROBES, _PROBE_BYTES = 8, 512
 _NO_SHARED_SET = "The arms have no held-out set in common"
 
@@ -96,34 +97,50 @@ def _evaluating_built_in(runs: list[RunSpec], untuned: list[Flags], config: Conf
         raise InputError("The built-in trainer takes its held-out text as data.held_out=FILE, not as a flag.")
     texts = list({run.data.digest: run.data for run in runs if run.data}.values())
     if config.data.held_out:
-        text, start = sources.text(config.data.held_out, key="data.held_out"), 0
+        text, training_bytes = sources.text(config.data.held_out, key="data.held_out"), None
         for trained_on in texts:
             _refuse_leak(text, trained_on)
     elif len(texts) > 1:
         raise InputError(f"{_NO_SHARED_SET}, since they read other texts. Add data.held_out=FILE.")
     else:
-        text = texts[0]
-        start = int(Path(text.path).stat().st_size * (1 - _HELD_OUT_SHARE))
+        text, training_bytes = _own_end(texts[0])
     # The arm with the longer context is evaluated on the other's.
     length = min(flags.count(own, "seq-length") for own in untuned)
-    whole = (Path(text.path).stat().st_size - start - 1) // length
+    whole = (Path(text.path).stat().st_size - 1) // length
     sequences = min(whole, max(_FEWEST_TOKENS // length, _DEFAULT_BATCHES * flags.first_batch(untuned[0])))
     if sequences < 1:
         raise InputError(
-            f"The held-out text is shorter than one sequence of {length} bytes. Use a longer one."
+            f"Less than one sequence of {length} bytes is held out in {text.name}. Give a longer text, on "
+            "which no arm trains, as data.held_out=FILE."
         )
     if any(flags.count(run.flags, "seq-length") < length for run in runs):
         raise InputError(
             f"The arms are evaluated on {length} tokens at a time, so seq-length cannot be less."
         )
-    part = f"the last {_HELD_OUT_SHARE:.0%} of ".replace("%", " %") if start else ""
     held_out = HeldOut(
-        name=f"{sequences:,} sequences of {length} bytes from {part}{text.name}",
-        start=start,
+        name=f"{sequences:,} sequences of {length} bytes from {text.name}",
+        training_bytes=training_bytes,
         sequences=sequences,
         length=length,
     )
     return [dataclasses.replace(run, held_out=held_out, held_out_text=text) for run in runs]
+
+
+def _own_end(text: Source) -> tuple[Source, int]:
+    """Hold out the end of a text, less the lines that also come before it. Return it and where it starts."""
+    size, file = Path(text.path).stat().st_size, sources.cache() / f"held-out-{text.digest}.txt"
+    start = size - min(int(size * _HELD_OUT_SHARE), _MOST_HELD_OUT_BYTES)
+    if not file.is_file():
+        with Path(text.path).open("rb") as whole:
+            whole.seek(start)
+            lines = whole.readlines()
+            long, repeated = {line for line in lines if len(line) >= _SHORTEST_REPEAT}, set()
+            whole.seek(0)
+            while (line := whole.readline(_MOST_HELD_OUT_BYTES)) and whole.tell() <= start:
+                repeated |= long & {line}
+        sources.cache().mkdir(parents=True, exist_ok=True)
+        write_whole(file, b"".join(line for line in lines if line not in repeated))
+    return dataclasses.replace(sources.text(str(file)), name=f"the end of {text.name}"), start
 
 
 def _refuse_leak(held_out: Source, trained_on: Source) -> None:
@@ -155,6 +172,7 @@ def _evaluating_scripts(runs: list[RunSpec], untuned: list[Flags], config: Confi
     name = _validation_set(runs[0])
     _validation_set(runs[1])
     rates = _bytes_per_token(runs, config)
+    name = config.data.held_out or name
     # Megatron draws as many samples as all evaluations take. With equal counts, it draws the same ones.
     batches = [_evaluation_batch(own) for own in untuned]
     asked = (int(str(untuned[0].get("eval-iters", 0))) or _DEFAULT_BATCHES) * batches[0]
@@ -211,7 +229,7 @@ def _bytes_per_token(runs: list[RunSpec], config: Config) -> list[float | None]:
     """Return None for arms with one tokenizer. Either way, refuse arms that evaluate other data."""
     given = [arm.data.bytes_per_token for arm in (config.baseline, config.arm)]
     ours, theirs = (
-        {name: _datasets(run, name) for name in run.flags if _TOKENIZER.fullmatch(name)} for run in runs
+        {name: _datasets(run, name) for name in run.flags if TOKENIZER_FLAG.fullmatch(name)} for run in runs
     )
     decisive = ("valid-data-path",) if all("valid-data-path" in run.flags for run in runs) else _BLEND
     is_shared = all(_datasets(runs[0], name) == _datasets(runs[1], name) for name in decisive)

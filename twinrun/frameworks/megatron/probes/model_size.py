@@ -5,6 +5,7 @@ import re
 
 from twinrun.errors import TwinrunError
 from twinrun.formats.spec import ModelSize, RunSpec, digest_of
+from twinrun.frameworks.megatron.arms.held_out import TOKENIZER_FLAG
 from twinrun.frameworks.megatron.probes.portable import portable
 from twinrun.processes.programs import call, harness
 from twinrun.processes.workers import Workers
@@ -31,7 +32,21 @@ def _shape(run: RunSpec) -> str:
 def _measured(run: RunSpec, workers: Workers) -> ModelSize | None:
     try:
         built, _ = portable([dataclasses.replace(run, device="cpu", ranks="real")] * 2).runs
+        built = _with_its_tokenizer(built, run)
         task = workers.start(built, call(harness.megatron.model_size.measure, spec=built.to_json()))
         return ModelSize(**task.result(_BUILD_SECONDS))
     except TwinrunError:
         return None
+
+
+def _with_its_tokenizer(built: RunSpec, run: RunSpec) -> RunSpec:
+    """Undo the stand-in for a script's tokenizer, since that alone knows the size of the vocabulary."""
+    if not run.script or run.flags.get("tokenizer-type") == "NullTokenizer":
+        return built
+    own = {
+        name: value
+        for name, value in run.flags.items()
+        if TOKENIZER_FLAG.fullmatch(name) or name == "vocab-size"
+    }
+    kept = {name: value for name, value in built.flags.items() if name != "vocab-size"}
+    return dataclasses.replace(built, flags=kept | own)
