@@ -83,7 +83,7 @@ def is_too_large_for_a_cpu(settings: Sequence[Settings], parallel: Sequence[bool
 def shrunken(settings: Sequence[Settings], parallel: Sequence[bool], steps: int | None) -> list[Layout]:
     """Return as few small layouts as hold every kind of parallelism in the arms."""
     whole, layouts = _arms(settings, parallel), []
-    for small in degrees.covering(whole):
+    for small in degrees.small_layouts(whole):
         arms = small.arms
         for part in (depth.shrunken, widths.shrunken):
             arms = [flags.without_unset(own | new) for own, new in zip(arms, part(whole, arms), strict=True)]

@@ -1,4 +1,4 @@
-"""As few layers as put one of each kind on each pipeline stage, real or virtual."""
+"""Choose the fewest layers that put one of each kind on each pipeline stage, real or virtual."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ _LAYOUT, _PER_VIRTUAL, _VIRTUAL = (
     "num-virtual-stages-per-pipeline-rank",
 )
 _UNEVEN = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
-_ACCOUNTED = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
+_COUNTED_AS_LAYERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
 # For a number N in place of a list, whether the layer with this index, from 0, gets a 1.
 _EVERY_NTH = {
     "moe-layer-freq": lambda index, n: index % n == 0,
@@ -23,38 +23,39 @@ _EVERY_NTH = {
     "window-attn-skip-freq": lambda index, n: (index + 1) % n != 0,
     "no-rope-freq": lambda index, n: (index + 1) % n == 0,
 }
-_FEWEST, _MOST = 2, 64
+_FEWEST_LAYERS, _MOST_LAYERS = 2, 64
 _MOST_CHARACTERS = 100_000
 
 
-def shrunken(whole: Sequence[Flags], arms: Sequence[Flags]) -> list[dict[str, Any]]:
-    """New values for each arm's flags. `whole` are the arms at their full degrees."""
-    kinds = [list(dict.fromkeys(_layers(own))) for own in whole]
+def shrunken(full_arms: Sequence[Flags], arms: Sequence[Flags]) -> list[dict[str, Any]]:
+    """Return new values for each arm's flags of depth. `full_arms` have their full degrees."""
+    kinds = [list(dict.fromkeys(_layer_kinds(arm))) for arm in full_arms]
     least = max(map(len, kinds))
-    for count in range(max(least, _FEWEST), _MOST):
-        stages = [_stages(full, own, count, least) for full, own in zip(whole, arms, strict=True)]
+    for count in range(max(least, _FEWEST_LAYERS), _MOST_LAYERS):
+        stages = [_stage_flags(full, arm, count, least) for full, arm in zip(full_arms, arms, strict=True)]
         if None not in stages:
             return [
-                (own_stages or {}) | _of_kinds(full, own, own_kinds, count)
-                for full, own, own_stages, own_kinds in zip(whole, arms, stages, kinds, strict=True)
+                (stage_flags or {}) | _layer_flags(full, arm, arm_kinds, count)
+                for full, arm, stage_flags, arm_kinds in zip(full_arms, arms, stages, kinds, strict=True)
             ]
-    raise InputError(f"No model of up to {_MOST} layers fits both arms' pipelines. Add shrink=false.")
+    raise InputError(f"No model of up to {_MOST_LAYERS} layers fits both arms' pipelines. Add shrink=false.")
 
 
-def layer_count(own: Flags) -> int:
-    return len(_layers(own))
+def layer_count(arm: Flags) -> int:
+    return len(_layer_kinds(arm))
 
 
-def _layers(own: Flags) -> list[Any]:
-    """Something for each layer that is equal for layers of one kind."""
-    if pattern := _pattern(own):
+def _layer_kinds(arm: Flags) -> list[Any]:
+    """Return a key for each layer, which is equal for layers of one kind."""
+    if pattern := _pattern(arm):
         return list(pattern.partition("/")[0].replace("|", ""))
-    count = flags.count(own, "num-layers")
-    columns = [_by_layer(name, own[name], count) for name in _EVERY_NTH if name in own]
+    count = flags.count(arm, "num-layers")
+    columns = [_marks_by_layer(name, arm[name], count) for name in _EVERY_NTH if name in arm]
     return list(zip(*columns, strict=True)) or [()] * count
 
 
-def _by_layer(name: str, value: Any, count: int) -> list[int]:
+def _marks_by_layer(name: str, value: Any, count: int) -> list[int]:
+    """Expand a flag such as `moe-layer-freq` into a 0 or 1 for each layer."""
     text = "".join(str(value).split())
     if text.isdecimal() and int(text):
         return [int(_EVERY_NTH[name](index, int(text))) for index in range(count)]
@@ -73,13 +74,13 @@ def _expanded(text: str) -> str:
     return text
 
 
-def _pattern(own: Flags) -> str:
-    return next((str(own[name]) for name in parallelism.PATTERNS if name in own), "")
+def _pattern(arm: Flags) -> str:
+    return next((str(arm[name]) for name in parallelism.PATTERNS if name in arm), "")
 
 
-def _chunks(full: Flags, own: Flags) -> int:
-    """The shrunken pipeline's stages, with two virtual ones each if the recipe has any."""
-    stages = flags.count(own, parallelism.PIPELINE)
+def _chunk_count(full: Flags, arm: Flags) -> int:
+    """Count the shrunken pipeline's stages, with two virtual ones each if the recipe has any."""
+    stages = flags.count(arm, parallelism.PIPELINE)
     cuts = _expanded(str(full.get(_LAYOUT, ""))).count("|") + _pattern(full).count("|")
     has_virtual = (
         cuts >= flags.count(full, parallelism.PIPELINE)
@@ -89,52 +90,57 @@ def _chunks(full: Flags, own: Flags) -> int:
     return stages * 2 if has_virtual and stages > 1 else stages
 
 
-def _stages(full: Flags, own: Flags, count: int, least: int) -> dict[str, Any] | None:
-    """The flags that share out `count` layers as the recipe does, with `least` in every chunk."""
-    chunks, stages = _chunks(full, own), flags.count(own, parallelism.PIPELINE)
-    changes: dict[str, Any] = {_VIRTUAL: chunks // stages} if _VIRTUAL in own and stages > 1 else {}
-    if "microbatch-group-size-per-virtual-pipeline-stage" in own:
+def _stage_flags(full: Flags, arm: Flags, count: int, least: int) -> dict[str, Any] | None:
+    """Return the flags that split `count` layers as the recipe does, or None if none can.
+
+    Every chunk must get at least `least` layers.
+    """
+    chunks, stages = _chunk_count(full, arm), flags.count(arm, parallelism.PIPELINE)
+    changes: dict[str, Any] = {_VIRTUAL: chunks // stages} if _VIRTUAL in arm and stages > 1 else {}
+    if "microbatch-group-size-per-virtual-pipeline-stage" in arm:
         changes["microbatch-group-size-per-virtual-pipeline-stage"] = stages + 1
-    if _LAYOUT in own:
-        return _laid_out(_expanded(str(own[_LAYOUT])).replace(",", ""), chunks, count, least)
-    if uneven := [name for name in _UNEVEN if name in own]:
+    if _LAYOUT in arm:
+        return _layout_flag(_expanded(str(arm[_LAYOUT])).replace(",", ""), chunks, count, least)
+    if uneven := [name for name in _UNEVEN if name in arm]:
         short = least * chunks // stages
         changes[uneven[0]] = short
         rest, others = count - short, stages - 1
         changes |= dict.fromkeys(uneven[1:], rest // others)
         return changes if rest > short * others and rest % (others * chunks // stages) == 0 else None
-    extra = sum(name in own for name in _ACCOUNTED)
-    each, left = divmod(count + extra, chunks)
-    if left or each - bool(extra) < least:
+    extra = sum(name in arm for name in _COUNTED_AS_LAYERS)
+    per_chunk, remainder = divmod(count + extra, chunks)
+    if remainder or per_chunk - bool(extra) < least:
         return None
-    return changes | ({_PER_VIRTUAL: each} if _PER_VIRTUAL in own else {})
+    return changes | ({_PER_VIRTUAL: per_chunk} if _PER_VIRTUAL in arm else {})
 
 
-def _laid_out(layout: str, chunks: int, count: int, least: int) -> dict[str, Any] | None:
+def _layout_flag(layout: str, chunks: int, count: int, least: int) -> dict[str, Any] | None:
+    """Return a pipeline layout string for `count` layers, or None if they do not divide evenly."""
     old = layout.split("|")
     new = [""] * chunks
     # A chunk that held only the embedding, or only MTP and the loss, still does.
     filled = range("t" not in old[0], chunks - ("t" not in old[-1]))
     if not filled:
         filled = range(chunks)
-    each, left = divmod(count, len(filled))
-    if left or each < least:
+    per_chunk, remainder = divmod(count, len(filled))
+    if remainder or per_chunk < least:
         return None
     for index in filled:
-        new[index] = "t" * each
+        new[index] = "t" * per_chunk
     return {_LAYOUT: f"E{'|'.join(new)}{'m' * layout.count('m')}L"}
 
 
-def _of_kinds(full: Flags, own: Flags, kinds: list[Any], count: int) -> dict[str, Any]:
+def _layer_flags(full: Flags, arm: Flags, kinds: list[Any], count: int) -> dict[str, Any]:
+    """Return the flags that give the model `count` layers, which cycle through `kinds`."""
     layers = list(itertools.islice(itertools.cycle(kinds), count))
-    changes: dict[str, Any] = {"num-layers": count} if "num-layers" in own else {}
-    if "recompute-num-layers" in own:
+    changes: dict[str, Any] = {"num-layers": count} if "num-layers" in arm else {}
+    if "recompute-num-layers" in arm:
         changes["recompute-num-layers"] = 1
-    if not (pattern := _pattern(own)):
-        names = [name for name in _EVERY_NTH if name in own]
+    if not (pattern := _pattern(arm)):
+        names = [name for name in _EVERY_NTH if name in arm]
         columns = zip(names, zip(*layers, strict=True), strict=True)
         return changes | {name: f"[{','.join(map(str, column))}]" for name, column in columns}
-    size = count // _chunks(full, own) if "|" in pattern else count
+    size = count // _chunk_count(full, arm) if "|" in pattern else count
     main = "|".join("".join(layers[start : start + size]) for start in range(0, count, size))
-    name = next(name for name in parallelism.PATTERNS if name in own)
+    name = next(name for name in parallelism.PATTERNS if name in arm)
     return changes | {name: main + "".join(pattern.partition("/")[1:])}

@@ -22,47 +22,48 @@ _LOSS_SCALE = 1024
 
 
 def shrunken(arms: Sequence[Flags], world_sizes: Sequence[int], steps: int | None) -> list[Flags]:
+    """Return each arm's flags with a short schedule, a small batch and a higher learning rate."""
     micro_batches = _micro_batches(arms)
-    rounds = [
-        size * world_size // flags.model_ranks(own) * _micro_batches_at_once(own)
-        for own, size, world_size in zip(arms, micro_batches, world_sizes, strict=True)
+    batch_multiples = [
+        size * world_size // flags.model_ranks(arm) * _micro_batches_at_once(arm)
+        for arm, size, world_size in zip(arms, micro_batches, world_sizes, strict=True)
     ]
-    step = math.lcm(*rounds)
+    step = math.lcm(*batch_multiples)
     batch = -(-_LEAST_BATCH // step) * step
     rate = _MUON_RATE if "muon" in str(arms[0].get("optimizer")) else _OTHER_RATE
     # One factor for both arms keeps any difference in their rates.
     factor = max(1.0, rate / old) if (old := float(str(arms[0].get("lr", 0)))) else 1.0
     return [
         flags.without_unset(
-            own
-            | _schedule(own, steps or _STEPS, factor)
+            arm
+            | _schedule_flags(arm, steps or _STEPS, factor)
             | {"global-batch-size": batch, "micro-batch-size": size}
         )
-        for own, size in zip(arms, micro_batches, strict=True)
+        for arm, size in zip(arms, micro_batches, strict=True)
     ]
 
 
 def _micro_batches(arms: Sequence[Flags]) -> list[int]:
-    """One size for both arms, unless they differ in it."""
-    sizes = [flags.count(own, "micro-batch-size", _MOST_MICRO_BATCH) for own in arms]
+    """Choose one micro-batch size for both arms, unless they differ in it."""
+    sizes = [flags.count(arm, "micro-batch-size", _MOST_MICRO_BATCH) for arm in arms]
     if len(set(sizes)) == 1:
         return [_MOST_MICRO_BATCH] * len(sizes)
     return [_MOST_MICRO_BATCH if size == max(sizes) else min(size, _MOST_MICRO_BATCH // 2) for size in sizes]
 
 
-def _micro_batches_at_once(own: Flags) -> int:
-    """Enough to fill the pipeline, and for a gradient to be accumulated."""
-    stages = flags.count(own, parallelism.PIPELINE)
-    return max(2, flags.count(own, "microbatch-group-size-per-virtual-pipeline-stage", stages))
+def _micro_batches_at_once(arm: Flags) -> int:
+    """Count the micro-batches that fill the pipeline, and at least two, so that gradients accumulate."""
+    stages = flags.count(arm, parallelism.PIPELINE)
+    return max(2, flags.count(arm, "microbatch-group-size-per-virtual-pipeline-stage", stages))
 
 
-def _schedule(own: Flags, steps: int, factor: float) -> dict[str, Any]:
+def _schedule_flags(arm: Flags, steps: int, factor: float) -> dict[str, Any]:
     changes: dict[str, Any] = dict.fromkeys((*_LENGTHS, *_WARM_UPS, *_LAST_DECAYS))
-    changes |= {name: float(f"{float(str(own[name])) * factor:.6g}") for name in _RATES if name in own}
-    if any(map(own.get, _WARM_UPS)):
+    changes |= {name: float(f"{float(str(arm[name])) * factor:.6g}") for name in _RATES if name in arm}
+    if any(map(arm.get, _WARM_UPS)):
         changes["lr-warmup-fraction"] = 0.1
-    if own.keys() & _LAST_DECAYS:
+    if arm.keys() & _LAST_DECAYS:
         changes["lr-wsd-decay-iters"] = max(1, steps // 5)
-    if "fp16" in own and "loss-scale" not in own:
+    if "fp16" in arm and "loss-scale" not in arm:
         changes["initial-loss-scale"] = _LOSS_SCALE
     return changes | {"train-iters": steps}
