@@ -66,7 +66,7 @@ Program = Call | Command
 
 
 def call(function: Callable[_Arguments, object], *_: _Arguments.args, **arguments: _Arguments.kwargs) -> Call:
-    """For example `call(harness.nudge.nudged_copy, init=...)`. Give each argument by name."""
+    """Describe a call of a harness function, whose arguments must all be given by name."""
     return Call(str(function), arguments)
 
 
@@ -75,12 +75,12 @@ def call_in_ranks(
     *_: _Arguments.args,
     **arguments: _Arguments.kwargs,
 ) -> Call:
-    """As `call`. Whoever starts the ranks supplies the first two arguments, `spec` and `rendezvous`."""
+    """Describe a call in every rank. Whoever starts the ranks supplies `spec` and `rendezvous`."""
     return Call(str(function), arguments)
 
 
 def as_command(program: Program, run: RunSpec, call_file: Path) -> Command:
-    """For ranks that a scheduler starts. A call is read from `call_file`."""
+    """Turn a program into a command for ranks that a scheduler starts. A call is read from `call_file`."""
     if isinstance(program, Command):
         return program
     words = [sys.executable, "-P", "-u", "-m", "twinrun.harness.rank", str(call_file)]

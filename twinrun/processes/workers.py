@@ -82,7 +82,7 @@ class Workers:
         return self._start(run, program, ["stand-in"] * run.stand_in, log, env)
 
     def start_without_a_gpu(self, run: RunSpec, call: Call) -> Task:
-        """As `start`, for reading flags or checkpoints. A run on GPUs gets its Megatron unadapted."""
+        """Start a call that only reads flags or checkpoints. A GPU run gets its Megatron unadapted."""
         if run.device == "cpu":
             return self.start(run, call)
         return self._start(dataclasses.replace(run, device="cpu"), call, ["unadapted"], None, None)
@@ -113,9 +113,9 @@ class Workers:
         else:
             request, options, env = {"command": program.words}, ["commands"], {**(env or {}), **program.env}
         # No import on a CPU reads a GPU library's variables, so recipes that differ in them share a server.
-        late = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
+        gpu_variables = {name: value for name, value in run.env.items() if GPU_VARIABLE.fullmatch(name)}
         if run.device == "cpu":
-            run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in late})
+            run = dataclasses.replace(run, env={k: v for k, v in run.env.items() if k not in gpu_variables})
         # A command gets the launch's variables as they are now, and its server imports nothing slow.
         environment = (
             run.env,
@@ -132,7 +132,7 @@ class Workers:
         # The most recently used comes last.
         self._servers[key] = self._servers.pop(key)
         return self._servers[key].start(
-            {**request, "log": str(log or os.devnull), "env": {**late, **(env or {})}}
+            {**request, "log": str(log or os.devnull), "env": {**gpu_variables, **(env or {})}}
         )
 
 
@@ -140,7 +140,7 @@ _lent: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 
 def started(shared: Workers | None) -> contextlib.AbstractContextManager[Workers]:
-    """Return the caller's workers, or else new ones that end with the block."""
+    """Use the caller's workers, or else start new ones that end with the block."""
     shared = shared or _lent.get()
     return contextlib.nullcontext(shared) if shared else Workers()
 
@@ -151,7 +151,7 @@ class _Server:
         self.folder, self._scratch = Path(run.code.path), scratch
         self._ids = itertools.count()
         self._waiting: dict[int, Task] = {}
-        self._death: Exception | None = None
+        self._exit_error: Exception | None = None
         self._lock = threading.Lock()
         defaults = {**_KEEP_FREED_MEMORY, "CUDA_DEVICE_MAX_CONNECTIONS": device_connections(run)}
         inherited = {name: value for name, value in (defaults | os.environ).items() if name not in run.unset}
@@ -185,10 +185,10 @@ class _Server:
     def start(self, request: dict[str, Any]) -> Task:
         task = Task(next(self._ids), self)
         with self._lock:
-            if self._death:
-                raise self._death
+            if self._exit_error:
+                raise self._exit_error
             self._waiting[task.id] = task
-        self.send({**request, "id": task.id, "outcome": str(self._outcome(task))})
+        self.send({**request, "id": task.id, "outcome": str(self._outcome_file(task))})
         return task
 
     def send(self, message: dict[str, Any]) -> None:
@@ -209,21 +209,21 @@ class _Server:
 
     def _listen(self) -> None:
         for reply in map(json.loads, self._process.stdout or ()):
-            self._settle(self._waiting.pop(reply["id"]), reply["status"])
+            self._resolve_future(self._waiting.pop(reply["id"]), reply["status"])
         status = self._process.wait()
         last_line = (self._scratch / "server.log").read_text(errors="replace").strip().rpartition("\n")[2]
         with self._lock:
-            self._death = (
+            self._exit_error = (
                 RunFailedError(f"The process that starts ranks was killed by signal {-status}.")
                 if status < 0
                 else InputError(f"The {self._code} could not be imported. {last_line}")
             )
         for task in self._waiting.values():
-            task.future.set_exception(self._death)
+            task.future.set_exception(self._exit_error)
 
-    def _settle(self, task: Task, status: int) -> None:
+    def _resolve_future(self, task: Task, status: int) -> None:
         try:
-            outcome = json.loads(self._outcome(task).read_bytes())
+            outcome = json.loads(self._outcome_file(task).read_bytes())
         except (OSError, ValueError):
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             outcome = {"error": f"its process {ending}", "is_bad_input": False} if status else {"value": None}
@@ -234,5 +234,5 @@ class _Server:
         else:
             task.future.set_result(outcome["value"])
 
-    def _outcome(self, task: Task) -> Path:
+    def _outcome_file(self, task: Task) -> Path:
         return self._scratch / f"{task.id}.json"
