@@ -46,8 +46,9 @@ def test_the_lost_split_of_0_19_2_is_named_and_0_21_0_has_no_finding(recorder):
 def test_a_layout_is_placed_as_one_rank_has_it(recorder, both, layout):
     result = recorder.compared(small(both, layout), reruns=0)
     assert result.findings == []
-    assert [each.stage for each in result.stages] == ["init", "batch", "gradient", "clip", "update", "state"]
-    assert result.stages[2].largest_within_tolerance < 1e-4
+    stages = {summary.stage: summary for summary in result.stages}
+    assert stages.keys() >= {"init", "batch", "gradient", "clip", "update", "state"}
+    assert stages["gradient"].largest_within_tolerance < 1e-4
 
 
 def test_the_distributed_optimizers_masters_are_placed_and_no_bit_changes(recorder):

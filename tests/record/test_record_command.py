@@ -34,11 +34,15 @@ def test_a_script_runs_unchanged_without_twinrun_or_numpy(record, job, tmp_path,
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(twinrun=None, numpy=None)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     status, stdout, stderr = record("--steps", 9, "--", sys.executable, JOB)
-    assert (status, stdout.split()) == (0, job("", steps=0).losses)
+    assert (status, stdout.split()) == (0, job("", steps=None).losses)
     assert "Recorded 4 steps of 22 tensors on 1 rank" in stderr
     assert "ended before step 9" in stderr
     out = tmp_path / "my recording"
-    assert sorted(each.name for each in out.iterdir()) == ["rank-000000.f32", "rank-000000.jsonl"]
+    assert sorted(each.name for each in out.iterdir()) == [
+        "facts-000000-1.jsonl",
+        "rank-000000.f32",
+        "rank-000000.jsonl",
+    ]
     assert diff_records(job("").folder, out).findings == []
     assert "already holds a recording" in record(*python("pass"))[2]
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard as Cut
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from twinrun.analysis.recordings.recording import Recording
-from twinrun.harness.record.twinrun_recorder.batch import Batch
+from twinrun.harness.record.twinrun_recorder.batch import row_fingerprints
 from twinrun.harness.record.twinrun_recorder.precision import nudge
 from twinrun.harness.record.twinrun_recorder.shards import Shard, UnplacedError, _distributed
 from twinrun.harness.record.twinrun_recorder.sketch import sketch
@@ -62,21 +62,23 @@ def test_flat_slices_of_padded_shards_add_up_block_by_block():
             place = Shard((12, 10), (rows, (range(10),)), range(start, stop), blocks)
             parts.append(sketch(padded[start:stop], place, 32))
     is_k = (torch.arange(12) % 6 >= 4)[:, None]
-    assert_adds_up([part[:32] for part in parts], whole * ~is_k)
-    assert_adds_up([part[32:] for part in parts], whole * is_k)
+    total = sum(parts)
+    for found, expected in ((total[:32], whole * ~is_k), (total[32:64], whole * is_k)):
+        assert torch.allclose(found, of_whole(expected)[:32], atol=1e-4)
+    assert torch.allclose(total[64:], of_whole(whole)[32:], atol=1e-4)
 
 
 def test_a_tall_matrix_is_sketched_in_parts_and_a_small_sketch_is_a_corner():
     whole = drawn(20000, 8)
     halves = [Shard(whole.shape, ((rows,), (range(8),))) for rows in (range(9000), range(9000, 20000))]
     assert_adds_up([sketch(whole[:9000], halves[0], 32), sketch(whole[9000:], halves[1], 32)], whole)
-    assert torch.allclose(of_whole(whole, 16), of_whole(whole)[:16, :16], atol=1e-2)
+    assert torch.allclose(of_whole(whole, 16)[:16], of_whole(whole)[:16, :16], atol=1e-2)
 
 
 def test_a_sketch_has_the_norm_of_its_matrix_and_sees_a_permutation():
     for seed in range(20):
         whole = drawn(300, 200, seed=seed)
-        assert of_whole(whole).norm() / 32 == pytest.approx(whole.norm().item(), rel=0.1)
+        assert of_whole(whole)[:32].norm() / 32 == pytest.approx(whole.norm().item(), rel=0.1)
     apart = (of_whole(whole) - of_whole(whole.roll(1, 0))).norm() / of_whole(whole).norm()
     assert apart == pytest.approx(math.sqrt(2), rel=0.15)
 
@@ -104,7 +106,7 @@ def test_the_signs_and_fingerprints_are_those_of_format_1():
     stored = Recording(Path(__file__).parents[1] / "frozen/recording-v1/old")
     for name, weight in {"0.weight": torch.arange(48.0).view(6, 8) / 48, "0.bias": torch.arange(6.0)}.items():
         assert stored.sketches(1, "weights")[name].numbers[0] == pytest.approx(
-            of_whole(weight).numpy(), abs=1e-4
+            of_whole(weight)[: 32 if weight.ndim > 1 else 1].numpy(), abs=1e-4
         )
-    (batch := Batch()).add((torch.arange(16.0).view(2, 8),), {})
-    assert batch.take()["inputs"]["fingerprints"] == stored.batch(1)["inputs"].fingerprints
+    rows = row_fingerprints([{"argument 1": torch.arange(16.0).view(2, 8)}])
+    assert rows["inputs"]["fingerprints"] == stored.rows(1)["inputs"].fingerprints

@@ -68,7 +68,7 @@ def test_wrong_arguments_are_refused(arms, monkeypatch, capsys, words, message):
         ("layers.0.w2", "layers.0.w4", "do not cover"),
         ('"nudge": 0', '"nudge": 1', "several recordings"),
         ('"step": 3', '"step": 2', "rank 1 ended after 2 steps"),
-        ('"format_version": 1', '"format_version": 2', "Upgrade twinrun"),
+        ('"format_version": 1', '"format_version": 3', "Upgrade twinrun"),
         ('"table": 0', '"table": 1', "damaged"),
         ('"place_of": [0,', '"place_of": [99,', "damaged"),
         ('"size": 16', '"size": "16"', "damaged"),

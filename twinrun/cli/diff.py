@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(result.to_json())
     else:
         print_diff(Console(), result)
-    return int(result.stage is not None)
+    return InputError.exit_status if result.incomplete else int(result.stage is not None)
 
 
 def _result(arguments: argparse.Namespace) -> Diff:

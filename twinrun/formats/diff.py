@@ -6,6 +6,18 @@ from typing import Any, Literal, get_args
 
 Stage = Literal["init", "batch", "forward", "gradient", "clip", "update", "state"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+Cause = Literal[
+    "token weights",
+    "loss scale",
+    "labels",
+    "learning rate",
+    "weight decay",
+    "random state",
+    "optimizer state",
+    "lost gradients",
+    "no gradient",
+    "replicas",
+]
 
 _OF_A_WHOLE_TENSOR = ("step", "tolerance", "signature")
 
@@ -25,6 +37,7 @@ class Finding:
     """0 is before training. A block has None here, and no tolerance or signature."""
     signature: str | None = None
     """The pattern of the difference in words, where it has one."""
+    cause: Cause | None = None
 
     @property
     def is_block(self) -> bool:
@@ -87,6 +100,8 @@ class Diff:
     method: str = ""
     shrunken: list[Shrunken] = field(default_factory=list)
     not_checked: list[str]
+    incomplete: str | None = None
+    """Why having no finding is no answer: gradients or updates could not be compared."""
 
     @property
     def parameters(self) -> list[str]:

@@ -1,8 +1,9 @@
-"""A recording: a folder with two files for each rank, which the recorder appends to at each step.
+"""A recording: a folder with files for each rank, which the recorder appends to. `facts.py` reads the rest.
 
-`rank-N.jsonl` has a `Header`, then a `RecordedStep` for each step of each optimizer, and perhaps a `failure`.
+`rank-N.jsonl` has a `Header`, a `RecordedStep` for each recorded step of each optimizer, and any `failure`.
 `rank-N.f32` holds the sketches, as little-endian float32. A section is those of one table, in its order.
 For each block, a matrix has `size` rows of `size` numbers, and a vector has one such row.
+A tensor's summary rows follow its blocks. Format 1 lacks every field here that has a default.
 """
 
 import zlib
@@ -15,10 +16,14 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from twinrun.errors import InputError
+from twinrun.formats.facts import FORMAT_VERSION, Digest
 from twinrun.formats.stored_files import DamagedError, versioned
 
-Kind = Literal["weights", "gradient", "clip", "update"]
-"""The weights as the step begins, the gradient before and after clipping, and how far the step moved them."""
+Kind = Literal["weights", "gradient", "clip", "update", "state", "buffers", "unstepped", "frozen"]
+"""The weights as the step begins, the gradient before and after clipping, and how far the step moved them.
+Then the optimizer's state as it begins, the buffers, and the weights that no optimizer has stepped on."""
+OUTPUT_SIZE = 16
+"""The rows and columns in the sketch of a module's output."""
 Bits = Annotated[int, Field(ge=1, le=52)]
 """The length of a mantissa."""
 
@@ -30,9 +35,12 @@ class Header:
     rank: NonNegativeInt
     ranks: PositiveInt
     size: Annotated[int, Field(ge=1, le=32)]
-    steps: PositiveInt
+    steps: NonNegativeInt
     """As many as were asked for."""
     nudge: int
+    start: PositiveInt = 1
+    packages: dict[str, str] = field(default_factory=dict)
+    """The versions of those that the job had imported by its first step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +59,13 @@ class StoredShard:
     copy: NonNegativeInt
     """Tells apart the pipeline stages that each keep a tied weight."""
     bits: Bits
+    """52 for a gradient that is None."""
+    summary_rows: Literal[0, 1, 3] = 0
+    """By these a tensor is known again when fused or transposed. The recorder's `sketch.py` defines them."""
+
+    def rows(self, size: int) -> int:
+        blocks, height, _ = self.sketch_shape(size)
+        return blocks * height + self.summary_rows
 
     def sketch_shape(self, size: int) -> tuple[int, int, int]:
         return max(len(self.blocks), 1), size if len(self.shape) > 1 else 1, size
@@ -69,10 +84,52 @@ class Table:
 
 @dataclass(frozen=True)
 class Stored:
-    table: NonNegativeInt
-    """Counted through all the lines of the rank."""
     offset: NonNegativeInt
     crc32: int
+
+
+@dataclass(frozen=True)
+class StoredSection(Stored):
+    table: NonNegativeInt
+    """Counted through all the lines of the rank."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    """The pairs of input token and label that a step trains on, and the weight that the loss gives each."""
+
+    digest: Digest
+    signs: Annotated[list[float], Field(min_length=32, max_length=32)]
+    """The sum of 32 signs that each pair's hash decides."""
+    weighted_signs: Annotated[list[float], Field(min_length=32, max_length=32)]
+    total_weight: float
+    least_weight: float
+    greatest_weight: float
+    labels_ahead: dict[int, tuple[int, int]]
+    """For a distance along the row: the labels that equal the input there, and those that have one there."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    inputs: Digest
+    """At the positions that the loss sends a gradient to."""
+    targets: Targets | None = None
+    """None unless the loss is a cross-entropy whose logits a module returns."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """A tensor with a row for each token. Its sketch is stored, and then its gradient's if it has one."""
+
+    module: str
+    role: Literal["output", "input", "query", "directions"]
+    """`query` is that of the attention before the module. `directions` are the last gradient's unit rows."""
+    width: PositiveInt
+    has_gradient: bool
+    is_after_a_draw: bool
+    """The forward pass had drawn random numbers by then."""
+    is_constant: bool
+    """No weight bears on it, as with a table of rotations."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +155,15 @@ class RecordedStep:
     degrees: dict[str, PositiveInt] = field(default_factory=dict)
     tables: list[Table]
     """Those that no earlier line has."""
-    sections: dict[Kind, Stored]
+    sections: dict[Kind, StoredSection]
+    iteration: PositiveInt | None = None
+    """Counts the skipped steps too."""
+    unplaced: str | None = None
+    """Why there are no sections."""
+    tokens: Tokens | None = None
+    outputs: list[Output] = field(default_factory=list)
+    """In the order in which they were computed."""
+    output_sketches: Stored | None = None
 
 
 _HEADER, _STEP = TypeAdapter(Header), TypeAdapter(RecordedStep)
@@ -110,7 +175,7 @@ def index_files(folder: Path) -> list[Path]:
 
 def read_index(path: Path) -> tuple[Header, list[RecordedStep]]:
     first, *lines = path.read_bytes().splitlines() or [b""]
-    versioned(path, first)
+    versioned(path, first, newest=FORMAT_VERSION)
     header, steps = _parsed(_HEADER, path, first), list(_steps(path, lines))
     tables = sum(len(step.tables) for step in steps)
     if any(stored.table >= tables for step in steps for stored in step.sections.values()):

@@ -128,15 +128,14 @@ def with_json_numbers(record: Any) -> Any:
     return record
 
 
-def versioned(path: Path, text: bytes) -> dict[str, Any]:
+def versioned(path: Path, text: bytes, *, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     content = json_object(path, text)
     version = content.pop("format_version", None)
     if not isinstance(version, int):
         raise InputError(f"{path} has no format version, so twinrun did not write it.")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise InputError(
-            f"{path} has format version {version}, and this twinrun reads up to {FORMAT_VERSION}. "
-            "Upgrade twinrun."
+            f"{path} has format version {version}, and this twinrun reads up to {newest}. Upgrade twinrun."
         )
     return content
 

@@ -25,9 +25,17 @@ _GUARD = (
 _LONGEST_LINE = 1 << 20
 
 
-def recording_variables(out: Path, steps: int, nudge: int = 0) -> tuple[dict[str, str], str]:
-    """The variables for a rank's environment, and the folder to put first on its PYTHONPATH."""
-    request = {"out": str(out.absolute()), "steps": steps, "nudge": nudge}
+def recording_variables(
+    out: Path, steps: int, nudge: int = 0, *, start: int = 1, stop_after: int = 0, resumed_at: int = 0
+) -> tuple[dict[str, str], str]:
+    """Return the variables for a rank's environment, and the folder to put first on its PYTHONPATH.
+
+    The job's facts are recorded at every step, and its tensors at `steps` steps from step `start`. `nudge`
+    seeds a nudge of the weights as that step begins. With `stop_after`, every rank exits with 0 when the next
+    step begins. `resumed_at` gives the steps that an earlier attempt took, which `stop_after` counts too.
+    """
+    request = {"out": str(out.absolute()), "steps": steps, "nudge": nudge, "start": start}
+    request |= {"stop_after": stop_after, "resumed_at": resumed_at}
     return {"TWINRUN_RECORD": json.dumps(request)}, str(_RECORDER)
 
 

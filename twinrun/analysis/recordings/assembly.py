@@ -25,6 +25,8 @@ class Sketch:
     """Of any one shard, for what they have in common."""
     spread: float
     """The norm of the largest difference between two ranks' copies of a shard."""
+    summary: np.ndarray
+    """The rows by which the tensor is known again when fused or transposed. Format 1 has none."""
 
     @property
     def values(self) -> int:
@@ -38,12 +40,14 @@ class Sketch:
         return {None: flat.sum(0), **{name: flat[index] for index, (name, _) in enumerate(self.place.blocks)}}
 
     def with_whole(self, whole: np.ndarray) -> "Sketch":
-        """Without blocks, and with another `parts[None]`."""
+        """Return a copy without blocks, and with another `parts[None]`."""
         numbers = whole.reshape(self.numbers[:1].shape) * math.sqrt(whole.size)
-        return Sketch(numbers, replace(self.place, blocks=()), self.spread)
+        return replace(self, numbers=numbers, place=replace(self.place, blocks=()))
 
     def cut_to(self, size: int) -> "Sketch":
-        return replace(self, numbers=self.numbers[:, :size, :size])
+        if self.numbers.shape[2] == size:
+            return self
+        return replace(self, numbers=self.numbers[:, :size, :size], summary=self.summary[:, :size])
 
 
 @dataclass
@@ -83,24 +87,26 @@ class Assembly:
                 )
                 squares = np.add.reduceat(np.square(apart).sum(1), np.cumsum(counts) - counts)
                 np.maximum.at(spreads, target, squares)
-            kept = {key: each for key, each in kept.items() if self._last_use.get(key, -1) > number}
+            kept = {key: table for key, table in kept.items() if self._last_use.get(key, -1) > number}
         found: dict[str, Sketch] = {}
         for (name, _), whole in self._wholes.items():
-            numbers = sums[whole.start : whole.start + whole.rows].reshape(
-                whole.place.sketch_shape(self._size)
-            )
+            end = whole.start + whole.rows - whole.place.summary_rows
+            numbers = sums[whole.start : end].reshape(whole.place.sketch_shape(self._size))
+            summary = sums[end : whole.start + whole.rows]
             squares = spreads[whole.start]
             if first := found.get(name):
                 squares = max(squares, np.square(numbers - first.numbers).sum())
             spread = max(math.sqrt(squares / numbers[0].size), first.spread if first else 0)
-            found[name] = replace(first, spread=spread) if first else Sketch(numbers, whole.place, spread)
+            found[name] = (
+                replace(first, spread=spread) if first else Sketch(numbers, whole.place, spread, summary)
+            )
         return found
 
     def _plan(self, number: int, table: Table) -> tuple[int, list[list[int]], dict[int, np.ndarray]]:
         """The table's rows, the runs of them to add, and for each earlier table the replicas of its rows."""
         row, replicas = 0, collections.defaultdict(list)
         firsts: list[list[int]] = []
-        heights = [math.prod(place.sketch_shape(self._size)[:2]) for place in table.places]
+        heights = [place.rows(self._size) for place in table.places]
         shards = [(place.summand, place.boxes) for place in table.places]
         for name, index in zip(table.names, table.place_of, strict=True):
             place, rows = table.places[index], heights[index]
@@ -120,7 +126,7 @@ class Assembly:
             whole = self._wholes[name, place.copy] = _Whole(place, self._rows, rows, {})
             self._rows += rows
         known = self._wholes.get((name, 0), whole).place
-        if known.shape != place.shape or known.blocks != place.blocks:
+        if (known.shape, known.blocks, known.summary_rows) != (place.shape, place.blocks, place.summary_rows):
             raise UncoveredError(
                 f"{name} is {list(known.shape)} on one rank and {list(place.shape)} on another, so it is cut "
                 "in a way that the recorder cannot place"

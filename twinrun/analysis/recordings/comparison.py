@@ -1,139 +1,356 @@
-"""Find the first stage at which two recordings differ, and the tensors that do."""
+"""Find where two recordings first differ, and what made them."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from twinrun.analysis.recordings.batches import compare_batches
+from twinrun.analysis.recordings.alignment import Aligned, Arm, align
+from twinrun.analysis.recordings.batches import compare_tokens
+from twinrun.analysis.recordings.causes import StepComparison, by_excess, ranked, stated_once
+from twinrun.analysis.recordings.facts import compare_facts, in_order
 from twinrun.analysis.recordings.recording import Recording
-from twinrun.analysis.recordings.steps import Steps
-from twinrun.analysis.tensors.section import Compared
-from twinrun.analysis.tensors.stages import by_layer, causes, findings, summary
+from twinrun.analysis.recordings.replicas import Replicas
+from twinrun.analysis.recordings.tensors import BLIND_TOLERANCE, DTYPES, TensorComparison
+from twinrun.analysis.recordings.tolerance import SENSITIVITY
+from twinrun.analysis.tensors.distance import relative_difference
+from twinrun.analysis.tensors.section import LEAST_TOLERANCE, Compared
+from twinrun.analysis.tensors.stages import by_layer, findings, summary
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
 from twinrun.formats.tensor_names import grouped
-from twinrun.formats.trace import STAGES
+from twinrun.formats.trace import PART, STAGES, Section
 from twinrun.wording import plural
 
-_BLIND_TOLERANCE = 0.25
-_PRECISIONS = {52: "fp64", 23: "fp32", 10: "fp16 or TF32", 7: "bf16", 3: "fp8"}
+_PRECISIONS = {**DTYPES, 10: "fp16 or TF32"}
 
 
 @np.errstate(all="ignore")
 def compare_recordings(baseline: Recording, candidate: Recording, reruns: Sequence[Recording]) -> Diff:
-    count = min(baseline.steps, candidate.steps)
-    gaps = list(_short(baseline, candidate))
-    noisy = [each for each in reruns if _shows_noise(baseline, each, count, gaps)]
-    steps = Steps(baseline, candidate, noisy)
-    compared: list[Compared] = []
-    for step in range(1, count + 1):
-        # An error spreads to every tensor, so the steps after it say nothing more, except of the data.
-        is_clean = not any(each.differs for each in compared)
-        compared += steps.weights(step) if is_clean else []
-        trained = [*steps.gradients(step), *steps.updates(step)] if is_clean else []
-        for batch, is_certain in compare_batches(baseline, candidate, step):
-            if not batch.differs or is_certain or _suggest_other_data(trained):
-                compared.append(batch)
-            elif is_clean:
-                gaps.append(f"The batch's {batch.name}, which the two models are given in different forms.")
-        compared += trained
-
-    first = next((each.section for each in compared if each.differs), None)
-    named, following = causes([each for each in compared if each.section == first]) if first else ([], [])
-    by_stage = {stage: [each for each in compared if each.section.stage == stage] for stage in STAGES}
-    return Diff(
-        baseline=str(baseline.folder),
-        candidate=str(candidate.folder),
-        stage=first.stage if first else None,
-        findings=[finding for each in named for finding in findings(each)],
-        following=[each.name for each in following],
-        stages=[summary(stage, tensors) for stage, tensors in by_stage.items() if tensors],
-        layers=[cell for stage, tensors in by_stage.items() for cell in by_layer(stage, tensors)],
-        reruns=len(noisy),
-        method=_method(count, len(noisy), min(baseline.bits, candidate.bits)),
-        not_checked=list(dict.fromkeys([*gaps, *_gaps(steps, compared, is_clean=first is None)])),
-    )
+    """Compare two recordings. `reruns` are nudged ones of the baseline's command, for the tolerances."""
+    size = min(recording.header.size for recording in (baseline, candidate, *reruns))
+    return _Comparison(align(baseline, candidate, size), reruns).result()
 
 
-def _suggest_other_data(compared: Sequence[Compared]) -> bool:
-    """Other data turns nearly every gradient, and does not just scale it."""
-    turned = [
-        each.differs and not any("direction" in words for words in each.signatures)
-        for each in compared
-        if each.section.stage == "gradient"
-    ]
-    return 2 * sum(turned) > len(turned)
-
-
-def _method(steps: int, reruns: int, bits: int) -> str:
-    source = (
-        f"from {plural(reruns, 'rerun')}"
-        if reruns
-        else f"from the precision, {_PRECISIONS.get(bits, f'{bits} bits')}, since there are no nudged reruns"
-    )
-    return (
-        f"Sketches of {plural(steps, 'step')}: sizes are estimates, and equality is that of the sketches. "
-        f"Tolerances come {source}."
-    )
-
-
-def _short(baseline: Recording, candidate: Recording) -> Iterator[str]:
-    shorter = min(baseline, candidate, key=lambda each: each.steps)
-    if shorter.steps < max(baseline.header.steps, candidate.header.steps):
-        yield f"The steps after step {shorter.steps}, where {shorter.folder} ends."
-
-
-def _shows_noise(baseline: Recording, rerun: Recording, count: int, gaps: list[str]) -> bool:
-    """Refuses a run that differs by more than a nudge, which would widen the tolerances past any fault."""
-    steps = Steps(baseline, rerun, ())
-    batches = (each for step in range(1, count + 1) for each in compare_batches(baseline, rerun, step))
-    if rerun.steps < count:
-        reason = f"it has {plural(rerun.steps, 'step')}, and {count} are compared"
-    elif any(each.differs for each in steps.weights(1)):
-        reason = "it starts from other weights"
-    elif any(each.differs and is_certain for each, is_certain in batches):
-        reason = "it reads other data"
-    elif rerun.header.nudge and rerun.nudged_bits > rerun.bits:
-        gaps.append(f"The noise of {rerun.folder}: its nudge was finer than the model's own rounding.")
+def could_be_rounding(diff: Diff) -> bool:
+    """Tell whether tolerances from nudged reruns could clear the first finding."""
+    first = diff.findings[0] if diff.findings else None
+    if not first or first.stage in ("init", "batch") or first.cause not in (None, "loss scale"):
         return False
-    elif all(each.is_bitwise_equal for each in steps.gradients(1)):
-        gaps.append(f"The noise of {rerun.folder}: it repeats the baseline exactly. Record it with --nudge.")
-        return False
-    else:
-        return True
-    raise InputError(
-        f"{rerun.folder} is not a rerun of {baseline.folder}: {reason}. Record the baseline's command again, "
-        "with --nudge."
-    )
+    return bool(first.tolerance) and first.relative_difference is not None
 
 
-def _gaps(steps: Steps, compared: Sequence[Compared], *, is_clean: bool) -> Iterator[str]:
-    if not any(each.section.stage == "batch" for each in compared):
-        yield "The batch: the recordings have no input of the model in common."
-    if is_clean and not steps.has_moved:
-        yield "The update, since no weight of the baseline moved. Check its rate, or record more steps."
-    for stage in ("gradient", "update") if is_clean else ():
-        if blind := _blind(each for each in compared if each.section.stage == stage):
-            yield f"The {stage} of {_listed(blind)}: rounding alone may move it by over a quarter."
-    if steps.disagree_in_both:
-        yield (
-            f"All but the first rank's copy of {_listed(steps.disagree_in_both)}. The copies disagree in "
-            "both recordings: they are not kept in step, or are shards that the recorder cannot place."
+class _Comparison:
+    def __init__(self, aligned: Aligned, reruns: Sequence[Recording]) -> None:
+        self._aligned = aligned
+        self._gaps: list[str] = []
+        self._missing: list[str] = []
+        """The gaps that leave a result without findings no answer."""
+        self._reruns = [arm for rerun in reruns if (arm := self._as_noise(rerun))]
+        self._tensors = TensorComparison(aligned, self._reruns)
+        self._replicas = [
+            Replicas(arm.recording, "" if arm.is_candidate else "the baseline's ", arm.offset)
+            for arm in reversed(aligned.arms)
+        ]
+        self._facts_steps = 0
+        self._compared: list[Compared] = []
+        self._steps: dict[int, StepComparison] = {}
+
+    def result(self) -> Diff:
+        recorded = self._recorded_findings()
+        apart = [replicas.first_apart() for replicas in self._replicas]
+        groups = [
+            *(stated_once(tensors, "tensor") for tensors in apart),
+            *([difference] for difference in self._differing_facts(recorded)),
+            recorded,
+        ]
+        groups = sorted(filter(None, groups), key=lambda group: _precedence(group[0]))
+        # After the first cause every tensor differs. Settings and replicas do not follow from it.
+        named = [
+            own
+            for group in groups
+            if group is groups[0] or _is_independent(group[0], groups[0][0])
+            for own in group
+        ]
+        by_stage = {stage: [own for own in self._compared if own.section.stage == stage] for stage in STAGES}
+        if named and not any(own.differs for own in by_stage[named[0].section.stage]):
+            by_stage[named[0].section.stage].append(named[0])
+        self._note_gaps(is_clean=not named)
+        baseline, candidate = (arm.recording for arm in self._aligned.arms)
+        return Diff(
+            baseline=str(baseline.folder),
+            candidate=str(candidate.folder),
+            stage=named[0].section.stage if named else None,
+            findings=[finding for own in named for finding in findings(own)],
+            following=self._following(named, [own for tensors in apart for own in tensors]),
+            stages=[summary(stage, tensors) for stage, tensors in by_stage.items() if tensors],
+            layers=[cell for stage, tensors in by_stage.items() for cell in by_layer(stage, tensors)],
+            reruns=len(self._reruns),
+            method=self._method(),
+            not_checked=list(dict.fromkeys([*self._missing, *self._gaps])),
+            incomplete=self._missing[0] if self._missing and not named else None,
         )
-    if steps.unmatched:
-        yield f"{_listed(steps.unmatched)}, at the steps where only one recording has them."
-    yield "The forward pass, whose faults show as gradients that differ."
-    yield "Frozen weights, buffers and the optimizer's state."
+
+    def _recorded_findings(self) -> list[Compared]:
+        """Compare step after step until something differs, since an error then spreads to every tensor."""
+        aligned, previous = self._aligned, None
+        lone = self._lone_weights() if aligned.steps else []
+        for step in aligned.steps:
+            if not self._skipped_alike(step):
+                break
+            weights = self._tensors.weights(step)
+            if previous not in (None, step - 1) and SENSITIVITY * self._tensors.drift > BLIND_TOLERANCE:
+                self._gaps.append(
+                    f"Step {step}, after the warm-up: rounding has carried the weights too far apart."
+                )
+                break
+            self._compared += weights
+            differing = [own for own in weights if own.differs]
+            if found := [own for own in lone if own.is_in_both] or differing:
+                return (
+                    ranked(found)
+                    if found is differing and 2 * len(found) <= len(weights)
+                    else stated_once(found, "weight")
+                )
+            unreduced = {name for own in self._replicas for name in own.reduced_late(step - own.offset)}
+            if unreduced:
+                self._gaps.append(f"The gradient of {_listed(unreduced)}, which only the optimizer reduces.")
+            self._steps[step] = compared = StepComparison(aligned, self._tensors, step, unreduced)
+            self._compared += compared.compared()
+            if found := compared.findings():
+                return stated_once(lone, "weight") if lone and compared.backward_findings else found
+            previous = step
+        if lone:
+            self._missing.append(
+                f"{_listed(own.name for own in lone)}, whose values no weight of the other job has."
+            )
+        return []
+
+    def _skipped_alike(self, step: int) -> bool:
+        """Tell whether both jobs have come to the same batch. A step that overflowed has used one up."""
+        old, new = (arm.skipped_before(step) for arm in self._aligned.arms)
+        first = self._aligned.steps[0]
+        if self._aligned.candidate.offset:
+            old, new = (arm.skipped_before(step) - arm.skipped_before(first) for arm in self._aligned.arms)
+        if old != new:
+            (self._gaps if self._tensors.has_moved else self._missing).append(
+                f"Step {step} and on: overflows made the baseline skip {plural(old, 'step')}, and the "
+                f"candidate {new}, so their batches differ. Lower the first loss scale."
+            )
+        return old == new
+
+    def _lone_weights(self) -> list[Compared]:
+        """Explain the weights that only one job trains, or refuse. `is_in_both` marks a sure fault."""
+        step, arms = self._aligned.steps[0], self._aligned.arms
+        sides = [arm.sketches(step, "weights") for arm in arms]
+        if not all(sides):
+            return []
+        lone, unexplained = [], set()
+        for arm, other, own, theirs in zip(arms, arms[::-1], sides, sides[::-1], strict=True):
+            for name, sketch in own.items():
+                if name in theirs and theirs[name].place.shape != sketch.place.shape:
+                    raise _different_models(name, arms, step)
+                if name in theirs:
+                    continue
+                found = Compared(section=Section(0, "init"), name=name, distance=math.inf)
+                is_matrix = len(sketch.place.shape) > 1 and sketch.numbers.any()
+                twins = (
+                    twin
+                    for twin in own.keys() & theirs.keys()
+                    if is_matrix
+                    and own[twin].place.shape == sketch.place.shape
+                    and relative_difference(own[twin].parts[None], sketch.parts[None]) < LEAST_TOLERANCE
+                )
+                if name in other.sketches(step, "frozen"):
+                    words = f"it is frozen in {other.role}"
+                    found = replace(
+                        found, section=Section(step, "gradient"), signatures=(words,), cause="no gradient"
+                    )
+                elif name in other.sketches(step, "unstepped"):
+                    words = f"no optimizer of {other.role} steps on it"
+                    found = replace(found, section=Section(step, "update"), signatures=(words,))
+                elif twin := next(twins, None):
+                    found = replace(
+                        found, signatures=(f"it is tied to {twin} in {other.role}, and a copy in {arm.role}",)
+                    )
+                else:
+                    unexplained.add(arm.role)
+                    found = replace(
+                        found, signatures=(f"no weight of {other.role} has its values",), is_in_both=False
+                    )
+                lone.append(found)
+        if len(unexplained) == 1:
+            raise _different_models(next(own.name for own in lone if not own.is_in_both), arms, step)
+        return lone
+
+    def _differing_facts(self, recorded: Sequence[Compared]) -> Iterator[Compared]:
+        old, new = (arm.recording.facts for arm in self._aligned.arms)
+        if not (old.steps and new.steps):
+            self._gaps.append("The learning rate and the batch of later steps, which format 1 does not hold.")
+            return
+        offset = self._aligned.candidate.offset + old.resumed_at - new.resumed_at
+        facts = compare_facts(old, new, offset, self._aligned.candidate.matches)
+        self._facts_steps = facts.steps
+        self._gaps += facts.not_checked
+        for difference in facts.differences:
+            step = difference.section.step - old.resumed_at
+            if difference.section.stage == "update" or step not in self._steps:
+                yield replace(difference, section=difference.section._replace(step=step))
+            elif not recorded:
+                self._gaps.append(
+                    f"The {difference.cause or 'batch'} after the recorded steps. It seems to differ at step "
+                    f"{step} already, where the gradients agree."
+                )
+
+    def _following(self, named: Sequence[Compared], apart: Sequence[Compared]) -> list[str]:
+        """Name the first weights' tensors to differ after the cause, the farthest beyond tolerance first."""
+        differing = [
+            own for own in self._compared if own.differs and own.section.stage not in ("batch", "forward")
+        ]
+        if named and named[0].cause == "replicas":
+            differing = list(apart)
+        first = [own for own in differing if own.section == differing[0].section] if named else []
+        shown = {own.name.partition(PART)[0] for own in named}
+        return list(
+            dict.fromkeys(own.name for own in by_excess(first) if own.name.partition(PART)[0] not in shown)
+        )
+
+    def _as_noise(self, rerun: Recording) -> Arm | None:
+        """Refuse a run that differs by more than a nudge, which would widen the tolerances past any fault."""
+        baseline = self._aligned.baseline
+        arm = replace(baseline, recording=rerun)
+        steps = [step for step in self._aligned.steps if step in baseline.recording.asked_steps]
+        if not steps or baseline.recording.unplaced:
+            return None
+        pair = Aligned(baseline, arm, steps)
+        tensors = TensorComparison(pair, ())
+        if not set(steps) <= set(rerun.steps):
+            shared = len(set(steps) & set(rerun.steps))
+            reason = f"it has {plural(shared, 'step')} of the {len(steps)} that are compared"
+        elif any(baseline.skipped_before(step) != arm.skipped_before(step) for step in steps):
+            self._gaps.append(f"The noise of {rerun.folder}: its gradients overflowed at other steps.")
+            return None
+        elif any(own.differs for own in tensors.weights(steps[0])):
+            reason = "it starts from other weights"
+        elif any((tokens := compare_tokens(pair, step)) and tokens.differs for step in steps):
+            reason = "it reads other data"
+        elif rerun.header.nudge and rerun.nudged_bits > rerun.bits:
+            self._gaps.append(
+                f"The noise of {rerun.folder}: its nudge was finer than the model's own rounding."
+            )
+            return None
+        elif all(own.is_bitwise_equal for own in tensors.gradients(steps[0])):
+            self._gaps.append(
+                f"The noise of {rerun.folder}: it repeats the baseline exactly. Record it with --nudge."
+            )
+            return None
+        else:
+            return arm
+        raise InputError(
+            f"{rerun.folder} is not a rerun of {baseline.recording.folder}: {reason}. Record the "
+            "baseline's command again, with --nudge."
+        )
+
+    def _note_gaps(self, *, is_clean: bool) -> None:
+        aligned, steps = self._aligned, self._steps.values()
+        recordings = [arm.recording for arm in aligned.arms]
+        if not aligned.steps:
+            later, earlier = aligned.arms[:: -1 if aligned.candidate.offset > 0 else 1]
+            start = later.recording.steps[0] + later.offset - earlier.offset
+            self._missing.append(
+                f"Every tensor: the recordings have no step in common. Record {earlier.recording.folder} "
+                f"again with --start {start}."
+            )
+            return
+        for recording in recordings:
+            if recording.unplaced:
+                self._missing.append(
+                    f"The weights, gradients and updates: in {recording.folder}, {recording.unplaced}."
+                )
+        self._note_unshared_steps()
+        if is_clean and not self._missing and not self._tensors.has_moved:
+            self._missing.append(
+                "The update, since no weight of the baseline moved. Check its rate, or record more steps."
+            )
+        if steps and not any(step.tokens for step in steps):
+            self._gaps.append(
+                "The tokens of the recorded steps, which the two models are given in different forms."
+            )
+        if steps and is_clean and not any(step.has_outputs for step in steps):
+            self._gaps.append(
+                "The modules' outputs, as in a compiled model or a pipeline. The gradients stand in."
+            )
+        for stage in ("gradient", "update") if is_clean else ():
+            if blind := _blind(own for own in self._compared if own.section.stage == stage):
+                self._gaps.append(
+                    f"The {stage} of {_listed(blind)}: rounding alone may move it by over a quarter."
+                )
+        self._gaps.append("The tensors of the steps that were not recorded.")
+
+    def _note_unshared_steps(self) -> None:
+        last = self._aligned.steps[-1]
+        for arm, other in (self._aligned.arms, self._aligned.arms[::-1]):
+            if last + 1 - other.offset in other.recording.steps:
+                # A job that was asked for the step, and ended before it, may have ended by a fault.
+                has_ended = (
+                    last + 1 - arm.offset in arm.recording.asked_steps and not self._aligned.candidate.offset
+                )
+                (self._missing if has_ended else self._gaps).append(
+                    f"The steps after step {last}, where {arm.recording.folder} ends."
+                )
+
+    def _method(self) -> str:
+        bits, offset = self._aligned.bits, self._aligned.candidate.offset
+        source = (
+            f"from {plural(len(self._reruns), 'rerun')}"
+            if self._reruns
+            else f"from the precision, {_PRECISIONS.get(bits, f'{bits} bits')}, for lack of nudged reruns"
+        )
+        facts = f", and the facts of {self._facts_steps:,}" if self._facts_steps else ""
+        lines = [
+            f"Sketches of {plural(len(self._aligned.steps), 'step')}{facts}: sizes are estimates, and "
+            f"equality is that of the sketches. Tolerances come {source}."
+        ]
+        if offset:
+            first = max(offset, 0) + 1
+            lines.append(
+                f"The candidate's step {first - offset} is the baseline's step {first}, and counted so."
+            )
+        if matches := self._aligned.candidate.matches:
+            lines.append(
+                f"{plural(len(matches), 'weight')} were matched by value, and have the candidate's names."
+            )
+        return "\n".join(lines)
+
+
+def _precedence(difference: Compared) -> tuple[int, int]:
+    """Sort by step and stage. Gradients that were never reduced come before all else in their step."""
+    step, stage = in_order(difference)
+    return step, 0 if difference.cause == "replicas" and difference.section.stage == "gradient" else stage
+
+
+def _is_independent(difference: Compared, first: Compared) -> bool:
+    is_setting = difference.cause in ("learning rate", "weight decay") and difference.cause != first.cause
+    return is_setting or difference.cause == "replicas"
+
+
+def _different_models(name: str, arms: Sequence[Arm], step: int) -> InputError:
+    sides = [arm.sketches(step, "weights") for arm in arms]
+    shapes = [list(side[name].place.shape) if name in side else "not trained" for side in sides]
+    return InputError(
+        f"{name} is {shapes[0]} in {arms[0].recording.folder} and {shapes[1]} in {arms[1].recording.folder}. "
+        "These are different models, or one has a layout that the recorder cannot place."
+    )
 
 
 def _blind(compared: Iterable[Compared]) -> list[str]:
     sharpest: dict[str, float] = {}
     inexact = set()
-    for each in compared:
-        sharpest[each.name] = min(sharpest.get(each.name, math.inf), 0 if each.differs else each.tolerance)
-        inexact |= set() if each.is_bitwise_equal else {each.name}
-    return [name for name in inexact if sharpest[name] > _BLIND_TOLERANCE]
+    for own in compared:
+        sharpest[own.name] = min(sharpest.get(own.name, math.inf), 0 if own.differs else own.tolerance)
+        inexact |= set() if own.is_bitwise_equal else {own.name}
+    return [name for name in inexact if sharpest[name] > BLIND_TOLERANCE]
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -17,6 +17,10 @@ Sketches = Mapping[str, Sketch]
 
 SKETCH_ROUNDING = 2e-6
 """Of its norm. Sums in fp32 put about 3e-7 into each sketch, and an update is compared through four."""
+SENSITIVITY = 30
+"""Weights that have drifted apart move an output or a gradient by up to this many times as much."""
+BF16_BITS = 7
+_LEAST_OUTPUT_TOLERANCE, _ROUNDINGS_IN_AN_OUTPUT = 2e-5, 4
 _LEAST_GRADIENT_TOLERANCE = 1e-3
 _ROUNDINGS_IN_A_GRADIENT = 16
 _ELEMENTWISE = re.compile("adam|sgd|lion|lamb|rmsprop|adagrad|adadelta|adafactor", re.IGNORECASE)
@@ -31,12 +35,28 @@ def epsilon(bits: int) -> float:
     return 2.0**-bits
 
 
+def output_tolerance(bits: int, drift: float = 0.0) -> float:
+    """Return how far rounding, and weights that have drifted apart, may move a module's output."""
+    return max(_LEAST_OUTPUT_TOLERANCE, _ROUNDINGS_IN_AN_OUTPUT * epsilon(bits), SENSITIVITY * drift)
+
+
+def token_weight_tolerance(bits: int) -> float:
+    """The weights are read from a gradient that is rounded, though never to less than bf16."""
+    return max(_LEAST_GRADIENT_TOLERANCE, _ROUNDINGS_IN_AN_OUTPUT * epsilon(max(bits, BF16_BITS)))
+
+
+def typical_size(sketches: Sketches) -> float:
+    """Return the median tensor's root mean square."""
+    sizes = [norm(sketch.parts[None]) / math.sqrt(sketch.values or 1) for sketch in sketches.values()]
+    return statistics.median([size for size in sizes if math.isfinite(size)] or [0])
+
+
 def are_elementwise(optimizers: Iterable[str]) -> bool:
     return all(map(_ELEMENTWISE.search, optimizers))
 
 
 def scale_of(baseline: np.ndarray, candidate: np.ndarray) -> tuple[float, float]:
-    """The multiple of the baseline that is nearest, and what it leaves, relative to the baseline."""
+    """Return the multiple of the baseline that is nearest, and what it leaves, relative to the baseline."""
     size = norm(baseline)
     if not 0 < size < math.inf:
         return 1.0, 0.0
@@ -76,7 +96,7 @@ class MeasuredNoise:
 
 
 class AssumedNoise:
-    """The same without reruns."""
+    """Tolerances for one stage, without reruns."""
 
     def __init__(self, distance: float, scale: float = 0.0) -> None:
         self._distance, self._scale = distance, scale
@@ -99,7 +119,7 @@ class AssumedNoise:
 
 
 def orthogonalized(gradient_distance: float, *, has_reruns: bool) -> float:
-    """How far Muon or the like may move an update. It raises noise to full size where a gradient lacks rank.
+    """Return how far Muon may move an update. It raises noise to full size where a gradient lacks rank.
 
     Reruns measure that, but a nudge of fp32 weights seldom reaches the bf16 rounding inside the optimizer.
     """
@@ -107,7 +127,7 @@ def orthogonalized(gradient_distance: float, *, has_reruns: bool) -> float:
 
 
 def flipped_signs(gradient_distance: float, values: int) -> float:
-    """How far an update may move when noise flips the sign of a few gradients near zero.
+    """Return how far an update may move when noise flips the sign of a few gradients near zero.
 
     Adam's first steps are as long for those as for any other. Noise of relative size d flips a share d / pi.
     """

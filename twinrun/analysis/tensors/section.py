@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from twinrun.analysis.tensors import signatures
-from twinrun.analysis.tensors.distance import EPSILON, Pair, are_equal, norm, replica_spread
+from twinrun.analysis.tensors.distance import EPSILON, Pair, are_equal, norm, ratio_of_norms, replica_spread
 from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.errors import InputError
+from twinrun.formats.diff import Cause
 from twinrun.formats.trace import (
     LOSS,
     LOSS_MASK,
@@ -46,6 +47,13 @@ class Compared:
     is_in_both: bool = True
     is_only_narrower: bool = False
     """It lies within its tolerance, and differs by having been summed or kept in a narrower dtype."""
+    is_rounded_to_bf16: bool = False
+    cause: Cause | None = None
+
+    @property
+    def excess(self) -> float:
+        """Return the distance in tolerances."""
+        return ratio_of_norms(self.distance, self.tolerance)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,10 +148,18 @@ class SectionComparison:
         how = "summed" if stage == "gradient" else "kept"
         found = [f"{how} in {new[0].dtype}, and in {old[0].dtype} by the baseline"] if is_narrower else []
         found += self._signatures(name, pair)
-        for role, pieces in (("its", new), ("the baseline's", old)):
-            if stage not in ("batch", "forward") and replica_spread(pieces, whole(pieces)) > tolerance:
-                found.append(f"{role} replicas disagree")
-        return replace(result, blocks={**blocks, **_telling_shards(pair, tolerance)}, signatures=tuple(found))
+        disagreeing = [
+            f"{whose} replicas disagree"
+            for whose, pieces in (("its", new), ("the baseline's", old))
+            if stage not in ("batch", "forward") and replica_spread(pieces, whole(pieces)) > tolerance
+        ]
+        return replace(
+            result,
+            blocks={**blocks, **_differing_shards(pair, tolerance)},
+            signatures=(*found, *disagreeing),
+            is_rounded_to_bf16=stage == "state" and signatures.is_rounded_to_bf16(pair),
+            cause="replicas" if disagreeing else None,
+        )
 
     def _least_tolerance(self, name: str, expected: np.ndarray, dtype: str) -> float:
         stage = self._section.stage
@@ -186,7 +202,11 @@ class SectionComparison:
         drawn = whole(new)
         if spread := replica_spread(new, drawn):
             return Compared(
-                section=self._section, name=name, distance=spread, signatures=("its replicas disagree",)
+                section=self._section,
+                name=name,
+                distance=spread,
+                signatures=("its replicas disagree",),
+                cause="replicas",
             )
         old_size, new_size = (np.array([norm(each) / math.sqrt(each.size)]) for each in (expected, drawn))
         distance = Pair.of_wholes(old_size, new_size, (1,)).distance()
@@ -205,8 +225,8 @@ class SectionComparison:
         return Compared(section=self._section, name=name, distance=math.inf, signatures=(how,))
 
 
-def _telling_shards(pair: Pair, tolerance: float) -> dict[str, float]:
-    """The shards that differ, unless there are many and all do."""
+def _differing_shards(pair: Pair, tolerance: float) -> dict[str, float]:
+    """Return the shards that differ, unless there are many and all do."""
     shards = pair.by_shard()
     differing = {shard: distance for shard, distance in shards.items() if distance > tolerance}
     return (

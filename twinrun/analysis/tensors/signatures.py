@@ -80,7 +80,11 @@ def _scaled(pair: Pair, degrees: Mapping[str, int]) -> str | None:
     left = relative_difference(pair.baseline, pair.candidate - (ratio - 1) * pair.baseline)
     if left > _UNEXPLAINED * min(pair.distance(), abs(ratio)):
         return None
-    direction = "" if pair.baseline.size == 1 else f"{'same' if ratio > 0 else 'opposite'} direction, "
+    return scale_in_words(ratio, degrees, has_direction=pair.baseline.size > 1)
+
+
+def scale_in_words(ratio: float, degrees: Mapping[str, int], *, has_direction: bool = True) -> str:
+    direction = f"{'same' if ratio > 0 else 'opposite'} direction, " if has_direction else ""
     digits = 2 if math.isclose(ratio, round(ratio, 2), rel_tol=1e-3) and abs(abs(ratio) - 1) > 0.01 else 3
     digits = max(digits, 1 - math.floor(math.log10(min(abs(ratio), abs(abs(ratio) - 1)) or 1)))
     matches = [

@@ -86,7 +86,7 @@ def _blame_state(by_stage: dict[Stage, list[Compared]]) -> None:
     rounded = {
         each.name.removesuffix(f"{PART}{MASTER}")
         for each in by_stage["state"]
-        if each.differs and "rounded to bf16" in each.signatures
+        if each.differs and each.is_rounded_to_bf16
     }
     lost = {
         each.name.partition(PART)[0]: each.section.step
@@ -178,6 +178,7 @@ def findings(compared: Compared) -> Iterator[Finding]:
         tolerance=_finite(compared.tolerance),
         step=section.step,
         signature="; ".join(signatures) or None,
+        cause=compared.cause,
     )
     for block, distance in compared.blocks.items():
         yield Finding(

@@ -8,6 +8,8 @@ from twinrun.formats.audit import Audit
 from twinrun.report.terminal import print_line, print_table
 from twinrun.wording import plural
 
+_MOST_NAMES = 4
+
 
 def print_audit(console: Console, result: Audit, *, brief: bool = False) -> None:
     """`brief` leaves out the notes and what was not checked, unless that is everything."""
@@ -32,6 +34,23 @@ def print_audit(console: Console, result: Audit, *, brief: bool = False) -> None
             print_line(console, note)
     if not brief or not result.parameters_compared:
         print_not_checked(console, result.not_checked)
+
+
+def print_job_audit(console: Console, result: Audit, *, brief: bool = False) -> None:
+    """Show what one recorded job shows by itself. `brief` leaves out the last gap, which every audit has."""
+    faults: dict[tuple[str, str], list[str]] = {}
+    for finding in result.findings:
+        faults.setdefault((finding.rule, finding.candidate), []).append(finding.parameter)
+    outcome = plural(len(faults), "finding") if faults else "no findings"
+    print_line(console, f"Audit of {result.candidate}: {outcome}", "bold red" if faults else "bold")
+    for (rule, found), names in faults.items():
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        print_line(console, f"{rule}: {', '.join(names[:_MOST_NAMES])}{more}", "bold")
+        print_line(console, f"  {found}", "yellow")
+    for note in result.notes:
+        print_line(console, note)
+    if gaps := result.not_checked[: -1 if brief else None]:
+        print_not_checked(console, gaps)
 
 
 def _print_rules(console: Console, result: Audit) -> None:

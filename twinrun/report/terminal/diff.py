@@ -35,6 +35,10 @@ def print_diff(console: Console, result: Diff) -> None:
 
 def headline(result: Diff) -> str:
     outcome = f"the first stage that differs is {result.stage}" if result.stage else "no findings"
+    if result.findings and result.findings[0].cause:
+        outcome += f", and the cause is {result.findings[0].cause}"
+    if result.incomplete:
+        outcome = "no answer, since not all could be compared. The rest has no findings"
     return f"{result.candidate} against {result.baseline}: {outcome}"
 
 
@@ -85,8 +89,12 @@ def print_findings(console: Console, findings: Sequence[Finding]) -> None:
 
 def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) -> None:
     part, step = tensor.block or "", f" at step {tensor.step}" if tensor.step else ""
-    size = f"{size_in_words(tensor.relative_difference)}{step} (tolerance {size_in_words(tensor.tolerance)})"
-    print_line(console, f"  {f'{part} differs'.strip()} by {size}")
+    size = (
+        f" by {size_in_words(tensor.relative_difference)}{step} (tolerance {size_in_words(tensor.tolerance)})"
+    )
+    # What is not a tensor, such as a batch, has only its words.
+    is_sized = tensor.tolerance or tensor.relative_difference is not None or not tensor.signature
+    print_line(console, f"  {f'{part} differs'.strip()}{size if is_sized else step}")
     if blocks:
         sizes = (
             f"{str(each.block).removeprefix(part).strip()} {size_in_words(each.relative_difference)}"

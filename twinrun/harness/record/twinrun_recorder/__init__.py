@@ -1,4 +1,4 @@
-"""Sketch a PyTorch job's first steps from inside its ranks.
+"""Record a PyTorch job from inside its ranks: sketches of a few steps, and the facts of every step.
 
 This runs in users' images: it needs torch and the standard library, and imports nothing of twinrun.
 """
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 REQUEST = "TWINRUN_RECORD"
-"""The variable that switches the recorder on. It holds JSON: `out`, `steps` and `nudge`."""
+"""The variable that switches the recorder on. It holds the fields of `Request`, as JSON."""
 
 
 def install() -> None:
@@ -30,8 +30,9 @@ def install() -> None:
 def _start() -> None:
     try:
         from .hooks import Hooks
+        from .writer import Request
 
-        Hooks(**json.loads(os.environ[REQUEST])).attach()
+        Hooks(Request(**json.loads(os.environ[REQUEST]))).attach()
     except Exception as error:
         print(f"twinrun: the recorder could not start, and the job goes on: {error!r}", file=sys.stderr)
 

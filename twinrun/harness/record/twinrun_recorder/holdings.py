@@ -1,19 +1,25 @@
-"""What an optimizer of plain PyTorch trains on this rank: whole tensors and DTensors."""
+"""Name and place what an optimizer of plain PyTorch trains on this rank."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from .models import models, named_parameters
-from .shards import Shard, UnplacedError, shard_of
+from .models import models, named_modules, named_parameters
+from .shards import Shard, UnplacedError, local, shard_of
 
 _FUSED_QKV = re.compile(r"(^|\.)((c_attn|w?qkv|qkv_proj)\.|in_proj_)(weight|bias)$")
+_LARGEST_BUFFER = 1 << 22
+_COMPARED_VALUES = 256
+# A weight is its master rounded, and perhaps nudged.
+_ROUNDED = 2.0**-5
+_UNKNOWN = "the optimizer steps on tensors that no module has, as DeepSpeed's ZeRO does"
 
 
 class Located(NamedTuple):
@@ -27,21 +33,31 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class Holding:
+    """One of the model's parameters, or this rank's part of it, within a tensor that is stepped on."""
+
     name: str
-    parameter: torch.Tensor
+    tensor: torch.Tensor
+    shard: Shard | None = None
+    """Given if the tensor is flat, and does not itself say what it holds."""
+    offset: int = 0
 
     def weights(self) -> Located:
-        return self._located(self.parameter)
+        return self.located(self.tensor)
 
     def gradient(self) -> Located:
-        gradient = self.parameter.grad
-        return self.weights()._replace(values=None) if gradient is None else self._located(gradient)
+        gradient = self.tensor.grad
+        return self.weights()._replace(values=None) if gradient is None else self.located(gradient)
 
-    def _located(self, tensor: torch.Tensor) -> Located:
-        try:
-            place, factor = shard_of(tensor)
-        except UnplacedError as error:
-            raise UnplacedError(f"{self.name}: {error}") from None
+    def located(self, tensor: torch.Tensor) -> Located:
+        """Place a tensor that is laid out as this one is, such as its gradient or its momentum."""
+        if self.shard is not None:
+            place, factor = self.shard, 1.0
+            tensor = tensor.data.view(-1)[self.offset : self.offset + len(place.span or ())]
+        else:
+            try:
+                place, factor = shard_of(tensor)
+            except UnplacedError as error:
+                raise UnplacedError(f"{self.name}: {error}") from None
         rows, *columns = place.shape
         if _FUSED_QKV.search(self.name) and rows % 3 == 0 and columns in ([], [rows // 3]):
             place = dataclasses.replace(place, blocks=tuple((block, rows // 3) for block in "qkv"))
@@ -53,36 +69,144 @@ class Holdings:
 
     def __init__(self, called: Callable[[], list[torch.nn.Module]]) -> None:
         self._called = called
-        self._known: dict[int, Holding] = {}
+        self._known: dict[int, list[Holding]] = {}
+        self._unplaced: dict[int, torch.Tensor] = {}
+        self._models: list[tuple[str, torch.nn.Module]] = []
+        self._mastered: set[str] = set()
 
-    def of(self, parameters: Iterable[torch.Tensor]) -> list[Holding]:
-        wanted = {id(each): each for each in parameters if each.requires_grad}
-        if wanted.keys() - self._known.keys():
+    def of(self, tensors: Iterable[torch.Tensor]) -> list[Holding]:
+        """Return the trained ones in the model's order, less those that cannot be placed."""
+        wanted = {id(tensor): tensor for tensor in tensors}
+        if wanted.keys() - self._known.keys() - self._unplaced.keys():
             self._find(wanted)
-        return [holding for key, holding in self._known.items() if key in wanted]
+        return [
+            holding
+            for key, holdings in self._known.items()
+            if key in wanted
+            for holding in holdings
+            if holding.tensor.requires_grad or holding.name in self._mastered
+        ]
+
+    def check_placed(self, tensors: Iterable[torch.Tensor]) -> None:
+        if any(id(tensor) in self._unplaced for tensor in tensors):
+            raise UnplacedError(_UNKNOWN)
+
+    def others(self, stepped: set[str]) -> list[Holding]:
+        """Return the models' parameters that no optimizer has stepped on."""
+        holdings = (holding for holdings in self._known.values() for holding in holdings)
+        return [
+            holding
+            for holding in holdings
+            if holding.name not in stepped and holding.tensor.is_floating_point()
+        ]
+
+    def module_names(self) -> dict[int, str]:
+        """Name the modules by their ids. A wrapper has the name of what it wraps."""
+        found = (pair for prefix, model in reversed(self._models) for pair in named_modules(model, prefix))
+        return {id(module): prefix.rstrip(".") for prefix, module in found}
+
+    def models(self) -> list[torch.nn.Module]:
+        return [model for _, model in self._models]
+
+    def buffers(self) -> Iterator[Located]:
+        for prefix, model in self._models:
+            yield from saved_buffers(model, prefix)
 
     def _find(self, wanted: dict[int, torch.Tensor]) -> None:
-        for model in models(self._called()):
-            named = list(named_parameters(model))
-            if any(id(each) in wanted and id(each) not in self._known for _, each in named):
-                self._add(named, type(model).__name__)
-        loose = [each for key, each in wanted.items() if key not in self._known]
-        for each in loose:
-            shard_of(each)
-            if self._called() and not isinstance(each, torch.nn.Parameter):
-                raise UnplacedError(
-                    f"a tensor of shape {list(each.shape)}: the optimizer steps on it, and no module has it, "
-                    "as with DeepSpeed's or a script's own master weights"
-                )
-        first = len(self._known)
-        self._add([(f"parameter.{first + index}", each) for index, each in enumerate(loose)], "loose")
+        called = self._called()
+        found = models(called)
+        for model in found:
+            if any(id(held.tensor) in wanted and id(held.tensor) not in self._known for held in _held(model)):
+                self._add(model)
+        loose = [tensor for key, tensor in wanted.items() if key not in self._known]
+        if not loose:
+            return
+        ids = set(map(id, called))
+        for model in found:
+            if not self._models and any(id(module) in ids for module in model.modules()):
+                self._add(model)
+        holdings = (holding for holdings in self._known.values() for holding in holdings)
+        unstepped = [held for held in holdings if held.tensor.requires_grad and id(held.tensor) not in wanted]
+        is_model_stepped = len(loose) < len(wanted) or not unstepped
+        for tensor in loose:
+            if masters := self._as_master(tensor, unstepped):
+                self._known[id(tensor)] = masters
+                self._mastered |= {master.name for master in masters}
+            elif is_model_stepped and (isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad):
+                self._known[id(tensor)] = [Holding(f"parameter.{len(self._known)}", tensor)]
+            else:
+                self._unplaced[id(tensor)] = tensor
 
-    def _add(self, named: list[tuple[str, Any]], kind: str) -> None:
-        taken = {holding.name for holding in self._known.values()}
-        new = [(name, each) for name, each in named if id(each) not in self._known]
+    def _as_master(self, tensor: torch.Tensor, unstepped: list[Holding]) -> list[Holding]:
+        """Find by value the parameter that a master weight copies, or those in a flat one."""
+        free = [held for held in unstepped if held.name not in self._mastered and held.shard is None]
+        values = local(tensor).reshape(-1)
+        for held in free:
+            if held.tensor.shape == tensor.shape and _is_copy(values, held.tensor):
+                return [Holding(held.name, tensor)]
+        masters, offset = [], 0
+        for held in free if tensor.ndim == 1 else ():
+            size = held.tensor.numel()
+            if not hasattr(held.tensor, "device_mesh") and _is_copy(
+                values[offset : offset + size], held.tensor
+            ):
+                shard = dataclasses.replace(Shard.all_of(held.tensor.shape), span=range(size))
+                masters.append(Holding(held.name, tensor, shard, offset))
+                offset += size
+        return masters if offset == len(values) else []
+
+    def _add(self, model: torch.nn.Module) -> None:
+        taken = {holding.name for holdings in self._known.values() for holding in holdings}
+        new = [holding for holding in _held(model) if id(holding.tensor) not in self._known]
         prefix, count = "", 1
-        while any(f"{prefix}{name}" in taken for name, _ in new):
+        while any(f"{prefix}{holding.name}" in taken for holding in new):
             count += 1
-            prefix = f"{kind}({count})."
-        for name, each in new:
-            self._known.setdefault(id(each), Holding(f"{prefix}{name}", each))
+            prefix = f"{type(model).__name__}({count})."
+        self._models.append((prefix, model))
+        for holding in new:
+            held = self._known.setdefault(id(holding.tensor), [])
+            # A tied weight keeps its first name. A flat one has several.
+            if not held or (holding.shard is not None and holding.name not in {own.name for own in held}):
+                held.append(dataclasses.replace(holding, name=f"{prefix}{holding.name}"))
+
+
+def saved_buffers(model: torch.nn.Module, prefix: str = "") -> Iterator[Located]:
+    """Yield the buffers that a checkpoint would hold, less masks and large tables."""
+    for path, module in named_modules(model, prefix):
+        for name, buffer in module._buffers.items():
+            is_saved = buffer is not None and name not in module._non_persistent_buffers_set
+            if is_saved and buffer.dtype != torch.bool and 0 < buffer.numel() <= _LARGEST_BUFFER:
+                with contextlib.suppress(UnplacedError):
+                    yield Holding(f"{path}{name}", buffer).weights()
+
+
+def _held(model: torch.nn.Module) -> Iterator[Holding]:
+    modules = list(named_modules(model))
+    prefixes = {id(module): prefix for prefix, module in modules}
+    for _, module in modules:
+        if handle := vars(module).get("_handle") if "_fsdp_wrapped_module" in module._modules else None:
+            yield from _flattened(handle.flat_param, prefixes)
+    for name, parameter in named_parameters(model):
+        if not getattr(parameter, "_fsdp_flattened", False) and not hasattr(parameter, "_is_flat_param"):
+            yield Holding(name, parameter)
+
+
+def _flattened(flat: Any, prefixes: dict[int, str]) -> Iterator[Holding]:
+    """Yield the parameters that FSDP1 has strung together and cut. The optimizer has either form of them."""
+    for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        span = range(part.intra_param_start_idx, part.intra_param_end_idx + 1) if part.in_shard else range(0)
+        shard = dataclasses.replace(Shard.all_of(flat._shapes[index]), span=span)
+        name = f"{prefixes[id(info.module)]}{info.param_name}"
+        if flat._params is None:
+            yield Holding(name, flat, shard, part.offset_in_shard or 0)
+        else:
+            yield Holding(name, flat._params[index], shard)
+
+
+def _is_copy(master: torch.Tensor, parameter: torch.Tensor) -> bool:
+    values = local(parameter).reshape(-1)
+    if len(master) != len(values) or not len(values):
+        return False
+    stride = len(values) // _COMPARED_VALUES + 1
+    wide, narrow = (sample[::stride].to("cpu", torch.float32) for sample in (master, values))
+    return bool((wide - narrow).norm() <= _ROUNDED * wide.norm())

@@ -116,18 +116,22 @@ def _runs(indices: Iterable[int]) -> Iterator[range]:
         yield range(members[0], members[-1] + 1)
 
 
+def is_quantized(tensor: Any) -> bool:
+    """Tell Transformer Engine's fp8 and fp4 tensors, which give a wider dtype as their own."""
+    return hasattr(getattr(tensor, "_local_tensor", tensor), "quantize_")
+
+
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's values, outside autograd."""
-    own: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return own.data
+    """Return this rank's values, outside autograd. Those of a quantized tensor are a copy."""
+    own = getattr(tensor, "_local_tensor", tensor)
+    values: torch.Tensor = own.dequantize().detach() if is_quantized(own) else own.data
+    return values
 
 
 def shard_of(tensor: Any) -> tuple[Shard, float]:
-    """Also the factor that this rank's values have in the whole."""
+    """Return this rank's shard of a tensor, and the factor that its values have in the whole."""
     if tensor.is_complex():
         raise UnplacedError("it is complex")
-    if getattr(tensor, "_fsdp_flattened", False) or hasattr(tensor, "_is_flat_param"):
-        raise UnplacedError("FullyShardedDataParallel (FSDP1) flattens it; fully_shard is supported")
     if hasattr(tensor, "ds_id"):
         raise UnplacedError("DeepSpeed's ZeRO partitions it")
     if not hasattr(tensor, "device_mesh"):

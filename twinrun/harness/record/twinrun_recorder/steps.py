@@ -1,45 +1,126 @@
-"""Sketch one step of one optimizer of plain PyTorch."""
+"""Read and sketch the steps of an optimizer of plain PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .holdings import Holding
+import torch
+
+from .holdings import Holdings, Located
+from .shards import UnplacedError, local
 from .writer import Sketched, Writer
 
+STATE = "#"
+"""Joins a parameter's name to that of a tensor which the optimizer keeps for it."""
 
-class Step:
+
+class TorchOptimizer:
+    """What the recorder asks of an optimizer. `MegatronOptimizer` answers the same."""
+
+    def __init__(self, optimizer: Any, holdings: Holdings) -> None:
+        self.optimizer, self._holdings = optimizer, holdings
+
+    def inner(self) -> list[Any]:
+        """Return the optimizers of torch that do the work."""
+        return list(getattr(self.optimizer, "optimizers", None) or [self.optimizer])
+
+    def key(self) -> int:
+        """A script may make a new optimizer for the same parameters, whose steps go on with the count."""
+        return id(next(self._tensors(), self.optimizer))
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for group in self.optimizer.param_groups if group["params"]]
+
+    def names(self, group: Mapping[str, Any]) -> list[str]:
+        return [holding.name for holding in self._holdings.of(group["params"])]
+
+    def models(self) -> list[torch.nn.Module]:
+        self._holdings.of(self._tensors())
+        return self._holdings.models()
+
+    def has_gradient(self) -> bool:
+        return has_gradient(self._tensors())
+
+    def module_names(self) -> dict[int, str]:
+        return self._holdings.module_names()
+
+    def begin(self, writer: Writer) -> TorchStep:
+        self._holdings.of(self._tensors())
+        self._holdings.check_placed(self._tensors())
+        return TorchStep(writer, self, self._holdings)
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        return (tensor for group in self.optimizer.param_groups for tensor in group["params"])
+
+
+class TorchStep:
     """Made as the optimizer's `step` begins."""
 
-    def __init__(self, writer: Writer, optimizer: Any, holdings: Sequence[Holding]) -> None:
-        self._writer, self._optimizer, self._holdings = writer, optimizer, holdings
-        self._before = writer.sketched(each.weights() for each in holdings)
+    def __init__(self, writer: Writer, optimizer: TorchOptimizer, holdings: Holdings) -> None:
+        self._writer, self._optimizer, self._holdings = writer, optimizer.optimizer, holdings
+        self._held = holdings.of(optimizer._tensors())
+        self._before = writer.sketched(held.weights() for held in self._held)
+        states = [inner.state for inner in optimizer.inner()]
+        self._state = writer.sketched(
+            located for held in self._held for located in kept_for(held.tensor, states, held.located)
+        )
         self._gradients: list[Sketched] = []
 
     def see_gradients(self) -> None:
         if self._gradients:
             return
-        self._gradients = self._writer.sketched(each.gradient() for each in self._holdings)
+        self._gradients = self._writer.sketched(held.gradient() for held in self._held)
         # A fused optimizer is handed gradients that still have the loss scale in them.
         if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
-            self._gradients = [each._replace(numbers=each.numbers / float(scale)) for each in self._gradients]
+            self._gradients = [own._replace(numbers=own.numbers / float(scale)) for own in self._gradients]
 
-    def sections(self, unclipped: Mapping[str, Sketched]) -> dict[str, list[Sketched]]:
-        after = self._writer.sketched(each.weights() for each in self._holdings)
-        is_clipped = any(each.name in unclipped for each in self._gradients)
+    def sections(
+        self, unclipped: Mapping[str, Sketched], stepped: set[str], *, is_first: bool
+    ) -> dict[str, list[Sketched]]:
+        """`stepped` names the weights of all the optimizers so far."""
+        after = self._writer.sketched(held.weights() for held in self._held)
+        is_clipped = any(gradient.name in unclipped for gradient in self._gradients)
+        unstepped, frozen = [], []
+        for held in self._holdings.others(stepped):
+            with contextlib.suppress(UnplacedError):
+                if held.tensor.requires_grad:
+                    unstepped.append(held.weights())
+                elif is_first:
+                    frozen.append(held.weights())
         return {
             "weights": self._before,
-            "gradient": [unclipped.get(each.name, each) for each in self._gradients],
+            "gradient": [unclipped.get(gradient.name, gradient) for gradient in self._gradients],
             "clip": self._gradients if is_clipped else [],
             "update": moved(self._before, after),
+            "state": self._state,
+            "buffers": self._writer.sketched(self._holdings.buffers()),
+            "unstepped": self._writer.sketched(unstepped),
+            "frozen": self._writer.sketched(frozen),
         }
 
-    def facts(self) -> dict[str, Any]:
-        inner = getattr(self._optimizer, "optimizers", None) or [self._optimizer]
-        return {"optimizers": sorted({type(each).__name__ for each in inner})}
+    def degrees(self) -> dict[str, int]:
+        return {}
+
+
+def kept_for(
+    tensor: torch.Tensor, states: Iterable[Any], locate: Callable[[torch.Tensor], Located]
+) -> Iterator[Located]:
+    """Yield what optimizers keep for each value of `tensor`, such as its momentum."""
+    for state in states:
+        for name, kept in state.get(tensor, {}).items() if isinstance(state, Mapping) else ():
+            is_alike = isinstance(kept, torch.Tensor) and kept.shape == tensor.shape and name != "step"
+            if is_alike and kept.is_floating_point() and local(kept).shape == local(tensor).shape:
+                located = locate(kept)
+                yield located._replace(name=f"{located.name}{STATE}{name}")
+
+
+def has_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    gradients = (tensor.grad for tensor in tensors if tensor.grad is not None)
+    return any(gradient.is_sparse or bool(local(gradient).any()) for gradient in gradients)
 
 
 def moved(before: Sequence[Sketched], after: Sequence[Sketched]) -> list[Sketched]:
-    """Sketches are linear, so an update needs no copy of the weights."""
-    return [new._replace(numbers=new.numbers - before[index].numbers) for index, new in enumerate(after)]
+    """Subtract the weights' sketches. They are linear, so an update needs no copy of the weights."""
+    return [new._replace(numbers=new.numbers - old.numbers) for old, new in zip(before, after, strict=True)]
