@@ -48,6 +48,8 @@ class ForwardPass:
         ours, theirs = (arm.tokens(step) for arm in aligned.arms)
         is_comparable = ours and theirs and ours.inputs == theirs.inputs
         old, new = (arm.activations(step) if is_comparable else [] for arm in aligned.arms)
+        rows = [arm.recording.rows(step - arm.offset).get("inputs") for arm in aligned.arms]
+        self._has_same_rows = bool(rows[0] and rows[1] and {*rows[0].fingerprints} == {*rows[1].fingerprints})
         self._directions = [own for own in (*old, *new) if own.of.role == "directions"]
         old, self._new = ([own for own in side if own.of.role != "directions"] for side in (old, new))
         self._pairs = _counterparts(old, self._new, aligned, self.tolerance)
@@ -77,7 +79,9 @@ class ForwardPass:
         output, parent = pair.new.of, module_of(pair.new.of.module)
         if output.role == "query":
             words = "attention's queries differ after any rotary embedding, and all before that agrees"
-            return self._compared(pair, self._source_of_queries(pair) or parent, words)
+            tables = (own for own in self._pairs if own.new.of.is_constant and own.distance > self.tolerance)
+            also = [f"the table of {own.new.of.module} differs too, or the positions do" for own in tables]
+            return self._compared(pair, self._source_of_queries(pair) or parent, words, *also[:1])
         if output.role == "input":
             words = f"what it hands to {output.module} differs, and all before that agrees"
             return self._compared(pair, parent, words)
@@ -135,8 +139,10 @@ class ForwardPass:
             if any(_depends_on(own.new, pair.new) for own in agreeing):
                 continue
             after = (own for own in later if own.distance > self.tolerance and not own.new.of.is_constant)
-            # Other positions turn the queries and keys alike, so a table of rotations may differ harmlessly.
-            if not pair.new.of.is_constant or next(after, pair).new.of.role != "output":
+            # Padding or packing may shift the positions, which turns the queries and keys alike and does no harm.
+            if not pair.new.of.is_constant or (
+                self._has_same_rows and next(after, pair).new.of.role != "output"
+            ):
                 return pair
         return None
 
@@ -153,7 +159,9 @@ class ForwardPass:
 
     def _source_of_queries(self, pair: Counterparts) -> str | None:
         """Find an earlier module without a counterpart that returned the queries, or else a table."""
-        paired = {own.index for own in self._pairs if own.distance <= self.tolerance}
+        paired = {
+            own.index for own in self._pairs if own.distance <= self.tolerance or own.new.of.is_constant
+        }
         unmatched = [own for index, own in enumerate(self._new[: pair.index]) if index not in paired]
         sources = [own for own in unmatched if scale_of(pair.new.values, own.values)[1] < self.tolerance]
         sources = sources or [own for own in unmatched if own.of.is_constant]

@@ -47,6 +47,9 @@ class Hooks:
         self._depth = self._steps_begun = 0
 
     def attach(self) -> None:
+        # A rank may be told both by `sitecustomize` and by a call.
+        if hasattr(torch.nn.Module.zero_grad, "is_recorded"):
+            return
         warnings.filterwarnings(
             "ignore", message=r"Using `torch\.compile\(module\)` when there are global hooks"
         )
