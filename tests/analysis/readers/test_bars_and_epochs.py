@@ -61,6 +61,7 @@ def in_epochs(line, losses=LOSSES, length=3):
         "[{epoch},     {batch}] loss: {loss}",
         "[{step:06}/6] loss {loss} | 3.04 it/s | batch 16",
         "Loss after {step} steps: {loss}",
+        " [==>...]  Step: 50ms | Loss: {loss} | Acc: 10.0% (128/1280) {step}/6",
         "Epoch {epoch}, Batch {batch}, Loss (mean over 100): {loss}",
         "Steps:  50%|##   | {step}/6 [00:01<00:09,  1.10it/s, lr=0.0001, step_loss={loss}]",
         "Epoch {epoch}:  50% {batch}/3 [00:01<00:09,  1.10s/it, loss={loss}]",
@@ -222,6 +223,23 @@ def test_a_resumed_trainers_lines_are_placed_by_their_epoch(tmp_path, per_line, 
     assert (whole.steps.tolist(), whole.resumed_at) == (list(range(1, 41)), (21,))
 
 
+def test_lines_that_two_nodes_print_alike_count_once(tmp_path):
+    lines = trainer(range(1, 9), 0.25).splitlines(keepends=True)
+    assert curves(tmp_path, "".join(line * 2 for line in lines)) == curves(tmp_path, "".join(lines))
+    assert curves(tmp_path, "".join([*lines, lines[-1]]))[0][0] == list(range(1, 10))
+
+
+def test_an_evaluation_that_counts_in_other_units_takes_the_curves_step(tmp_path):
+    text = in_epochs("iter {step}0 step {step} | loss: {loss}\niter {step}0: val loss {loss}")
+    assert curves(tmp_path, text, "validation_loss") == [(EVERY_STEP, LOSSES)]
+
+
+def test_a_rounded_step_is_refused(tmp_path):
+    with pytest.raises(InputError, match="step is rounded"):
+        read(write(tmp_path, in_epochs("step:{epoch}K loss:{loss}")))
+    assert curves(tmp_path, in_epochs("step:{step}K loss:{loss}"))[0][0][-1] == 6000
+
+
 def test_a_trainers_lines_that_cannot_be_placed_exactly(tmp_path):
     assert read(write(tmp_path, trainer(range(101, 105), 0.0317)))[0].axis == "epoch"
     assert warned(read(write(tmp_path, trainer(range(101, 121), 0.00317)))[0], "give or take")
@@ -242,8 +260,9 @@ def job(steps, total="", offset=0.0, name="loss"):
         (job([1, 2], "/9"), job(range(1, 21), "/20", 1)),
         (job([101, 102, 103], "/103"), job([101, 102, 103], "/103", 1)),
         (job([1, 2, 3]), job(range(1, 21), offset=1, name="sft_loss")),
+        (job(range(1, 21)), in_epochs("Fine-tuning loss: {loss}")),
     ],
-    ids=["interval", "goes forward", "last due line", "plan", "from one checkpoint", "wording"],
+    ids=["interval", "goes forward", "last due line", "plan", "from one checkpoint", "wording", "no step"],
 )
 def test_two_jobs_in_one_file_are_two_runs(tmp_path, first, second):
     assert curves(tmp_path, first + second) == curves(tmp_path, first) + curves(tmp_path, second)

@@ -83,7 +83,7 @@ def on_one_axis(
     Lines that have no step of their own get that of the curve's last line, and lose their `step_word`.
     """
     if not curve[0].has_step:
-        curve = _with_borrowed_counter(log, curve, others)
+        curve = _with_borrowed_counter(log, curve, others, loss)
     curve = _one_line_a_step(_without_other_loops(log, curve), loss)
     main = max(curve, key=len)
     places, steps = merged(curve, STEP)
@@ -99,20 +99,20 @@ def on_one_axis(
     axis = steps if before is None else steps + before
     placed = []
     for lines in others:
-        if (
-            lines.has_step
-            and lines.step_word == main.step_word
-            and _follows(lines, counted_on(lines), places, axis)
-        ):
-            placed.append(_with_steps(lines, counted_on(lines)))
-        elif lines.has_step and _follows(lines, lines[STEP], places, axis):
-            placed.append(lines)
-        elif not (lines.has_step and _counts_its_own_batches(lines, places)):
-            placed.append(
-                dataclasses.replace(
-                    _with_steps(lines, _steps_before(log, lines, places, axis)), step_word=None
-                )
-            )
+        same_word = lines.has_step and lines.step_word == main.step_word
+        own = counted_on(lines) if same_word else lines.columns.get(STEP)
+        # A line with the curve's own word can come late, as from an evaluation that runs beside the training.
+        is_trusted = (
+            own is not None
+            and same_word
+            and main.step_word not in _COUNT_BATCHES
+            and (np.diff(own) > 0).all()
+        )
+        if own is not None and (is_trusted or _follows(lines[PLACE], own, places, axis)):
+            placed.append(_with_steps(lines, own))
+        elif own is None or not _counts_its_own_batches(lines, places):
+            borrowed = _with_steps(lines, _steps_before(log, lines, places, axis))
+            placed.append(dataclasses.replace(borrowed, step_word=None))
     return [_with_steps(lines, counted_on(lines)) for lines in curve], placed
 
 
@@ -132,12 +132,11 @@ def _bar_counts_epochs(lines: Lines) -> bool:
     return bool((lines[EPOCHS] == lines[PLANNED]).all() and (np.abs(lines[EPOCH] - lines[STEP]) <= 1).all())
 
 
-def _follows(lines: Lines, steps: Floats, places: Floats, axis: Floats) -> bool:
+def _follows(at: Floats, steps: Floats, places: Floats, axis: Floats) -> bool:
     """Tell whether these steps are on the curve's axis, and not an evaluation's count of its own batches."""
-    if lines.step_word not in _COUNT_BATCHES and lines.layout.bar is None and (np.diff(steps) > 0).all():
-        return True
-    gap, rows = usual_gap(axis), places.searchsorted(lines[PLACE], "right")
-    earlier, later = np.append(-np.inf, axis)[rows], np.append(axis, np.inf)[rows]
+    gap, following = usual_gap(axis), places.searchsorted(at, "right")
+    earlier = np.where(following > 0, axis[(following - 1).clip(min=0)], -np.inf)
+    later = np.where(following < axis.size, axis[following.clip(max=axis.size - 1)], np.inf)
     between = (steps >= earlier - gap) & (steps <= np.maximum(later, earlier) + gap)
     return bool(between.mean() > 0.75)
 
@@ -147,7 +146,7 @@ def _counts_its_own_batches(lines: Lines, places: Floats) -> bool:
     return bool(1.4 * np.unique(places.searchsorted(lines[PLACE])).size <= len(lines))
 
 
-def _with_borrowed_counter(log: Log, curve: list[Lines], others: Sequence[Lines]) -> list[Lines]:
+def _with_borrowed_counter(log: Log, curve: list[Lines], others: Sequence[Lines], loss: str) -> list[Lines]:
     """Give lines without a step their epoch, or a counter printed before them, or else their number."""
     main = max(curve, key=len)
     (places,) = merged(curve)
@@ -181,7 +180,8 @@ def _with_borrowed_counter(log: Log, curve: list[Lines], others: Sequence[Lines]
             )
             for lines in curve
         ]
-    numbers = line_numbers.number_lines(log, curve)
+    curve = _kept(curve, line_numbers.without_copies(curve, loss))
+    (places,), numbers = merged(curve), line_numbers.number_lines(log, curve)
     return [_with_steps(lines.without(EPOCH), numbers[places.searchsorted(lines[PLACE])]) for lines in curve]
 
 

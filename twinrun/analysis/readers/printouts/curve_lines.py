@@ -28,6 +28,8 @@ class Curve:
     kinds: list[Lines]
     loss: str
     """The name under which all of the lines hold the curve."""
+    unlike: Sequence[Lines] = ()
+    """The few lines that have this loss and were left out for their wording alone."""
 
     @property
     def main(self) -> Lines:
@@ -141,13 +143,17 @@ def _without_steps(found: list[Lines], kind: Kind, kinds: Sequence[Lines]) -> Cu
         if (lines.is_dict, EPOCH in lines.columns) != (main.is_dict, has_epoch):
             continue
         is_alike = lines.layout.wording == main.layout.wording or main.is_dict
-        if has_epoch and not is_alike:
+        if not has_epoch and not is_alike and len(lines) < 3 < len(main):
+            is_alike = _names_from(lines, loss) == _names_from(main, loss) != [loss] and not _RESULT.search(
+                lines.example
+            )
+        elif has_epoch and not is_alike:
             beside = main[EPOCH][latest(main[PLACE], lines[PLACE])] == lines[EPOCH]
             is_alike = not beside.any() or not (lines.is_in_turn_with(main) or len(lines) == 1)
             if not is_alike and (2 * len(lines) < len(main) or not _is_once_an_epoch(main)):
                 continue  # A summary of an epoch, or a remark on it.
         (kept if is_alike else unlike).append(lines)
-    curve, count = Curve(kept, loss), sum(map(len, unlike))
+    curve, count = Curve(kept, loss, unlike), sum(map(len, unlike))
     if has_epoch and count:
         raise InputError(_two_kinds(loss, main, unlike[0]))
     is_scattered = len(curve) < 3 or _RESULT.search(main.example) or count > max(2, _MANY * len(curve))
@@ -160,23 +166,36 @@ def _without_steps(found: list[Lines], kind: Kind, kinds: Sequence[Lines]) -> Cu
     return curve
 
 
+def _names_from(lines: Lines, first: str) -> list[str]:
+    named = [field.name for field in lines.layout.fields]
+    return named[named.index(first) :]
+
+
 def _two_kinds(loss: str, one: Lines, other: Lines) -> str:
     return f"two kinds of line could be the curve of {loss!r}: {one.shown!r} and {other.shown!r}"
 
 
 def next_stage(curve: Curve, kinds: Sequence[Lines]) -> float | None:
     """Find the place at which another job begins, whose lines are worded otherwise than the curve's."""
-    first, last = (f(lines[PLACE][at] for lines in curve.kinds) for f, at in ((min, 0), (max, -1)))
+    first, last = (
+        min(lines[PLACE][0] for lines in curve.kinds),
+        max(lines[PLACE][-1] for lines in curve.kinds),
+    )
     for lines in kinds:
-        counter = STEP if lines.has_step else EPOCH
-        if lines in curve.kinds or not lines.losses("training_loss") or counter not in lines.columns:
+        if lines in curve.kinds or not (losses := lines.losses("training_loss")):
             continue
-        if np.unique(lines[counter]).size < 2 or (lines.is_dict and not lines.has_step and len(lines) < 3):
+        counter = next((name for name in (STEP, EPOCH) if name in lines.columns), losses[0])
+        if np.unique(lines[counter]).size < (2 if lines.has_step else 3):
             continue
         if lines[PLACE][0] > last:
-            return float(lines[PLACE][0])
-        if lines[PLACE][-1] < first:
-            return float(first)
+            end, start = last, lines[PLACE][0]
+        elif lines[PLACE][-1] < first:
+            end, start = lines[PLACE][-1], first
+        else:
+            continue
+        # The heading of the later job's first epoch belongs to it.
+        (counts,) = merged(other for other in kinds if other.layout.counters and not other.losses())
+        return float(counts[(counts > end) & (counts < start)].max(initial=0) or start)
     return None
 
 
@@ -197,6 +216,8 @@ def refuse_two_readings(curve: Curve) -> None:
     again = steps[1:] == steps[:-1]
     if again.any():
         differ = again & (values[1:] != values[:-1]) & np.isfinite(values[1:])
+        if differ.any() and STEP in main.abbreviated:
+            raise InputError(f"the step is rounded, as in `12K`, so that lines like {main.shown!r} share one")
         if 2 * differ.sum() > np.unique(steps).size:
             raise InputError(
                 f"most steps have several values of {loss!r}, as from several ranks or runs, on lines like "
@@ -233,5 +254,5 @@ def refuse_unused_lines(curve: Curve, others: Sequence[Lines], unparsed: Mapping
             if np.unique(lines[STEP][beyond]).size > 1:
                 raise InputError(
                     f"the lines of {curve.loss!r} stop at step {steps[-1]:.15g}, and {beyond.sum():,} "
-                    f"lines like {lines.shown!r} go on to step {lines[STEP][-1]:.15g}"
+                    f"lines like {lines.shown!r} go on to step {lines[STEP][beyond].max():.15g}"
                 )

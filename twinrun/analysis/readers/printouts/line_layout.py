@@ -206,7 +206,8 @@ class _Line:
         self._steps = sorted(
             (found[0], field.at, Field(found[1], field.at, field.unit))
             for field in self.named
-            if (types[field.at] == "w" or field.scale > 1) and (found := _counter(field.name))
+            if (types[field.at] == "w" or field.scale > 1) and field.unit not in ("ms", "s")
+            if (found := _counter(field.name))
         )
 
     def _find_bar(self) -> range:

@@ -16,6 +16,18 @@ _MOST_TRIED = 200
 """How many lines to either side of the best estimate a resumed job's first line may lie."""
 
 
+def without_copies(curve: Sequence[Lines], loss: str) -> Floats:
+    """Return the places of the lines, with one for each that several nodes print alike."""
+    places, epochs, losses = merged(curve, EPOCH, loss)
+    is_same = (losses[1:] == losses[:-1]) | (np.isnan(losses[1:]) & np.isnan(losses[:-1]))
+    firsts = np.flatnonzero(np.append(True, ~is_same | (epochs[1:] != epochs[:-1])))
+    sizes = np.diff(firsts, append=places.size)
+    copies = int(np.median(sizes))
+    if copies == 1 or firsts.size < 3:
+        return places
+    return places[(np.arange(places.size) - np.repeat(firsts, sizes)) % copies == 0]
+
+
 def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
     """Give each line the number that it has among all lines of its run, which a resumed job's log lacks.
 

@@ -1,5 +1,6 @@
 """Reads the lines that any training loop prints, with a step and a loss."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
@@ -84,7 +85,11 @@ def _stages(kinds: list[Lines], metric: str | None, most: int) -> list[tuple[Cur
         raise InputError(f"the wording of its loss lines changes more than the limit of {_MOST_STAGES} times")
     earlier = [own for lines in kinds if len(own := lines.take(lines[PLACE] < cut))]
     later = [own for lines in kinds if len(own := lines.take(lines[PLACE] >= cut))]
-    return _stages(earlier, metric, most - 1) + _stages(later, metric, most - 1)
+    stages = []
+    for part in (earlier, later):
+        with contextlib.suppress(NoCurveError):  # Results can stand before or after a training.
+            stages += _stages(part, metric, most - 1)
+    return stages
 
 
 def _fill(
@@ -97,6 +102,11 @@ def _fill(
     if main.has_step:
         curve_lines.refuse_two_readings(curve)
     curve_lines.refuse_unused_lines(curve, others, unparsed)
+    if curve.main.step_word is None and log.axis == "step":  # A missing line would shift all later numbers.
+        log.warnings += [
+            f"Lines like {scrub(lines.shown)!r} are worded otherwise than the curve's, and are left out."
+            for lines in chosen.unlike[:1]
+        ]
     listing = [*curve.kinds, *(lines for lines in others if lines.step_word and len(lines) > 1)]
     log.metrics = [
         field.name for lines in listing for field in lines.layout.fields if kind_of(field.name) == "other"
