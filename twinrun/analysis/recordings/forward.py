@@ -139,7 +139,7 @@ class ForwardPass:
             if any(_depends_on(own.new, pair.new) for own in agreeing):
                 continue
             after = (own for own in later if own.distance > self.tolerance and not own.new.of.is_constant)
-            # Padding or packing may shift the positions, which turns the queries and keys alike and does no harm.
+            # Padding or packing may shift the positions, which turns queries and keys alike, harmlessly.
             if not pair.new.of.is_constant or (
                 self._has_same_rows and next(after, pair).new.of.role != "output"
             ):
