@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.readers.locations import read_logs
 from twinrun.analysis.readers.log import Log
@@ -46,4 +48,6 @@ def _contents(run: Run, log: Log) -> RunContents:
 
 def _packed(numbers: Floats) -> Sequence[float]:
     """A list would take four times the memory, and a log can have millions of points."""
-    return array("d", numbers.astype(float).tobytes())
+    packed = array("d")
+    packed.frombytes(np.ascontiguousarray(numbers, float).data.cast("B"))
+    return packed

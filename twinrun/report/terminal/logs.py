@@ -21,7 +21,7 @@ def _described(run: RunContents) -> str:
     rows = {
         "format": run.format,
         "matched": printable(run.matched or ""),
-        "planned": f"{run.planned_steps:,.15g} steps" if run.planned_steps else "",
+        "planned": f"{run.planned_steps:,.15g} {run.axis.removesuffix('s')}s" if run.planned_steps else "",
         "metric": f"{run.metric} ({run.kind.replace('_', ' ')}{_SAMPLING[run.sampling]})",
         "points": f"{len(run.steps):,}, from {run.values[0]:.7g} to {run.values[-1]:.7g}",
         **{name: f"{each[0]:,.15g} to {each[-1]:,.15g}" for name, each in axes.items() if each is not None},

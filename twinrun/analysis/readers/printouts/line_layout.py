@@ -32,12 +32,12 @@ _WHOLE_IN_EXPONENT = re.compile(r"\d(?:\.(\d+))?e\+?(\d\d?)", re.IGNORECASE)
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*+[A-Za-z]")
 _BACKSPACES = re.compile("\x08+")
-# Each pattern follows a substring of it, which is much quicker to look for.
-_BAR_FILLS = (
-    ("%|", re.compile(r"%\|[^|\n]{0,400}+\|(?= *\d)"), "%|#|"),
-    ("\u2588", re.compile(r"\|[ \u2588-\u258f]*+\|(?= *\d+/)"), "|#|"),
-    ("] - ", re.compile(r"\[[=>.]{5,}+\]"), "|#|"),
-    ("\u2501", re.compile(r"[\u2501\u2578\u257a]++"), "|#|"),
+_TQDM_FILL = re.compile(r"%\|[^|\n]{0,400}+\|(?= *\d)")
+# Each pattern follows a character in it, which is much quicker to look for.
+_OTHER_FILLS = (
+    ("\u2588", re.compile(r"\|[ \u2588-\u258f]*+\|(?= *\d+/)")),
+    ("]", re.compile(r"\[[=>.]{5,}+\](?= - )")),
+    ("\u2501", re.compile(r"[\u2501\u2578\u257a]++")),
 )
 # tqdm ends its line with `[elapsed<remaining, rate, postfix]`, and no newline.
 _AFTER_A_BAR = re.compile(r"( \[\d\d?:[\d:]++[<,](?:[^\[\]\n]|\[[^\[\]\n]*+\])*+\])(?=[^\s,])")
@@ -113,9 +113,12 @@ def as_shown(text: str) -> str:
     """Remove terminal codes, draw all progress bars alike, and give each state of a bar a line of its own."""
     text = _ESCAPE.sub("", text) if "\x1b" in text else text
     text = _BACKSPACES.sub("\n", text) if "\x08" in text else text
-    for hint, fill, drawn in _BAR_FILLS:
-        text = fill.sub(drawn, text) if hint in text else text
-    return _AFTER_A_BAR.sub("\\1\n", text) if "%|" in text or "it/s" in text or "s/it" in text else text
+    has_percent = "%" in text and "%|" in text
+    text = _TQDM_FILL.sub("%|#|", text) if has_percent else text
+    for hint, fill in _OTHER_FILLS:
+        text = fill.sub("|#|", text) if hint in text else text
+    has_bar = has_percent or ("]" in text and ("it/s" in text or "s/it" in text))
+    return _AFTER_A_BAR.sub("\\1\n", text) if has_bar else text
 
 
 def split(line: str) -> tuple[tuple[str, ...], list[str]]:
@@ -327,12 +330,9 @@ class _Line:
             is_other = (
                 at == self._bar_counter or is_date or "rank" in name.lower() or (epoch and at == epoch.at)
             )
-            if (
-                types[at] == "w"
-                and is_title
-                and not is_other
-                and "{'" not in "".join(texts[: first_loss + 1])
-            ):
+            is_score = re.fullmatch(r"% *\(", texts[at])  # `Acc: 10.0% (128/1280)`
+            is_before_a_dict = "{'" in "".join(texts[: first_loss + 1])  # Trainer's bar, only now and then.
+            if types[at] == "w" and is_title and not (is_other or is_score or is_before_a_dict):
                 found.append(Field(SHARE, at))
         if (counter := self._bar_counter) is not None:
             place = sum(field.name == "step" for field in found) if counter in self.totals else len(found)
