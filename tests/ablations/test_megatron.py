@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from twinrun.cli import main
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
 from twinrun.frameworks.megatron.arms import corpus, sources
@@ -171,3 +172,9 @@ def test_the_end_of_a_text_is_held_out_without_what_training_also_reads(tmp_path
     run = planned("ablation=true", f"data.path={text}").baseline[0]
     assert run.held_out.training_bytes == 190 * len(lines[0])
     assert Path(run.held_out_text.path).read_text() == "".join([*lines[190:-2], lines[-1]])
+
+
+@pytest.mark.parametrize("command", ["audit", "diff", "check"])
+def test_a_command_that_would_ignore_tuning_refuses_it(command, capsys):
+    assert main([command, "arm=tp2", "+tune.lr=[1e-3,3e-3]"]) == 2
+    assert "For tune, use `twinrun launch`" in capsys.readouterr().err

@@ -73,7 +73,7 @@ def with_defaults(config: Config) -> Config:
         )
         config = dataclasses.replace(config, baseline=baseline, arm=candidate)
     if asking_key(config):
-        config = dataclasses.replace(config, vary=config.vary or "seed")
+        config = dataclasses.replace(config, vary=config.vary or "seed", shrink=config.shrink or "false")
     if not config.ablation:
         return config
     is_default = config.metric == metrics.LOSS
@@ -123,7 +123,7 @@ def check(config: Config) -> None:
     obstacles = {
         "vary=rounding": (config.vary == "rounding", "its verdict has to hold across seeds"),
         "stop_early=true": (config.stop_early, "the arm that leads early need not end better"),
-        "shrink": (str(config.shrink).lower() not in ("none", "false"), "that changes shapes and rates"),
+        "shrink": (str(config.shrink).lower() != "false", "that changes shapes and rates"),
         "branch_from": (config.branch_from, "a checkpoint fixes the seed, the shape and the schedule"),
         "record": (config.record and is_tuned(config), "the values to record are not known yet"),
         "floor": (

@@ -1,7 +1,7 @@
-"""The rule that an ablation's arms train on the same number of tokens, for any trainer."""
+"""The rule that an ablation's arms train on equal tokens and are evaluated alike, for any trainer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
@@ -9,7 +9,7 @@ from twinrun.formats.spec import RunSpec
 
 TOLERANCE = 1e-3
 """Batches need not divide the baseline's tokens. This many more move a loss by far less than any margin."""
-EVALUATIONS = 4
+MOST_EVALUATIONS, DEFAULT_BATCHES = 5, 8
 CHOOSE_STEPS = "Choose a number of steps whose tokens both batch sizes divide."
 
 
@@ -29,6 +29,31 @@ def check(tokens: float, wanted: float, advice: str) -> None:
         )
 
 
+def steps_for(tokens: int, tokens_per_step: int) -> int:
+    steps = max(1, round(tokens / tokens_per_step))
+    check(steps * tokens_per_step, tokens, CHOOSE_STEPS)
+    return steps
+
+
+def given_bytes_per_token(config: Config, *, are_needed: bool) -> list[float | None]:
+    rates = [arm.data.bytes_per_token for arm in (config.baseline, config.arm)]
+    if are_needed and not all(rates):
+        raise InputError(
+            "The arms' tokenizers differ, so they are compared in bits per byte. Add the validation set's "
+            "baseline.data.bytes_per_token and arm.data.bytes_per_token."
+        )
+    return rates
+
+
+def evaluated_samples(baseline_batches: int, batch_sizes: Sequence[int]) -> int:
+    """Return as many samples as the baseline asks for, or a few more, so that each arm's batches hold them.
+
+    Megatron draws the samples of all its evaluations at once. With equal counts, it draws the same ones.
+    """
+    unit = math.lcm(*batch_sizes)
+    return unit * math.ceil((baseline_batches or DEFAULT_BATCHES) * batch_sizes[0] / unit)
+
+
 def notes(planned: RunSpec, stretched: RunSpec, tokens: int) -> list[str]:
     if planned.last_step == stretched.last_step:
         return []
@@ -41,4 +66,4 @@ def notes(planned: RunSpec, stretched: RunSpec, tokens: int) -> list[str]:
 def evaluation_interval(last_step: int, all_last_steps: Iterable[int]) -> int:
     """Return an interval that ends at the last step, and falls on the same tokens in all these runs."""
     shared = math.gcd(last_step, *all_last_steps)
-    return last_step // max(count for count in range(1, EVALUATIONS + 2) if shared % count == 0)
+    return last_step // max(count for count in range(1, MOST_EVALUATIONS + 1) if shared % count == 0)

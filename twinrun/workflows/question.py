@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrun.configs import metrics, spelling
+from twinrun.configs import ablations, metrics, spelling
 from twinrun.configs.compose import Composed, compose
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
@@ -18,6 +18,10 @@ def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> C
 
 
 def _only_comparison(composed: Composed) -> Config:
+    for key in filter(None, map(ablations.asking_key, composed.comparisons.values())):
+        raise InputError(
+            f"This command is for a change that should do nothing. For {key}, use `twinrun launch`."
+        )
     if len(composed.comparisons) > 1:
         raise InputError(
             f"That experiment has {len(composed.comparisons)} comparisons, and this command takes one. "

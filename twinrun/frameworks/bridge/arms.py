@@ -45,16 +45,16 @@ _NUDGED = (
 _resolved: dict[str, Settings] = {}
 
 
-def pairs(config: Config) -> list[ArmPair]:
+def pairs(config: Config, shared: Workers | None = None) -> list[ArmPair]:
     """Return one pair, or one for each pass over a shrunken recipe's kinds of parallelism."""
     _refuse_other_keys(config)
     arms, runs, asked = (config.baseline, config.arm), [], []
-    with started(None) as workers:
+    with started(shared) as workers:
         for arm in arms:
             with about_arm(arm.name):
                 runs.append(_as_asked(config, arm))
                 asked.append(resolved(runs[-1], workers, as_typed=True))
-        _refuse_unmatched(runs, asked)
+        _refuse_unmatched(runs, asked, is_ablation=config.ablation)
         parallel, is_cpu = [arm.parallel for arm in arms], runs[0].device == "cpu"
         wanted = str(config.shrink or "auto").lower()
         if wanted not in ("true", "false", "auto"):
@@ -173,12 +173,13 @@ def _differing(baseline: Mapping[str, str], candidate: Mapping[str, str]) -> set
     return {key for key in {*baseline, *candidate} if baseline.get(key) != candidate.get(key)}
 
 
-def _refuse_unmatched(runs: Sequence[RunSpec], asked: Sequence[Settings]) -> None:
+def _refuse_unmatched(runs: Sequence[RunSpec], asked: Sequence[Settings], *, is_ablation: bool) -> None:
     differing = _differing(*asked)
-    for key in sorted(filter(_DECIDES_THE_DATA_OR_INIT.fullmatch, differing)):
+    for key in () if is_ablation else sorted(filter(_DECIDES_THE_DATA_OR_INIT.fullmatch, differing)):
         raise InputError(
             f"The arms differ in {key} ({asked[0].get(key)} and {asked[1].get(key)}), so they would not "
-            "start from the same weights, see the same batches and take the same steps. Set it for both arms."
+            "start from the same weights, see the same batches and take the same steps. Set it for both "
+            "arms, or add ablation=true."
         )
     variables = _differing(runs[0].variables, runs[1].variables) | {
         key.removeprefix("env_vars.") for key in differing

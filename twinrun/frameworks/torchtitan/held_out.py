@@ -1,7 +1,6 @@
 """Have torchtitan's arms in an ablation train on equal tokens, and validate on one held-out set alike."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,6 @@ _IN_STEPS = ("training.steps", "lr_scheduler.warmup_steps", "lr_scheduler.total_
 _TRAINING_SET, _VALIDATION_SET = "dataloader.", "validator.dataloader."
 _NAMES_A_SET = ("dataset", "dataset_path")
 _WHOLE_SET = -1
-_FEWEST_BATCHES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +42,11 @@ def as_ablation(
     tokens = untuned[0].tokens_per_step * untuned[0].run.last_step
     all_steps = [max(1, round(tokens / arm.tokens_per_step)) for arm in untuned]
     name, is_own = _validation_set(arms)
-    rates = [arm.data.bytes_per_token for arm in (config.baseline, config.arm)]
-    if arms[0].tokenizer != arms[1].tokenizer and not all(rates):
-        raise InputError(
-            "The arms' tokenizers differ, so they are compared in bits per byte. Add the validation set's "
-            "baseline.data.bytes_per_token and arm.data.bytes_per_token."
-        )
+    rates = equal_tokens.given_bytes_per_token(config, are_needed=arms[0].tokenizer != arms[1].tokenizer)
     made, notes = [], []
     for arm, rate in zip(arms, rates, strict=True):
-        steps = max(1, round(tokens / arm.tokens_per_step))
         with about_arm(arm.run.arm):
-            equal_tokens.check(steps * arm.tokens_per_step, tokens, equal_tokens.CHOOSE_STEPS)
+            steps = equal_tokens.steps_for(tokens, arm.tokens_per_step)
         options = {
             **_stretched(arm, steps),
             "validator.freq": equal_tokens.evaluation_interval(steps, all_steps),
@@ -102,8 +94,7 @@ def _validation_steps(arm: ResolvedArm, others: Sequence[ResolvedArm], untuned: 
         )
     if asked == _WHOLE_SET:
         return asked
-    unit = math.lcm(*(other.local_batch for other in untuned))
-    sequences = unit * math.ceil(max(asked, _FEWEST_BATCHES) * untuned[0].local_batch / unit)
+    sequences = equal_tokens.evaluated_samples(asked, [other.local_batch for other in untuned])
     if sequences % arm.local_batch:
         raise InputError(
             f"A local batch of {arm.local_batch} does not divide the {sequences} held-out sequences."

@@ -20,7 +20,7 @@ _IN_STEPS = ("train-iters", "exit-interval", "lr-warmup-iters", "lr-decay-iters"
 _IN_SAMPLES = ("train-samples", "lr-warmup-samples", "lr-decay-samples", "lr-wsd-decay-samples")
 TOKENIZER_FLAG = re.compile(r"(.*-)?(tokenizer|tiktoken).*|(vocab|merge)-file")
 _BLEND = ("data-path", "data-args-path", "per-split-data-args-path", "mock-data", "split")
-_DEFAULT_BATCHES, _FEWEST_TOKENS = 8, 16384
+_FEWEST_TOKENS = 16384
 _HELD_OUT_SHARE, _MOST_HELD_OUT_BYTES, _SHORTEST_REPEAT = 0.05, 16 << 20, 32
 _PROBES, _PROBE_BYTES = 8, 512
 _NO_SHARED_SET = "The arms have no held-out set in common"
@@ -107,7 +107,9 @@ def _evaluating_built_in(runs: list[RunSpec], untuned: list[Flags], config: Conf
     # The arm with the longer context is evaluated on the other's.
     length = min(flags.count(own, "seq-length") for own in untuned)
     whole = (Path(text.path).stat().st_size - 1) // length
-    sequences = min(whole, max(_FEWEST_TOKENS // length, _DEFAULT_BATCHES * flags.first_batch(untuned[0])))
+    sequences = min(
+        whole, max(_FEWEST_TOKENS // length, equal_tokens.DEFAULT_BATCHES * flags.first_batch(untuned[0]))
+    )
     if sequences < 1:
         raise InputError(
             f"Less than one sequence of {length} bytes is held out in {text.name}. Give a longer text, on "
@@ -173,10 +175,9 @@ def _evaluating_scripts(runs: list[RunSpec], untuned: list[Flags], config: Confi
     _validation_set(runs[1])
     rates = _bytes_per_token(runs, config)
     name = config.data.held_out or name
-    # Megatron draws as many samples as all evaluations take. With equal counts, it draws the same ones.
-    batches = [_evaluation_batch(own) for own in untuned]
-    asked = (int(str(untuned[0].get("eval-iters", 0))) or _DEFAULT_BATCHES) * batches[0]
-    samples = math.lcm(*batches) * math.ceil(asked / math.lcm(*batches))
+    samples = equal_tokens.evaluated_samples(
+        int(str(untuned[0].get("eval-iters", 0))), list(map(_evaluation_batch, untuned))
+    )
     tokens = _tokens(runs[0].flags, runs[0].last_step)
     steps = [_steps_for(own, tokens) for own in untuned]
     evaluating = []
