@@ -1,4 +1,7 @@
-"""What starting from one pair saves on the study, against three runs an arm. The seeds were fixed beforehand."""
+"""What starting from one pair saves on the study, against three runs an arm.
+
+The seeds were fixed beforehand.
+"""
 
 import argparse
 import tempfile
@@ -41,9 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", help="keep the runs there")
     arguments = parser.parse_args()
-    print(
-        "| Seed | The study's verdicts | Its runs | `check` on the fix, steps | The loss on the fault, steps |"
-    )
+    print("| Seed | Right verdicts | Runs | `check` on the fix, steps | The loss on the fault, steps |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for seed in SEEDS:

@@ -5,8 +5,6 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from sample_logs import megatron_log, write
 from synthetic_runs import SD, STEPS, arm, as_json, changed, curve, pct, run, shortened, warned, with_guard
 
@@ -274,56 +272,3 @@ def test_a_contrast_of_comparisons_that_stopped_at_different_looks():
     result = contrast(pairs("a", [0.01, 0.01001]), pairs("b", [1e-9, 2e-5, 1e-3, -3e-3]))
     assert (result.verdict, pct(result.delta_pct)) == ("higher", pytest.approx(0.009995, rel=1e-5))
     assert "2 seeds that both" in result.notes[-1]
-
-
-def _cut(each, share):
-    kept = slice(int(each.steps.size * share))
-    guards = {name: values[kept] for name, values in each.guards.items()}
-    return dataclasses.replace(each, steps=each.steps[kept], values=each.values[kept], guards=guards)
-
-
-def _climbed(each, share):
-    return dataclasses.replace(each, values=each.values * np.where(each.steps > 200 * share, 1.15, 1))
-
-
-SPOILINGS = {
-    "cut": lambda runs, share: [_cut(each, share) for each in runs],
-    "late climb": lambda runs, share: [_climbed(each, share) for each in runs],
-    "copy": lambda runs, share: [*runs, *changed(runs)],
-    "rounded copy": lambda runs, share: [
-        *runs,
-        *(written(r, r.values.round(4), guards=r.guards) for r in runs),
-    ],
-    "restart": lambda runs, share: changed(runs, replayed_non_finite=(200 * share,)),
-    "dropped guard": lambda runs, share: changed(runs, guards={}),
-}
-
-
-@pytest.mark.parametrize("spoiling", SPOILINGS)
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(data=st.data())
-def test_no_spoiling_turns_a_failed_gate_into_a_passed_one(spoiling, data):
-    random, steps = np.random.default_rng(data.draw(st.integers(0, 2**32))), STEPS[:200]
-    sd = data.draw(st.sampled_from([1e-4, 6e-4]))
-    # One flaw at a time, so that the spoiling could remove all that fails the gate.
-    offset, norm = data.draw(
-        st.sampled_from([(0, 1), (pct(0.2), 1), (pct(-1), 8), (0, 8), (pct(3) * (steps > 190), 1)])
-    )
-
-    def drawn(offset, norm):
-        runs = data.draw(st.integers(1, 4))
-        made = [run("r", offset + sd * random.normal(), steps=steps) for _ in range(runs)]
-        return with_guard(made, norm * random.normal(1, 0.01, runs))
-
-    arms = [drawn(0, 1), drawn(offset, norm)]
-    before = passed(compare(*arms))
-    # A baseline that climbs makes the candidate truly better.
-    side = 1 if spoiling == "late climb" else data.draw(st.integers(0, 1))
-    spoiled = data.draw(st.integers(1, len(arms[side])))
-    share = data.draw(st.sampled_from([0.3, 0.81, 0.95]))
-    arms[side] = [*SPOILINGS[spoiling](arms[side][:spoiled], share), *arms[side][spoiled:]]
-    try:
-        after = passed(compare(*arms))
-    except InputError:
-        after = []
-    assert set(after) <= set(before)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from synthetic_runs import SD, STEPS, arm, edited, run, with_guard, write_csv
+from synthetic_runs import SD, STEPS, arm, changed, curve, edited, pct, run, twin, with_guard, write_csv
 
 from twinrun import Floor
 from twinrun.analysis.nightly import history
@@ -129,3 +130,71 @@ def test_commands_at_once_lose_nothing(tmp_path):
     ]
     assert [process.wait(timeout=300) for process in started] == [0] * 4
     assert len(history.load(tmp_path / "history").nights) == 4
+
+
+def states(track, folder, nights):
+    return [(status, result["state"]) for status, result in (track(folder, night) for night in nights)]
+
+
+@pytest.mark.parametrize(("change", "second"), [(30, (1, "jump")), (0.3, (0, "learning"))])
+def test_a_gross_change_alarms_on_the_second_night_and_is_no_noise(track, tmp_path, change, second):
+    folder = tmp_path / "new"
+    assert states(track, folder, [run("first"), run("second", pct(change)), run("third", SD)])[1] == second
+    assert (Floor.load(folder).df, Floor.load(folder).sd_pct < 0.2) == (2 - second[0], True)
+
+
+@pytest.mark.parametrize(
+    ("tonight", "state"),
+    [
+        (twin("b"), "learning"),
+        (twin("b", pct(0.3)), "jump"),
+        (twin("b", pct(-0.3)), "jump"),
+        (twin("b", pct(1) * (STEPS > 900)), "jump"),
+        (changed([twin("b")], values=twin("b").values * 1.003)[0], "learning"),
+    ],
+)
+def test_twins_alarm_from_the_second_night(track, tmp_path, tonight, state):
+    assert states(track, tmp_path / "new", [twin("a"), tonight])[1] == (int(state == "jump"), state)
+
+
+def test_an_accepted_night_is_the_twin_of_later_ones(track, tmp_path):
+    folder = tmp_path / "new"
+    states(track, folder, [twin("a"), twin("b", pct(0.3))])
+    assert track(folder, None, "--accept")[0] == 0
+    assert states(track, folder, [twin("c", pct(0.3)), twin("d")]) == [(0, "learning"), (1, "jump")]
+
+
+def test_a_deterministic_recipe_may_log_to_one_path(track, tmp_path):
+    found = states(track, tmp_path / "new", [run("night")] * 5 + [run("night", pct(0.1))])
+    assert [state for _, state in found] == ["learning"] * 3 + ["steady"] * 2 + ["jump"]
+    assert len(history.load(tmp_path / "new").nights) == 6
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_yesterdays_log_does_not_pass_again(tmp_path, capsys, timed):
+    words = ["track", str(tmp_path / "new"), str(tmp_path / "train.csv")]
+
+    def tonight(seconds):
+        rows = (f"{step},{curve(step)}" + f",{seconds + step % 7}" * timed for step in range(1, 50))
+        Path(words[-1]).write_text("\n".join(["step,loss" + ",step_time" * timed, *rows, ""]))
+        os.utime(words[-1], (seconds, seconds))
+
+    tonight(1)
+    assert [main(words), main(words), main(words[:2])] == [0, 2, 0]
+    assert "Did tonight's job run?" in capsys.readouterr().err
+    tonight(2)
+    assert main(words) == 0
+
+
+def test_a_night_whose_loss_stalled_alarms(folder, track):
+    status, result = track(folder, edited(run("stalled"), slice(900, None), curve(900)))
+    assert (status, "at every point" in result["reason"]) == (1, True)
+
+
+def test_a_rise_that_is_accepted_is_the_recipes(track, tmp_path):
+    folder, rise = tmp_path / "new", np.log(1.6) * (STEPS > 700)
+    assert [track(folder, run("a", rise), *flags)[0] for flags in ([], ["--accept"])] == [1, 0]
+    assert states(track, folder, [run("b", rise + SD), run("c", 2.5 * rise)]) == [
+        (0, "learning"),
+        (1, "jump"),
+    ]

@@ -16,8 +16,13 @@ from twinrun.formats.results import Varied
 
 _TIMINGS_SAMPLED, _FEWEST_TIMINGS = 200, 4
 _PRINTED_SECONDS = 1e-4
-_CLOCK = re.compile(
-    rb"\d\d:\d\d:\d\d|\d(?:it/s|s/it)|(?i:timestamp|wall_?time|runtime\b|elapsed)|brain\.Event"
+_CLOCK_READING = re.compile(
+    rb"\d\d:\d\d:\d\d|\d[\d.]{0,20} ?(?:ms|it/s|s/it)\b|(?:time|timestamp|elapsed)\w{0,20}\W{1,4}\d[\d.]*",
+    re.IGNORECASE,
+)
+# An event file, a Trainer's summary, or a table with a column of the time of day.
+_HAS_A_CLOCK = re.compile(
+    rb"brain\.Event|train_runtime|\A[^\n]*(?:timestamp|wall.?time|_runtime)", re.IGNORECASE
 )
 _BYTES_SAMPLED = 2**18
 
@@ -25,7 +30,7 @@ _BYTES_SAMPLED = 2**18
 def trained_apart(runs: Sequence[Run]) -> bool:
     """Tell whether the logs show that some two of these runs are trainings of their own."""
     return any(
-        _same_timings(first, second) is False or _are_launched(first, second)
+        _same_timings(first, second) is False or _are_launched(first, second) or _clocks_differ(first, second)
         for first, second in itertools.combinations(runs, 2)
     )
 
@@ -81,12 +86,22 @@ def _are_launched(first: Run, second: Run) -> bool:
     return len(recorded([first, second], "twinrun.run_id")) == 2
 
 
+def _clocks_differ(first: Run, second: Run) -> bool:
+    ours, theirs = (_CLOCK_READING.findall(_start_of(run)) for run in (first, second))
+    return any(own != other for own, other in zip(ours, theirs, strict=False))
+
+
 def _are_one_timed_file(first: Run, second: Run) -> bool:
-    ours, theirs = (Path(run.location or "") for run in (first, second))
+    start = _start_of(first)
+    has_a_clock = _HAS_A_CLOCK.search(start) or len(set(_CLOCK_READING.findall(start))) >= _FEWEST_TIMINGS
+    is_alike = bool(has_a_clock) and start == _start_of(second)
+    return is_alike and filecmp.cmp(str(first.location), str(second.location), shallow=False)
+
+
+def _start_of(run: Run) -> bytes:
+    """Read the start of a run's log. It is empty unless the run is one whole file."""
     try:
-        if not (ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False)):
-            return False
-        with ours.open("rb") as file:
-            return bool(_CLOCK.search(file.read(_BYTES_SAMPLED)))
-    except OSError:  # An address is no path.
-        return False
+        with Path(run.location or "").open("rb") as file:
+            return file.read(_BYTES_SAMPLED)
+    except OSError:
+        return b""

@@ -5,7 +5,7 @@ A chart against only the last few nights would follow a slow drift, and never fi
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scipy import special
 
@@ -27,7 +27,9 @@ _DRIFT = {1: 2.7, -1: 4.5}
 _STILL_AWAY = 1.5
 _GUARD_JUMP = 3.5
 # While the noise is being learnt, only a gross change alarms. Otherwise it would inflate the noise for good.
-_GROSS_Z, _GROSS_DELTA = 3.1, math.log(1.01)
+_GROSS_Z, _GROSS_SDS, _GROSS_DELTA = 3.1, 30, math.log(1.01)
+# Beyond the noise of public reruns, a night alarms unless the nights so far are as noisy.
+_EXPLAINED_Z, _GROSS_GUARD = 2.0, math.log(1.5)
 _DETERMINISTIC_AFTER = 3
 # A hundredth of the default margin: reruns that differ by rounding alone must not alarm on nothing.
 _LEAST_SD = 1e-5
@@ -40,6 +42,9 @@ class Night:
     """It starts a new normal level."""
     repeats: int = 0
     """The other runs that gave this very curve."""
+    is_repeat: bool = False
+    """Whether the night before gave this very curve."""
+    differs_from_twin: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Reading:
 
     state: NightState
     cause: str = "window"
-    """Which of the levels alarmed."""
+    """Which of the levels alarmed, or `twin`."""
     delta: float = math.nan
     """Of that level, from normal."""
     z: float = math.nan
@@ -101,6 +106,8 @@ class Reference:
 
 @dataclass
 class Chart:
+    unknown_noise: float = math.inf
+    """The largest change of the loss that may be luck while the recipe's own noise is unknown."""
     references: dict[str, Reference] = field(default_factory=lambda: {"window": Reference()})
     sums: dict[int, float] = field(default_factory=lambda: dict.fromkeys(_DRIFT, 0.0))
     """A CUSUM for each direction."""
@@ -116,17 +123,25 @@ class Chart:
             for reference in self.references.values():
                 reference.start_level()
         reading = self._read(night.levels)
+        if reading.state == "learning" and night.differs_from_twin and not night.accepted:
+            reading = replace(reading, state="jump", cause="twin")
         self.alarm = reading if reading.alarms else None
         if not reading.alarms:
             self.waiting.append(night)
             while len(self.waiting) > (_MOST_WAITING if self.sums[1] > _RAISED else 0):
                 self._learn(self.waiting.pop(0))
-        return reading
+        is_learnt = self.references["window"].df >= LEARNING_NIGHTS - 1
+        is_deterministic = night.repeats >= _DETERMINISTIC_AFTER and is_learnt
+        return (
+            replace(reading, state="steady") if reading.state == "learning" and is_deterministic else reading
+        )
 
     def _learn(self, night: Night) -> None:
         # Several runs with one curve show a recipe with no noise. One or two may be the same run, copied.
-        deterministic = night.repeats >= _DETERMINISTIC_AFTER and not self.references["window"].df
-        for _ in range(LEARNING_NIGHTS if deterministic else 1):
+        times = int(not night.is_repeat)
+        if night.repeats >= _DETERMINISTIC_AFTER and self.references["window"].df < LEARNING_NIGHTS - 1:
+            times = LEARNING_NIGHTS
+        for _ in range(times):
             for name, level in night.levels.items():
                 self.references.setdefault(name, Reference()).add(level)
 
@@ -137,8 +152,10 @@ class Chart:
             return Reading("learning" if learning else "steady")
         z, delta = window.z(value), value - window.mean
         if learning:
-            gross = abs(z) > _GROSS_Z and abs(delta) > _GROSS_DELTA
-            return Reading("jump" if gross else "learning", "window", delta, z, window.mean)
+            cause = self._gross_change(levels)
+            if cause and cause != "window":
+                delta = levels[cause] - self.references[cause].mean
+            return Reading("jump" if cause else "learning", cause or "window", delta, z, window.mean)
         state, cause = self._state(z), "window"
         for name in sorted(levels.keys() & self.references.keys() - {"window", "last_tenth"}):
             guard = self.references[name]
@@ -154,19 +171,33 @@ class Chart:
                 state, cause, delta = "jump", "last_tenth", rise
         return Reading(state, cause, delta, z, window.mean, (window.at(-_JUMP[-1]), window.at(_JUMP[1])))
 
+    def _gross_change(self, levels: Levels) -> str | None:
+        """Name the level that has changed by more than a few nights of learning could excuse."""
+        window, value = self.references["window"], levels["window"]
+        delta = abs(value - window.mean)
+        is_far = abs(window.z(value)) > _GROSS_Z or (window.df and delta > _GROSS_SDS * window.noise.sd)
+        if is_far and delta > _GROSS_DELTA:
+            return "window"
+        for name, level in levels.items():
+            limit = self.unknown_noise if name in ("window", "last_tenth") else _GROSS_GUARD
+            known = self.references.get(name, Reference())
+            if known.nights and abs(level - known.mean) > limit and not abs(known.z(level)) < _EXPLAINED_Z:
+                return name
+        return None
+
     def _state(self, z: float) -> NightState:
         side = 1 if z > 0 else -1
         if self.alarm and self.alarm.cause == "window":
             if self.alarm.z * side > 0 and abs(z) > _STILL_AWAY:
                 return "jump" if abs(z) > _JUMP[side] else self.alarm.state
             # Back to normal. Left as they were, the sums would alarm on the nights after a mended fault.
-            self.sums = {each: min(total, _DRIFT[each] / 2) for each, total in self.sums.items()}
-        self.sums = {each: max(0.0, total + each * z - _SLACK) for each, total in self.sums.items()}
+            self.sums = {way: min(total, _DRIFT[way] / 2) for way, total in self.sums.items()}
+        self.sums = {way: max(0.0, total + way * z - _SLACK) for way, total in self.sums.items()}
         if abs(z) > _JUMP[side]:
             return "jump"
         return "drift" if self.sums[side] > _DRIFT[side] else "steady"
 
 
-def replay(nights: Sequence[Night]) -> list[Reading]:
-    chart = Chart()
+def replay(nights: Sequence[Night], unknown_noise: float = math.inf) -> list[Reading]:
+    chart = Chart(unknown_noise)
     return [chart.add(night) for night in nights]

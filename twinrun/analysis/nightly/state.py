@@ -56,6 +56,8 @@ def _reason(entry: Entry, reading: Reading, metric: str) -> Iterator[str]:
         return
     if entry.accepted:
         yield "Its level is the normal one from now on."
+    elif reading.cause == "twin":
+        yield entry.twin_alarm or ""
     elif reading.cause == "last_tenth":
         yield f"In the last 10 %, {metric} is {amount(percent(reading.delta))} from its normal level."
     elif reading.cause != "window":
@@ -69,6 +71,6 @@ def _reason(entry: Entry, reading: Reading, metric: str) -> Iterator[str]:
         }
         yield f"{metric} is {amount(percent(reading.delta))} from its normal level{meaning[reading.state]}."
     if reading.state == "learning":
-        yield f"Until the noise is learnt from {LEARNING_NIGHTS} nights, only a gross change alarms."
+        yield f"For the first {LEARNING_NIGHTS} nights, only a gross change alarms, or one between twins."
     elif reading.alarms:
         yield "If that is intended, repeat the command with --accept."
