@@ -31,6 +31,7 @@ Condition = Literal["ended", "alive", "distinct", "agree", "unopposed"]
 """What must be shown of the runs before any requirement is met."""
 NoiseSource = Literal["replicates", "floor", "public", "scatter"]
 Axis = Literal["tokens", "samples", "steps"]
+ShownAxis = Literal["tokens", "samples", "steps", "epochs"]
 """What measures how far training has come."""
 Role = Literal["baseline", "candidate"]
 ROLES: tuple[Role, Role] = ("baseline", "candidate")
@@ -267,7 +268,7 @@ class DeltaCurve(_TwoArms[list[list[Number]]]):
 
 @dataclass(frozen=True, kw_only=True)
 class PlotCurves(_TwoArms[list[RunCurve]]):
-    axis: Axis
+    axis: ShownAxis
     baseline: list[RunCurve]
     candidate: list[RunCurve]
     delta: DeltaCurve | None
@@ -342,7 +343,7 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     diverged: list[DivergedRun]
     floor: FloorResult | None
     settings: list[SettingDifference]
-    axis: Axis | None
+    axis: ShownAxis | None
     """None if a run diverged. Nothing below is measured then, but for the curves."""
     window: WindowResult
     last_tenth: LastTenth | None
@@ -365,6 +366,10 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     ablation: Ablation | None = field(default=None, metadata=only_with("ablation"))
     tuned: Tuned | None = field(default=None, metadata=only_with("tuned"))
     tuning: TuningResult | None = field(default=None, metadata=only_with("tuning"))
+
+    @property
+    def step_unit(self) -> str:
+        return "epochs" if "epochs" in (self.axis, self.curves and self.curves.axis) else "steps"
 
 
 @dataclass(frozen=True)

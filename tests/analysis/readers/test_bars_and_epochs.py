@@ -125,6 +125,22 @@ def test_a_long_bar_is_read_alike_in_bulk(tmp_path):
     assert curves(tmp_path, lightning(losses, length=500)) == [(list(range(1, 1501)), losses)]
 
 
+def test_an_axis_of_epochs_is_called_that(tmp_path, capsys):
+    def table(name, column, factor):
+        rows = "".join(f"{at},{factor * loss:.4f}\n" for at, loss in enumerate(LOSSES))
+        return str(write(tmp_path, f"{column},train_loss\n{rows}", name))
+
+    arms = ["compare", "-a", table("a.csv", "epoch", 1), "-b", table("b.csv", "epoch", 1.004)]
+    main(arms)
+    shown = capsys.readouterr().out
+    assert "losses at epoch 0" in shown and "5 epochs" in shown and "step 0" not in shown
+    main([*arms, "--json"])
+    [comparison] = json.loads(capsys.readouterr().out)["comparisons"]
+    assert (comparison["axis"], comparison["first_difference"]["pattern"]) == ("epochs", "already_apart")
+    assert main([*arms[:4], table("c.csv", "step", 1.004)]) == 2
+    assert "logged by epoch" in capsys.readouterr().err
+
+
 def test_a_bar_over_epochs_has_an_axis_of_epochs(tmp_path):
     text = "".join(bar("Epochs", at, 6, f", loss={loss}") for at, loss in enumerate(LOSSES, 1))
     [run] = read(write(tmp_path, text + "\n"))
@@ -260,9 +276,19 @@ def job(steps, total="", offset=0.0, name="loss"):
         (job([1, 2], "/9"), job(range(1, 21), "/20", 1)),
         (job([101, 102, 103], "/103"), job([101, 102, 103], "/103", 1)),
         (job([1, 2, 3]), job(range(1, 21), offset=1, name="sft_loss")),
+        (job(range(1, 11)), job(range(1, 21), offset=1)),
         (job(range(1, 21)), in_epochs("Fine-tuning loss: {loss}")),
     ],
-    ids=["interval", "goes forward", "last due line", "plan", "from one checkpoint", "wording", "no step"],
+    ids=[
+        "interval",
+        "goes forward",
+        "last due line",
+        "plan",
+        "from one checkpoint",
+        "wording",
+        "no plan",
+        "no step",
+    ],
 )
 def test_two_jobs_in_one_file_are_two_runs(tmp_path, first, second):
     assert curves(tmp_path, first + second) == curves(tmp_path, first) + curves(tmp_path, second)
@@ -274,6 +300,17 @@ def test_two_jobs_in_one_file_are_two_runs(tmp_path, first, second):
 def test_attempts_of_one_job_are_one_run(tmp_path, earlier):
     later = job(range(10 if "/60" in earlier else 40, 61, 10), "/60")
     assert curves(tmp_path, earlier + later) == curves(tmp_path, job(range(10, 61, 10)))
+
+
+def test_a_restart_without_a_plan_is_known_by_its_first_loss(tmp_path):
+    earlier = job([1]) + job(range(2, 11), offset=0.01)
+    assert curves(tmp_path, earlier + job(range(1, 21))) == curves(tmp_path, job(range(1, 21)))
+
+
+def test_a_job_does_not_inherit_the_plan_of_the_one_before(tmp_path):
+    for first in (job([1, 2, 3], "/3"), in_epochs("epoch {epoch}/2 step {batch}/3 loss {loss}")):
+        runs = read(write(tmp_path, first + in_epochs("epoch {epoch} step {batch} loss 1{loss}")))
+        assert [run.planned_steps for run in runs] == [runs[0].steps[-1], None]
 
 
 def test_a_resume_at_another_interval_voids_what_it_passes_over(tmp_path):

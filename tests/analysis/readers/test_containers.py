@@ -69,9 +69,17 @@ def test_a_trainers_table(tmp_path, text):
     assert curves(path, "validation_loss") == [([5, *STEPS], [8.0, 8.1, 7.3, 6.9])]
 
 
-def test_rows_that_stand_under_other_text_are_not_dropped_in_silence(tmp_path):
-    with pytest.raises(InputError, match="line 8 looks like a row of the table"):
-        read(write(tmp_path, table(",") + "\nresumed,at noon\n40,6.5,6.6\n"))
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("\nresumed,at noon\n40,6.5,6.6\n", "line 8 looks like a row of the table"),
+        ("40;6.5;6.6\n", "line 6: '40;6.5;6.6' in column 'step' is not a number"),
+        ("".join(f"loss: 6.{at}\n" for at in range(9)), "a table and lines with losses"),
+    ],
+)
+def test_losses_after_a_table_are_not_dropped(tmp_path, ending, cause):
+    with pytest.raises(InputError, match=cause):
+        read(write(tmp_path, table(",") + ending))
 
 
 def test_two_tables_of_losses_are_two_runs(tmp_path):
@@ -89,6 +97,7 @@ def test_batches_nest_in_a_tables_epochs(tmp_path):
 
 def test_a_notebook_gives_its_training_and_nothing_else(tmp_path):
     others = [[stream("Test loss: 0.5\n")], [stream("1.5\n2.5\n3.5\n")], [stream("step 30 loss 6.5\n")], []]
+    others += [[stream('{\n "loss": 1.5\n}\n{\n}\n')], [stream('{"id": 1}\n{"id": 2}\n[done]\n{"id": 3}\n')]]
     [run] = read(notebook(tmp_path, others[0], [stream("warming up\n"), DISPLAYED], *others[1:]))
     assert (run.steps.tolist(), run.values.tolist(), run.planned_steps, run.crashed) == (
         STEPS,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,10 +26,11 @@ class Divergence:
     cause: str
     is_rise: bool = False
     """Whether the loss is finite, and only stayed up until the run's last point."""
+    step_unit: str = "steps"
 
     @property
     def clause(self) -> str:
-        return f"run {self.run!r} {self.cause} at {place(self.step, 'steps')}"
+        return f"run {self.run!r} {self.cause} at {place(self.step, self.step_unit)}"
 
     def __str__(self) -> str:
         return f"R{self.clause[1:]}."
@@ -44,10 +45,10 @@ def divergences(runs: Sequence[Run]) -> list[Divergence]:
             found.append(broken)
         elif _can_rise(run):
             rises.append((run, _lasting_rise(run)))
-    if _is_a_change_of_data(rises):
-        return found
-    limit = LONE_BLOW_UP if any(rise is None for _, rise in rises) else BLOW_UP
-    return found + [_blow_up(run, *rise) for run, rise in rises if rise and rise[0] >= limit]
+    if not _is_a_change_of_data(rises):
+        limit = LONE_BLOW_UP if any(rise is None for _, rise in rises) else BLOW_UP
+        found += [_blow_up(run, *rise) for run, rise in rises if rise and rise[0] >= limit]
+    return [replace(divergence, step_unit=runs[0].step_unit) for divergence in found]
 
 
 def _is_a_change_of_data(rises: Sequence[tuple[Run, tuple[float, float] | None]]) -> bool:

@@ -160,8 +160,8 @@ def _refuse_fork(first: Run, second: Run, others: Sequence[Run]) -> None:
     # Where all runs come from one checkpoint, the shared history is no part of the difference.
     if any(_apart_before(first, other, steps[fork], clear) for other in others):
         raise InputError(
-            f"{first.name} and {second.name} are equal up to {place(steps[fork - 1], 'steps')}, so they are "
-            "forks of one run, not replicates: they share its luck, which the other arm does not. "
+            f"{first.name} and {second.name} are equal up to {place(steps[fork - 1], first.step_unit)}, so "
+            "they are forks of one run, not replicates: they share its luck, which the other arm does not. "
             "Give only one of them, or train each replicate from the start."
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrun.analysis.checks.caveats import Caveat
 from twinrun.analysis.checks.divergence import BLOW_UP
+from twinrun.analysis.curves.align import shown_axis
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.scaled import Curves
@@ -70,7 +71,10 @@ def lone_blow_ups(curves: Curves, runs: Sequence[Run], split: int) -> tuple[list
         if points:
             own, other = curves.values[row], "candidate" if row < split else "baseline"
             peak = points[int(own[points].argmax())]
-            ends = (place(curves.positions[point], curves.axis) for point in (points[0], points[-1]))
+            ends = (
+                place(curves.positions[point], shown_axis(curves.axis, runs))
+                for point in (points[0], points[-1])
+            )
             warnings.append(
                 f"Run {runs[row].name!r} blew up at {' to '.join(dict.fromkeys(ends))}: its loss reached "
                 f"{math.exp(own[peak]):.4g}, {math.exp(own[peak] - own[0]):.2g}x its first and "

@@ -29,7 +29,7 @@ def stalls(runs: Sequence[Run]) -> Iterator[Caveat]:
             yield Caveat(
                 "stalled",
                 f"the {curve.metric} of run {run.name!r} is {curve.values[stretch[0]]:.7g} at every point "
-                f"from step {first:,.15g} to {last:,.15g}",
+                f"from {curve.step_unit[:-1]} {first:,.15g} to {last:,.15g}",
                 "Check that it still trained, and that its logger did not repeat an old value.",
             )
 

@@ -12,6 +12,7 @@ from twinrun.analysis.comparing.comparison import Comparison, Measurement, Repli
 from twinrun.analysis.comparing.requirements import largest_regression, objections
 from twinrun.analysis.comparing.settling import margin_settled, runs_to_settle
 from twinrun.analysis.comparing.thinning import thinned_curves
+from twinrun.analysis.curves.align import shown_axis
 from twinrun.analysis.curves.scale import percent
 from twinrun.analysis.stats.estimate import ALPHA, Estimate
 from twinrun.analysis.stats.onset import first_detectable
@@ -143,7 +144,7 @@ def _with_measurement(
             for caveat in measured.evidence.caveats
         ],
         margin_settled=margin_settled(comparison),
-        axis=measured.axis,
+        axis=shown_axis(measured.axis, comparison.runs) if comparison.runs else measured.axis,
         window=results.WindowResult(text=comparison.window.text, **dataclasses.asdict(measured.window)),
         last_tenth=results.LastTenth(
             **dataclasses.asdict(measured.last_tenth), **_delta(measured.evidence.last_tenth, shown)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrun.analysis.comparing.comparison import Comparison
-from twinrun.analysis.curves.align import AXES, positions_on
+from twinrun.analysis.curves.align import AXES, positions_on, shown_axis
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scaled import Curves, curves_of
 from twinrun.analysis.curves.window import parse_window
@@ -28,7 +28,9 @@ def thinned_curves(comparison: Comparison) -> PlotCurves | None:
     diverged = {each.run: each.step for each in comparison.divergences}
     own = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
     split = len(comparison.baseline)
-    return PlotCurves(axis=axis, baseline=own[:split], candidate=own[split:], delta=_delta(comparison))
+    return PlotCurves(
+        axis=shown_axis(axis, runs), baseline=own[:split], candidate=own[split:], delta=_delta(comparison)
+    )
 
 
 def whole_curves(comparison: Comparison) -> Curves | None:

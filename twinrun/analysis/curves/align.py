@@ -7,7 +7,7 @@ import numpy as np
 
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.errors import InputError
-from twinrun.formats.results import Axis
+from twinrun.formats.results import Axis, ShownAxis
 from twinrun.wording import place, plural
 
 AXES: tuple[Axis, ...] = ("tokens", "samples", "steps")
@@ -39,6 +39,11 @@ def positions_on(run: Run, axis: Axis) -> Floats | None:
     if positions is None or not (np.isfinite(positions).all() and (positions[1:] > positions[:-1]).all()):
         return None
     return positions
+
+
+def shown_axis(axis: Axis, runs: Sequence[Run]) -> ShownAxis:
+    """Return what a result calls the axis. A log that has no steps may count epochs in their place."""
+    return runs[0].step_unit if axis == "steps" else axis
 
 
 def align(runs: Sequence[Run]) -> Aligned:
@@ -123,6 +128,8 @@ def _choose_axis(runs: Sequence[Run]) -> tuple[Axis, list[Floats], list[str]]:
         own = [positions_on(run, axis) for run in runs]
         lacking = [run.name for run, positions in zip(runs, own, strict=True) if positions is None]
         if not lacking:
+            if axis == "steps":
+                _refuse_epochs_against_steps(runs)
             return axis, [positions for positions in own if positions is not None], warnings
         if any(getattr(run, axis) is not None for run in runs):
             warnings.append(
@@ -130,6 +137,15 @@ def _choose_axis(runs: Sequence[Run]) -> tuple[Axis, list[Floats], list[str]]:
                 "That is right only if they all have the same batch size and sequence length."
             )
     raise InputError(f"Run {lacking[0]!r}: steps must be finite and strictly increasing.")
+
+
+def _refuse_epochs_against_steps(runs: Sequence[Run]) -> None:
+    by_unit = {run.step_unit: run.name for run in runs}
+    if len(by_unit) > 1:
+        raise InputError(
+            f"Run {by_unit['epochs']!r} is logged by epoch and run {by_unit['steps']!r} by step, so their "
+            "points cannot be matched. Give the same kind of log for every run."
+        )
 
 
 def _check_sampling(runs: Sequence[Run]) -> list[str]:

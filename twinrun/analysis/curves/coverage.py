@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import AXES, Aligned
+from twinrun.analysis.curves.align import AXES, Aligned, shown_axis
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.window import Window
 from twinrun.wording import count, place
@@ -34,7 +34,7 @@ def unfinished(runs: Sequence[Run]) -> Shortfall | None:
         return None
     planned = count(run.planned_steps, "steps")
     return Shortfall(
-        f"run {run.name!r} stops at {place(run.steps[-1], 'steps')} of a planned {planned}", far=False
+        f"run {run.name!r} stops at {place(run.steps[-1], run.step_unit)} of a planned {planned}", far=False
     )
 
 
@@ -69,7 +69,8 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
     usual = float(np.quantile(np.diff(own[at]), 0.5, method="lower")) if own[at].size > 1 else math.inf
     if not max(inside) or inside[at] or last - first < _HOLE_INTERVALS * usual:
         return None
-    cause = f"run {runs[at].name!r} has no points in most of the window, up to {place(last, aligned.axis)}"
+    reached = place(last, shown_axis(aligned.axis, runs))
+    cause = f"run {runs[at].name!r} has no points in most of the window, up to {reached}"
     return Shortfall(cause, _window_advice(aligned, float(last)), far=False)
 
 
@@ -81,7 +82,7 @@ def cut_short(baseline: Sequence[Run], candidate: Sequence[Run], window: Window)
     for run in runs:
         if run.crashed and not _is_whole(run, runs):
             last = (run.training or run).steps[-1]
-            cause = f"the log of run {run.name!r} ends in an error after {place(last, 'steps')}"
+            cause = f"the log of run {run.name!r} ends in an error after {place(last, run.step_unit)}"
             advice = "" if window.at_end else "To ask about the steps before it, give a --window in steps."
             return Shortfall(cause, advice, far=False)
     if window.at_end:
@@ -92,7 +93,7 @@ def cut_short(baseline: Sequence[Run], candidate: Sequence[Run], window: Window)
     last = candidate[int(ends[own].argmax())]
     is_due = last.steps[-1] + _interval(last.steps) <= last.steps[-1] * ends[0] / max(ends[own].max(), 1e-300)
     if is_systematic and is_due and not _ended_as_planned(last):
-        cause = f"every candidate run ends before the baseline's, by {place(last.steps[-1], 'steps')}"
+        cause = f"every candidate run ends before the baseline's, by {place(last.steps[-1], last.step_unit)}"
         return Shortfall(cause, "To ask about the steps before that, give a --window in steps.", far=False)
     return None
 
@@ -125,8 +126,9 @@ def _unexplained_lengths(runs: Sequence[Run]) -> Shortfall | None:
     for run, end in zip(runs, ends, strict=True):
         if end < SHORTEST_SHARE * ends.max() and not _ended_as_planned(run):
             return Shortfall(
-                f"run {run.name!r} stops at {place(run.steps[-1], 'steps')}, {int(100 * end / ends.max())} % "
-                "of the longest run, and its log does not say that this was planned",
+                f"run {run.name!r} stops at {place(run.steps[-1], run.step_unit)}, "
+                f"{int(100 * end / ends.max())} % of the longest run, and its log does not say that this was "
+                "planned",
                 "If it was, log the planned length too, as in `step 400/400`.",
                 far=False,
             )
@@ -138,7 +140,7 @@ def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
     short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
     if short.steps[-1] >= SHORTEST_SHARE * long.steps[-1]:
         return None
-    early, late = (place(run.steps[-1], "steps") for run in (short, long))
+    early, late = (place(run.steps[-1], run.step_unit) for run in (short, long))
     return Shortfall(f"run {short.name!r} stops at {early}, and its replicate {long.name!r} at {late}")
 
 

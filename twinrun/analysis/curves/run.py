@@ -69,6 +69,11 @@ class Run:
     validation: "tuple[Run, ...]" = field(default=(), repr=False)
     """The validation losses that its log holds beside the metric."""
 
+    @property
+    def step_unit(self) -> Literal["steps", "epochs"]:
+        """What messages call the numbers in `steps`."""
+        return "epochs" if self.axis == "epoch" else "steps"
+
     def part(self, points: slice) -> Self:
         """Keep only these points."""
         columns = ("steps", "values", "tokens", "samples", "step_seconds")

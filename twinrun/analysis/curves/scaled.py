@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import Aligned, align, align_ends
+from twinrun.analysis.curves.align import Aligned, align, align_ends, shown_axis
 from twinrun.analysis.curves.coverage import END_SHARE, Shortfall, missing_end, missing_stretch, unfinished
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.window import Bound, Window
@@ -84,6 +84,7 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     weights = _weights(positions)
     origin, last = float(positions[0] - weights[0]), float(positions[-1])
     shortest = runs[int(np.argmin(aligned.ends))].name
+    shown = shown_axis(aligned.axis, runs)
     latest = max(runs, key=lambda run: getattr(run, aligned.axis)[0]).name
 
     warnings = list(aligned.warnings)
@@ -95,24 +96,24 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     if span is None or last_tenth is None:
         raise InputError(
             f"The window {window.text} holds no points that all runs have: they go from "
-            f"{place(positions[0], aligned.axis)} (run {latest!r}) to {place(last, aligned.axis)} "
+            f"{place(positions[0], shown)} (run {latest!r}) to {place(last, shown)} "
             f"(run {shortest!r}). In a window, plain numbers are steps and K, M, B or T marks tokens."
         )
 
     if last < 0.999 * max(aligned.ends):
         warnings.append(
-            f"The runs were cut at {place(last, aligned.axis)}, the last point that all have. The shortest "
-            f"is {shortest!r}, and the longest reaches {place(max(aligned.ends), aligned.axis)}."
+            f"The runs were cut at {place(last, shown)}, the last point that all have. The shortest "
+            f"is {shortest!r}, and the longest reaches {place(max(aligned.ends), shown)}."
         )
     shortfall = None
     # Users round a window's ends, so allow a run to miss them by one point or 1 %, whichever is less.
     slack = min(weights[-1], 0.01 * end) * (1 - 1e-6)
     if origin > start + slack:
-        late = f"run {latest!r} has no points before {place(positions[0], aligned.axis)}"
+        late = f"run {latest!r} has no points before {place(positions[0], shown)}"
         warnings.append(f"The window {window.text} is not covered: {late}.")
         shortfall = None if window.start.unit == "percent" else Shortfall(f"{late}, inside the window")
     if min(aligned.ends) + slack < end:
-        early = f"run {shortest!r} ends at {place(min(aligned.ends), aligned.axis)}, before the window does"
+        early = f"run {shortest!r} ends at {place(min(aligned.ends), shown)}, before the window does"
         warnings.append(f"The window {window.text} is not covered: {early}.")
         shortfall = Shortfall(early)
     # A window in percent shrinks with the shortest run, so check that it still reaches the end of training.
@@ -165,7 +166,7 @@ def _refuse_non_positive(runs: Sequence[Run]) -> None:
             index = int(np.argmax(run.values <= 0))
             raise InputError(
                 f"Run {run.name!r} has {run.metric} = {run.values[index]:g} at "
-                f"{place(run.steps[index], 'steps')}, and a value of 0 or less has no percent change. "
+                f"{place(run.steps[index], run.step_unit)}, and a value of 0 or less has no percent change. "
                 "If the value is real, give the margin in the metric's own units with --margin-abs."
             )
 

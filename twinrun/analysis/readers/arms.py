@@ -16,7 +16,7 @@ from twinrun.wording import printable
 def read_arms(
     arms: Sequence[Sequence[str]], metrics: Sequence[str | None], *, pattern: str | None, stitch: bool
 ) -> list[list[list[Run]]]:
-    """For each arm and each metric, the runs, with distinct names. A metric of None is the training loss."""
+    """Read the runs of each arm for each metric, under distinct names. None is the training loss."""
     with reading([(arm, metric) for arm in arms for metric in metrics], pattern) as groups:
         return [[_replicates(next(groups), metric, stitch) for metric in metrics] for _ in arms]
 

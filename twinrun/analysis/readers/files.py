@@ -20,7 +20,11 @@ DOCUMENT_LIMIT = 128 * MIB
 CUT_OFF = "The last line is cut off, and was dropped."
 
 _BLOCK = MIB
-_ENOUGH_TO_PROJECT = 64 * MIB
+_GZIP_SAMPLE_BYTES = 64 * MIB
+
+
+class DamagedJSONError(InputError):
+    """The text begins like a JSON document, and is none."""
 
 
 @dataclass
@@ -42,7 +46,7 @@ class LogFile:
         """Find out before any parsing, which is far slower than decompressing."""
         with self.binary() as file:
             if isinstance(getattr(file, "raw", None), _Gunzipped):
-                for _ in range(_ENOUGH_TO_PROJECT // _BLOCK + 1):
+                for _ in range(_GZIP_SAMPLE_BYTES // _BLOCK + 1):
                     file.read(_BLOCK)
 
     def head(self, size: int) -> bytes:
@@ -50,7 +54,7 @@ class LogFile:
             return file.read(size)
 
     def blocks(self) -> Iterator[str]:
-        """The text, in whole lines. Only the file's last line can lack its newline."""
+        """Yield the text in blocks of whole lines. Only the file's last line can lack its newline."""
         with self._text() as text:
             while block := text.read(_BLOCK):
                 begun = len(block) - block.rfind("\n") - 1
@@ -63,12 +67,12 @@ class LogFile:
                 yield _plain_spaces(block + rest)
 
     def start(self) -> str:
-        """Enough of the text to tell most formats."""
+        """Return enough of the text to tell most formats."""
         with self._text() as text:
             return _plain_spaces(text.read(_BLOCK))
 
     def document(self) -> str:
-        """All of the text."""
+        """Return all of the text."""
         with self._text() as text:
             content = text.read(DOCUMENT_LIMIT + 1) if self.size() <= DOCUMENT_LIMIT else None
         if content is None or len(content) > DOCUMENT_LIMIT:
@@ -84,7 +88,9 @@ class LogFile:
         except InputError:
             raise
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{self.path} begins like JSON, but is damaged or cut off: {error}.") from None
+            raise DamagedJSONError(
+                f"{self.path} begins like JSON, but is damaged or cut off: {error}."
+            ) from None
 
     @contextlib.contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:
@@ -109,7 +115,7 @@ class Part(LogFile):
 
 
 def _plain_spaces(text: str) -> str:
-    """A log that was pasted from a web page or a chat has no-break spaces."""
+    """Replace the no-break spaces that a log gets when it is pasted from a web page or a chat."""
     return text.replace("\xa0", " ")
 
 
@@ -135,7 +141,7 @@ class _Gunzipped(io.RawIOBase):
             raise InputError(f"{self._owner.path} is a damaged gzip file ({error}).") from None
         self._produced += len(data)
         projected = self._produced * self._size / max(self._compressed.tell(), 1)
-        if self._produced > _ENOUGH_TO_PROJECT and projected > DECOMPRESSED_LIMIT:
+        if self._produced > _GZIP_SAMPLE_BYTES and projected > DECOMPRESSED_LIMIT:
             raise InputError(
                 f"{self._owner.path} would decompress to more than the limit of "
                 f"{DECOMPRESSED_LIMIT // MIB} MiB. If it is a training log, gunzip it first."

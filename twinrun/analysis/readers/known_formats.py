@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from twinrun.analysis.readers import notebooks, parts
-from twinrun.analysis.readers.files import LogFile, Part
+from twinrun.analysis.readers import names, notebooks, parts
+from twinrun.analysis.readers.files import DamagedJSONError, LogFile, Part
 from twinrun.analysis.readers.frameworks import megatron, mlperf, nemo, torchtitan
 from twinrun.analysis.readers.log import Log, NoLossError
 from twinrun.analysis.readers.log_format import LogFormat, Output
@@ -36,7 +36,7 @@ FORMATS: list[LogFormat] = [
 
 
 def read_address(address: str, metric: str | None) -> list[Log] | None:
-    """Return None for a path."""
+    """Read the logs at an address such as `wandb://`, or return None for a path."""
     answers = (known.address(address, metric) for known in FORMATS if known.address)
     return next((logs for logs in answers if logs is not None), None)
 
@@ -68,7 +68,10 @@ def _read_part(part: Part, pattern: str | None, column: str | None, metric: str 
     try:
         logs = _read_text(part, part.start(), metric, pattern, column)
     except InputError as error:
-        raise type(error)(f"In {part.title} of {error}") from None
+        # Cells print all kinds of text. Only one that speaks of the metric can be a log that is damaged.
+        is_a_log = any(word in part.text.lower() for word in ("loss", *names.hints(metric)))
+        kind = type(error) if is_a_log and not isinstance(error, DamagedJSONError) else NoLossError
+        raise kind(f"In {part.title} of {error}") from None
     for log in logs:
         log.warnings += sorted(part.warnings)
         log.source = part.title
@@ -113,7 +116,7 @@ def _read_document(file: LogFile, start: str, metric: str | None, column: str | 
 
 
 def _read_other_text(file: LogFile, metric: str | None) -> list[Log]:
-    """Start-up output can fill many megabytes before a framework's first loss, so look through all of it."""
+    """Read text whose first megabyte showed no format. A framework's first loss can come much later."""
     has_megatrons_arguments = False
     for block in file.blocks():
         if output := _output_in(block):

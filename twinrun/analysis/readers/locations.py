@@ -25,42 +25,42 @@ _GZIP_RATIO = 10
 
 
 def read_logs(locations: Sequence[str], metric: str | None, pattern: str | None = None) -> list[Log]:
-    """One log for each run at these locations."""
+    """Return one log for each run at these locations."""
     with reading([(locations, metric)], pattern) as groups:
         return next(groups)
 
 
 @contextlib.contextmanager
 def reading(groups: Sequence[Group], pattern: str | None = None) -> Iterator[Iterator[list[Log]]]:
-    """Each group's logs in turn. Many or large ones are read on several cores, with the same outcome."""
+    """Yield each group's logs in turn. Many or large ones are read on several cores."""
     requests = [(location, metric) for locations, metric in groups for location in locations]
-    in_parallel = len(requests) > 1 and _is_much_work([location for location, _ in requests])
+    in_parallel = len(requests) > 1 and _is_worth_parallel_reading([location for location, _ in requests])
     with mapped(functools.partial(_read_request, pattern=pattern), requests, in_parallel=in_parallel) as read:
         yield (_as_one_group(itertools.islice(read, len(locations))) for locations, _ in groups)
 
 
 def bytes_at(location: str) -> int | None:
-    """About how much there is to read. None for an address, or a path that cannot be opened."""
+    """Estimate how much there is to read, or return None for an address or an unreadable path."""
     path = Path(location if _exists(location) else location.rpartition("#")[0] or location)
     try:
         if path.is_dir():
             return sum(
-                each.stat().st_size for each in (*path.glob("metrics-*.jsonl"), *path.rglob("*tfevents*"))
+                file.stat().st_size for file in (*path.glob("metrics-*.jsonl"), *path.rglob("*tfevents*"))
             )
         return path.stat().st_size * (_GZIP_RATIO if path.suffix == ".gz" else 1)
     except (OSError, ValueError):
         return None
 
 
-def _is_much_work(locations: Sequence[str]) -> bool:
-    """An address is read in this process, which holds the user's login."""
+def _is_worth_parallel_reading(locations: Sequence[str]) -> bool:
+    """Tell whether to read on several cores. An address is read here, where the user's login is."""
     sizes = [bytes_at(location) for location in locations]
     return None not in sizes and sum((size or 0) + _BYTES_TO_OPEN for size in sizes) >= PARALLEL_FROM_BYTES
 
 
 @contextlib.contextmanager
 def _printable_errors() -> Iterator[None]:
-    """An error quotes names and lines of the user's files, which must not steer the terminal."""
+    """Escape control characters in an error, since it quotes names and lines of the user's files."""
     try:
         yield
     except InputError as error:
@@ -114,7 +114,7 @@ def _exists(path: str) -> bool:
 def _read_runs(
     location: str, metric: str | None, pattern: str | None, column: str | None = None
 ) -> list[Log]:
-    """Runs that follow each other in one log become `NAME#1`, `NAME#2` and so on."""
+    """Read a location, and name the runs that follow each other in it `NAME#1`, `NAME#2` and so on."""
     runs = []
     for _, logs in itertools.groupby(
         _read_whole(location, metric, pattern, column), lambda log: log.location

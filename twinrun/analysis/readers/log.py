@@ -51,6 +51,7 @@ class Statement:
 
     place: float
     planned_steps: float | None = None
+    """0 says that the plan is unknown from here on."""
     ended: bool = False
     """That the run ended where it was told to."""
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -166,7 +167,7 @@ def flatten(nested: Mapping[str, Any], depth: int = 6) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, dict) and depth:
-            flat |= {f"{name}.{inner}": each for inner, each in flatten(value, depth - 1).items()}
+            flat |= {f"{name}.{inner}": leaf for inner, leaf in flatten(value, depth - 1).items()}
         else:
             flat[name] = value
     return flat
@@ -176,10 +177,11 @@ def as_settings(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in flatten(config).items()}
 
 
-def name_steps(steps: ArrayLike) -> str:
-    """`step 7`, or `3 steps from 6 to 8`, for a warning."""
+def name_steps(steps: ArrayLike, axis: LoggedAxis = "step") -> str:
+    """Write `step 7` or `3 steps from 6 to 8`, for a warning."""
+    word = "epoch" if axis == "epoch" else "step"
     ordered = np.sort(np.asarray(steps, dtype=np.float64))
     distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     if distinct.size == 1:
-        return f"step {distinct[0]:.15g}"
-    return f"{distinct.size} steps from {distinct[0]:.15g} to {distinct[-1]:.15g}"
+        return f"{word} {distinct[0]:.15g}"
+    return f"{distinct.size} {word}s from {distinct[0]:.15g} to {distinct[-1]:.15g}"

@@ -68,13 +68,13 @@ _GUARDS = {
     ),
 }
 # A threshold, a statistic of the norm, or the norm of one part of the model.
-_NO_GUARD = re.compile(
+_NOT_A_GUARD = re.compile(
     rf"\b(max|min|std|var|ratio|vs|threshold|limit|time|layers?|blocks?|bias|\d+|{HELD_OUT})\b|^clip"
 )
 _BEFORE_CLIPPING = re.compile(r"\b(raw|unclipped|pre ?clip\w*|before clip\w*)\b")
 _PER_SECOND = r" (per )?(s|sec|second)\b"
 # The names that mean the same in every log. Within each, the first pattern that a log matches wins.
-_STEADY_NAMES = {
+_PORTABLE_NAMES = {
     "validation loss": (
         r"^(lm loss validation( lm loss validation)?"
         r"|(val|valid|validation|eval) (lm )?loss|loss (val|valid|validation|eval))$",
@@ -95,9 +95,9 @@ _STEADY_NAMES = {
         r"^(?!.*\b(hd|cpu|free|count|total)\b).*\b(mem|memory|vram)\b",
     ),
 }
-_STEADY_HINTS = {"throughput": ("tok", "tps", "wps", "tgs", "samples", "tflop"), "memory": ("mem", "vram")}
+_PORTABLE_HINTS = {"throughput": ("tok", "tps", "wps", "tgs", "samples", "tflop"), "memory": ("mem", "vram")}
 _AVERAGING = re.compile(r"\b(train|training|avg|average|mean|running|epoch|batch|step|iter)\b")
-_ALSO_CALLED = {
+_ALIASES = {
     "val loss": "validation loss",
     "valid loss": "validation loss",
     "eval loss": "validation loss",
@@ -107,12 +107,12 @@ _ALSO_CALLED = {
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """The name without its case and punctuation: `Train/Loss` and `train_loss` are both `train loss`."""
+    """Drop a name's case and punctuation: `Train/Loss` and `train_loss` both become `train loss`."""
     return " ".join(re.findall(r"[^\W_]+", name.lower()))
 
 
 def find(names: Iterable[str], spellings: Sequence[str]) -> str | None:
-    """The one of `names` that has the earliest of these spellings."""
+    """Return the one of `names` that has the earliest of these spellings."""
     found = [name for name in names if plain(name) in spellings]
     return min(found, key=lambda name: spellings.index(plain(name)), default=None)
 
@@ -126,7 +126,7 @@ def is_count(name: str) -> bool:
 
 
 def is_other_metric(name: str) -> bool:
-    """Whether the name is of something that is logged beside a loss, and so is not the name of a run."""
+    """Tell whether the name is of something that is logged beside a loss, and so names no run."""
     return bool(_OTHER_METRIC.search(plain(name)))
 
 
@@ -136,17 +136,17 @@ def is_side_loss(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def guard_of(name: str) -> str | None:
-    """The guard that a name means under any prefix, as `learning/grad_norm` does."""
+    """Return the guard that a name means under any prefix, as `learning/grad_norm` does."""
     words = plain(name).replace("grad 2 0 norm total", "grad norm")  # Lightning's name.
-    if _NO_GUARD.search(words):
+    if _NOT_A_GUARD.search(words):
         return None
     return next((role for role, pattern in _GUARDS.items() if pattern.search(words)), None)
 
 
 def find_guards(names: Collection[str]) -> dict[str, str]:
-    """Each guard's name in a log. Several of equal standing, as of two networks, keep their own names."""
+    """Find each guard's name in a log. Equally good ones, as of two networks, keep their own names."""
 
-    def standing(name: str) -> tuple[bool, bool, int]:
+    def rank(name: str) -> tuple[bool, bool, int]:
         # Clipping hides how far a norm has moved.
         words = plain(name)
         return (
@@ -157,14 +157,14 @@ def find_guards(names: Collection[str]) -> dict[str, str]:
 
     guards: dict[str, str] = {}
     for role in _GUARDS:
-        found = sorted((name for name in names if guard_of(name) == role), key=standing)
-        best = [name for name in found if standing(name) == standing(found[0])]
+        found = sorted((name for name in names if guard_of(name) == role), key=rank)
+        best = [name for name in found if rank(name) == rank(found[0])]
         guards |= {role: best[0]} if len(best) == 1 else {name: name for name in best}
     return guards
 
 
 def is_wanted(name: str, metric: str | None) -> bool:
-    """Whether a reader has to keep this series, when the user asked for `metric`."""
+    """Tell whether a reader has to keep this series, when the user asked for `metric`."""
     # The training loss shows where a run was restarted, whatever the metric.
     if is_companion(name) or kind_of(name) == "validation_loss":
         return True
@@ -172,13 +172,13 @@ def is_wanted(name: str, metric: str | None) -> bool:
 
 
 def candidates(names: Sequence[str], metric: str | None) -> list[str]:
-    """The names that could be meant by `metric` or, without one, by the training loss."""
+    """Return the names that could be meant by `metric` or, without one, by the training loss."""
     if metric is not None:
         return (
             [name for name in names if name == metric]
             or [name for name in names if plain(name) == plain(metric)]
             or [name for name in names if {plain(name), plain(metric)} == {"loss", "lm loss"}]
-            or _under_steady_name(names, _ALSO_CALLED.get(plain(metric), plain(metric)))
+            or _under_portable_name(names, _ALIASES.get(plain(metric), plain(metric)))
         )
     for spellings in _TRAINING_LOSSES:
         if found := [name for name in names if plain(name) in spellings]:
@@ -186,14 +186,14 @@ def candidates(names: Sequence[str], metric: str | None) -> list[str]:
     return [name for name in names if kind_of(name) == "training_loss" and not is_side_loss(name)]
 
 
-def _under_steady_name(names: Sequence[str], steady: str) -> list[str]:
-    if steady in ("train loss", "training loss"):
+def _under_portable_name(names: Sequence[str], portable: str) -> list[str]:
+    if portable in ("train loss", "training loss"):
         return candidates(names, None)
-    if steady == "validation loss":
+    if portable == "validation loss":
         names = [name for name in names if kind_of(name) == "validation_loss" and not is_side_loss(name)]
     else:
         names = [name for name in names if not re.search(rf"\b({HELD_OUT}|vs)\b", plain(name))]
-    for pattern in _STEADY_NAMES.get(steady, ()):
+    for pattern in _PORTABLE_NAMES.get(portable, ()):
         if found := [name for name in names if re.search(pattern, plain(name))]:
             return found
     return []
@@ -216,8 +216,8 @@ def hints(metric: str | None) -> list[str]:
     """Return words of which a line that holds this metric has at least one, in lower case."""
     if metric is None:
         return []
-    steady = _ALSO_CALLED.get(plain(metric), plain(metric))
-    return [max(steady.split(), key=len, default=metric), *_STEADY_HINTS.get(steady, ())]
+    portable = _ALIASES.get(plain(metric), plain(metric))
+    return [max(portable.split(), key=len, default=metric), *_PORTABLE_HINTS.get(portable, ())]
 
 
 def is_torchtitan_loss(name: str) -> bool:
@@ -225,7 +225,7 @@ def is_torchtitan_loss(name: str) -> bool:
 
 
 def sampling_in_tracker(metric: str, names: Iterable[str]) -> Sampling | None:
-    """What a framework sends to TensorBoard or W&B under this name, told by its names."""
+    """Tell from a TensorBoard or W&B log's names whether its loss is one step's or an interval's mean."""
     if plain(metric) in ("lm loss", "lm loss training lm loss", "reduced train loss") or is_torchtitan_loss(
         metric
     ):

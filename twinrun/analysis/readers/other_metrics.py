@@ -16,7 +16,7 @@ _MOST_NAMED = 5
 def read_other_metrics(
     arms: Sequence[Sequence[str]], asked: str | None, compared: str, *, pattern: str | None, stitch: bool
 ) -> tuple[list[tuple[Run, Run]], list[str]]:
-    """Both runs of each metric that both logs hold, and a note if some were not read.
+    """Return both runs of each metric that both logs hold, and a note if some were not read.
 
     `asked` is the metric as the user named it, and `compared` as the logs do.
     """

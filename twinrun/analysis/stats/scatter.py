@@ -97,11 +97,12 @@ def _why_not_twins(pair: Sequence[Run], curves: Curves, rows: Sequence[int]) -> 
         return "they share no first loss"
     # Other weights can agree by chance in one loss that is coarsely printed, or that comes late.
     is_coarse = unit > 2 * FIRST_LOSS_TOLERANCE * abs(first[start])
-    is_late = steps[0] > max(1, steps[-1] / 100)
+    is_late = steps[0] > max(1, steps[-1] / 100) or pair[0].axis == "epoch"
     for at in range(start, min(steps.size, start + 1 + is_late + 2 * is_coarse)):
         if abs(second[at] - first[at]) > max(FIRST_LOSS_TOLERANCE * abs(first[at]), 1.01 * unit * is_coarse):
             gap = amount(100 * (second[at] / first[at] - 1)) if first[at] else "apart"
-            return f"their losses at step {steps[at]:,.15g} are {gap} apart, and twins agree within 0.01 %"
+            where = f"{pair[0].step_unit[:-1]} {steps[at]:,.15g}"
+            return f"their losses at {where} are {gap} apart, and twins agree within 0.01 %"
     return None
 
 

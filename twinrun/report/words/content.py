@@ -165,7 +165,7 @@ def rule_rows(audit: Audit) -> list[tuple[str, ...]]:
 
 def runs(c: ComparisonResult) -> list[tuple[str, str, str]]:
     """Each run's name, its arm, and its mean in the window or why it has none."""
-    causes = {each.run: f"{each.cause} at {place(each.step, 'steps')}" for each in c.diverged}
+    causes = {each.run: f"{each.cause} at {place(each.step, c.step_unit)}" for each in c.diverged}
 
     def outcome(run: RunResult) -> str:
         if run.window_mean is None:

@@ -114,7 +114,7 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
 def _one_against_one(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     if parting := c.first_difference:
         size = "" if parting.delta is None else f", by {amount(parting.delta, c.unit)}"
-        yield "first differs", f"at {place(parting.step, 'steps')}{size}"
+        yield "first differs", f"at {place(parting.step, c.step_unit)}{size}"
         if parting.suggests:
             yield "suggests", parting.suggests
     if (moved := c.also_moved) == []:
@@ -122,7 +122,7 @@ def _one_against_one(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     for index, each in enumerate(moved or []):
         ours, theirs = ("non-finite" if value is None else f"{value:.6g}" for value in map(each.of, ROLES))
         change = "" if each.delta_pct is None else f" ({each.delta_pct:+.1f} %)"
-        start = place(each.first_step, "steps")
+        start = place(each.first_step, c.step_unit)
         yield "" if index else "also moved", f"{each.metric}: {ours} to {theirs}{change}, from {start}"
 
 

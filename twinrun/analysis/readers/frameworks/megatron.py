@@ -11,7 +11,7 @@ import numpy as np
 from twinrun.analysis.checks.settings import changed_settings
 from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import bulk, names
-from twinrun.analysis.readers.frameworks.megatron_lines import SCALE, AlikeLines, is_plain_nan
+from twinrun.analysis.readers.frameworks.megatron_lines import SCALE, LinePattern, is_plain_nan
 from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, choose_metric, name_steps
 from twinrun.analysis.readers.log_format import LogFormat, Output
 from twinrun.errors import InputError
@@ -39,7 +39,7 @@ _MEMORY = re.compile(r"\(after (\d{1,15}) iterations\) memory \(MB\) \|[^|]*\| m
 _PEAK_MEMORY = "max allocated memory (MB)"
 _PLANNED = re.compile(r"/ *(\d{1,15}) \|")
 # Each pattern follows a substring of it, which is much quicker to look for.
-_OF_INTEREST = (
+_RELEVANT = (
     ("|", re.compile(r"iteration +\d++(?:/ *\d++)? \|")),
     (" ..", re.compile(r" \.\.++ \S")),
     ("arguments --", re.compile("arguments --")),
@@ -47,7 +47,7 @@ _OF_INTEREST = (
     ("] datetime", _ENDED),
     ("memory (MB)", _MEMORY),
 )
-_BESIDE = {
+_COMPANION_FIELDS = {
     "consumed samples": "samples",
     "consumed tokens": "tokens",
     "grad norm": "grad_norm",
@@ -81,7 +81,7 @@ class _Reader:
         self._previous: Iteration | None = None
         self._gap = 0
         self._notes: dict[str, array[float]] = {}
-        self._alike: AlikeLines | None = None
+        self._pattern: LinePattern | None = None
         self._example, self._example_is_nan = "", False
         self._parsed_singly = 0
         self._planned: float | None = None
@@ -91,29 +91,31 @@ class _Reader:
 
     @property
     def has_layout(self) -> bool:
-        return self._alike is not None
+        return self._pattern is not None
 
     def _place(self) -> float:
-        """Between the last iteration line and the next."""
+        """Return a place between the last iteration line and the next."""
         return len(self._columns["step"]) - 0.5
 
     def read(self, block: str) -> None:
-        if self._alike is None:
+        if self._pattern is None:
             self._read_text(block)
         else:
-            around, steps, fields = self._alike.split(block)
-            is_nan = self._alike.is_nan
+            around, steps, fields = self._pattern.split(block)
+            is_nan = self._pattern.is_nan
             taken = 0
-            if _is_of_interest("".join(around)):
+            if _is_relevant("".join(around)):
                 for index, text in enumerate(around):
-                    if _is_of_interest(text):
+                    if _is_relevant(text):
                         self._take(steps, fields, slice(taken, index), is_nan)
                         taken = index
                         self._read_text(text)
             self._take(steps, fields, slice(taken, None), is_nan)
         if self._example and self._parsed_singly > bulk.LEARN_AFTER:
-            self._alike, self._parsed_singly = (
-                AlikeLines(self._example, self._target or LOSS, _BESIDE, is_nan=self._example_is_nan),
+            self._pattern, self._parsed_singly = (
+                LinePattern(
+                    self._example, self._target or LOSS, _COMPANION_FIELDS, is_nan=self._example_is_nan
+                ),
                 0,
             )
 
@@ -128,8 +130,8 @@ class _Reader:
             last[name] = float(values[-1])
             if name == self._target and not is_nan:
                 added["value"] = values
-            if name in _BESIDE:
-                added[_BESIDE[name]] = values / 1000 if name.endswith("(ms)") else values
+            if name in _COMPANION_FIELDS:
+                added[_COMPANION_FIELDS[name]] = values / 1000 if name.endswith("(ms)") else values
         self._add_columns(added)
         missing = np.full(len(steps), np.nan)
         for role, column in self._columns.items():
@@ -143,7 +145,7 @@ class _Reader:
                 self._columns[role] = array("d", [math.nan]) * len(self._columns["step"])
 
     def _read_text(self, text: str) -> None:
-        if not _is_of_interest(text):
+        if not _is_relevant(text):
             return
         others: list[str] = []
         for line in strip_colours(text).split("\n"):
@@ -161,7 +163,7 @@ class _Reader:
             step = float(found[1])
             self._peaks[step] = max(float(found[2]), self._peaks.get(step, 0))  # Of the ranks that report.
             self._on_other_lines.add(_PEAK_MEMORY, step, self._peaks[step], self._place())
-        starts = [each.start() for each in ITERATION.finditer(line)]
+        starts = [mark.start() for mark in ITERATION.finditer(line)]
         if starts and before:
             self._read_others(before)
             before.clear()
@@ -203,7 +205,7 @@ class _Reader:
     def _record(self, line: Iteration, text: str) -> None:
         self._parsed_singly += 1
         if (planned := _PLANNED.search(text)) and float(planned[1]) != self._planned:
-            self._planned, self._alike = float(planned[1]), None
+            self._planned, self._pattern = float(planned[1]), None
             self._statements.append(Statement(self._place(), planned_steps=self._planned))
         if len(self._field_names) < _MOST_FIELDS:
             self._field_names |= dict.fromkeys(line.fields)
@@ -234,7 +236,9 @@ class _Reader:
                 self._finite_losses[line.step] = printed
         if value is None or (self._target is None and not math.isnan(value)):
             return
-        beside = {role: number for role, number in line.metrics().items() if role in _BESIDE.values()}
+        beside = {
+            role: number for role, number in line.metrics().items() if role in _COMPANION_FIELDS.values()
+        }
         self._append({"step": line.step, "value": value, **beside})
         is_nan = (
             math.isnan(value)
@@ -249,7 +253,7 @@ class _Reader:
             self._example, self._example_is_nan = text, is_nan
 
     def _is_uncounted_overflow(self, line: Iteration, previous: Iteration) -> bool:
-        """Megatron-DeepSpeed counts no skipped steps: it lowers the scale and repeats the grad norm."""
+        """Detect a step that Megatron-DeepSpeed skipped: it lowers the scale and repeats the grad norm."""
         return (
             (self._target or LOSS) in previous.fields
             and not line.skipped
@@ -300,12 +304,12 @@ class _Reader:
         )
 
 
-def _is_of_interest(text: str) -> bool:
-    return any(hint in text and pattern.search(text) for hint, pattern in _OF_INTEREST)
+def _is_relevant(text: str) -> bool:
+    return any(hint in text and pattern.search(text) for hint, pattern in _RELEVANT)
 
 
 def with_arguments_shared(logs: list[Log]) -> list[Log]:
-    """Megatron's first rank prints the arguments and its last the losses, often to two files."""
+    """Join the log of Megatron's first rank, which has the arguments, to that of its last."""
     without_lines = [log for log in logs if log.format == NAME and not _has_lines(log)]
     for arguments in without_lines:
         folder = Path(arguments.location).parent

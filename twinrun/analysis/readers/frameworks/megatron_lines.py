@@ -15,14 +15,14 @@ _NUMBER = r"([ 0-9.E+-]++)"
 
 
 def is_plain_nan(line: Iteration, target: str) -> bool:
-    """Whether a line that counts as NaN does so whatever the line before it was."""
+    """Tell whether a line that counts as NaN does so whatever the line before it was."""
     if line.fields.get(_NANS) or not math.isfinite(line.fields.get(target, 0)):
         return True
     no_overflow = line.fields.get(SCALE, 1) == 1 or math.isnan(line.fields.get("grad norm", 0))
     return target not in line.fields and not line.skipped and no_overflow
 
 
-class AlikeLines:
+class LinePattern:
     """The lines that are laid out like one example, and are either all sound or, like it, all NaN.
 
     A sound line has a finite value and no skipped step.
@@ -53,12 +53,12 @@ class AlikeLines:
         self._pattern = re.compile(pattern + r"(?:(?=\n)|(?![^|\n]*+\|))")
 
     def split(self, block: str) -> tuple[list[str], Floats, dict[str, Floats]]:
-        """The text around the matches, their steps, and their fields."""
+        """Return the text around the matches, their steps, and their fields."""
         around, (steps, *columns) = bulk.split(self._pattern, block)
         return around, steps, dict(zip(self.fields, columns, strict=True))
 
 
 def _label(text: str) -> str:
-    """A pattern for a field's name. It checks only the length and the last letters, which is much quicker."""
+    """Make a pattern for a field's name. For speed, it checks only the length and the last letters."""
     skipped = len(text) - 4
     return f"(?s:.{{{skipped}}}+){re.escape(text[skipped:])}" if skipped > 8 else re.escape(text)

@@ -51,7 +51,7 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
                     recorder.add(name, float(step), float(value))
 
     series = recorder.series()
-    every_step = from_bar or any(_has_neighbours(each) for each in series.values())
+    every_step = from_bar or any(map(_has_neighbours, series.values()))
     if not every_step:
         series.pop("consumed_samples", None)  # The printer averages this too, over its interval.
     warnings = [

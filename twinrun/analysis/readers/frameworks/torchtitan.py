@@ -50,12 +50,12 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
             for index, text in enumerate(around[1:]):
                 if (value := _rest_of_line(text).get(name)) is not None:
                     others.add(name, float(parts[1 + 4 * index]), value, first + index)
-        for index, text in enumerate(around) if _is_of_interest("".join(around)) else ():
-            if _is_of_interest(text):
+        for index, text in enumerate(around) if _is_relevant("".join(around)) else ():
+            if _is_relevant(text):
                 place = first + index - 0.5
                 stated = _settings(text)
                 settings |= stated
-                planned, ended = float(stated.get("steps", 0)), _COMPLETED in text
+                planned, ended = float(stated.get("steps", 0)) or None, _COMPLETED in text
                 if stated or ended:
                     statements.append(Statement(place, planned, ended, stated))
                 for step, loss, _ in _VALIDATION.findall(text):
@@ -86,11 +86,11 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
 
 
 def _rest_of_line(text: str) -> dict[str, float]:
-    """The numbers from `memory:` on, where _MARK ends."""
+    """Parse the numbers from `memory:` on, where _MARK ends."""
     return line_layout.fields_of("memory:" + strip_colours(text[:_LONGEST_LINE].partition("\n")[0]))
 
 
-def _is_of_interest(text: str) -> bool:
+def _is_relevant(text: str) -> bool:
     return any(marker in text for marker in ("validate ", _COMPLETED, *_START_UP))
 
 

@@ -88,18 +88,18 @@ def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -
     if (counts == totals).all() and not epochs.any():  # Only each bar's last state was kept.
         new_bar |= is_fresh
     starts = np.flatnonzero(new_bar | _changes(counts))
-    shows_news = np.logical_or.reduceat(is_fresh, starts)
+    has_new_value = np.logical_or.reduceat(is_fresh, starts)
     at_zero = counts[starts] == 0
     is_spread = np.zeros(places.size, bool)
     # A bar that wraps a loop counts a step only after the loop's body has shown its loss.
-    if has_own_counter and 2 * shows_news[at_zero].sum() > at_zero.sum():
+    if has_own_counter and 2 * has_new_value[at_zero].sum() > at_zero.sum():
         counts, is_spread = _spread(counts, totals, is_fresh, new_bar, starts)
         counts = np.where(totals > 0, np.minimum(counts + 1, totals), counts + 1)
         starts = np.flatnonzero(new_bar | _changes(counts))
-        shows_news = np.logical_or.reduceat(is_fresh, starts)
+        has_new_value = np.logical_or.reduceat(is_fresh, starts)
     lasts = np.append(starts[1:], places.size) - 1
-    kept = shows_news | _are_true_repeats(
-        shows_news, lasts - starts + 1, is_spread[lasts], counts[lasts], totals[lasts]
+    kept = has_new_value | _are_true_repeats(
+        has_new_value, lasts - starts + 1, is_spread[lasts], counts[lasts], totals[lasts]
     )
     return places[lasts[kept]], counts[lasts[kept]]
 
@@ -124,18 +124,18 @@ def _spread(
 
 
 def _are_true_repeats(
-    shows_news: Mask, draws: NDArray[np.intp], is_spread: Mask, counts: Floats, totals: Floats
+    has_new_value: Mask, draws: NDArray[np.intp], is_spread: Mask, counts: Floats, totals: Floats
 ) -> Mask:
     """Find the counts at which a loss was measured again and, to its few digits, came out the same."""
-    is_set_each_step = 10 * (shows_news[1:] & shows_news[:-1]).sum() > shows_news.sum()
+    is_set_each_step = 10 * (has_new_value[1:] & has_new_value[:-1]).sum() > has_new_value.sum()
     if not is_set_each_step:
         return np.zeros(counts.size, bool)
-    usual_draws = np.median(draws[shows_news])
-    was_set = is_spread | (draws > 1) | (usual_draws == 1 and shows_news.mean() > 0.9)
+    usual_draws = np.median(draws[has_new_value])
+    was_set = is_spread | (draws > 1) | (usual_draws == 1 and has_new_value.mean() > 0.9)
     is_full = counts == totals
     was_set[-1] |= is_full[-1]
     # Lightning 1 goes on counting through the validation batches, at the end of every epoch.
-    repeats = _count_since(~shows_news, shows_news)
+    repeats = _count_since(~has_new_value, has_new_value)
     ends = np.flatnonzero(is_full)
     if ends.size > 1 and (validation := repeats[ends].min()) > 1:
         was_set[(ends[:, None] - np.arange(validation)).ravel()] = False

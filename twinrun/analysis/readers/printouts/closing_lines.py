@@ -26,13 +26,15 @@ _CRASH = re.compile(
 _AT_EXIT = "Exception ignored"
 _SHOWN = 200
 _NAN = r"(?:nan|inf|non-?finite|not finite)"
-_SAYS_NAN = re.compile(
+_NAN_REPORT = re.compile(
     rf"\bloss (?:is|was|became|went) {_NAN}\b"
     rf"|\b{_NAN} (?:loss|(?:found|detected|encountered) in (?:the )?loss)\b",
     re.IGNORECASE,
 )
 # A check that passed, a count of none, or a batch that the loop left out and survived.
-_HARMLESS = re.compile(rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *(?:0|false)\b", re.IGNORECASE)
+_NOT_A_NAN_REPORT = re.compile(
+    rf"\b(?:no|0|if|without|for) {_NAN}|\bif loss|skip|[:=] *(?:0|false)\b", re.IGNORECASE
+)
 
 
 def apply(log: Log, tail: str) -> None:
@@ -45,7 +47,9 @@ def apply(log: Log, tail: str) -> None:
     records, after = log.series[found[0]], lines[last + 1 :]
     if not records.steps.size or not np.isfinite(records.values[-1]):
         return
-    if said := next((line for line in after if _SAYS_NAN.search(line) and not _HARMLESS.search(line)), None):
+    if said := next(
+        (line for line in after if _NAN_REPORT.search(line) and not _NOT_A_NAN_REPORT.search(line)), None
+    ):
         log.warnings.append(f"After its last loss, the log reports a NaN: {scrub(said).strip()[:_SHOWN]!r}.")
         gap = np.ptp(records.steps[-2:]) or 1
         log.series[found[0]] = Series(

@@ -20,7 +20,7 @@ from twinrun.errors import InputError
 GRAD_NORMS = ("norm", "grad", "gn")
 STEP_TIMES = ("dt", "time", "iter time", "step time", "elapsed time per iteration ms")
 
-_OF_INTEREST = r"loss|step|iter|batch|epoch|\bep\b|nll|entropy|norm|trl:|tel:|\d (?:train|val) |train_runtime"
+_RELEVANT = r"loss|step|iter|batch|epoch|\bep\b|nll|entropy|norm|trl:|tel:|\d (?:train|val) |train_runtime"
 # A comment, or the format string that prints the lines, in a log that begins with its own script.
 _SOURCE_CODE = re.compile(r"^ *# |:[-+ ,<>]?\d*\.\d+[feg]\}|%-?\d*\.\d+f|^ *print\w*\(")
 _LONGEST_LINE = 20_000
@@ -34,6 +34,7 @@ class Unparsed:
     """Lines of one shape that speak of a loss, and on which no value of one was found."""
 
     example: str
+    is_bar: bool
     places: "array[float]" = field(default_factory=lambda: array("d"))
 
 
@@ -52,7 +53,7 @@ class Collector:
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._wordings: set[str] = set()
         self._metric = metric
-        self._of_interest = re.compile("|".join([_OF_INTEREST, *map(re.escape, names.hints(metric))]))
+        self._relevant = re.compile("|".join([_RELEVANT, *map(re.escape, names.hints(metric))]))
         self._count = 0
         self._known: dict[LineLayout, tuple[_Kind, dict[str, Field]] | None] = {}
         self._examples: dict[LineLayout, str] = {}
@@ -134,7 +135,7 @@ class Collector:
     def _read_singly(self, text: str) -> None:
         for line in text.split("\n"):
             lowered = line.lower()
-            if not self._of_interest.search(lowered) or _SOURCE_CODE.search(line[:_LONGEST_LINE]):
+            if not self._relevant.search(lowered) or _SOURCE_CODE.search(line[:_LONGEST_LINE]):
                 continue
             if len(line) <= _LONGEST_LINE:
                 self._read_line(line)
@@ -169,7 +170,9 @@ class Collector:
         if is_unparsed and (
             (shape := line_layout.shape_of(texts)) in self.unparsed or len(self.unparsed) < _MOST_KINDS
         ):
-            self.unparsed.setdefault(shape, Unparsed(line.strip())).places.append(self._count + 0.5)
+            self.unparsed.setdefault(shape, Unparsed(line.strip(), bool(layout.bar))).places.append(
+                self._count + 0.5
+            )
 
     def _is_usual(self, layout: LineLayout) -> bool:
         return layout in self._singly or (self._usual is not None and layout is self._usual[0])
@@ -209,7 +212,7 @@ class Collector:
         )
 
     def _is_cut_off(self, last: str) -> bool:
-        """Many whole logs lack a final newline too, so ask whether the line is the start of a usual one."""
+        """Tell whether a last line is only the start of a usual one. Whole logs may lack a newline too."""
         if len(last) > _LONGEST_LINE:
             return False
         texts, numbers = line_layout.split(last)

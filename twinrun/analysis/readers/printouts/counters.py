@@ -57,10 +57,16 @@ def with_moving_step(lines: Lines) -> Lines:
 def add_epochs(kinds: Sequence[Lines]) -> None:
     """Give the lines that count steps the epoch that other lines name, above them or below them."""
     takers = [lines for lines in kinds if lines.has_step and lines.losses() and EPOCH not in lines.columns]
-    givers = [lines for lines in kinds if EPOCH in lines.columns]
-    if not takers or not givers:
+    if not (main := max(takers, key=len, default=None)):
         return
-    main = max(takers, key=len)
+    # Lines with a step and a loss that come only before or after these are another job's.
+    givers = [
+        lines
+        for lines in kinds
+        if EPOCH in lines.columns and (not (lines.has_step and lines.losses()) or lines.is_in_turn_with(main))
+    ]
+    if not givers:
+        return
     giver = max(givers, key=lambda lines: (np.count_nonzero(np.diff(lines[EPOCH])), -lines[PLACE][0]))
     # An evaluation before the first epoch does not make the headings summaries.
     trained = min(lines[PLACE][0] for lines in takers if lines.losses("training_loss") or lines is main)
@@ -205,7 +211,7 @@ def _without_other_loops(log: Log, curve: list[Lines]) -> list[Lines]:
 
 
 def _one_line_a_step(curve: list[Lines], loss: str) -> list[Lines]:
-    """Where iterations nest in an optimizer step, keep the line of the iteration that completes it."""
+    """Keep the line of the iteration that completes each optimizer step, where a step has several."""
     if not all(ITERATION in lines.columns for lines in curve):
         return curve
     places, steps, iterations, losses = merged(curve, STEP, ITERATION, loss)
@@ -226,9 +232,18 @@ def _kept(curve: Sequence[Lines], places: Floats) -> list[Lines]:
 
 
 def _nesting(log: Log, curve: list[Lines], loss: str) -> epochs.Nesting | None:
-    if any(EPOCH in lines.columns and lines[EPOCH].any() for lines in curve):
-        _, steps, in_epoch, totals = merged(curve, STEP, EPOCH, PLANNED)
+    told = [lines for lines in curve if EPOCH in lines.columns]
+    if any(lines[EPOCH].any() for lines in told):
+        places, steps, in_epoch, totals = merged(told, STEP, EPOCH, PLANNED)
         nesting, warning = epochs.nesting(steps, in_epoch, totals), epochs.COUNTED_ON
+        if nesting and len(told) < len(curve):  # Another job in the file prints no epoch.
+            has_epoch = np.isin(merged(curve)[0], places)
+            whole = epochs.Nesting(np.zeros(has_epoch.size), np.zeros(has_epoch.size))
+            whole.steps_before[has_epoch], whole.epoch_length[has_epoch] = (
+                nesting.steps_before,
+                nesting.epoch_length,
+            )
+            nesting = whole
     elif max(curve, key=len).step_word in _COUNT_BATCHES:
         _, steps, totals, losses = merged(curve, STEP, PLANNED, loss)
         nesting = epochs.nesting(steps, _passes(steps, totals, losses), totals)
@@ -259,8 +274,10 @@ def _passes(steps: Floats, totals: Floats, losses: Floats) -> Floats:
 
 
 def _state_planned_steps(log: Log, curve: Sequence[Lines], nesting: epochs.Nesting | None) -> None:
+    # A kind of line without a total is another job's, unless it is printed in turn with one that has it.
     stating = [lines for lines in curve if PLANNED in lines.columns]
-    places, planned = merged(stating, PLANNED)
+    silent = [lines for lines in curve if len(lines) > 1 and not any(map(lines.is_in_turn_with, stating))]
+    places, planned = merged(dict.fromkeys(stating + silent) if stating else [], PLANNED)
     if nesting:
         # A line's own total is one epoch's. Only `epoch 1/3` tells the run's.
         places, totals, epoch_totals = merged(curve, PLANNED, EPOCHS)

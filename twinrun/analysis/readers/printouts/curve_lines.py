@@ -128,7 +128,7 @@ def _joins(lines: Lines, main: Lines, loss: str) -> bool:
 
 
 def _without_steps(found: list[Lines], kind: Kind, kinds: Sequence[Lines]) -> Curve:
-    """Without a step, only their wording shows that lines are one curve."""
+    """Choose among lines that have no step, where only their wording shows that they are one curve."""
 
     def is_held_out(lines: Lines) -> bool:
         return kind == "training_loss" and bool(_HELD_OUT.search(lines.layout.wording))

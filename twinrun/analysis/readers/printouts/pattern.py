@@ -64,7 +64,7 @@ def read(file: LogFile, pattern: str, metric: str | None) -> Log:
 def _matches(
     compiled: re.Pattern[str], line: str, stand_in: str
 ) -> Iterator[tuple[re.Match[str], dict[str, str]]]:
-    """Each match with its groups. A group of digits alone must not hide the lines on which it is `nan`."""
+    """Yield each match with its groups, also where a group that takes only digits meets a `nan`."""
     matches = list(compiled.finditer(line))
     replaced: set[int] = set()
     if not matches and len(parts := _NON_FINITE.split(line, _MOST_NON_FINITE)) > 1:
@@ -96,7 +96,7 @@ def _compile(file: LogFile, pattern: str, metric: str | None) -> re.Pattern[str]
 
 
 def _lines(file: LogFile) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether a newline ends it."""
+    """Yield each line, and whether a newline ends it."""
     for block in file.blocks():
         *whole, last = strip_colours(block).split("\n")
         yield from ((line, True) for line in whole)
@@ -118,7 +118,7 @@ def _number(name: str, text: str, place: str, line: str) -> float:
 
 
 def _sample(file: LogFile) -> str:
-    """The line that most looks as if it were meant."""
+    """Quote the file's line that the pattern was most likely meant for."""
     lines = [line for line in strip_colours(file.start()).split("\n") if line.strip()]
     numbered = [line for line in lines if re.search(r"\d\.\d", line)]
     likely = [line for line in numbered if "loss" in line.lower()] or numbered or lines

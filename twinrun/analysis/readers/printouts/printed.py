@@ -19,7 +19,7 @@ from twinrun.errors import InputError
 from twinrun.secrets import scrub
 
 NAME = "printed lines"
-_ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
+_PATTERN_ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0}
 _JSON = re.compile(r"""[\[{ ]*"|'""")
 _SUMMARY = "train_runtime"
@@ -42,7 +42,7 @@ def read(file: LogFile, metric: str | None, *, must_have_steps: bool = False) ->
     except InputError as error:
         if str(error).startswith(str(file.path)):  # The file's own limits, which no pattern lifts.
             raise
-        advice = "" if isinstance(error, NoCurveError) else f" {_ADVICE}"
+        advice = "" if isinstance(error, NoCurveError) else f" {_PATTERN_ADVICE}"
         raise type(error)(f"{file.path}: {scrub(str(error))}.{advice}") from None
     if logs:
         closing_lines.apply(logs[-1], tail)
@@ -57,8 +57,8 @@ def _logs(collector: Collector, metric: str | None, must_have_steps: bool) -> li
     counters.add_epochs(kinds)
     stages = _stages(bars.as_points(kinds, warnings), metric, _MOST_STAGES)
     if not stages:
-        for shape, lines in collector.unparsed.items():
-            if "|#|" in shape:  # Rich wraps its bar, and writes only the last state to a file.
+        for lines in collector.unparsed.values():
+            if lines.is_bar:  # Rich wraps its bar, and writes only the last state to a file.
                 raise NoCurveError(curve_lines.last_state_only(lines.example))
     logs = []
     for curve, own in stages:

@@ -16,13 +16,14 @@ from twinrun.wording import printable
 
 # An attempt that ends before this share of the next one, and did not finish, was a false start.
 _FALSE_START_BELOW = 0.9
+_SUBSTANTIAL_SHARE = 0.2
 _FINISHED_FROM = 0.98
 # Attempts of one job log the same steps, except for a few that the loss scaler skips.
 _SAME_STEPS_FROM = 0.75
 
 
 def separate(log: Log, metric: str | None, label: str) -> list[Log]:
-    """One log for each run that starts from the beginning, each with what was stated of it."""
+    """Split a log into its runs, each with the plan, the end and the settings stated for it."""
     progress = _progress(log, metric)
     if progress is None:
         return [_with_statements(log, math.inf, math.inf)]
@@ -35,11 +36,11 @@ def separate(log: Log, metric: str | None, label: str) -> list[Log]:
     for start, end in itertools.pairwise([*starts, progress.steps.size]):
         own = dataclasses.replace(
             log,
-            series={name: _part(each, progress, start, end) for name, each in log.series.items()},
-            companions={name: _part(each, progress, start, end) for name, each in log.companions.items()},
+            series={name: _part(series, progress, start, end) for name, series in log.series.items()},
+            companions={name: _part(series, progress, start, end) for name, series in log.companions.items()},
             warnings=list(log.warnings),
         )
-        if _ends_in_a_shorter_replay(progress.steps[start:end]):
+        if _replay_stops_short(progress.steps[start:end]):
             own.last_step = float(progress.steps[end - 1])
         following = progress.place(end) if end < progress.steps.size else math.inf
         logs.append(_with_statements(own, progress.place(end - 1), following))
@@ -47,7 +48,7 @@ def separate(log: Log, metric: str | None, label: str) -> list[Log]:
 
 
 def refuse_shared_files(logs: Sequence[Log]) -> None:
-    """Runs that follow each other in a file may be two arms, or an old run and a new one."""
+    """Refuse to take the runs of one file for replicates. They may be two arms, or old and new."""
     for log in logs:
         if log.runs_in_file > 1:
             sharing = [
@@ -87,7 +88,7 @@ def _where_the_plan_changes(log: Log, progress: Series) -> NDArray[np.intp]:
 
 
 def _is_only_unsorted(log: Log, progress: Series) -> bool:
-    """A table's rows can be in any order."""
+    """Tell whether the steps go back only because a table's rows are in another order."""
     newest_first = (progress.steps[1:] <= progress.steps[:-1]).all()
     return log.any_order and bool(newest_first or np.unique(progress.steps).size == progress.steps.size)
 
@@ -149,11 +150,14 @@ def _is_false_start(log: Log, earlier: Series, later: Series) -> bool:
     )
     if not same_plan or same_steps < _SAME_STEPS_FROM:
         return False
+    # Where no plan says that it died, a long attempt with another first loss was another job.
+    if planned == math.inf and not is_broken and reached > _SUBSTANTIAL_SHARE * later.steps.max():
+        return bool(reached < _FALSE_START_BELOW * later.steps.max() and _agree(earlier.part(0, 1), later))
     return bool(reached < (1 if is_broken else _FALSE_START_BELOW) * later.steps.max())
 
 
-def _ends_in_a_shorter_replay(steps: Floats) -> bool:
-    """Whether the last attempt has yet to reach steps that an earlier one logged, and so voids them."""
+def _replay_stops_short(steps: Floats) -> bool:
+    """Tell whether the last attempt has yet to reach steps that an earlier one logged, and so voids them."""
     if steps[-1] == steps.max():
         return False
     at = np.flatnonzero(steps[1:] < steps[:-1])[-1] + 1
@@ -165,7 +169,7 @@ def _ends_in_a_shorter_replay(steps: Floats) -> bool:
 
 
 def _agree(earlier: Series, later: Series) -> bool:
-    """Whether one is a replay or a copy of the other, as another rank prints it."""
+    """Tell whether one is a replay or a copy of the other, as another rank prints it."""
     first, second = last_records(earlier.steps), last_records(later.steps)
     _, here, there = np.intersect1d(earlier.steps[first], later.steps[second], return_indices=True)
     return here.size > 0 and np.array_equal(
@@ -178,7 +182,7 @@ def _part(series: Series, progress: Series, start: int, end: int) -> Series:
 
 
 def _cut(series: Series, progress: Series, at: int) -> int:
-    """Where, in another series, the run begins whose first record is `at` on the progress."""
+    """Find where a run begins in another series, given its first record `at` on the progress."""
     if at in (0, progress.steps.size):
         return series.steps.size if at else 0
     if series.places is None:
@@ -194,15 +198,15 @@ def _with_statements(log: Log, last_place: float, next_place: float) -> Log:
     """Apply the planned steps and settings in force at the last record, and the end stated after it."""
     if not log.statements:
         return log
-    before = [each for each in log.statements if each.place <= last_place]
-    totals = [stated.planned_steps for stated in before if stated.planned_steps]
+    before = [stated for stated in log.statements if stated.place <= last_place]
+    totals = [stated.planned_steps for stated in before if stated.planned_steps is not None]
     settings = {name: text for stated in before for name, text in stated.settings.items()}
     return dataclasses.replace(
         log,
-        planned_steps=float(totals[-1]) if totals else log.planned_steps,
+        planned_steps=(float(totals[-1]) or None) if totals else log.planned_steps,
         ended_on_purpose=any(
-            each.ended and (last_place < each.place < next_place or last_place == math.inf)
-            for each in log.statements
+            stated.ended and (last_place < stated.place < next_place or last_place == math.inf)
+            for stated in log.statements
         ),
         settings=log.settings if next_place == math.inf else log.settings | settings,
     )

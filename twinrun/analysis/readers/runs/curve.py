@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrun.analysis.curves.rounding import resolution_of
-from twinrun.analysis.curves.run import Floats, Run, Sampling, kind_of
+from twinrun.analysis.curves.run import Floats, LoggedAxis, Run, Sampling, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.frameworks import mlperf, torchtitan
 from twinrun.analysis.readers.log import RUN_LIMIT, Log, Series, choose_metric, name_steps
@@ -69,7 +69,7 @@ def _validation_beside(log: Log, run: Run) -> tuple[Run, ...]:
 
 
 def _stops_before_training(log: Log, run: Run, training: Run) -> bool:
-    """Whether the metric lacks a point that was due while the run still trained."""
+    """Tell whether the metric lacks a point that was due while the run still trained."""
     if run.kind == "other" and (run.planned_steps or run.ended_on_purpose):
         return False  # Some are logged only at the start, as Megatron's peak memory is.
     interval = np.diff(run.steps[-10:]).max() if run.steps.size > 1 else run.steps[0]
@@ -94,7 +94,7 @@ def _curve(log: Log, chosen: str) -> Run:
     warnings = list(log.warnings)
     if kind == "training_loss":
         records = non_finite.with_zeros_as_nan(log, records, found.get("grad_norm"), warnings)
-    warnings += replay_warnings(records)
+    warnings += replay_warnings(records, log.axis)
     if log.runs_in_file > 1:
         warnings.append(f"It is one of {log.runs_in_file} runs in its file.")
     latest = last_records(records.steps)
@@ -130,7 +130,7 @@ def _curve(log: Log, chosen: str) -> Run:
     if "tokens" not in beside and "samples" in axes and (length := _count(log.settings, *_SEQUENCE_LENGTHS)):
         axes["tokens"] = axes["samples"] * length
     if not (finite := np.isfinite(values)).all():
-        warnings.append(f"{chosen} is not finite at {name_steps(steps[~finite])}.")
+        warnings.append(f"{chosen} is not finite at {name_steps(steps[~finite], log.axis)}.")
     return Run(
         name=name,
         metric=printable(chosen),
@@ -158,9 +158,9 @@ def _curve(log: Log, chosen: str) -> Run:
 
 
 def _companions(log: Log, chosen: str) -> dict[str, Series]:
-    """The axes, guards and step time among the log's series."""
+    """Find the axes, guards and step time among the log's series."""
     # A `total_tokens` that never changes is the planned total, not a count.
-    moving = [name for name, each in log.series.items() if (each.values != each.values[:1]).any()]
+    moving = [name for name, series in log.series.items() if (series.values != series.values[:1]).any()]
     found = {
         role: names.find(moving if role == "tokens" else (), spellings) or names.find(log.series, spellings)
         for role, spellings in names.COMPANIONS.items()
@@ -179,7 +179,7 @@ def abandoned_warning(steps: Floats, last_step: float) -> str:
 
 
 def replayed_non_finite(records: Series, last_step: float) -> tuple[float, ...]:
-    """The first step of each non-finite stretch that a later attempt replaced, or has yet to reach."""
+    """Find the first step of each non-finite stretch that a later attempt replaced or has yet to reach."""
     broken = ~np.isfinite(records.values)
     if not broken.any() or isinstance(latest := last_records(records.steps), slice):
         return ()
@@ -194,7 +194,7 @@ def resumed_at(steps: Floats) -> tuple[float, ...]:
 
 
 def last_records(steps: Floats) -> slice | NDArray[np.intp]:
-    """An index that sorts the records by step and keeps the last of each."""
+    """Return an index that sorts the records by step and keeps the last of each."""
     if (steps[1:] > steps[:-1]).all():
         return slice(None)
     if (steps[1:] >= steps[:-1]).all():
@@ -219,20 +219,20 @@ def _without_passed_over(records: Series, latest: slice | NDArray[np.intp]) -> s
     return latest[~(is_void & np.isfinite(records.values[latest]))]
 
 
-def replay_warnings(records: Series) -> list[str]:
+def replay_warnings(records: Series, axis: LoggedAxis = "step") -> list[str]:
     """Describe the restarts. A line that several ranks print alike is none."""
     steps, values = records.steps, records.values
     if (steps[1:] > steps[:-1]).all():
         return []
     if (steps[1:] < steps[:-1]).all():
         return []  # A table that is sorted newest first.
-    warnings = []
+    warnings, word = [], "epoch" if axis == "epoch" else "step"
     went_back = np.flatnonzero(steps[1:] < steps[:-1])
     if went_back.size:
         named = [f"from {steps[at]:.15g} to {steps[at + 1]:.15g}" for at in went_back[:_MOST_RESTARTS_NAMED]]
         more = f" and {went_back.size - len(named)} more times" if went_back.size > len(named) else ""
         warnings.append(
-            f"Restart: the step goes back {', '.join(named)}{more}. A replayed step takes its last value."
+            f"Restart: the {word} goes back {', '.join(named)}{more}. A replayed {word} takes its last value."
         )
         order = np.argsort(steps, kind="stable")
         steps, values = steps[order], values[order]
@@ -247,14 +247,14 @@ def replay_warnings(records: Series) -> list[str]:
     if differs.any():
         at = np.flatnonzero(differs)[0]
         warnings.append(
-            f"Replays disagree at {name_steps(steps[again[differs]])} (first {earlier[at]:.7g}, then "
+            f"Replays disagree at {name_steps(steps[again[differs]], axis)} (first {earlier[at]:.7g}, then "
             f"{later[at]:.7g}); the last value is used. If these are separate runs, give each its own file."
         )
     return warnings
 
 
 def usual_gap(steps: Floats) -> float:
-    """The logging interval; 0 for a single point."""
+    """Return the logging interval, or 0 for a single point."""
     gaps = np.diff(steps[:10_000])
     gaps = np.sort(gaps[gaps > 0])
     return float(gaps[gaps.size // 2]) if gaps.size else 0.0
@@ -271,7 +271,7 @@ def _without_placeholder_losses(records: Series, name: str) -> Series:
 
 
 def _at(steps: Floats, series: Series) -> Floats:
-    """The series at these steps; NaN where it has no record."""
+    """Look up the series at these steps, with NaN where it has no record."""
     latest = last_records(series.steps)
     known_steps, known = series.steps[latest], series.values[latest]
     if np.array_equal(known_steps, steps):
@@ -307,7 +307,7 @@ def _is_axis(role: str, counts: Floats | None, warnings: list[str]) -> bool:
 
 
 def _count(settings: Mapping[str, str], *spellings: str) -> int | None:
-    """The first of these settings that is a whole number above 0."""
+    """Return the first of these settings that is a whole number above 0."""
     texts = (settings.get(name, "") for name in spellings)
     return next((int(text) for text in texts if text.isdecimal() and len(text) < 16 and int(text)), None)
 

@@ -11,7 +11,7 @@ _CLOSE_TO_ZERO = 0.01
 
 
 def without_fillers(training: Series, other: Series) -> Series:
-    """Some tables write `nan` for the training loss on an evaluation's row. A real NaN outlasts that row."""
+    """Drop the `nan` that some tables write as the training loss of an evaluation. A real one lasts."""
     if training.places is None or other.places is None:
         return training
     broken = ~np.isfinite(training.values)
@@ -32,7 +32,7 @@ def without_blanks(validation: Series, steps: Floats) -> Series:
 
 
 def with_zeros_as_nan(log: Log, records: Series, grad_norm: Series | None, warnings: list[str]) -> Series:
-    """Hugging Face's Trainer leaves NaN losses out of its sum, and so logs 0.0 for an interval of them."""
+    """Turn into NaN the 0.0 that Hugging Face's Trainer logs for an interval of NaN losses."""
     values = records.values
     zero = values == 0
     if not zero.any() or (values < 0).any():  # A policy's loss has either sign, and 0 is among its values.
@@ -56,7 +56,7 @@ def with_zeros_as_nan(log: Log, records: Series, grad_norm: Series | None, warni
 
 
 def _is_from_trainer(log: Log) -> bool:
-    """Told by its names, which it also sends to TensorBoard and W&B, and which ms-swift and others keep."""
+    """Recognise Trainer by its metrics' names, which TensorBoard, W&B and ms-swift keep."""
     logged = {names.plain(name).removeprefix("train ") for name in log.choices()}
     return log.format.startswith("Hugging Face") or bool(
         logged & {"learning rate", "percentage"}
@@ -67,7 +67,7 @@ def _is_from_trainer(log: Log) -> bool:
 def broken_gradients(
     steps: Floats, grad_norm: Series, warnings: list[str]
 ) -> tuple[float | None, list[float]]:
-    """The step from which the run ends on non-finite norms, and the same for each earlier attempt.
+    """Find the step from which the run ends on non-finite norms, and the same for earlier attempts.
 
     Such a run diverged, though no loss was logged after it. An overflow that it survives is a warning.
     """

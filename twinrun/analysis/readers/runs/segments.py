@@ -27,7 +27,7 @@ _SAME_START_WITHIN = 0.1
 _PRINTED_AS = (".6e", ".5f", ".4f", ".4g")
 _POINTS_SAMPLED = 100
 
-_WHAT_SEGMENTS_SHARE: tuple[Callable[[Run], object], ...] = (
+_GROUPING_KEYS: tuple[Callable[[Run], object], ...] = (
     lambda run: None,
     lambda run: run.settings.get("save"),
     lambda run: PurePath(run.location or "").parent,
@@ -36,7 +36,7 @@ _WHAT_SEGMENTS_SHARE: tuple[Callable[[Run], object], ...] = (
 
 
 def refuse_segments(runs: Sequence[Run]) -> None:
-    """Segments share their history, so counting them as replicates would invent evidence."""
+    """Refuse segments of one run. They share their history, and as replicates would invent evidence."""
     first = min(runs, key=_order)
     for run in sorted(runs, key=_order):
         if _continues(run, first):
@@ -47,7 +47,7 @@ def refuse_segments(runs: Sequence[Run]) -> None:
 
 
 def refuse_copies(runs: Sequence[Run]) -> None:
-    """A run's text log and its event file differ by rounding alone, which would pass for very low noise."""
+    """Refuse one run given as a text log and as events. Their rounding would pass for very low noise."""
     samples = [(run, _sample(run)) for run in runs]
     by_sample = {sample: run for run, sample in samples}
     for (run, (steps, values)), style in itertools.product(samples, _PRINTED_AS):
@@ -65,7 +65,7 @@ def stitch(runs: Sequence[Run]) -> list[Run]:
     beginnings = {run for run in runs if not _continues(run, first)}
     if len(beginnings) == len(runs):
         return list(runs)
-    for shared in _WHAT_SEGMENTS_SHARE:
+    for shared in _GROUPING_KEYS:
         groups: dict[object, list[Run]] = {}
         for run in runs:
             groups.setdefault(shared(run), []).append(run)
@@ -126,7 +126,7 @@ def _join(segments: list[Run]) -> Run:
             warnings.append(
                 f"The settings change between {reached.name} and {run.name}: {', '.join(changed)}."
             )
-        reached = max(reached, run, key=lambda each: each.steps[-1])
+        reached = max(reached, run, key=lambda segment: segment.steps[-1])
     axes = {}
     for axis in ("tokens", "samples"):
         counts = joined([getattr(run, axis) for run in segments])

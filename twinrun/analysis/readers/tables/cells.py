@@ -32,7 +32,7 @@ def are_plain_numbers(cells: Sequence[Any]) -> bool:
 
 
 def is_number(cell: Any) -> bool:
-    """Whether the cell is a number in any spelling."""
+    """Tell whether the cell is a number in any spelling."""
     if isinstance(cell, str):
         cell = cell.strip()
         if any(pattern.fullmatch(cell) for pattern in (_DECIMAL_COMMA, _GROUPED, _GROUPED_WITH_POINT)):
@@ -47,7 +47,7 @@ class Column:
     """
 
     def __init__(self, *, counts: bool) -> None:
-        """`counts` are whole, so that `1,000` and `1.000` are a thousand."""
+        """Start an empty column. `counts` are whole, so that `1,000` and `1.000` are a thousand."""
         self.has_number = False
         self.is_plain = True
         """Whether every cell is a number as Python writes one."""

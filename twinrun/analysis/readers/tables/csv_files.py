@@ -24,7 +24,7 @@ _MOST_TABLES = 50
 
 
 def _read(file: LogFile, start: str, metric: str | None, column: str | None) -> list[Log] | None:
-    """`column` is one that the user has named as a run."""
+    """Read the tables in a text. `column` is one that the user has named as a run."""
     if not (first := text_tables.find(file, start)):
         return None
 

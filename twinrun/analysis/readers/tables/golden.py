@@ -45,7 +45,7 @@ def read(document: dict[str, Any], label: str) -> Log:
 
 
 def read_plain(document: Any, metric: str | None, label: str) -> list[Log]:
-    """`{"0": {"lm loss": 8.1}}` or `{"lm loss": [8.1]}`; no logs for any other shape."""
+    """Read `{"0": {"lm loss": 8.1}}` or `{"lm loss": [8.1]}`, and return no logs for another shape."""
     if not isinstance(document, dict):
         return []
     entries: dict[str, Any] = {}
@@ -69,7 +69,7 @@ def read_plain(document: Any, metric: str | None, label: str) -> list[Log]:
 
 def _holds_numbers(values: list[Any] | dict[str, Any]) -> bool:
     listed = values.values() if isinstance(values, dict) else values
-    return all(each is None or cells.is_plain_number(each) for each in listed)
+    return all(value is None or cells.is_plain_number(value) for value in listed)
 
 
 def _is_metric(entry: Any) -> bool:

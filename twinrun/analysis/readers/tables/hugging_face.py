@@ -16,7 +16,7 @@ _SETTINGS = ("train_batch_size", "max_steps", "num_train_epochs", "logging_steps
 
 
 def as_row(line: int, record: dict[str, Any]) -> records.Row:
-    """A record of Trainer's, or of a framework on top of it, such as ms-swift."""
+    """Make a row of a record of Trainer's, or of a framework on top of it, such as ms-swift."""
     if "train_runtime" in record:
         # In the closing summary this is the mean of the whole run, and no point of its curve.
         record = {name: value for name, value in record.items() if name != "train_loss"}

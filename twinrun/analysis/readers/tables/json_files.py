@@ -25,13 +25,13 @@ def _recognises(start: str) -> bool:
 
 
 def _unwrapped(text: str) -> str:
-    """Without the Markdown fence or the comment that a pasted document comes with."""
+    """Remove the Markdown fence or the comment that a pasted document comes with."""
     found = _WRAPPING.match(text)
     return text[found.end() :].rstrip().removesuffix("```") if found else text
 
 
 def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[Log] | None:
-    """No logs where the JSON has no known shape."""
+    """Read JSON, and return no logs if it has no known shape."""
     if not _recognises(start):
         return None
     label = str(file.path)

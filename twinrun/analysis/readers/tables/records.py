@@ -46,7 +46,7 @@ _COUNTS = (*_AXES["tokens"], *_AXES["samples"])
 
 
 def find_axis(columns: Iterable[str]) -> tuple[LoggedAxis, str] | None:
-    """The kind and the name of the column that is the x axis."""
+    """Find the kind and the name of the column that is the x axis."""
     # W&B adds its own counter, `_step`, to whatever the user logs.
     ordered = sorted(columns, key=lambda name: name == "_step")
     for axis, spellings in _AXES.items():
@@ -112,7 +112,7 @@ class Table:
         self.columns: dict[str, cells.Column] = {}
         self.numeric: dict[str, None] = {}
         """The names of the other columns that hold numbers."""
-        self.unexplained: dict[str, array[int]] = {}
+        self.empty_lines: dict[str, array[int]] = {}
         """By column, the lines on which it is empty although no other loss is there."""
         for batch in batches:
             self.add(*batch)
@@ -130,7 +130,7 @@ class Table:
             if column:
                 self.columns[name] = column
             if empty and "loss" in name.lower():
-                self.unexplained.setdefault(name, array("i")).extend(
+                self.empty_lines.setdefault(name, array("i")).extend(
                     lines[index] for index in empty if all(cells.is_empty(loss[index]) for loss in losses)
                 )
 
@@ -281,8 +281,8 @@ def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -
                 "are of several runs, a column `run`."
             )
         for key in dict.fromkeys([chosen, *training]):
-            if key in log.series and log.series[key].steps.size and run.unexplained.get(key):
-                _read_empty_cells_as_nan(log, key, steps[np.isin(step_lines, run.unexplained[key])])
+            if key in log.series and log.series[key].steps.size and run.empty_lines.get(key):
+                _read_empty_cells_as_nan(log, key, steps[np.isin(step_lines, run.empty_lines[key])])
     return log
 
 
@@ -333,7 +333,7 @@ def _repeats_most_steps(series: Series) -> bool:
 
 
 def _read_empty_cells_as_nan(log: Log, metric: str, empty_steps: Floats) -> None:
-    """pandas and JSON write NaN as nothing. That matters where the loss is otherwise on every row."""
+    """Count empty cells as NaN, as pandas and JSON write it, if the loss is otherwise on every row."""
     known = log.series[metric]
     empty_steps = np.setdiff1d(empty_steps, known.steps)
     leading, trailing = empty_steps < known.steps.min(), empty_steps > known.steps.max()
@@ -343,7 +343,7 @@ def _read_empty_cells_as_nan(log: Log, metric: str, empty_steps: Floats) -> None
     # A hole in a table may be anything, but JSON would leave out a key that was not logged.
     is_nan = trailing if log.format == "table" else ~leading
     if not is_nan.all():
-        log.warnings.append(f"{metric} is empty at {name_steps(empty_steps[~is_nan])}, left out.")
+        log.warnings.append(f"{metric} is empty at {name_steps(empty_steps[~is_nan], log.axis)}, left out.")
     if is_nan.any():
         at = np.searchsorted(np.maximum.accumulate(known.steps), empty_steps[is_nan])
         assert known.places is not None
@@ -353,6 +353,6 @@ def _read_empty_cells_as_nan(log: Log, metric: str, empty_steps: Floats) -> None
             np.insert(known.places, at, known.places[at - 1]),
         )
         log.warnings.append(
-            f"{metric} is empty at {name_steps(empty_steps[is_nan])}, which is how many tools write NaN. "
-            "If no loss was measured there, delete those rows."
+            f"{metric} is empty at {name_steps(empty_steps[is_nan], log.axis)}, which is how many tools "
+            "write NaN. If no loss was measured there, delete those rows."
         )

@@ -10,13 +10,15 @@ from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
 from twinrun.analysis.readers.tables import records
 
-_COMPUTED = re.compile(
+_DERIVED_COLUMN = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"
     r"min|max|total|sum|unnamed|index)(?![a-z])"
 )
 # Parts and smoothings of one run's loss are as close to each other as two runs are.
-_OF_ONE_RUN = re.compile(r"\b(ce|lm|nll|main|smooth\w*|ema|raw|running|step|epoch|batch|token|reg|kl|g|d)\b")
-_ALIKE_AT_FIRST = {False: 1.5, True: 1.05}
+_LOSS_COMPONENT = re.compile(
+    r"\b(ce|lm|nll|main|smooth\w*|ema|raw|running|step|epoch|batch|token|reg|kl|g|d)\b"
+)
+_FIRST_LOSS_RATIO = {False: 1.5, True: 1.05}
 """By whether the columns are called losses: then they may well be two losses of one run."""
 
 
@@ -27,7 +29,7 @@ def read(
     label: str,
     column: str | None,
 ) -> list[Log]:
-    """Return no logs unless the columns look like runs, or the user has named one as a run."""
+    """Read each column as a run, if the columns look like runs or the user has named one as a run."""
     axis = records.find_axis(header)
     assert axis is not None
     chosen = [column] if column and column in header else _run_columns(header, metric)
@@ -71,20 +73,20 @@ def _run_columns(header: Sequence[str], metric: str | None) -> list[str]:
         return []
     if losses := [name for name in others if kind_of(name) != "other"]:
         others = names.candidates(losses, metric)
-        if any(_OF_ONE_RUN.search(names.plain(name).replace("lm loss", "")) for name in others) or any(
-            _COMPUTED.search(name) and re.search("(?i)total|sum|avg", name) for name in others
+        if any(_LOSS_COMPONENT.search(names.plain(name).replace("lm loss", "")) for name in others) or any(
+            _DERIVED_COLUMN.search(name) and re.search("(?i)total|sum|avg", name) for name in others
         ):
             return []
-    return [name for name in others if not _COMPUTED.search(name)]
+    return [name for name in others if not _DERIVED_COLUMN.search(name)]
 
 
 def _are_alike(curves: Sequence[Floats], called_loss: bool) -> bool:
-    """Runs of one recipe start at about the same loss, and it falls."""
+    """Tell whether curves start at about the same loss and fall, as runs of one recipe do."""
     firsts = np.array([curve[0] for curve in curves if np.isfinite(curve[0])])
     falls = any((curve[1:] < curve[0]).any() for curve in curves)
     return bool(
         falls
         and firsts.size
         and firsts.min() > 0
-        and firsts.max() <= _ALIKE_AT_FIRST[called_loss] * firsts.min()
+        and firsts.max() <= _FIRST_LOSS_RATIO[called_loss] * firsts.min()
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
 from twinrun.analysis.readers.tables import cells, records
 from twinrun.errors import InputError
+from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
 
 _DELIMITERS = (",", "\t", ";", "|", " ")
@@ -22,8 +23,11 @@ _JOINED = "\x1f"
 _PHRASE = re.compile(
     r"\b(no(?= log\b)|(?:train|training|val|valid|validation|test)(?= loss| acc)) ", re.IGNORECASE
 )
+_ONLY_NUMBERS = re.compile(r"\W*+\d(?:[\W\d]|e|nan|inf)*+", re.IGNORECASE)
+_LOSS_IN_A_LINE = re.compile(r"loss\W{1,4}(?:\d|nan)", re.IGNORECASE)
+_MOST_RESULT_LINES = 5
 _MOST_CELLS_A_CHARACTER = 2
-_HARMLESS_DECIMALS = 6
+_ENOUGH_DECIMALS = 6
 _SHOWN = 80
 
 
@@ -105,6 +109,7 @@ class _RowSorter:
         self.next_header: int | None = None
         self._table, self._width, self._axis_at = table, width, axis_at
         self._after_a_gap = self._in_another_table = self._has_rule = False
+        self._losses_left_out = 0
         self._left_out, self._first_left_out = 0, (0, "")
 
     def are_all_data(self, rows: list[list[str]]) -> bool:
@@ -164,11 +169,17 @@ class _RowSorter:
             return True
         elif filled > 1 and self._after_a_gap and (not has_numbers or len(row) != self._width):
             self._in_another_table, self._has_rule = True, False
-        elif has_numbers or (filled > 1 and len(row) == self._width):
+        elif has_numbers or (filled > 1 and len(row) == self._width) or _ONLY_NUMBERS.fullmatch(text):
             return True  # A damaged row, for which the reader has a message.
         self._after_a_gap = True
         self._first_left_out = self._first_left_out if self._left_out else (line, text)
         self._left_out += 1
+        self._losses_left_out += not self._in_another_table and bool(_LOSS_IN_A_LINE.search(text))
+        if self._losses_left_out > _MOST_RESULT_LINES:
+            raise InputError(
+                f"{self._table.file.path} holds a table and lines with losses, such as line {line}: "
+                f"{scrub(text)[:_SHOWN]!r}. Give them as separate files."
+            )
         return False
 
     def warnings(self) -> list[str]:
@@ -239,6 +250,7 @@ def _has_header(lines: list[str], delimiter: str) -> bool:
 
 
 def _for_csv(text: str, delimiter: str) -> str:
+    text = strip_colours(text)
     if delimiter == "|":
         return text if text.isascii() else text.translate(_BOX)
     if delimiter != " ":
@@ -257,7 +269,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _is_cut_off(last: str, before: list[str], delimiter: str, width: int) -> bool:
-    """Many whole files lack a final newline too, so ask whether the row is shorter than those above."""
+    """Tell whether a last row is shorter than those above. Whole files may lack a newline too."""
     row = _split(last, delimiter)
     if last.count('"') % 2 or len(row) < width:
         return any(map(cells.is_number, row)) or last.count('"') % 2 == 1
@@ -270,7 +282,7 @@ def _is_cut_off(last: str, before: list[str], delimiter: str, width: int) -> boo
         return row[-1][-1].isdigit() and len(row[-1].lstrip("-")) < min(
             len(cell.lstrip("-")) for cell in above
         )
-    fewest = min(_HARMLESS_DECIMALS, *map(_decimals, above))
+    fewest = min(_ENOUGH_DECIMALS, *map(_decimals, above))
     return len(above) > 3 and row[-1][-1] in "0123456789." and _decimals(row[-1]) < fewest
 
 

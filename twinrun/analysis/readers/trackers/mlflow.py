@@ -30,7 +30,7 @@ def _recognises(start: str) -> bool:
 
 
 def _find(folder: Path) -> list[Path]:
-    """The metric files of the run whose folder, or whose `metrics` folder, this is."""
+    """Find the metric files of the run whose folder, or whose `metrics` folder, this is."""
     metrics = folder if folder.resolve().name == _FOLDER else folder / _FOLDER
     paths = sorted(path for path in metrics.rglob("*") if path.is_file())
     return [path for path in paths if _recognises(LogFile(path).head(1000).decode(errors="replace"))]
@@ -50,7 +50,7 @@ def _read(files: Sequence[LogFile], metric: str | None) -> Log:
 
 
 def _name(path: Path) -> str | None:
-    """A file that was copied out of its run's folder may have any name."""
+    """Return the metric that a file's path names. A copy outside its run's folder may name none."""
     parts = path.resolve().parts
     if _FOLDER in parts[-4:-1]:
         return "/".join(parts[len(parts) - parts[::-1].index(_FOLDER, 1) :])

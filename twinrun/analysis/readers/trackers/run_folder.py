@@ -44,7 +44,7 @@ def _stored_as_logged(folder: RunFolder, stored: dict[str, Any]) -> _AsLogged:
 
 
 def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
-    """With `until`, as a run that was meant to end at that step, whatever became of it afterwards."""
+    """Read a run folder. With `until`, the run counts as meant to end at that step."""
     manifest, rows = folder.manifest(), folder.metrics()
     steps = manifest.logged_steps or manifest.last_step - manifest.first_step
     if manifest.state == "finished" and len(rows) < steps:
@@ -56,7 +56,7 @@ def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
         rows = [row for row in rows if row["step"] <= until]
         reached = bool(rows) and rows[-1]["step"] == until
         # The stored fingerprint of the data is of all steps, and only some runs may have one.
-        fingerprints = {kind: each for kind, each in manifest.fingerprints.items() if kind != "data"}
+        fingerprints = {kind: digest for kind, digest in manifest.fingerprints.items() if kind != "data"}
         state = "finished" if reached else manifest.state
         manifest = dataclasses.replace(manifest, last_step=until, state=state, fingerprints=fingerprints)
     if not rows and manifest.state != "diverged":

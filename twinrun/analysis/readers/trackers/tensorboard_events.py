@@ -19,7 +19,7 @@ _CUT_OFF = "The last record is cut off, and was dropped."
 
 
 def _find(folder: Path) -> dict[Path, list[Path]]:
-    """The event files below a folder. Those that share a folder are one run's attempts, oldest first."""
+    """Find the event files below a folder. Those in one folder are a run's attempts, oldest first."""
     runs: dict[Path, list[Path]] = {}
     for path in sorted(folder.rglob("*tfevents*")):
         if path.is_file() and not path.name.startswith(".") and not path.name.endswith(".profile-empty"):
@@ -49,7 +49,7 @@ class _Summaries:
         self._settings: dict[str, str] = {}
 
     def add(self, value: Any, step: int) -> bool:
-        """Whether later values of this tag are of use."""
+        """Record a value, and return whether later values of its tag are of use."""
         tag = value.tag
         if tag.endswith(_TEXT):
             self._add_text(
@@ -73,7 +73,7 @@ class _Summaries:
         return self._wanted[tag]
 
     def _add_text(self, name: str, text: str) -> None:
-        """Megatron writes one text an argument; Hugging Face writes two JSON objects."""
+        """Record settings. Megatron writes one text for each, and Hugging Face two JSON objects."""
         if name not in ("args", "model_config"):
             if name.isidentifier():
                 self._settings[name] = text
@@ -107,7 +107,7 @@ class _Summaries:
 
 
 def _scalar(tensor: Any) -> float | None:
-    """TensorFlow 2, and PyTorch with `new_style`, store a scalar as a tensor without dimensions."""
+    """Unpack a scalar that is stored as a tensor, as by TensorFlow 2 and by PyTorch with `new_style`."""
     if tensor.tensor_shape.dim:
         return None
     if listed := tensor.float_val or tensor.double_val:

@@ -68,7 +68,7 @@ def _read_run(run: Any, address: str, metric: str | None) -> Log:
         for number, row in enumerate(run.scan_history(use_cache=False), 1):
             reached = max(reached, row.get("_step", -1))
             yield records.as_row(
-                number, {name: each for name, each in flatten(row).items() if each is not None}
+                number, {name: value for name, value in flatten(row).items() if value is not None}
             )
 
     [log] = records.read(records.batched(rows()), metric, label=address, format="W&B", split_runs=False)
