@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 import pytest
-from sample_logs import warned, write
+from sample_logs import titan_line, warned, write
 
 from twinrun.analysis.readers import read
+from twinrun.analysis.readers.runs import segments
 from twinrun.cli import main
 from twinrun.errors import InputError
 
@@ -66,6 +67,7 @@ def in_epochs(line, losses=LOSSES, length=3):
         "Steps:  50%|##   | {step}/6 [00:01<00:09,  1.10it/s, lr=0.0001, step_loss={loss}]",
         "Epoch {epoch}:  50% {batch}/3 [00:01<00:09,  1.10s/it, loss={loss}]",
         "{epoch}/2:  50%|\u00e2\u2013\u02c6  | {batch}/3 [00:01<00:09,  1.10s/batch, loss={loss}]",
+        "Epoch {epoch}: |          | {batch}/? [00:01<00:00,  1.10it/s, v_num=0, val_loss=9.5, loss={loss}]",
         "{step}it [00:01,  1.10it/s, loss={loss}]",
         "Epoch {epoch} \u2501\u2501\u2578 {batch}/3 0:00:01 \u2022 0:00:09 1.10it/s loss: {loss}",
         " 50%|#  | 1/6 [00:01<00:09,  1.10it/s]2026-01-05 10:00:00 step {step} loss {loss}",
@@ -239,6 +241,19 @@ def test_a_resumed_trainers_lines_are_placed_by_their_epoch(tmp_path, per_line, 
     assert (whole.steps.tolist(), whole.resumed_at) == (list(range(1, 41)), (21,))
 
 
+@pytest.mark.parametrize("first_step", [[], [0.1]], ids=["plain", "logging_first_step"])
+def test_a_resumed_trainers_log_is_stitched_to_the_earlier_one(tmp_path, first_step):
+    def run_of(numbers, name):
+        return read(write(tmp_path, trainer(numbers, 0.0317, ".4g"), name))[0]
+
+    whole = run_of([*first_step, *range(1, 41)], "whole.log")
+    [joined] = segments.stitch(
+        [run_of([*first_step, *range(1, 26)], "1.log"), run_of(range(21, 41), "2.log")]
+    )
+    assert whole.steps[-1] == 40 and not warned(joined, "disagree")
+    assert (joined.steps.tolist(), joined.values.tolist()) == (whole.steps.tolist(), whole.values.tolist())
+
+
 def test_lines_that_two_nodes_print_alike_count_once(tmp_path):
     lines = trainer(range(1, 9), 0.25).splitlines(keepends=True)
     assert curves(tmp_path, "".join(line * 2 for line in lines)) == curves(tmp_path, "".join(lines))
@@ -351,3 +366,22 @@ def test_lines_like_the_curves_that_go_unused_are_refused(tmp_path, odd, at, cau
     else:
         with pytest.raises(InputError, match=cause):
             read(write(tmp_path, text))
+
+
+@pytest.mark.parametrize(("odd", "is_refused"), [([5], False), ([20], True), (range(2, 20, 2), True)])
+def test_the_same_for_torchtitan(tmp_path, odd, is_refused):
+    lines = [titan_line(step, 9 - step / 9) for step in range(1, 21)]
+    for step in odd:
+        lines[step - 1] = lines[step - 1].replace("memory:", "z: 0.5 memory:")
+    if is_refused:
+        with pytest.raises(InputError, match=r"train\.log: \d+ of its lines look like.*z: 0\.5.*--pattern"):
+            read(write(tmp_path, "".join(lines)))
+    else:
+        assert read(write(tmp_path, "".join(lines)))[0].steps.size == 19
+
+
+@pytest.mark.parametrize("renamed", ["train_loss", "sft_loss"])
+def test_records_whose_loss_is_renamed_on_the_way_get_a_question(tmp_path, renamed):
+    rows = [{"step": step, "loss" if step < 20 else renamed: 9 - step / 9} for step in range(23)]
+    with pytest.raises(InputError, match=f"several losses.*'loss', '{renamed}'"):
+        read(write(tmp_path, "".join(json.dumps(row) + "\n" for row in rows)))

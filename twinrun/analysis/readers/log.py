@@ -11,8 +11,12 @@ from numpy.typing import ArrayLike
 from twinrun.analysis.curves.run import Floats, Kind, LoggedAxis, Sampling
 from twinrun.analysis.readers import names
 from twinrun.errors import InputError
+from twinrun.secrets import scrub
 
 RUN_LIMIT = 1000
+PATTERN_ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
+MANY = 0.2
+"""Unused lines are many if there are this many for each line of the curve."""
 _MOST_LISTED = 40
 NUMBERED = (
     "These values have no steps, so they are numbered from 1. Compare only with runs that log as often."
@@ -22,6 +26,10 @@ UNNAMED = "The file does not name its metric, so it is taken for the training lo
 
 class NoCurveError(InputError):
     """The text holds no curve of the metric. In a notebook or among several tables, another part may."""
+
+
+class UnreadLinesError(InputError):
+    """Lines that look like the curve's gave no loss. The message is a clause, for the reader to complete."""
 
 
 class NoLossError(NoCurveError):
@@ -136,13 +144,22 @@ class Log:
 
     def training_loss_names(self) -> list[str]:
         """Return the names that could be the training loss. A step's loss wins over an epoch's mean."""
-        points = dict.fromkeys(self.metrics, 0) | {
-            name: series.steps.size for name, series in self.series.items()
+        points = dict.fromkeys(self.metrics, np.empty(0)) | {
+            name: own.steps for name, own in self.series.items()
         }
         return self.training_losses or names.training_losses(points)
 
     def choices(self) -> list[str]:
         return list(dict.fromkeys([*self.series, *self.metrics]))
+
+
+def refuse_unread_lines(unread: int, used: int, example: str, *, at_the_end: bool) -> None:
+    """Refuse a log with lines that look like the curve's and gave no loss, if they are many or come last."""
+    if at_the_end or unread > max(2, MANY * used):
+        raise UnreadLinesError(
+            f"{unread:,} of its lines look like those of the curve, and no loss could be read from them, "
+            f"as from {scrub(example)[:200]!r}"
+        )
 
 
 def choose_metric(found: Sequence[str], choices: Sequence[str], metric: str | None, label: str) -> str:

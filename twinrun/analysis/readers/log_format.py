@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from twinrun.analysis.readers.files import CUT_OFF, LogFile, Part
-from twinrun.analysis.readers.log import Log
+from twinrun.analysis.readers.log import PATTERN_ADVICE, Log, UnreadLinesError
+from twinrun.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,10 @@ class Output:
                     block = block.removesuffix(last)
                 yield block
 
-        return self.parse(whole_lines(), metric)
+        try:
+            return self.parse(whole_lines(), metric)
+        except UnreadLinesError as error:
+            raise InputError(f"{file.path}: {error}. {PATTERN_ADVICE}") from None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,10 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from twinrun.analysis.curves.run import Sampling, kind_of
 
@@ -199,17 +203,25 @@ def _under_portable_name(names: Sequence[str], portable: str) -> list[str]:
     return []
 
 
-def training_losses(points: Mapping[str, int]) -> list[str]:
-    """Return the candidates for the training loss, given each name's number of points.
+def training_losses(points: Mapping[str, NDArray[Any]]) -> list[str]:
+    """Return the candidates for the training loss, given where in the log each name has its points.
 
     Among names that differ only in how the loss is averaged, one with far more points is a step's loss,
-    and the others are means over epochs.
+    and the others are means over epochs. A name that takes over where the loss ends is a candidate too.
     """
     found = candidates(list(points), None)
-    if len(found) > 1 and len({_AVERAGING.sub("", plain(name)).replace(" ", "") for name in found}) == 1:
-        most = max(points[name] for name in found)
-        found = [name for name in found if 1.5 * points[name] >= most]
-    return found
+    if not found or not len(own := points[main := max(found, key=lambda name: len(points[name]))]):
+        return found
+    end = np.max(own)
+    are_alike = len({_AVERAGING.sub("", plain(name)).replace(" ", "") for name in found}) == 1
+
+    def is_candidate(name: str) -> bool:
+        later = int(np.count_nonzero(points[name] > end)) if name != main else 0
+        if name not in found:
+            return 1 < later == len(points[name])
+        return not are_alike or later > 1 or 1.5 * len(points[name]) >= len(own)
+
+    return [name for name in points if candidates([name], None) and is_candidate(name)]
 
 
 def hints(metric: str | None) -> list[str]:

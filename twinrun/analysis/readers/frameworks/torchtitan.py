@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, Recorder, Series, Statement
+from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, refuse_unread_lines
 from twinrun.analysis.readers.log_format import LogFormat, Output
 from twinrun.analysis.readers.printouts import line_layout
 from twinrun.formats.megatron_output import strip_colours
@@ -19,6 +19,7 @@ _MARK = re.compile(rf"step: *+(\d{{1,15}}){_GAP}loss:{_NUMBER}(?:{_GAP}grad_norm
 
 _TRAINING = re.compile(_MARK.pattern.replace("step:", "step:(?<!validate step:)", 1))
 _VALIDATION = re.compile(f"validate {_MARK.pattern}")
+_LOOKS_ALIKE = re.compile(rf"step:(?<!validate step:) *+\d++{_GAP}loss:[^\n]*+")
 _COMPLETED = "Training completed"
 _LONGEST_LINE = 5000
 _START_UP = {
@@ -41,16 +42,21 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
     settings: dict[str, str] = {}
     statements = []
     printed: list[str] = []
+    unread, example, ends_unread = 0, "", False
     for block in blocks:
         parts = _TRAINING.split(block)
         around, first = parts[::4], len(steps)
         if len(around) > 1 and not printed:
             printed = list(_rest_of_line(around[1]))
+        between = "".join(around)
+        if "loss:" in between and (alike := _LOOKS_ALIKE.findall(between)):
+            unread, example = unread + len(alike), alike[-1]
+        ends_unread = bool(_LOOKS_ALIKE.search(around[-1])) or (ends_unread and len(around) == 1)
         for name in names.candidates(printed, metric) if metric else ():
             for index, text in enumerate(around[1:]):
                 if (value := _rest_of_line(text).get(name)) is not None:
                     others.add(name, float(parts[1 + 4 * index]), value, first + index)
-        for index, text in enumerate(around) if _is_relevant("".join(around)) else ():
+        for index, text in enumerate(around) if _is_relevant(between) else ():
             if _is_relevant(text):
                 place = first + index - 0.5
                 stated = _settings(text)
@@ -64,6 +70,7 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
         losses.frombytes(np.array(parts[2::4], dtype=np.float64).tobytes())
         norms.frombytes(np.array([norm or "0" for norm in parts[3::4]], dtype=np.float64).tobytes())
 
+    refuse_unread_lines(unread, len(steps), strip_colours(example), at_the_end=ends_unread)
     axis = np.frombuffer(steps)
     series = {"loss": Series(axis, np.frombuffer(losses)), **others.series()}
     if np.frombuffer(norms).any():

@@ -8,7 +8,7 @@ import numpy as np
 
 from twinrun.analysis.curves.run import Kind, kind_of
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import NoCurveError
+from twinrun.analysis.readers.log import MANY, NoCurveError, refuse_unread_lines
 from twinrun.analysis.readers.printouts.bars import HEADING
 from twinrun.analysis.readers.printouts.collector import Unparsed
 from twinrun.analysis.readers.printouts.line_layout import BAR, EPOCH, STEP
@@ -18,8 +18,6 @@ from twinrun.errors import InputError
 
 _HELD_OUT = re.compile(rf"(?<![a-z])({names.HELD_OUT})", re.IGNORECASE)
 _RESULT = re.compile(r"\b(trial|fold|seed|config|final|best|result|winner)s?\b", re.IGNORECASE)
-_MANY = 0.2
-"""Unused lines are many if there are this many for each line of the curve."""
 _SHOWN = 200
 
 
@@ -156,7 +154,7 @@ def _without_steps(found: list[Lines], kind: Kind, kinds: Sequence[Lines]) -> Cu
     curve, count = Curve(kept, loss, unlike), sum(map(len, unlike))
     if has_epoch and count:
         raise InputError(_two_kinds(loss, main, unlike[0]))
-    is_scattered = len(curve) < 3 or _RESULT.search(main.example) or count > max(2, _MANY * len(curve))
+    is_scattered = len(curve) < 3 or _RESULT.search(main.example) or count > max(2, MANY * len(curve))
     # Evaluations that all stand at one epoch are of different models, or on different data.
     stands_still = kind == "validation_loss" and has_epoch and len(main) > 1 and not np.ptp(main[EPOCH])
     if stands_still or (is_scattered and not (has_epoch or main.is_dict)):
@@ -237,15 +235,10 @@ def refuse_unused_lines(curve: Curve, others: Sequence[Lines], unparsed: Mapping
         if "#" in lines.layout.wording or lines.is_dict
     }
     alike = [lines for shape, lines in unparsed.items() if any(wording in shape for wording in wordings)]
-    later = [(np.count_nonzero(np.frombuffer(lines.places) > places[0]), lines) for lines in alike]
-    count = sum(own for own, _ in later)
-    at_the_end = [lines for lines in alike if lines.places[-1] > places[-1]]
-    if at_the_end or count > max(2, _MANY * len(curve)):
-        example = (at_the_end or [max(later, key=lambda pair: pair[0])[1]])[0].example
-        raise InputError(
-            f"{count:,} of its lines look like those of the curve, and no loss could be read from them, "
-            f"as from {example[:_SHOWN]!r}"
-        )
+    if alike:
+        unread = sum(np.count_nonzero(np.frombuffer(lines.places) > places[0]) for lines in alike)
+        last = max(alike, key=lambda lines: lines.places[-1])
+        refuse_unread_lines(int(unread), len(curve), last.example, at_the_end=last.places[-1] > places[-1])
     if kind_of(curve.loss) != "training_loss":
         return
     for lines in others:

@@ -218,7 +218,7 @@ class _Line:
         texts, types = self.texts, self.types
         for at in range(len(types) - 1):
             counter = at - 1 if at - 1 in self.totals else at
-            has_times = types[at + 1] == "c" and re.fullmatch(r"[A-Za-z]* \[", texts[at + 1])
+            has_times = types[at + 1] == "c" and re.fullmatch(r"[A-Za-z]*(?:/\?)? \[", texts[at + 1])
             if (has_times and texts[at + 2][:1] in ("<", ",")) or (counter < at and "|#|" in texts[counter]):
                 percent = counter > 0 and texts[counter].startswith("%")
                 self.bar, self._bar_counter, self._bar_title = "tqdm", counter, counter - percent

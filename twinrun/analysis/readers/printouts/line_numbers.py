@@ -12,6 +12,7 @@ from twinrun.analysis.readers.printouts.lines import Lines, merged
 from twinrun.errors import InputError
 
 _NUMBERED = "No step is printed, so the lines are numbered from 1. Compare only with runs that log as often."
+_FIRST_STEP = "The first line comes before one is due, as with `logging_first_step`, and has the number 0."
 _MOST_TRIED = 200
 """How many lines to either side of the best estimate a resumed job's first line may lie."""
 
@@ -37,10 +38,14 @@ def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
     cuts = np.flatnonzero(np.diff(epochs) < 0) + 1
     if cuts.size >= RUN_LIMIT or not np.isfinite(epochs).all():
         raise InputError("the lines have no step, and their epoch does not count")
-    numbers, resumed = np.empty(places.size), []
+    numbers, notes = np.empty(places.size), []
     is_trainers = max(curve, key=len).is_dict
     interval = (0.0, np.inf)
     for start, end in itertools.pairwise([0, *cuts.tolist(), places.size]):
+        # `logging_first_step` adds a line before the first that is due. A resumed job's log lacks it.
+        if is_trainers and _has_extra_first_line(epochs[start:end]):
+            numbers[start], start = 0, start + 1
+            notes += [_FIRST_STEP] * (_FIRST_STEP not in notes)
         own = epochs[start:end]
         if start and any(places[start - 1] < stated.place < places[start] for stated in log.statements):
             interval = (0.0, np.inf)  # Another job may log at another interval.
@@ -63,12 +68,19 @@ def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
         numbers[start:end], interval = before + np.arange(1, own.size + 1), fits.get(before, interval)
         if before:
             doubt = f", give or take {len(fits) // 2}" if len(fits) > 1 else ""
-            resumed.append(
+            notes.append(
                 f"The line at epoch {own[0]:g} follows a resume. By its epoch it is line {before + 1}{doubt}."
             )
     log.is_numbered = True
-    log.warnings += [_NUMBERED, *resumed]
+    log.warnings += [_NUMBERED, *notes]
     return numbers
+
+
+def _has_extra_first_line(epochs: Floats) -> bool:
+    def is_whole_run(own: Floats) -> bool:
+        return bool(np.isfinite(_lines_before(own, (0.0, np.inf)).get(0, (0.0, np.inf))[1]))
+
+    return epochs.size > 3 and not is_whole_run(epochs) and is_whole_run(epochs[1:])
 
 
 def _lines_before(epochs: Floats, interval: tuple[float, float]) -> dict[int, tuple[float, float]]:

@@ -9,7 +9,7 @@ import numpy as np
 from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import LogFile
-from twinrun.analysis.readers.log import Log, NoCurveError, Series, Statement
+from twinrun.analysis.readers.log import PATTERN_ADVICE, Log, NoCurveError, Series, Statement
 from twinrun.analysis.readers.printouts import bars, closing_lines, counters, curve_lines
 from twinrun.analysis.readers.printouts.collector import GRAD_NORMS, STEP_TIMES, Collector, Unparsed
 from twinrun.analysis.readers.printouts.curve_lines import Curve
@@ -19,7 +19,6 @@ from twinrun.errors import InputError
 from twinrun.secrets import scrub
 
 NAME = "printed lines"
-_PATTERN_ADVICE = r"Say which lines to read with --pattern, as in 'step (?P<step>\d+) loss (?P<loss>\S+)'."
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0}
 _JSON = re.compile(r"""[\[{ ]*"|'""")
 _SUMMARY = "train_runtime"
@@ -42,7 +41,7 @@ def read(file: LogFile, metric: str | None, *, must_have_steps: bool = False) ->
     except InputError as error:
         if str(error).startswith(str(file.path)):  # The file's own limits, which no pattern lifts.
             raise
-        advice = "" if isinstance(error, NoCurveError) else f" {_PATTERN_ADVICE}"
+        advice = "" if isinstance(error, NoCurveError) else f" {PATTERN_ADVICE}"
         raise type(error)(f"{file.path}: {scrub(str(error))}.{advice}") from None
     if logs:
         closing_lines.apply(logs[-1], tail)

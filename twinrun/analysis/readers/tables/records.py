@@ -221,11 +221,11 @@ def _first_metric_line(run: Table) -> int | None:
 
 def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -> Log:
     points = {
-        key: len(column)
+        key: column.lines
         for key, column in run.columns.items()
         if names.is_wanted(key, metric) and column.has_number
     }
-    choices = dict.fromkeys([*points, *run.numeric], 0) | points
+    choices = dict.fromkeys([*points, *run.numeric], np.empty(0, np.intc)) | points
     training = names.training_losses(choices)
     found = names.candidates(list(choices), metric) if metric else training
     chosen = choose_metric(found, list(choices), metric, f"{label} ({name!r})" if name else label)
