@@ -8,6 +8,7 @@ from pathlib import Path
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, Source, digest_of, sampled_digest
+from twinrun.formats.store import ExperimentFolder
 from twinrun.processes.programs import PACKAGES, Command
 from twinrun.secrets import is_secret, scrub
 
@@ -54,6 +55,11 @@ def as_typed(run: RunSpec, command: Command) -> str:
     unset = ["env"] * bool(run.unset) + [f"-u {shlex.quote(name)}" for name in run.unset]
     variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
     return " ".join([*unset, *variables, shlex.join(command.words)])
+
+
+def data_cache(run: RunSpec, folder: ExperimentFolder) -> Path:
+    """Return where Megatron indexes the data. An ablation has no init to do that once for all its runs."""
+    return folder.run(run.id).path / "data-cache" if run.held_out else folder.data_cache
 
 
 def container(config: Config) -> Source | None:

@@ -11,10 +11,10 @@ from twinrun.configs import metrics
 from twinrun.configs.compose import quoted
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.formats.spec import RunSpec, Settings
+from twinrun.formats.spec import RunSpec, Settings, Values
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.frameworks import commands
-from twinrun.frameworks.bridge import arms, sources
+from twinrun.frameworks.bridge import arms, sources, variants
 from twinrun.frameworks.megatron import copies
 from twinrun.frameworks.megatron.arms import sources as megatron_sources
 from twinrun.frameworks.megatron.attempts import checkpoints
@@ -51,13 +51,18 @@ class BridgeTrainer(Trainer):
     def arms(self, config: Config) -> list[ArmPair]:
         return arms.pairs(config)
 
+    def variant(self, config: Config, values: tuple[Values, Values], workers: Workers) -> ArmPair:
+        return variants.variant(config, values, workers)
+
     def replicate(self, arms: ArmPair, index: int, numbers: tuple[int, int]) -> tuple[RunSpec, RunSpec]:
         baseline, candidate = super().replicate(arms, index, numbers)
+        if baseline.held_out:
+            return baseline, candidate
         init = _shared_init(baseline).id
         return dataclasses.replace(baseline, init=init), dataclasses.replace(candidate, init=init)
 
     def preparations(self, baseline: RunSpec, candidate: RunSpec) -> list[list[RunSpec]]:
-        return [[_shared_init(baseline)]]
+        return [] if baseline.held_out else [[_shared_init(baseline)]]
 
     def fingerprint_group(self, run: RunSpec, kind: str) -> object:
         return run.init
@@ -94,7 +99,11 @@ class BridgeTrainer(Trainer):
             "Both arms start from the baseline's init, so whatever the candidate's code changes in the "
             "initial weights was not tested."
         )
-        return [other_code] * any(ours[key] != theirs[key] for key in ("code", "script"))
+        return (
+            []
+            if baseline.held_out
+            else [other_code] * any(ours[key] != theirs[key] for key in ("code", "script"))
+        )
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         words = [
@@ -198,7 +207,7 @@ def _own_settings(run: RunSpec, folder: ExperimentFolder, minutes: int | None) -
         **_OBSERVED,
         "rng.seed": run.seed,
         "dataset.random_seed": run.seed,
-        "dataset.path_to_cache": _quoted(folder.data_cache),
+        "dataset.path_to_cache": _quoted(commands.data_cache(run, folder)),
         "checkpoint.save": saved,
         "checkpoint.load": saved,
         # Bridge loads it only where the run has no checkpoint of its own.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from twinrun.formats.spec import Flags, RunSpec, command_line
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.commands import python_path
+from twinrun.frameworks.commands import data_cache, python_path
 from twinrun.frameworks.megatron.arms import inputs
 from twinrun.frameworks.megatron.attempts import checkpoints
 from twinrun.frameworks.protocol import own_packages
@@ -59,8 +59,7 @@ def script_command(run: RunSpec, flags: Flags) -> Command:
 def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
     """The run's flags, with those that say where it starts and what it writes."""
     stored = folder.run(run.id)
-    # With no init before them to index the data, two runs of an ablation would write one index at once.
-    cache = stored.path / "data-cache" if run.held_out else folder.data_cache
+    cache = data_cache(run, folder)
     flags: Flags = {"data-cache-path": str(cache), **run.flags, "save": str(stored.checkpoints)}
     if "record-memory-history" in flags:
         flags["memory-snapshot-path"] = str(stored.path / "memory.pickle")
