@@ -12,11 +12,11 @@ from scipy import stats
 import twinrun
 from twinrun.analysis.comparing.procedure import measured
 from twinrun.analysis.stats.scaling import fit_trend, matching_compute
-from twinrun.analysis.stats.tuning import gain_between_values, search
+from twinrun.analysis.stats.tuning import gain_between_values, gain_from_luck, search
 from twinrun.configs.schema import Config
 from twinrun.launch.plan.grids import Axis
 
-TRIES, PAIRS, SD = 2000, 3, 0.003
+TRIES, PAIRS, SD, TRUE_GAP = 2000, 3, 0.003, 0.02
 GRIDS = [np.geomspace(1e-3, 9e-3, count).tolist() for count in (3, 9)]
 # How much ln(loss) rises at e times the best rate.
 CURVATURES = (0.002, 0.01, 0.05)
@@ -29,8 +29,8 @@ def log_loss(rate: float, best: float, curvature: float) -> float:
 
 def tuned(
     random: np.random.Generator, grid: list[float], best: float, curvature: float
-) -> tuple[float, float]:
-    """Return the true ln(loss) at the rate that twinrun chooses, and the gain that it allows for."""
+) -> tuple[float, float, list[float]]:
+    """Return the true ln(loss) at the chosen rate, the gain between rates, and the losses that were seen."""
     axis = Axis.of("lr", grid, Config().tune_beyond)
     rates = list(map(float, axis.values))
     losses = {
@@ -39,10 +39,10 @@ def tuned(
     found = search(losses, [axis.given_range], [True])
     assert found.best
     gain = gain_between_values({place: losses[place] for place in found.tried}, found.best, [rates])
-    return log_loss(rates[found.best[0]], best, curvature), gain
+    return log_loss(rates[found.best[0]], best, curvature), gain, [losses[place] for place in found.tried]
 
 
-def is_alarm(baseline: np.ndarray, candidate: np.ndarray, gains: tuple[float, float]) -> bool:
+def is_alarm(baseline: np.ndarray, candidate: np.ndarray, gains: list[float]) -> bool:
     ours, theirs = (
         [
             twinrun.Run.from_arrays([1], [math.exp(loss)], name=f"{name}-{seed}")
@@ -50,36 +50,43 @@ def is_alarm(baseline: np.ndarray, candidate: np.ndarray, gains: tuple[float, fl
         ]
         for name, losses in (("baseline", baseline), ("candidate", candidate))
     )
-    judged = measured(ours, theirs, at="end", paired=True, allowance=(*gains, "tuning"), described=False)
+    judged = measured(
+        ours, theirs, at="end", paired=True, allowance=(gains[0], gains[1], "tuning"), described=False
+    )
     return judged.verdict in ("better", "worse")
 
 
-def false_alarms(curvature: float, *, on_the_grid: bool, tries: int = TRIES) -> np.ndarray:
+def alarms(curvature: float, *, on_the_grid: bool, gap: float = 0.0, tries: int = TRIES) -> np.ndarray:
     """Return the rates of twinrun, of a plain test on new seeds, and of a test on the runs that chose."""
-    random, alarms = np.random.default_rng([0, on_the_grid]), []
+    random, found = np.random.default_rng([0, on_the_grid]), []
     for _ in range(tries):
         bests = (
             [GRIDS[0][1], GRIDS[1][2]] if on_the_grid else np.exp(random.uniform(*np.log([1e-3, 9e-3]), 2))
         )
-        levels, gains = zip(
+        levels, between, seen = zip(
             *(tuned(random, grid, best, curvature) for grid, best in zip(GRIDS, bests, strict=True)),
             strict=True,
         )
         seeds = random.normal(0, SD, PAIRS)
         baseline, candidate = (level + seeds + random.normal(0, SD, PAIRS) for level in levels)
+        candidate -= gap
+        gains = [
+            gain + gain_from_luck(losses, candidate - baseline)
+            for gain, losses in zip(between, seen, strict=True)
+        ]
         whole_grids = (
             [log_loss(rate, best, curvature) + seeds + random.normal(0, SD, PAIRS) for rate in grid]
             for grid, best in zip(GRIDS, bests, strict=True)
         )
         picked = [min(runs, key=np.mean) for runs in whole_grids]
-        alarms.append(
+        found.append(
             (
                 is_alarm(baseline, candidate, gains),
                 stats.ttest_rel(baseline, candidate).pvalue < 0.05,
-                stats.ttest_rel(*picked).pvalue < 0.05,
+                stats.ttest_rel(picked[0], picked[1] - gap).pvalue < 0.05,
             )
         )
-    return 100 * np.mean(alarms, axis=0)
+    return 100 * np.mean(found, axis=0)
 
 
 def coverage(noise_by_size: tuple[float, ...], *, tries: int = TRIES) -> np.ndarray:
@@ -118,9 +125,11 @@ def main() -> None:
     print("best rates    curvature  twinrun %  new seeds alone %  same runs %")
     for on_the_grid in (True, False):
         for curvature in CURVATURES:
-            ours, plain, same = false_alarms(curvature, on_the_grid=on_the_grid)
+            ours, plain, same = alarms(curvature, on_the_grid=on_the_grid)
             where = "on the grids" if on_the_grid else "anywhere"
             print(f"{where:14}{curvature:9}{ours:11.1f}{plain:19.1f}{same:13.1f}", flush=True)
+    ours, plain, same = alarms(CURVATURES[1], on_the_grid=False, gap=TRUE_GAP)
+    print(f"power, at a true gap of {100 * TRUE_GAP:g} %:{ours:6.1f}{plain:19.1f}{same:13.1f}", flush=True)
     print("\nnoise by size  trend covered %  multiplier covered %")
     for noise_by_size in NOISE_BY_SIZE:
         trend, multiplier = coverage(noise_by_size)

@@ -9,7 +9,7 @@ import pytest
 from twinrun.cli import main
 from twinrun.configs.compose import compose
 from twinrun.errors import InputError
-from twinrun.frameworks.megatron.arms import corpus, sources
+from twinrun.frameworks.megatron.arms import corpus, flags, sources
 from twinrun.launch.plan.planner import plan
 
 SHORT = ("model=small", "optimizer=adam", "steps=4", "+flags.num-layers=1", "+flags.global-batch-size=8")
@@ -135,6 +135,7 @@ def test_a_script_with_another_tokenizer_is_judged_in_bits_per_byte(texts):
         ),
         ([*SCRIPT, "+flags.data-path=english", "+flags.valid-data-path=english"], "also trains on it"),
         (["+arm.flags.global-batch-size=24"], "both batch sizes divide"),
+        ([*SCRIPT, "+flags.data-args-path=held.txt", "+flags.valid-data-path=held"], "Megatron ignores"),
         (["+arm.flags.train-iters=8"], "judged at equal tokens"),
         (["+tune.muon-momentum=[0.9,0.95]"], "would change nothing in baseline"),
         (["+tune.save-interval=[5,10]"], "changes nothing in baseline"),
@@ -178,3 +179,20 @@ def test_the_end_of_a_text_is_held_out_without_what_training_also_reads(tmp_path
 def test_a_command_that_would_ignore_tuning_refuses_it(command, capsys):
     assert main([command, "arm=tp2", "+tune.lr=[1e-3,3e-3]"]) == 2
     assert "For tune, use `twinrun launch`" in capsys.readouterr().err
+
+
+def test_a_smaller_batch_stretches_the_schedule_but_not_a_tuned_count():
+    asked = ("ablation=true", "+arm.flags.global-batch-size=4", "+flags.lr-decay-iters=3")
+    run = planned(*asked, "+tune.lr-warmup-iters=[1,2]").candidate[0]
+    assert [run.flags[name] for name in ("train-iters", "lr-decay-iters", "lr-warmup-iters")] == [8, 6, 1]
+
+
+def test_sizes_may_be_recipes_of_the_users(tmp_path):
+    for name, width in (("narrow", 32), ("wide", 64)):
+        (script := tmp_path / "train.sh").write_text(f"torchrun pretrain_gpt.py --hidden-size {width}")
+        assert main(["init", "--from-args", str(script), "--name", name, "--out", str(tmp_path)]) == 0
+    composed = compose(["sizes=[narrow,wide]", "arm.optimizer=muon"], config_dir=tmp_path)
+    for config, width in zip(composed.comparisons.values(), (32, 64), strict=True):
+        ours, theirs = (flags.layered(config, arm) for arm in (config.baseline, config.arm))
+        assert (config.trainer.name, ours["hidden-size"]) == ("megatron", width)
+        assert theirs == ours | config.arm.optimizer.flags

@@ -1,13 +1,15 @@
 """Grids, the search over them, the trend and the compute multiplier."""
 
 import math
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from twinrun.analysis.readers.parameter_count import parameter_count
 from twinrun.analysis.stats.scaling import fit_trend, matching_compute
-from twinrun.analysis.stats.tuning import gain_between_values, search
+from twinrun.analysis.stats.tuning import gain_between_values, gain_from_luck, search
 from twinrun.launch.plan.grids import Axis
 
 NOISE = np.array([[-1, 0, 1], [1, -1, 0], [0, 1, -1]]) * 1e-4
@@ -98,3 +100,19 @@ def test_compute_is_read_between_the_sizes_and_never_beyond_them(loss, compute):
 def test_a_printed_number_of_parameters_is_read(tmp_path, line, count):
     (log := tmp_path / "log").write_text(f"starting\n{line}\nstep 1: loss 3.0\n")
     assert parameter_count(log) == count
+
+
+def test_luck_in_tuning_counts_only_among_values_within_the_noise_of_the_best():
+    deltas = [-0.01, 0.01] * 5000
+    assert gain_from_luck([1.0, 1.0, math.inf], deltas) == pytest.approx(
+        0.01 / math.sqrt(2 * math.pi), rel=0.02
+    )
+    assert gain_from_luck([1.0, 1.2], deltas) == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.slow
+def test_tuned_verdicts_raise_few_false_alarms_and_the_intervals_cover():
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/ablations.py"))
+    assert benchmark["alarms"](0.01, on_the_grid=False, tries=300)[0] <= 6
+    assert benchmark["alarms"](0.01, on_the_grid=False, gap=0.03, tries=50)[0] >= 70
+    assert all(90 <= covered <= 99 for covered in benchmark["coverage"]((2, 1, 0.5), tries=300))

@@ -53,7 +53,7 @@ def at_size(config: Config, size: str) -> Config:
         return [word.replace(SIZE, size) for word in words]
 
     baseline, candidate = (
-        dataclasses.replace(arm, args=all_filled(arm.args), model=filled(arm.model))
+        dataclasses.replace(arm, args=all_filled(arm.args), model=filled(arm.model and str(arm.model)))
         for arm in (config.baseline, config.arm)
     )
     trainer = dataclasses.replace(
@@ -95,7 +95,7 @@ def check_sizes(config: Config) -> None:
     sizes = config.sizes
     if config.size is not None:
         raise InputError("twinrun sets `size` itself. Give sizes=[...], or model=NAME for one size.")
-    if sizes and not 2 <= len(set(sizes)) == len(sizes) <= MOST_SIZES:
+    if "" in sizes or (sizes and not 2 <= len(set(sizes)) == len(sizes) <= MOST_SIZES):
         raise InputError(f"sizes needs 2 to {MOST_SIZES} sizes that differ, not [{','.join(sizes)}].")
     if not sizes and mentions_size(config):
         raise InputError(f"Nothing fills in {SIZE}. Add sizes=[...].")

@@ -109,39 +109,41 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
 def _comparisons(overrides: list[str], name: str, config: Config | None = None) -> dict[str, Config]:
     """Return the one comparison that these overrides make, or one for each size. `config` is theirs."""
     config = config or _config(overrides)
-    if ablations.has_own_change(config) and "arm" not in map(_key, overrides):
-        choices = hydra.compose("config", overrides, return_hydra_config=True).hydra.runtime.choices
-        if choices["arm"] == _DEFAULT_ARM:
-            overrides = [f"arm={choices['arm@baseline']}", *overrides]
-            config = _config(overrides)
     ablations.check_sizes(config)
-    by_size = {"": config}
-    if ablations.mentions_size(config):
-        by_size = {ablations.size_label(size): ablations.at_size(config, size) for size in config.sizes}
-    elif config.sizes:
+    # `{size}` in a command stands for the whole model, and in one arm's model for only that arm's.
+    has_own_models = bool(config.arm.model) == bool(config.baseline.model)
+    chooses_the_model = bool(config.sizes) and not (ablations.mentions_size(config) and has_own_models)
+    if chooses_the_model:
         _refuse_fixed_models(config, overrides)
-        by_size = {
-            ablations.size_label(size): dataclasses.replace(
-                _config([*overrides, f"model={quoted(size)}"]), size=size
-            )
-            for size in config.sizes
-        }
     made = {}
-    for label, sized in by_size.items():
-        baseline, candidate = (_with_own_configs(arm, overrides) for arm in (sized.baseline, sized.arm))
-        if sized.size and (baseline.model or candidate.model) and not (baseline.model and candidate.model):
-            sized = dataclasses.replace(
-                sized, model=_config([*overrides, f"model={quoted(sized.size)}"]).model
-            )
+    for size in config.sizes or [""]:
+        own = [*overrides, f"model={quoted(size)}"] if chooses_the_model else overrides
+        if ablations.has_own_change(config):
+            own = _with_the_baselines_layout(own)
+        sized = config if own == overrides else _config(own)
+        sized = ablations.at_size(sized, size) if size else sized
+        baseline, candidate = (_with_own_configs(arm, own) for arm in (sized.baseline, sized.arm))
         sized = ablations.with_defaults(dataclasses.replace(sized, baseline=baseline, arm=candidate))
+        label = ablations.size_label(size) if size else ""
         made[(name or f"{sized.arm.name} vs {sized.baseline.name}") + label] = sized
     return made
+
+
+def _with_the_baselines_layout(overrides: list[str]) -> list[str]:
+    """Replace the default candidate, which is a layout of its own, unless the user or a config chose one."""
+    if "arm" in map(_key, overrides):
+        return overrides
+    choices = hydra.compose("config", overrides, return_hydra_config=True).hydra.runtime.choices
+    return [f"arm={choices['arm@baseline']}", *overrides] if choices["arm"] == _DEFAULT_ARM else overrides
 
 
 def _refuse_fixed_models(config: Config, overrides: list[str]) -> None:
     if not config.model.flags:
         raise InputError(f"The sizes would not differ. Put {ablations.SIZE} into trainer.command or args.")
-    if config.arm.model or config.baseline.model or "model" in map(_key, overrides):
+    fixed = [
+        arm for arm in (config.baseline, config.arm) if arm.model and ablations.SIZE not in str(arm.model)
+    ]
+    if fixed or "model" in map(_key, overrides):
         raise InputError(
             "sizes chooses the model, so leave `model=` out. An arm's own model needs one for each size, as "
             f"in arm.model={ablations.SIZE}_deep."

@@ -1,11 +1,11 @@
 """The rule that an ablation's arms train on equal tokens and are evaluated alike, for any trainer."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError
-from twinrun.formats.spec import RunSpec
+from twinrun.formats.spec import RunSpec, Values
 
 TOLERANCE = 1e-3
 """Batches need not divide the baseline's tokens. This many more move a loss by far less than any margin."""
@@ -33,6 +33,16 @@ def steps_for(tokens: int, tokens_per_step: int) -> int:
     steps = max(1, round(tokens / tokens_per_step))
     check(steps * tokens_per_step, tokens, CHOOSE_STEPS)
     return steps
+
+
+def stretched(schedule: Mapping[str, int], factor: float, tuned: Values) -> dict[str, int]:
+    """Return the counts of a schedule that change in a run `factor` times as long. A tuned one stays."""
+    kept = {name.lstrip("-").replace("-", "_") for name in tuned}
+    return {
+        name: round(count * factor)
+        for name, count in schedule.items()
+        if factor != 1 and name.replace("-", "_") not in kept
+    }
 
 
 def given_bytes_per_token(config: Config, *, are_needed: bool) -> list[float | None]:

@@ -36,7 +36,9 @@ def with_ablation(
         ours, theirs = (
             [folder.run(run.id).manifest().settings | code_settings(run) for run in arm] for arm in judged
         )
-        result = dataclasses.replace(result, settings=compare_settings(ours, theirs).differences)
+        result = dataclasses.replace(
+            result, settings=compare_settings(ours, theirs).differences, first_difference=None
+        )
     if held_out or planned.size is not None:
         baseline, candidate = (
             _cost(runs, measured, experiment.model_sizes.get(runs[0].id), folder)

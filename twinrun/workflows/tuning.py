@@ -10,7 +10,7 @@ from twinrun.analysis.checks.divergence import divergences
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.readers.trackers.run_folder import read_run_folder
-from twinrun.analysis.stats.tuning import Place, gain_between_values, search
+from twinrun.analysis.stats.tuning import Place, gain_between_values, gain_from_luck, search
 from twinrun.errors import InputError
 from twinrun.formats.ablations import ArmTuning, TuningRun
 from twinrun.formats.spec import RunSpec
@@ -31,10 +31,10 @@ class ArmChoice:
     tried: list[RunSpec]
     record: ArmTuning
 
-    @property
-    def possible_gain(self) -> float:
-        """As a difference of ln(loss)."""
-        return -math.log1p(-self.record.possible_gain_pct / 100)
+    def possible_gain(self, deltas: list[float]) -> float:
+        """Return by how much better tuning might lower ln(loss): with finer values, and with more seeds."""
+        losses = [math.log(run.loss) for run in self.record.runs if run.loss]
+        return gain_from_luck(losses, deltas) - math.log1p(-self.record.possible_gain_pct / 100)
 
     def warnings(self) -> Iterator[str]:
         for name in self.record.at_edge:
@@ -49,10 +49,16 @@ class Choice:
     baseline: ArmChoice
     candidate: ArmChoice
 
-    @property
-    def allowance(self) -> tuple[float, float, str]:
-        """A verdict must hold even if the arm that loses got all that finer tuning might give it."""
-        return self.baseline.possible_gain, self.candidate.possible_gain, "a grid that is too coarse"
+    def allowance(
+        self, planned: PlannedComparison, replicates: int, folder: ExperimentFolder
+    ) -> tuple[float, float, str]:
+        """Return what a verdict must clear, so that it would hold if the losing arm were tuned perfectly."""
+        losses = [_log_loss(run, planned, folder) or 0.0 for run in planned.runs(replicates)]
+        deltas = [theirs - ours for ours, theirs in zip(losses[::2], losses[1::2], strict=True)]
+        if not all(map(math.isfinite, deltas)):
+            deltas = []
+        gains = self.baseline.possible_gain(deltas), self.candidate.possible_gain(deltas)
+        return *gains, "luck in tuning, or a grid that is too coarse"
 
     def warnings(self) -> list[str]:
         return [*self.baseline.warnings(), *self.candidate.warnings()]

@@ -231,7 +231,7 @@ def _compare(
         interleaved=len(launches) == 1,
         # The norms are meant to move with a shape or a rate.
         skip_guards=GUARDS if choice or runs[0].held_out else (),
-        allowance=choice.allowance if choice else None,
+        allowance=choice.allowance(planned, replicates, folder) if choice else None,
         looks=Looks(
             analysis.max_replicates if analysis.max_replicates > analysis.replicates else None,
             from_one_pair=1 in (analysis.replicates, planned.first_declared.replicates),

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 Place = tuple[int, ...]
 """An index into each axis of a grid."""
+_NOISE_CONFIDENCE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,28 @@ def gain_between_values(
         between = np.linspace(positions[min(around)], positions[max(around)], 201)
         gain += max(0.0, losses[best] - float(parabola(between).min()))
     return gain
+
+
+def gain_from_luck(losses: Sequence[float], deltas: Sequence[float]) -> float:
+    """Estimate how much lower the truly best value's loss is than that of the one that won on one seed.
+
+    Args:
+        losses: the logarithm of the loss at each point that was tried.
+        deltas: the same of the candidate less the baseline, in each judged pair. They give a run's noise.
+    """
+    finite = np.array([loss for loss in losses if math.isfinite(loss)])
+    if finite.size < 2 or len(set(deltas)) < 2:
+        return 0.0
+    # A false alarm comes where a few pairs happen to look quiet, so take an upper bound of their noise.
+    df = len(deltas) - 1
+    sd = math.sqrt(np.var(deltas, ddof=1) / 2 * df / special.chdtri(df, _NOISE_CONFIDENCE))
+    # The expected minimum, if each true loss lies around the measured one. Levels are in units of the noise.
+    levels, gaps = np.linspace(-8, 8, 801), (finite - finite.min()) / sd
+    first_is_above, others_are_above = (
+        special.ndtr(-levels),
+        special.ndtr(np.sort(gaps)[1:, None] - levels).prod(axis=0),
+    )
+    return sd * float((first_is_above * (1 - others_are_above)).sum() * (levels[1] - levels[0]))
 
 
 def _moved(place: Place, axis: int, index: int) -> Place:

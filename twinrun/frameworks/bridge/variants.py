@@ -44,11 +44,11 @@ def variant(config: Config, values: tuple[Values, Values], workers: Workers) -> 
         _whole(untuned[0], "validation.eval_iters"), list(map(_evaluation_batch, untuned))
     )
     made, notes = [], list(pair.notes)
-    for run, own, rate in zip(runs, settings, rates, strict=True):
+    for run, own, rate, tuned in zip(runs, settings, rates, values, strict=True):
         with about_arm(run.arm):
             steps = equal_tokens.steps_for(tokens, _tokens_per_step(own))
         overrides = {
-            **_stretched(own, steps / run.last_step),
+            **equal_tokens.stretched(_schedule(own), steps / run.last_step, tuned),
             "validation.eval_iters": math.ceil(samples / _evaluation_batch(own)),
             "validation.eval_interval": equal_tokens.evaluation_interval(steps, all_steps),
         }
@@ -91,10 +91,8 @@ def _evaluation_batch(settings: Settings) -> int:
     )
 
 
-def _stretched(settings: Settings, factor: float) -> dict[str, int]:
-    return {
-        key: round(count * factor) for key in _IN_STEPS if factor != 1 and (count := _whole(settings, key))
-    }
+def _schedule(settings: Settings) -> dict[str, int]:
+    return {key: count for key in _IN_STEPS if (count := _whole(settings, key))}
 
 
 def _validation_set(settings: Sequence[Settings], *, may_differ: bool) -> str:

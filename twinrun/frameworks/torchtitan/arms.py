@@ -76,6 +76,7 @@ def _resolved_arms(
             held_out.ResolvedArm(
                 run=run,
                 settings=settings,
+                tuned=tuned,
                 tokens_per_step=sequences_per_step(run, settings) * int(settings["training.seq_len"]),
                 data_degree=_data_degree(run),
                 tokenizer=run.flags.get(TOKENIZER),

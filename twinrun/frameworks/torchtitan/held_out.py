@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, about_arm
-from twinrun.formats.spec import HeldOut, RunSpec, Settings
+from twinrun.formats.spec import HeldOut, RunSpec, Settings, Values
 from twinrun.frameworks import equal_tokens
 
 OWN_HELD_OUT = "embedded-held-out"
@@ -22,6 +22,7 @@ _WHOLE_SET = -1
 class ResolvedArm:
     run: RunSpec
     settings: Settings
+    tuned: Values
     tokens_per_step: int
     data_degree: int
     tokenizer: object
@@ -48,7 +49,7 @@ def as_ablation(
         with about_arm(arm.run.arm):
             steps = equal_tokens.steps_for(tokens, arm.tokens_per_step)
         options = {
-            **_stretched(arm, steps),
+            **equal_tokens.stretched(_schedule(arm), steps / arm.run.last_step, arm.tuned),
             "validator.freq": equal_tokens.evaluation_interval(steps, all_steps),
             "validator.steps": _validation_steps(arm, [*arms, *untuned], untuned),
         }
@@ -60,12 +61,9 @@ def as_ablation(
     return made, notes
 
 
-def _stretched(arm: ResolvedArm, steps: int) -> dict[str, int]:
-    if steps == arm.run.last_step:
-        return {}
-    planned = {name: int(arm.settings[name]) for name in _IN_STEPS if arm.settings.get(name, "").isdecimal()}
-    planned["training.steps"] = max(planned["training.steps"], arm.run.last_step)
-    return {name: round(count * steps / arm.run.last_step) for name, count in planned.items()}
+def _schedule(arm: ResolvedArm) -> dict[str, int]:
+    counts = {name: int(arm.settings[name]) for name in _IN_STEPS if arm.settings.get(name, "").isdecimal()}
+    return counts | {"training.steps": max(counts["training.steps"], arm.run.last_step)}
 
 
 def _validation_set(arms: Sequence[ResolvedArm]) -> tuple[str, bool]:

@@ -49,6 +49,18 @@ def sharded_fingerprint(model: Model) -> str:
     return digest_of(sorted(sums.values()))
 
 
+def parameter_count(model: Model) -> int:
+    """Count the whole model's parameters, alike in any layout. All ranks must call this."""
+    own = {
+        name: math.prod(shard.shape)
+        for chunk in unwrap_model(list(model))
+        for name, _, shard in placed(chunk)
+    }
+    everyone: list[dict[str, int]] = [{} for _ in range(dist.get_world_size())]
+    dist.all_gather_object(everyone, own)
+    return sum({name: count for counts in everyone for name, count in counts.items()}.values())
+
+
 def _indices(ranges: Ranges) -> torch.Tensor:
     return torch.tensor([index for part in ranges for index in part], dtype=torch.long, device="cpu")
 

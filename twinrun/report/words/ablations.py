@@ -50,7 +50,7 @@ def _tuning(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
                     arm_name(c, role),
                     f"{spelled_values(best)}{', at the edge' * bool(arm.at_edge)}" if best else "not tuned",
                     f"{len(arm.runs)} ({', '.join(remarks)})" if remarks else str(len(arm.runs)),
-                    f"{arm.possible_gain_pct:.2f} %" if best else "",
+                    f"{arm.possible_gain_pct:.2f} %" if best and not arm.at_edge else "",
                 ]
             )
     if tunings:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from twinrun.configs.schema import Arm, Config
 from twinrun.errors import InputError, about_arm
-from twinrun.formats.spec import Flags, HeldOut, RunSpec, Source
+from twinrun.formats.spec import Flags, HeldOut, RunSpec, Source, Values
 from twinrun.formats.stored_files import write_whole
 from twinrun.frameworks import equal_tokens
 from twinrun.frameworks.megatron.arms import batch_schedule, corpus, flags, sources
@@ -39,15 +39,17 @@ def with_held_out_files(config: Config) -> Config:
     return dataclasses.replace(config, baseline=split_up(config.baseline), arm=split_up(config.arm))
 
 
-def as_ablation(pair: ArmPair, config: Config) -> ArmPair:
-    """Give both runs the baseline's tokens and one evaluation. `config` holds no tuned value."""
+def as_ablation(pair: ArmPair, config: Config, values: tuple[Values, Values]) -> ArmPair:
+    """Give both runs the baseline's tokens and one evaluation. `config` holds none of the `values`."""
     arms = (config.baseline, config.arm)
     untuned = [flags.merged(config, arm) for arm in arms]
     tokens = _tokens(untuned[0], flags.last_step(untuned[0], 0))
     runs, notes = [], []
-    for arm, run in zip(arms, (pair.baseline, pair.candidate), strict=True):
+    for arm, run, tuned in zip(arms, (pair.baseline, pair.candidate), values, strict=True):
         with about_arm(run.arm):
-            runs.append(_with_tokens(run, tokens, is_own_length=arm is config.arm and _has_own_length(arm)))
+            runs.append(
+                _with_tokens(run, tokens, tuned, is_own_length=arm is config.arm and _has_own_length(arm))
+            )
         notes += equal_tokens.notes(run, runs[-1], tokens)
     evaluating = _evaluating_scripts if runs[0].script else _evaluating_built_in
     baseline, candidate = evaluating(runs, untuned, config)
@@ -71,7 +73,7 @@ def _steps_for(own: Flags, tokens: int) -> int:
     return max(1, round(samples / flags.first_batch(own)))
 
 
-def _with_tokens(run: RunSpec, tokens: int, *, is_own_length: bool) -> RunSpec:
+def _with_tokens(run: RunSpec, tokens: int, tuned: Values, *, is_own_length: bool) -> RunSpec:
     """Stretch the run, and its schedule with it, to so many tokens."""
     if (planned := _tokens(run.flags, run.last_step)) == tokens:
         return run
@@ -79,12 +81,10 @@ def _with_tokens(run: RunSpec, tokens: int, *, is_own_length: bool) -> RunSpec:
         equal_tokens.check(planned, tokens, "Leave its own length out, and twinrun sets it.")
         return run
     steps = _steps_for(run.flags, tokens)
-    factors = dict.fromkeys(_IN_STEPS, steps / run.last_step) | dict.fromkeys(_IN_SAMPLES, tokens / planned)
-    stretched = run.flags | {
-        name: round(float(str(run.flags[name])) * factor)
-        for name, factor in factors.items()
-        if name in run.flags
-    }
+    stretched = dict(run.flags)
+    for names, factor in ((_IN_STEPS, steps / run.last_step), (_IN_SAMPLES, tokens / planned)):
+        schedule = {name: int(float(str(run.flags[name]))) for name in names if name in run.flags}
+        stretched |= equal_tokens.stretched(schedule, factor, tuned)
     last_step = flags.last_step(stretched, 0)
     equal_tokens.check(_tokens(stretched, last_step), tokens, equal_tokens.CHOOSE_STEPS)
     return dataclasses.replace(run, flags=stretched, last_step=last_step)
@@ -209,6 +209,10 @@ def _datasets(run: RunSpec, name: str) -> list[str]:
 def _validation_set(run: RunSpec) -> str:
     """Name the data that the script holds out, and refuse a run that holds out none."""
     if files := _words(run, "valid-data-path"):
+        for name in run.flags.keys() & {"data-args-path", "per-split-data-args-path"}:
+            raise InputError(
+                f"Megatron ignores valid-data-path beside {name}. Give {run.arm}'s blend as train-data-path."
+            )
         trained_on = set(_datasets(run, "train-data-path"))
         for prefix in (word for word in files if run.inputs.get(word) in trained_on):
             raise InputError(f"{prefix} is not held out: {run.arm} also trains on it.")

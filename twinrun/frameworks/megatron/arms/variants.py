@@ -33,7 +33,7 @@ def variant(config: Config, values: tuple[Values, Values]) -> ArmPair:
     (pair,) = pairs.pairs(tuned)
     for run, own in zip((pair.baseline, pair.candidate), values, strict=True):
         _refuse_idle(run, own)
-    return held_out.as_ablation(pair, config) if config.ablation else pair
+    return held_out.as_ablation(pair, config, values) if config.ablation else pair
 
 
 def _with_values(arm: Arm, values: Values) -> Arm:

@@ -18,7 +18,7 @@ from megatron.core.utils import unwrap_model
 from twinrun.errors import RunFailedError
 from twinrun.formats.megatron_output import LOSS
 from twinrun.formats.store import RunFolder
-from twinrun.harness.megatron.layout import sharded_fingerprint
+from twinrun.harness.megatron.layout import parameter_count, sharded_fingerprint
 
 
 def train(config: ConfigContainer, stored: RunFolder, attempt: int) -> None:
@@ -46,9 +46,11 @@ class _Metrics(Callback):
             # The map of the shards leaves out the padding, which grows with the tensor-parallel degree.
             chunk.unpadded_vocab_size = context.state.cfg.model.vocab_size
         if context.state.train_state.step == 0:
-            fingerprint = sharded_fingerprint(context.model)
+            fingerprint, parameters = sharded_fingerprint(context.model), parameter_count(context.model)
             if is_writer:
                 self._stored.update(fingerprints={"init": fingerprint})
+                # An ablation reads it from the log. Bridge prints only the counts of its shards.
+                print(f"total parameters: {parameters}", flush=True)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self._began = time.perf_counter()
