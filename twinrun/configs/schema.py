@@ -103,7 +103,7 @@ class TrainerConfig:
     command: str | None = None
     """For `command`. `{seed}`, `{steps}`, `{out}` and `{replicate}` are filled in."""
     log: str | None = None
-    """The file or folder under `{out}` in which the command logs its loss. Null is what it prints."""
+    """The file or folder under `{out}` in which the command logs its loss. Null is to look for it."""
     pattern: str | None = None
     """A regular expression for its lines, as `--pattern` takes."""
     module: str | None = None

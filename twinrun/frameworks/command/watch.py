@@ -4,101 +4,111 @@ import contextlib
 import math
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from twinrun.errors import InputError
+from twinrun.formats.facts import JobFacts
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import RunFolder
+from twinrun.frameworks.command import logs
+from twinrun.frameworks.command.logs import Losses, Progress
 from twinrun.frameworks.protocol import Watch
-
-if TYPE_CHECKING:
-    from twinrun.analysis.curves.run import Run
 
 # Each look reads the whole log, and the cores belong to the training.
 _REST_FOR_EACH_SECOND_OF_READING = 50
+_ON_THE_LENGTH = "Give it {steps}, or set `steps` to its real length"
 
 
 class LogWatch(Watch):
     def __init__(
-        self, run: RunSpec, stored: RunFolder, attempt: int, log: Path, pattern: str | None = None
+        self, run: RunSpec, stored: RunFolder, attempt: int, log: Path | None, pattern: str | None = None
     ) -> None:
-        """`log` is a file or a folder, in any format that twinrun reads."""
+        """Without `log`, the loss is looked for in what the command prints and the files that it writes."""
         self._run, self._stored, self._attempt, self._log, self._pattern = run, stored, attempt, log, pattern
-        self._reached, self._next_look = 0, 0.0
+        self._facts = JobFacts(stored.recording)
+        self._taken_before = self._facts.steps
+        # By the clock of the file system, which may not be this machine's.
+        self._started_ns = stored.log(attempt).stat().st_mtime_ns
+        self._logged, self._next_look = 0, 0.0
 
     def follow(self) -> int:
         if time.monotonic() >= self._next_look:
             # Until it holds a few steps, a log may have no reading.
             with contextlib.suppress(InputError):
-                self._reached = int(self._copy().steps[-1])
-        return self._reached
+                self._logged = self._copy().steps[-1]
+        taken, planned = self._progress().taken, self._run.last_step
+        if not taken:
+            return self._logged
+        # The run has overshot only if its log and its optimizer both say so.
+        return self._logged if min(taken - 1, self._logged) > planned else min(taken, planned)
 
     def on_exit(self, *, succeeded: bool) -> str | None:
         from twinrun.analysis.readers.trackers.run_folder import as_logged
 
         try:
-            curve = self._copy()
+            losses = self._copy()
         except InputError as error:
+            self.is_set_up_wrongly = succeeded
             return f"no loss could be read from it. {error}"
-        last, planned = int(curve.steps[-1]), self._run.last_step
-        interval = int(max(curve.steps[1:] - curve.steps[:-1], default=1))
+        curve, progress = losses.curve, self._progress()
         if not math.isfinite(curve.values[-1]):
             state = "diverged"
-        elif last > planned:
-            self.knows_error_cause = True
-            return f"it trained past steps={planned}. Give it {{steps}}, or set `steps` to its real length"
-        # A loop that counts from 0 logs its last step up to one whole interval before the end.
-        elif not succeeded or last + interval < planned:
+        elif losses.steps[-1] > progress.planned:
+            self.knows_error_cause = self.is_set_up_wrongly = True
+            return f"it trained past steps={progress.planned}. {_ON_THE_LENGTH}"
+        elif not succeeded:
             return None
+        elif not losses.reaches_the_end(progress):
+            self.is_set_up_wrongly = True
+            return _shortfall(losses, progress)
         else:
             state = "finished"
-        incidents = [each.removesuffix(".") for each in curve.warnings]
+        incidents = [*losses.remarks, *(warning.removesuffix(".") for warning in curve.warnings)]
         self._stored.update(
-            state=state, logged_steps=curve.steps.size, incidents=incidents, as_logged=as_logged(curve)
+            state=state, logged_steps=len(losses.steps), incidents=incidents, as_logged=as_logged(curve)
         )
         return None
 
-    def _copy(self) -> "Run":
-        # Imported here, so that planning does not wait for the readers.
-        from twinrun.analysis.readers import read
+    def _progress(self) -> Progress:
+        taken = self._facts.refresh().steps
+        return Progress(planned=self._run.last_step, taken=taken, taken_before=self._taken_before)
 
+    def _copy(self) -> Losses:
         started = time.process_time()
         try:
-            curves = read(self._log, pattern=self._pattern)
-            if len(curves) != 1:
-                raise InputError(f"{self._log} holds {len(curves)} runs. Have one rank log, to one place.")
-            rows = _rows(curves[0])
-            with contextlib.suppress(InputError):
-                (validation,) = read(self._log, "validation loss", pattern=self._pattern)
-                for step, value in zip(validation.steps, validation.values, strict=True):
-                    rows.setdefault(int(step), {"step": int(step)})["validation_loss"] = float(value)
+            losses = self._best_reading()
         finally:
             rest = _REST_FOR_EACH_SECOND_OF_READING * (time.process_time() - started)
             self._next_look = time.monotonic() + rest
-        self._stored.replace_metrics(self._attempt, (rows[step] for step in sorted(rows)))
-        return curves[0]
+        self._stored.replace_metrics(self._attempt, (row for _, row in sorted(losses.rows.items())))
+        return losses
+
+    def _best_reading(self) -> Losses:
+        """Read the first log that reaches the run's end, or else the one that comes furthest."""
+        stored, progress = self._stored, self._progress()
+        printed = stored.log(self._attempt)
+        if self._log or self._pattern:
+            return logs.read_losses(self._log or printed, self._pattern, progress)
+        readings, errors = [], {}
+        for place in logs.places(printed, [stored.outputs, stored.workspace], self._started_ns):
+            try:
+                readings.append(logs.read_losses(place, None, progress))
+            except InputError as error:
+                errors[place] = error
+            else:
+                if readings[-1].reaches_the_end(progress):
+                    return readings[-1]
+        if not readings:
+            raise InputError(f"No file that it wrote holds one, and {errors[printed]}")
+        return max(readings, key=lambda losses: losses.steps[-1])
 
 
-def _rows(curve: "Run") -> dict[int, dict[str, float]]:
-    if curve.kind != "training_loss" or any(step != int(step) for step in curve.steps):
-        raise InputError(f"It must log a training loss at whole steps, and logs {curve.metric!r} at others.")
-    beside = {
-        "tokens": curve.tokens,
-        "samples": curve.samples,
-        "step_seconds": curve.step_seconds,
-        **curve.guards,
-    }
-    columns = {name: values for name, values in beside.items() if values is not None}
-    return {
-        int(step): {
-            "step": int(step),
-            "loss": float(curve.values[index]),
-            # NaN stands for a step at which it was not logged.
-            **{
-                name: float(values[index])
-                for name, values in columns.items()
-                if not math.isnan(values[index])
-            },
-        }
-        for index, step in enumerate(curve.steps)
-    }
+def _shortfall(losses: Losses, progress: Progress) -> str:
+    """Say why a command that exited with status 0 has not finished."""
+    last, planned = losses.steps[-1], progress.planned
+    if progress.taken and not progress.confirmed:
+        return f"its optimizer took {progress.taken} steps, and steps={planned}. {_ON_THE_LENGTH}"
+    if progress.confirmed == planned:
+        return f"it took its {planned} steps, and logged a loss only up to step {last}"
+    if losses.is_numbered and not progress.taken:
+        return f"it logged {last} losses without their steps, in a run of {planned}. Have it log the step too"
+    return f"it stopped at step {max(last, progress.taken)} of {planned}, with status 0. {_ON_THE_LENGTH}"
