@@ -19,7 +19,7 @@ from twinrun.frameworks import commands, revisions
 from twinrun.frameworks.command import words
 from twinrun.frameworks.command.watch import LogWatch
 from twinrun.frameworks.frozen import code_folder
-from twinrun.frameworks.frozen.workspace import working_folder
+from twinrun.frameworks.frozen.workspace import words_in_the_copy, working_folder
 from twinrun.frameworks.protocol import ArmPair, Files, Trainer, Watch
 from twinrun.processes import machine
 from twinrun.processes.programs import Command, Program
@@ -87,7 +87,7 @@ class CommandTrainer(Trainer):
         # Many scripts start torch.distributed whenever RANK is set.
         alone = f"unset {' '.join([*RANK_VARIABLES, *torchrun_variables(run, nodes=1)])}; "
         script = alone * (run.world_size == 1) + _IN_A_FOLDER
-        own = [words.filled(_in_the_copy(word, run, copy), values) for word in run.words]
+        own = [words.filled(word, values) for word in words_in_the_copy(run, copy)]
         roots = _roots(run, copy)
         env = {
             "PYTHONUNBUFFERED": "1",
@@ -116,7 +116,7 @@ class CommandTrainer(Trainer):
 
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
         stored, log, pattern = folder.run(run.id), run.flags.get("log"), run.flags.get("pattern")
-        place = Path(words.filled(str(log), _values(run, folder))) if log else stored.log(attempt)
+        place = Path(words.filled(str(log), _values(run, folder))) if log else None
         return LogWatch(run, stored, attempt, place, str(pattern) if pattern else None)
 
     def versions(self, run: RunSpec) -> dict[str, str]:
@@ -198,16 +198,6 @@ def _roots(run: RunSpec, copy: Path) -> list[str]:
     return [
         str(copy / name) for name in ("", "src") if revisions.commit_in(export) and (export / name).is_dir()
     ]
-
-
-def _in_the_copy(word: str, run: RunSpec, copy: Path) -> str:
-    """Point a word that names a file of the code folder by its absolute path at the run's copy of it."""
-    option, equals, value = word.rpartition("=")
-    name = value.removeprefix(f"{run.code.path}/")
-    # An environment's programs find their packages from where they lie.
-    if name == value or "/bin/" in value or not os.path.isfile(value):  # noqa: PTH113
-        return word
-    return f"{option}{equals}{copy / name}"
 
 
 def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:

@@ -24,6 +24,21 @@ def working_folder(run: RunSpec, folder: ExperimentFolder) -> Path:
     return folder.run(run.id).workspace / origin.relative_to(_top(origin))
 
 
+def words_in_the_copy(run: RunSpec, copy: Path) -> list[str]:
+    """Return a run's words, with each absolute path of a file in the code folder pointing into the copy."""
+
+    def moved(word: str) -> str:
+        option, equals, value = word.rpartition("=")
+        name = value.removeprefix(f"{run.code.path}/")
+        # An environment's programs find their packages from where they lie.
+        is_a_program = any(Path(value).parent.parent.glob("lib/python3*"))
+        if name == value or is_a_program or not os.path.isfile(value):  # noqa: PTH113
+            return word
+        return f"{option}{equals}{copy / name}"
+
+    return [moved(word) if run.code.path in word else word for word in run.words]
+
+
 def _top(origin: Path) -> Path:
     return [origin, *origin.parents[:_PARENTS]][-1]
 

@@ -100,8 +100,9 @@ class Witness:
             "os.listdir": self._on_list,
             "os.scandir": self._on_list,
             "os.mkdir": self._on_mkdir,
-            "os.remove": lambda path, *_: self._write(path),
-            "os.rename": lambda _, target, *__: self._write(target),
+            # A name that is relative to a descriptor has no path here.
+            "os.remove": lambda path, folder: self._write(path if folder < 0 else None),
+            "os.rename": lambda _, target, __, folder: self._write(target if folder < 0 else None),
             "subprocess.Popen": lambda _, words, *__: self._on_child(words),
             "os.system": self._on_child,
             "twinrun.probe": self._probe,
@@ -185,6 +186,10 @@ class Witness:
         self._read(file)
 
     def _on_open(self, named: Any, _: object, flags: int) -> None:
+        with contextlib.suppress(OSError):
+            # A nameless temporary file is opened by the name of its folder.
+            if stat.S_ISDIR(os.stat(named).st_mode):  # noqa: PTH116
+                return
         # numpy.memmap opens for both by default, and a lock file is empty.
         is_update = (
             flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND) and (_stamp(named) or (0,))[0]

@@ -13,7 +13,7 @@ from pathlib import Path
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import FOLDERS_IN_OUT, ExperimentFolder
 from twinrun.frameworks.frozen import code_folder, wrappers
-from twinrun.frameworks.frozen.workspace import Workspace
+from twinrun.frameworks.frozen.workspace import Workspace, words_in_the_copy
 from twinrun.frameworks.protocol import Files
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.harness.witness.sitecustomize import ABSENT
@@ -140,7 +140,8 @@ class IngredientsRecorder:
         self._offsets.clear()
 
     def _take_mentions(self, workspace: Workspace) -> None:
-        found = wrappers.mentions(self._run.words, workspace.folder, {**os.environ, **self._run.env})
+        words = words_in_the_copy(self._run, workspace.folder)
+        found = wrappers.mentions(words, workspace.folder, {**os.environ, **self._run.env})
         self._known.blind_spot = found.blind_spot or self._known.blind_spot
         for name in found.variables:
             self._take_variable(name, is_own=True)
