@@ -25,7 +25,7 @@ DEPENDENCIES, RECIPE_FILE = "dependencies", "recipe-file"
 DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 
 _RESOLVE_SECONDS = 600
-_SET_BY_TWINRUN = {
+SET_BY_TWINRUN = {
     "rng.seed": "Use seed=N",
     "dataset.random_seed": "Use seed=N",
     "train.exit_interval": "Use steps=N",
@@ -131,7 +131,7 @@ def _as_asked(config: Config, arm: Arm) -> RunSpec:
         key, equals, _ = override.partition("=")
         if not equals or key.startswith("-"):
             raise InputError(f"`{override}` is no override of Bridge's. Write it as in optimizer.lr=3e-4.")
-        if advice := _SET_BY_TWINRUN.get(key.lstrip("+")):
+        if advice := SET_BY_TWINRUN.get(key.lstrip("+")):
             raise InputError(f"twinrun sets {key} itself. {advice}.")
     recipe, paths, inputs = str(config.trainer.recipe), {}, {}
     if ":" in recipe:
