@@ -24,7 +24,7 @@ from twinrun.formats.stored_files import as_json, read_as
 FROZEN = Path(__file__).parent / "frozen"
 INTERFACE = FROZEN / "interface.txt"
 # The keys of these mappings are the user's own.
-OPEN_MAPPINGS = {"flags", "env", "versions", "values", "commits"}
+OPEN_MAPPINGS = {"flags", "env", "versions", "values", "commits", "packages"}
 # These hold the JSON of another command.
 NESTED = {"check.audit", "check.diff", "check.loss", "bisect.check"}
 TENSOR_KEYS = ("json audit.", "json diff.", "json newton-schulz.", "json check.", "json bisect.")

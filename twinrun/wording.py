@@ -56,3 +56,8 @@ def duration(seconds: float) -> str:
 
 def hours(gpu_hours: float) -> str:
     return f"{gpu_hours:,.0f}" if gpu_hours >= 100 else f"{gpu_hours:.3g}"
+
+
+def versions_in_words(packages: dict[str, tuple[str, str]]) -> str:
+    """List each package with its version in the baseline and in the candidate."""
+    return ", ".join(f"{name} {old} -> {new}" for name, (old, new) in packages.items())

@@ -22,6 +22,7 @@ def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
     assert (harmless.status, harmless.json["passed"], harmless.json["decided_by"]) == (0, True, "loss")
     assert outcomes(harmless) == ["cannot run", "cannot run", "passed"]
     assert "needs Megatron" in harmless.json["checks"][0]["reason"]
+    assert "has no diff" in harmless.json["checks"][1]["reason"]
 
     worse = command("check", *project, "+arm.args=[--lr,2]", "arm.name='<b>*x*|'", "--report", "evidence")
     assert (worse.status, "failed at the loss" in worse.stdout) == (1, True)

@@ -100,8 +100,11 @@ def against(good, runs):
         (0.01, SD, "differs"),
         (0, 0.01, "unclear"),
         (0.01, 0.01, "unclear"),
-        (0.004, SD, "differs"),
-        (-0.01, SD, "differs"),
+        (0.007, SD, "differs"),
+        # Each of these is a real change, and not the one that is searched for.
+        (0.001, SD, "same"),
+        (-0.001, SD, "same"),
+        (-0.01, SD, "same"),
     ],
 )
 @pytest.mark.parametrize("sign", [1, -1])
@@ -172,5 +175,22 @@ def test_the_arm_between_two_takes_each_setting_whole():
 def test_a_commands_words_are_grouped_by_their_option():
     words = "+arm.args=[--lr,-0.1,--fast,--set,a=1,--size=2,model.depth=3]"
     config = compose(["trainer=command", words, "+baseline.args=[--lr,1,--size=2]"]).shared
-    assert list(differences(config)) == ["lr", "fast", "set", "model.depth"]
-    assert between(config, ["set"], "one").args == ["--lr", "1", "--set", "a=1", "--size=2"]
+    assert list(differences(config)) == ["lr", "fast", "set", "a", "model.depth"]
+    assert between(config, ["set", "a"], "one").args == ["--lr", "1", "--set", "a=1", "--size=2"]
+
+
+@pytest.mark.parametrize(
+    ("words", "settings"),
+    [
+        ("--fast,lr=0.1", {"fast": ["--fast"], "lr": ["lr=0.1"]}),
+        (
+            "--fast,activation-checkpoint:full",
+            {"fast": ["--fast"], "activation-checkpoint": ["activation-checkpoint:full"]},
+        ),
+        ("--set,a=1,--set,b=2", {"a": ["--set", "a=1"], "b": ["--set", "b=2"]}),
+        ("--lr,0.1,--device,cuda:0", {"lr": ["--lr", "0.1"], "device": ["--device", "cuda:0"]}),
+    ],
+)
+def test_a_setting_is_not_taken_for_the_value_of_the_switch_before_it(words, settings):
+    config = compose(["trainer=command", f"+arm.args=[{words}]"]).shared
+    assert {name: between(config, [name], "one").args for name in differences(config)} == settings

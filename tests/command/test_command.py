@@ -139,6 +139,7 @@ def test_what_it_cannot_act_on_is_refused_before_any_run(project, launch, overri
 
 def test_megatrons_commands_and_trainers_refuse_what_is_meant_for_a_command(project, launch, capsys):
     assert main(["audit", *project]) == main(["diff", *project]) == 2
-    assert capsys.readouterr().err.count("This needs Megatron") == 2
+    said = capsys.readouterr().err
+    assert "This needs Megatron" in said and "has no diff" in said
     assert "take flags, not args" in launch("+arm.args=[--lr,1]").stderr
     assert "need trainer=command" in launch(project[1]).stderr

@@ -64,12 +64,3 @@ def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, i
     padding_pct = 100 * (math.log(50304) / math.log(50688) - 1)
     assert ran.comparison["delta_pct"] == pytest.approx(padding_pct, rel=0.02)
     assert ran.comparison["verdict"] in ("better", "equivalent")
-
-
-def test_a_script_on_other_code_is_said_to_have_unchecked_batches():
-    def blind_spots(*overrides):
-        (planned,) = plan(compose(["trainer=megatron", "arm=tp2", *overrides]), []).comparisons
-        return trainer_named("megatron").blind_spots(*planned.runs(1))
-
-    assert blind_spots() == []
-    assert "batches are not recorded" in blind_spots("arm.code=megatron-0.19.2")[0]

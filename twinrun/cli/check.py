@@ -19,6 +19,9 @@ from twinrun.workflows.report_folder import create_report_folder, store_check_re
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_override_arguments(parser)
     parser.add_argument(
+        "--require", choices=["equivalent"], help="pass only on a loss within the margin, however noisy it is"
+    )
+    parser.add_argument(
         "--report", type=Path, metavar="DIR", help="write the reports there (default: under OUT/reports)"
     )
     add_json_argument(parser)
@@ -28,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     question = Question.of(arguments.overrides, arguments.config_dir)
     if arguments.report:
         create_report_folder(arguments.report, "check.json")
-    result = check(question, Bars)
+    result = check(question, Bars, is_strict=arguments.require == "equivalent")
     create_report_folder(folder := arguments.report or question.report_folder("check"), "check.json")
     # First, since a reader that stops early, such as `head`, must not cost the report.
     page = store_check_report(result, folder)

@@ -38,7 +38,7 @@ _PATH_KEY = re.compile(
 _OPEN_KEY = re.compile(r"\+*(\w+\.)?(flags|env|tune|sbatch|analysis_sbatch|srun)\..+")
 _TEXT_KEY = re.compile(r"\+*trainer\.(command|log|pattern)")
 _SIZED_KEY = re.compile(r"\+*(trainer\.config|(arm|baseline)\.model)")
-_ARGS_KEY = re.compile(r"\+*((arm|baseline)\.)?args")
+_ARGS_KEY = re.compile(r"\+*((arm|baseline)\.(resume_)?)?args")
 _ABLATION_KEY = re.compile(r"\+*(ablation|sizes|(arm|baseline)\.(optimizer|model))")
 _ARGUMENT = re.compile(r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^][,]*[^][,\s])\s*""")
 # What users type, and the name that Hydra has for it.

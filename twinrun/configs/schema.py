@@ -51,6 +51,12 @@ class Arm:
     """Environment variables for this arm's ranks."""
     code: Code = field(default_factory=Code)
     """This arm's own Megatron. Left empty, it is the launch's `code`."""
+    resume_at: int | None = None
+    """Stop this arm's runs after that step, and resume them from their checkpoint."""
+    resume_args: list[str] = field(default_factory=list)
+    """The words that make a command resume. `{out}` is as the stopped run left it, and `{step}` its step."""
+    hybrid: bool = False
+    """Build the recipe's GPTModel as Megatron's HybridModel, with two layers for each block."""
     parallel: bool = True
     """False takes away the recipe's parallelism, and runs on the fewest ranks that this arm's flags need."""
     optimizer: Any = None

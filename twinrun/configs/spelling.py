@@ -40,14 +40,17 @@ def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
                 yield f"+{key}.{mapping}.{name}={spelled(value)}"
             else:
                 yield f"++{key}.{mapping}={{{name}:{spelled(value)}}}"
-    if arm.args:
-        yield f"+{key}.args=[{','.join(map(quoted, arm.args))}]"
+    for name, words in (("args", arm.args), ("resume_args", arm.resume_args)):
+        if words:
+            yield f"+{key}.{name}=[{','.join(map(quoted, words))}]"
     for group in ("optimizer", "model"):
         if own := getattr(arm, group):
             yield f"{key}.{group}={quoted(own.name)}"
+    if arm.hybrid:
+        yield f"{key}.hybrid=true"
     if not arm.parallel:
         yield f"{key}.parallel=false"
-    others = {"world_size": arm.world_size} | {
+    others = {"world_size": arm.world_size, "resume_at": arm.resume_at} | {
         f"code.{name}": value for name, value in vars(arm.code).items()
     }
     yield from (f"{key}.{name}={spelled(value)}" for name, value in others.items() if value is not None)

@@ -14,6 +14,8 @@ CHECKS: tuple[CheckName, ...] = get_args(CheckName)
 """The cheapest comes first."""
 Outcome = Literal["differs", "no findings", "passed", "inconclusive", "cannot run", "failed", "not needed"]
 """`cannot run` is a refusal. `failed` began, and broke off."""
+PassedAs = Literal["equivalent", "within noise"]
+"""The loss was shown to be within the margin. Or it was too noisy for that, and the diff found nothing."""
 WITHOUT_AN_ANSWER: tuple[Outcome, ...] = ("cannot run", "failed")
 
 
@@ -46,6 +48,9 @@ class Check:
     passed: bool
     decided_by: CheckName | None
     """None if there is no answer."""
+    passed_as: PassedAs | None = None
+    largest_regression: float | None = None
+    """What a pass leaves open, in the unit of the loss's delta."""
     baseline: str
     candidate: str
     commits: dict[str, str] = field(default_factory=dict)
@@ -63,11 +68,14 @@ class Check:
 
     @property
     def differs(self) -> bool:
-        return any(each.outcome == "differs" for each in self.checks)
+        return any(check.outcome == "differs" for check in self.checks)
+
+    def outcome_of(self, name: CheckName) -> Outcome | None:
+        return next((check.outcome for check in self.checks if check.name == name), None)
 
     @property
     def unanswered(self) -> list[CheckOutcome]:
-        return [each for each in self.checks if each.outcome in WITHOUT_AN_ANSWER]
+        return [check for check in self.checks if check.outcome in WITHOUT_AN_ANSWER]
 
     def to_json(self) -> dict[str, Any]:
         without_curves = dataclasses.replace(self, loss=self.loss and self.loss.without_curves())

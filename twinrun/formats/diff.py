@@ -99,6 +99,8 @@ class Diff:
     reruns: int = 0
     method: str = ""
     shrunken: list[Shrunken] = field(default_factory=list)
+    packages: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Those that both arms imported in other versions, with the baseline's and the candidate's."""
     not_checked: list[str]
     incomplete: str | None = None
     """Why having no finding is no answer: gradients or updates could not be compared."""

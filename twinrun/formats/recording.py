@@ -173,6 +173,11 @@ def index_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("rank-*.jsonl"))
 
 
+def dropout_rates(folder: Path) -> list[float]:
+    """Return the rates that a job asked for while its dropout was turned off."""
+    return sorted(float(path.name.removeprefix("dropout-")) for path in folder.glob("dropout-*"))
+
+
 def read_index(path: Path) -> tuple[Header, list[RecordedStep]]:
     first, *lines = path.read_bytes().splitlines() or [b""]
     versioned(path, first, newest=FORMAT_VERSION)

@@ -90,8 +90,8 @@ class RunSpec:
     branch: Source | None = None
     """The checkpoints of another run, to continue from `first_step`."""
     first_step: int = 0
-    purpose: Literal["train", "preflight", "init", "check", "smoke"] = "train"
-    """The others are preparations: short runs that come before the real ones."""
+    purpose: Literal["train", "preflight", "init", "check", "smoke", "record"] = "train"
+    """A `record` run is one of `diff`'s. The others are preparations, which come before the real runs."""
     container: Source | None = None
     """The image in which the ranks run on a cluster, under either trainer."""
     stand_in: bool = False
@@ -106,6 +106,15 @@ class RunSpec:
     """The command line of a trainer other than Megatron, before anything is filled in."""
     recorded_steps: int = 0
     """How many of its first steps the recorder sketches. That changes no result, so the id leaves it out."""
+    first_recorded_step: int = 1
+    """This and the next two are for a `record` run, which stops after its recorded steps."""
+    rerun: int = 0
+    """Above 0, it is a rerun of the baseline with this seed for its nudge."""
+    without_dropout: bool = False
+    resume_at: int | None = None
+    """The step at which it is stopped, and then resumed from its checkpoint."""
+    resume_words: list[str] = field(default_factory=list)
+    """What a command then gets after its `words`."""
     caveats: list[str] = field(default_factory=list)
     """How it differs from what was configured. Every answer about it says so."""
     pause_at: int | None = None
@@ -159,7 +168,14 @@ class RunSpec:
             **({"unset": self.unset} if self.unset else {}),
             **({"rounded_fingerprint": True} if self.rounded_fingerprint else {}),
             **self._held_out_identity(),
+            **(
+                {"resume": [self.resume_at, self.resume_words]} if self.resume_at and self.takes_steps else {}
+            ),
+            **({"record": self._record_identity()} if self.purpose == "record" else {}),
         }
+
+    def _record_identity(self) -> list[int]:
+        return [self.first_recorded_step, self.recorded_steps, self.rerun, self.without_dropout]
 
     def _held_out_identity(self) -> dict[str, Any]:
         """Other trainers than the built-in one have their evaluation among their flags or words."""
@@ -185,6 +201,8 @@ class RunSpec:
 
     @property
     def name(self) -> str:
+        if self.rerun and self.purpose == "record":
+            return f"{self.arm}-rerun-{self.rerun}"
         if self.is_tuning_run and self.purpose == "train":
             return f"{self.arm} {spelled_values(self.tuned)}"
         return f"{self.arm}-{self.replicate if self.purpose == 'train' else self.purpose}"
@@ -206,7 +224,17 @@ class RunSpec:
     @property
     def takes_steps(self) -> bool:
         """Whether it records its losses, and resumes from its checkpoints."""
-        return self.purpose in ("train", "smoke")
+        return self.purpose in ("train", "smoke", "record")
+
+    @property
+    def final_step(self) -> int:
+        """The last step that it takes. A `record` run keeps the schedule of `last_step`, and stops sooner."""
+        last_recorded = self.first_recorded_step + self.recorded_steps - 1
+        return min(last_recorded, self.last_step) if self.purpose == "record" else self.last_step
+
+    def stop_to_resume(self, steps_taken: int) -> int | None:
+        """Return `resume_at`, if an attempt that starts after so many steps has yet to stop there."""
+        return self.resume_at if self.takes_steps and steps_taken < (self.resume_at or 0) else None
 
     @property
     def next_stop(self) -> int:

@@ -305,6 +305,11 @@ class ExperimentFolder:
         return self.path / "result.json"
 
     @property
+    def diff(self) -> Path:
+        """The result of an experiment that only records."""
+        return self.path / "diff.json"
+
+    @property
     def audit(self) -> Path:
         return self.path / "audit.json"
 
@@ -340,6 +345,11 @@ class ExperimentFolder:
     def run(self, run_id: str) -> RunFolder:
         # A preparation's id begins with its purpose and a hyphen.
         return RunFolder(self.out / ("preparations" if "-" in run_id else "runs") / run_id)
+
+
+def count_recordings(out: Path) -> int:
+    """Count the folders of `diff`'s runs."""
+    return sum(1 for _ in (out / "preparations").glob("record-*"))
 
 
 def floor_file(named: Path) -> Path:

@@ -35,3 +35,9 @@ def _ranges(numbers: list[int]) -> str:
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return text if len(numbers) == 1 else f"[{text}]"
+
+
+def gpt_name(name: str) -> str:
+    """Rename a part of a HybridModel in which each block of a GPTModel has become two layers."""
+    name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda layer: str(int(layer[0]) // 2), name)
+    return name.replace("decoder.final_norm", "decoder.final_layernorm")

@@ -82,6 +82,7 @@ def megatrons_keys(config: Config) -> list[str]:
         or any(arm.flags or config.model_of(arm).flags or config.optimizer_of(arm).flags for arm in arms),
         "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
         "arm=single": not all(arm.parallel for arm in arms),
+        "arm=hybrid": any(arm.hybrid for arm in arms),
         "shrink": config.shrink not in (None, "false", "False"),
         "ranks=emulated": config.ranks == "emulated",
         "branch_from": config.branch_from,

@@ -12,8 +12,9 @@ from twinrun.frameworks import revisions
 from twinrun.frameworks.megatron.arms import flags
 
 _NOT_SET = "(not set)"
-# An option, a `key=value`, or one of torchtitan's subcommands.
-_STARTS_AN_OPTION = re.compile(r"--?([A-Za-z][^=]*)|([A-Za-z_][\w.-]*)[=:]")
+_OPTION = re.compile(r"--?([A-Za-z][^=]*)")
+# A `key=value`, or one of torchtitan's subcommands. Neither `cuda:0` nor an address is one.
+_SETTING = re.compile(r"([A-Za-z_][\w.-]*)=|([A-Za-z_]\w*[_.-][\w.-]*):(?!//)")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Difference:
 
 
 def differences(config: Config) -> dict[str, Difference]:
-    """Each under its flag's or variable's name, or under `code`, `parallel` or `world_size`."""
+    """Return each difference under the name of its flag, its variable or its key in the arm."""
     arms = (config.baseline, config.arm)
     found = {
         key: Difference(key, *values)
@@ -37,6 +38,8 @@ def differences(config: Config) -> dict[str, Difference]:
             ("code", [revisions.code_of(config, arm) for arm in arms]),
             ("parallel", [arm.parallel for arm in arms]),
             ("world_size", [arm.world_size for arm in arms]),
+            ("hybrid", [arm.hybrid for arm in arms]),
+            ("resume_at", [arm.resume_at for arm in arms]),
         )
         if values[0] != values[1]
     }
@@ -64,6 +67,8 @@ def differences(config: Config) -> dict[str, Difference]:
 def between(config: Config, taken: Collection[str], name: str) -> Arm:
     """The baseline, with the candidate's value for each difference that is taken."""
     arm = dataclasses.replace(config.baseline, name=name)
+    if "resume_at" in taken:
+        arm = dataclasses.replace(arm, resume_args=config.arm.resume_args)
     own_flags = {flags.normal(key): value for key, value in arm.flags.items()}
     env, options = dict(arm.env), _options(arm.args)
     for label, each in differences(config).items():
@@ -87,16 +92,24 @@ def between(config: Config, taken: Collection[str], name: str) -> Arm:
 
 
 def _options(words: Sequence[str]) -> dict[str, list[str]]:
-    """A command's words, under the option that each belongs to."""
+    """Group a command's words under the setting that each belongs to.
+
+    In `--fast lr=0.1`, nothing says whether `--fast` takes a value. So the two are settings of their own, and
+    a search finds that it needs both if it does. An option that is repeated, as `--set` is, takes one.
+    """
     options: dict[str, list[str]] = {}
-    name, lacks_its_value = "", False
-    for word in words:
-        start = _STARTS_AN_OPTION.match(word)
-        if start and (start[1] or not lacks_its_value):
-            name = start[1] or start[2]
-        lacks_its_value = bool(start and start[1]) and "=" not in word
+    name = ""
+    for before, word in zip(["", *words], words, strict=False):
+        if option := _OPTION.match(word):
+            name = option[1]
+        elif setting := _SETTING.match(word):
+            key = setting[1] or setting[2]
+            if _OPTION.fullmatch(before) and words.count(before) > 1:
+                options[name].pop()
+                options.setdefault(key, []).append(before)
+            name = key
         options.setdefault(name or word, []).append(word)
-    return options
+    return {name: own for name, own in options.items() if own}
 
 
 def _shown(value: Any) -> str:

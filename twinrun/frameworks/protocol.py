@@ -93,6 +93,13 @@ class Checkpointing:
     can_pause: ClassVar[bool] = False
     """Whether its ranks save and stop at `run.pause_at`, and can later go on as if they had not."""
 
+    def resuming(self, run: RunSpec, step: int, arguments: list[str]) -> RunSpec:
+        """Return the run that stops after `step` and resumes, with these arguments if it needs any."""
+        if arguments or not self.can_pause:
+            problem = "resumes by itself. Leave resume_args out" if self.can_pause else "cannot resume"
+            raise InputError(f"trainer={run.trainer} {problem}.")
+        return dataclasses.replace(run, resume_at=step)
+
     def saved_step(self, folder: Path) -> int | None:
         """Return the step from which a run with this folder of checkpoints would resume."""
         return None
@@ -138,8 +145,8 @@ class Trainer(Checkpointing, ABC):
     """As in `trainer.name`."""
     fingerprints: ClassVar[tuple[str, ...]] = ()
     """Which of `init` and `data` every finished run has stored, for matching the arms."""
-    is_nudged_by_the_recorder: ClassVar[bool] = False
-    """Whether a `nudged` run needs the recorder for that, since the trainer has no init to copy."""
+    is_recorded: ClassVar[bool] = True
+    """Whether the recorder notes the facts of each step. A trainer that logs them itself can do without."""
 
     # Planning
 
@@ -207,6 +214,10 @@ class Trainer(Checkpointing, ABC):
             raise InputError(f"trainer={self.name} does not record metric={name}.")
 
     def tokens_per_step(self, run: RunSpec, settings: Settings) -> float | None:
+        return None
+
+    def why_untested(self, baseline: RunSpec, candidate: RunSpec) -> str | None:
+        """Say why training these arms would not exercise their difference. No gate then passes them."""
         return None
 
     def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:

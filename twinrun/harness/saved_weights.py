@@ -6,6 +6,7 @@ Tensors are read a piece at a time, so memory does not grow with the model.
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import digest_of
+from twinrun.formats.tensor_names import gpt_name
 from twinrun.harness.saved_tensors import SavedTensors
 
 _PIECE_ELEMENTS = 1 << 22
@@ -31,7 +33,27 @@ def loaded_fingerprint(folder: str, source: str, quantized: str | None = None) -
     loaded, given = SavedTensors(Path(folder)), SavedTensors(Path(source))
     keys = loaded.weight_keys()
     is_same = keys == given.weight_keys() and all(_holds(loaded, given, key, quantized) for key in keys)
-    return fingerprint(source if is_same else folder)
+    return fingerprint(source if is_same or _holds_as_a_hybrid(loaded, given) else folder)
+
+
+def _holds_as_a_hybrid(hybrid: SavedTensors, gpt: SavedTensors) -> bool:
+    """Tell whether a HybridModel holds just the weights of a GPTModel, which may stack its layers."""
+    if not any(key.startswith("decoder.final_norm") for key in hybrid.weight_keys()):
+        return False
+    theirs: dict[str, tuple[str, int | None]] = {}
+    for key in gpt.weight_keys():
+        if stacked := re.fullmatch(r"(decoder\.layers)\.(\D.*)", key):
+            layers = range(gpt.described[key].size[0])
+            theirs |= {f"{stacked[1]}.{layer}.{stacked[2]}": (key, layer) for layer in layers}
+        else:
+            theirs[key] = key, None
+    ours = {gpt_name(key): key for key in hybrid.weight_keys()}
+    return ours.keys() == theirs.keys() and all(
+        _holds(hybrid, gpt, key, None)
+        if key.endswith(_BY_TOKEN)
+        else _is_rounded(hybrid.tensor(key), gpt.tensor(*theirs[name]), None)
+        for name, key in ours.items()
+    )
 
 
 def fingerprint(folder: str) -> str:

@@ -30,7 +30,7 @@ class Request:
     """The ids of stored runs that can no longer be reused."""
 
     def is_redone(self, run: RunSpec) -> bool:
-        return run.id in self.stale or (self.config.fresh and run.purpose == "train")
+        return run.id in self.stale or (self.config.fresh and run.purpose in ("train", "record"))
 
     def has_arrived(self, run: RunSpec) -> bool:
         return has_arrived(run, self.folder.run(run.id)) and not self.is_redone(run)

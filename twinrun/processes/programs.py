@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     import twinrun.harness.megatron.script_rank
     import twinrun.harness.megatron.train
     import twinrun.harness.megatron.update_rules
-    import twinrun.harness.nudge
     import twinrun.harness.saved_weights
     import twinrun.harness.torchtitan.rank
     import twinrun.harness.torchtitan.settings  # noqa: F401

@@ -26,7 +26,14 @@ _LONGEST_LINE = 1 << 20
 
 
 def recording_variables(
-    out: Path, steps: int, nudge: int = 0, *, start: int = 1, stop_after: int = 0, resumed_at: int = 0
+    out: Path,
+    steps: int,
+    nudge: int = 0,
+    *,
+    start: int = 1,
+    stop_after: int = 0,
+    resumed_at: int = 0,
+    without_dropout: bool = False,
 ) -> tuple[dict[str, str], str]:
     """Return the variables for a rank's environment, and the folder to put first on its PYTHONPATH.
 
@@ -35,7 +42,7 @@ def recording_variables(
     step begins. `resumed_at` gives the steps that an earlier attempt took, which `stop_after` counts too.
     """
     request = {"out": str(out.absolute()), "steps": steps, "nudge": nudge, "start": start}
-    request |= {"stop_after": stop_after, "resumed_at": resumed_at}
+    request |= {"stop_after": stop_after, "resumed_at": resumed_at, "without_dropout": without_dropout}
     return {"TWINRUN_RECORD": json.dumps(request)}, str(_RECORDER)
 
 

@@ -10,12 +10,14 @@ from twinrun.errors import TwinrunError
 from twinrun.formats.results import Result
 from twinrun.formats.store import ExperimentFolder
 from twinrun.launch.plan.experiment import Experiment
+from twinrun.launch.plan.recordings import only_records
 from twinrun.launch.slurm import queue
 from twinrun.launch.slurm.records import Stop
 from twinrun.launch.slurm.runners import QueueRunner, storing_errors
 from twinrun.messages import showing_messages
 from twinrun.report.launch import print_outcome
 from twinrun.workflows.publish import publish
+from twinrun.workflows.recorded_diff import advance_recordings
 from twinrun.workflows.training import advance
 
 
@@ -25,9 +27,14 @@ def carry_on(experiment_dir: str) -> None:
 
     def unless_stopped() -> Result | None:
         with folder.submitting():
-            return (
-                None if Stop.load(folder) else advance(QueueRunner(Experiment.load(folder), folder, carry_on))
-            )
+            if Stop.load(folder):
+                return None
+            runner = QueueRunner(Experiment.load(folder), folder, carry_on)
+            if not only_records(runner.experiment):
+                return advance(runner)
+            # The command that asked for the diff is waiting, and shows it.
+            advance_recordings(runner)
+            return None
 
     with showing_messages():
         try:

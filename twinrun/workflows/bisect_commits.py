@@ -21,6 +21,7 @@ from twinrun.workflows.trials import Limits, OverBudgetError, Trials, deciding_l
 
 MOST_COMMITS = 20_000
 MOST_SKIPPED = 20
+_LEAST_SHARE = 1 / 3
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
                 parent = latest_same if latest_same in own else own[0]
                 confirmation = trials.confirm(ends.decided_by, _against(question, parent, search.differing))
             _refuse_if_nothing_ran(trials, good, bad)
-            unfinished = _doubt(confirmation) if confirmation else _why_a_range(trials, skipped)
+            unfinished = _doubt(confirmation, ends) if confirmation else _why_a_range(trials, skipped)
     candidates = [Commit(*each) for each in repository.subjects(search.candidates).items()]
     return redacted(
         CommitBisection(
@@ -138,7 +139,10 @@ def _why_a_range(trials: Trials, skipped: int) -> str:
     return "All but the last of them cannot run. Read their changes, or try an arm that they can run."
 
 
-def _doubt(confirmation: Check) -> str | None:
+def _doubt(confirmation: Check, ends: Check) -> str | None:
+    own, whole = deciding_loss(confirmation), deciding_loss(ends)
+    if own and whole and own.delta and whole.delta and own.delta / whole.delta < _LEAST_SHARE:
+        return "It makes only a small part of the difference, which may have grown over several commits."
     if confirmation.differs:
         return None
     if confirmation.unanswered:
@@ -147,7 +151,7 @@ def _doubt(confirmation: Check) -> str | None:
 
 
 def _notes(ends: Check, confirmation: Check | None, commit: str) -> Iterator[str]:
-    again = f"To find the rest, search again with --good {short_hash(commit)}."
+    again = f"To find the rest, search again with --good {short_hash(commit)}"
     if whole := deciding_loss(ends):
         yield (
             "Only the loss tells the ends apart. If each commit trains like one of them, the chance of a "
@@ -156,9 +160,12 @@ def _notes(ends: Check, confirmation: Check | None, commit: str) -> Iterator[str
         own = confirmation and deciding_loss(confirmation)
         if own and _are_apart(own.ci, whole.ci):
             sizes = [amount(each.delta, each.unit) for each in (own, whole)]
-            yield f"This commit moves the loss by {sizes[0]}, and the two ends differ by {sizes[1]}. {again}"
+            yield (
+                f"This commit moves the loss by {sizes[0]}, and the two ends differ by {sizes[1]}. "
+                f"{again}, or with --bad {short_hash(commit)}~."
+            )
     elif confirmation and confirmation.differs and not shows_again(ends, confirmation):
-        yield f"The two ends differ elsewhere, in {', '.join(grouped(ends.tensors))}. {again}"
+        yield f"The two ends differ elsewhere, in {', '.join(grouped(ends.tensors))}. {again}."
 
 
 def _are_apart(one: Interval | None, other: Interval | None) -> bool:

@@ -10,15 +10,19 @@ from twinrun.analysis.comparing.gate import gate_of
 from twinrun.configs import metrics, spelling
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome, Outcome
-from twinrun.formats.tensor_names import grouped
+from twinrun.formats.diff import Diff
+from twinrun.formats.results import Result
+from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import revisions
 from twinrun.frameworks.differences import differences
 from twinrun.frameworks.trainers import trainer_named
+from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.progress import OpenDisplay
 from twinrun.processes.workers import Workers, started
+from twinrun.report.words import check as words
 from twinrun.report.words import content
 from twinrun.secrets import redacted
-from twinrun.wording import plural
+from twinrun.wording import amount, plural
 from twinrun.workflows.audit import audit
 from twinrun.workflows.diff import diff
 from twinrun.workflows.question import Question
@@ -27,11 +31,16 @@ from twinrun.workflows.spending import Meter, untrained
 _log = logging.getLogger(__name__)
 
 
-def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
-    """Only the loss can pass. A check that cannot run is recorded, and the next is tried."""
+def check(question: Question, open_display: OpenDisplay | None = None, *, is_strict: bool = False) -> Check:
+    """Run the checks until one finds a difference. One that cannot run is noted, and the next is tried.
+
+    With `is_strict`, only a loss within the margin passes.
+    """
     result = dataclasses.replace(_empty_check(question), warnings=list(_untested_changes(question)))
     with contextlib.ExitStack() as with_workers:
         workers: Workers | None = with_workers.enter_context(started(None))
+        assert workers
+        with_workers.enter_context(workers.lent())
         for name in CHECKS:
             if result.differs:
                 result = _with(result, CheckOutcome(name, "not needed"))
@@ -43,15 +52,16 @@ def check(question: Question, open_display: OpenDisplay | None = None) -> Check:
                     with_workers.close()
                     workers = None
             _log.info(f"Checking the {name}." if name == "loss" else f"Running the {name}.")
-            result = _run_check(result, name, question, workers, open_display)
-    if not result.training:
-        result = dataclasses.replace(result, training=untrained(question.overrides, question.config_dir))
+            result = _run_check(result, name, question, workers, open_display, is_strict=is_strict)
+        if not result.training:
+            result = dataclasses.replace(result, training=untrained(question.overrides, question.config_dir))
     return redacted(result)
 
 
 def one_check(name: CheckName, question: Question, workers: Workers) -> Check:
-    """Its runs train to their end."""
-    return redacted(_run_check(_empty_check(question), name, question, workers, None))
+    """Run one check alone, with runs that train to their end."""
+    with workers.lent():
+        return redacted(_run_check(_empty_check(question), name, question, workers, None, is_strict=True))
 
 
 def _empty_check(question: Question) -> Check:
@@ -83,7 +93,8 @@ def _stopping_early(question: Question) -> Question:
     config = question.config
     is_chosen = "stop_early" in map(spelling.key_of, question.overrides)
     can_look = trainer_named(config.trainer.name).can_pause and metrics.declared(config)[0] == metrics.LOSS
-    if is_chosen or not can_look:
+    # A look would stop and resume both arms, and so give the baseline the fault that is asked about.
+    if is_chosen or not can_look or config.arm.resume_at or config.baseline.resume_at:
         return question
     return dataclasses.replace(question, overrides=[*question.overrides, "stop_early=true"])
 
@@ -94,6 +105,8 @@ def _run_check(
     question: Question,
     workers: Workers | None,
     open_display: OpenDisplay | None,
+    *,
+    is_strict: bool,
 ) -> Check:
     began, meter = time.monotonic(), Meter()
     outcome: Outcome
@@ -103,7 +116,7 @@ def _run_check(
         elif name == "diff":
             so_far, outcome, reason = _by_the_diff(so_far, question, workers)
         else:
-            so_far, outcome, reason = _by_the_loss(so_far, question, workers, meter, open_display)
+            so_far, outcome, reason = _by_the_loss(so_far, question, workers, meter, open_display, is_strict)
     except InputError as error:
         outcome, reason = "cannot run", str(error)
     except RunFailedError as error:
@@ -114,11 +127,12 @@ def _run_check(
 
 def _with(so_far: Check, outcome: CheckOutcome) -> Check:
     # An arm that breaks off in the diff, as at a resume, may have the very fault that was asked about.
-    passes = outcome.outcome == "passed" and all(each.outcome != "failed" for each in so_far.checks)
+    passes = outcome.outcome == "passed" and all(earlier.outcome != "failed" for earlier in so_far.checks)
     decides = passes or outcome.outcome in ("differs", "inconclusive")
     return dataclasses.replace(
         so_far,
         passed=passes,
+        passed_as=so_far.passed_as if passes else None,
         decided_by=outcome.name if decides else so_far.decided_by,
         checks=[*so_far.checks, outcome],
     )
@@ -138,21 +152,28 @@ def _by_the_diff(so_far: Check, question: Question, workers: Workers | None) -> 
     found = diff(*question.overrides, config_dir=question.config_dir, workers=workers)
     so_far = dataclasses.replace(so_far, diff=found, tensors=found.parameters)
     if found.stage:
-        first = next(iter(grouped(found.parameters)))
-        return so_far, "differs", f"The first stage that differs is {found.stage}, in {first}."
-    return so_far, "no findings", "No tensor of the first steps differs by more than rounding."
+        return so_far, "differs", words.first_finding(found)
+    if found.incomplete:
+        return so_far, "cannot run", f"Not compared: {found.incomplete}"
+    return so_far, "no findings", "No tensor of the compared steps differs by more than rounding."
 
 
 def _by_the_loss(
-    so_far: Check, question: Question, workers: Workers | None, meter: Meter, open_display: OpenDisplay | None
+    so_far: Check,
+    question: Question,
+    workers: Workers | None,
+    meter: Meter,
+    open_display: OpenDisplay | None,
+    is_strict: bool,
 ) -> tuple[Check, Outcome, str]:
     # Imported here, so that a difference in the audit does not wait for SciPy.
     from twinrun.workflows.experiment import checked_launch, planned_launch
-    from twinrun.workflows.gate import refuse_untested_variables
+    from twinrun.workflows.gate import refuse_untestable_change
     from twinrun.workflows.publish import publish
+    from twinrun.workflows.within_noise import largest_regression_within_noise
 
     cluster = planned_launch(question.overrides, config_dir=question.config_dir)
-    refuse_untested_variables(cluster.request)
+    refuse_untestable_change(cluster.request)
     with checked_launch(cluster, workers) as launch:
         meter.start(cluster.request)
         result = launch.start(open_display)
@@ -161,10 +182,53 @@ def _by_the_loss(
         result = launch.wait()
     if question.config.wandb != "off":
         publish(launch.folder, result)
-    gate = gate_of(result, "equivalent")
-    recorded = next((each.diff.parameters for each in result.comparisons if each.diff), [])
-    return (
-        dataclasses.replace(so_far, loss=result, tensors=recorded),
-        gate.outcome,
-        content.claim(gate.deciding),
+    gate, so_far = gate_of(result, "equivalent"), dataclasses.replace(so_far, loss=result)
+    claim = content.claim(gate.deciding)
+    found, facts_agree = _in_the_runs(result, launch.experiment, launch.folder)
+    if found:
+        so_far = dataclasses.replace(so_far, diff=found, tensors=found.parameters)
+        return so_far, "differs", f"{words.first_finding(found)} {claim}"
+    if gate.passed:
+        bound = gate.deciding.largest_regression
+        return dataclasses.replace(so_far, passed_as="equivalent", largest_regression=bound), "passed", claim
+    may_pass_within_noise = facts_agree and so_far.outcome_of("diff") == "no findings" and not is_strict
+    if not (may_pass_within_noise and (noise := largest_regression_within_noise(result, launch.folder))):
+        return so_far, gate.outcome, claim
+    bound, noisiest = noise
+    reason = (
+        f"The loss is too noisy to show equivalence, and its delta of "
+        f"{amount(noisiest.delta, noisiest.unit)} is within that noise. The diff found nothing, and the "
+        "facts of every step agree."
     )
+    return dataclasses.replace(so_far, passed_as="within noise", largest_regression=bound), "passed", reason
+
+
+def _in_the_runs(
+    result: Result, experiment: Experiment, folder: ExperimentFolder
+) -> tuple[Diff | None, bool]:
+    """Return what the runs' recordings found, and whether the facts of every step are known to agree."""
+    from twinrun.workflows.recorded_arms import compare_whole_runs, differing_packages
+
+    for comparison in result.comparisons:
+        if comparison.diff and comparison.diff.stage:
+            return comparison.diff, False
+    facts_agree = True
+    for planned in experiment.comparisons:
+        baseline, candidate = planned.runs(1)
+        # The arms of an ablation are meant to differ.
+        is_matched = not (baseline.held_out or planned.tuning)
+        findings = compare_whole_runs(baseline, candidate, folder) if is_matched else None
+        if findings:
+            found = Diff(
+                baseline=baseline.arm,
+                candidate=candidate.arm,
+                stage=findings[0].stage,
+                findings=findings,
+                stages=[],
+                method="The facts of every step of the first pair of runs.",
+                packages=differing_packages(folder.run(baseline.id), folder.run(candidate.id)),
+                not_checked=[],
+            )
+            return found, False
+        facts_agree &= findings is not None
+    return None, facts_agree

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from twinrun.launch.plan.inheritance import Inheritance
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.plan.resolve import check_comparisons, model_sizes, resolve
 from twinrun.launch.progress import OpenDisplay
-from twinrun.launch.protocol import Cluster, Request, Start
+from twinrun.launch.protocol import Cluster, Request, Runner, Start
 from twinrun.launch.runs import folders, reuse
 from twinrun.processes import machine
 from twinrun.processes.workers import Workers, started
@@ -52,14 +52,20 @@ def run_experiment(
 
 
 def planned_launch(
-    overrides: Sequence[str], *, sweep: bool = False, config_dir: str | Path | None = None
+    overrides: Sequence[str],
+    *,
+    sweep: bool = False,
+    config_dir: str | Path | None = None,
+    adapt: Callable[[Experiment], Experiment] = lambda planned: planned,
 ) -> Cluster:
     """Plan the runs, and have their cluster accept them. This starts no trainer and writes nothing."""
     composed = compose(overrides, sweep=sweep, config_dir=Path(config_dir) if config_dir else None)
     _refuse_exported_secrets(repr(composed))
     config, kind = composed.shared, checked_cluster(composed)
     as_typed = [*["-m"] * sweep, *(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
-    experiment = dataclasses.replace(plan(composed, as_typed), inheritance=Inheritance.here(config.cluster))
+    experiment = dataclasses.replace(
+        adapt(plan(composed, as_typed)), inheritance=Inheritance.here(config.cluster)
+    )
     experiment.check_contrasts()
     folder = experiment.folder(Path(config.out).expanduser().resolve())
     stale = reuse.stale_runs(experiment, folder, config.cluster.smoke_steps)
@@ -141,6 +147,11 @@ class Launch:
 
     def start(self, open_display: OpenDisplay | None = None) -> Result | None:
         """Returns the stored result, or None if queued jobs will bring it."""
+        with self.runner(open_display) as runner:
+            return advance(runner)
+
+    def runner(self, open_display: OpenDisplay | None = None) -> contextlib.AbstractContextManager[Runner]:
+        """Declare the experiment, and return what trains its runs."""
         machine.check_disk(self.folder.out)
         start = Start(
             declare=self._declare,
@@ -149,8 +160,7 @@ class Launch:
             open_display=open_display,
             carry_on=carry_on,
         )
-        with self.cluster.start(start) as runner:
-            return advance(runner)
+        return self.cluster.start(start)
 
     def wait(self) -> Result:
         self.cluster.wait()

@@ -3,6 +3,7 @@
 from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.results import Requirement
+from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.protocol import Request
 from twinrun.processes.variables import GPU_VARIABLE
 
@@ -11,7 +12,7 @@ def check_requirement(requirement: Requirement, request: Request) -> None:
     """Refuse, before any training, a launch that could not meet it."""
     if request.config.dry_run:
         raise InputError("A dry run has no verdict to require. Leave out --require or dry_run.")
-    refuse_untested_variables(request)
+    refuse_untestable_change(request)
     declared = {metric for each in request.experiment.comparisons for metric in each.analysis.metrics}
     if requirement != "equivalent" and declared <= set(metrics.OF_A_GPU):
         raise InputError(
@@ -19,8 +20,11 @@ def check_requirement(requirement: Requirement, request: Request) -> None:
         )
 
 
-def refuse_untested_variables(request: Request) -> None:
-    """A verdict may mention them as a caveat. A gate must not pass what it did not test."""
+def refuse_untestable_change(request: Request) -> None:
+    """Refuse a change that these runs would not exercise. For a verdict, that is only a caveat."""
+    for planned in request.experiment.comparisons:
+        if reason := trainer_of(planned.baseline[0]).why_untested(*planned.runs(1)):
+            raise InputError(reason)
     config = request.config
     ours, theirs = (config.variables_of(arm) for arm in (config.baseline, config.arm))
     idle = [

@@ -14,6 +14,7 @@ from twinrun.formats.bisection import Side, Trial
 from twinrun.formats.check import CHECKS, Check, CheckName, CheckOutcome
 from twinrun.formats.results import ComparisonResult
 from twinrun.formats.spec import digest_of
+from twinrun.formats.store import count_recordings
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.formats.tensor_names import pattern
 from twinrun.frameworks.protocol import LiveDiffing
@@ -75,7 +76,7 @@ class Trials:
         for name in CHECKS:
             found = self._check(name, question.from_one_pair() if name == "loss" else question)
             (outcome,) = found.checks
-            if found.differs and (name != "loss" or _differing_comparison(found) is not None):
+            if found.differs and (not is_by_noisy_loss(found) or _differing_comparison(found) is not None):
                 self._ends = question
                 _log.info(f"The {name} tells {ends} apart. {outcome.reason}")
                 return found
@@ -92,7 +93,7 @@ class Trials:
     ) -> tuple[Side, Check]:
         """With the check that told the `ends` apart. So many trials by the loss share the error rate."""
         assert ends.decided_by
-        if ends.loss:
+        if is_by_noisy_loss(ends):
             self._loss_trials += 1
             if self._loss_trials > most_by_loss:
                 raise OverBudgetError(
@@ -105,7 +106,7 @@ class Trials:
         else:
             found = self._check(ends.decided_by, question, is_a_trial=True)
             side = _side(found, ends, most_by_loss)
-        self._loss_trials -= bool(ends.loss and side == "cannot run")
+        self._loss_trials -= is_by_noisy_loss(ends) and side == "cannot run"
         reason = _reason_of(found.checks[0])
         self.listed.append(Trial(label, side, reason))
         why = f" {reason.splitlines()[0]}" if side == "cannot run" else ""
@@ -136,12 +137,16 @@ class Trials:
             return read_as(Check, stored)
         if is_a_trial:
             self._check_budget()
+        recordings = count_recordings(self._folder.parent)
         found = one_check(name, question, self._workers)
+        is_reused = name == "diff" and not key and count_recordings(self._folder.parent) == recordings
         training = found.training
         if key and not found.unanswered:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(stored, found.to_json())
-        self._new += is_a_trial and not found.unanswered and not (training and not training.steps_trained)
+        self._new += is_a_trial and not (
+            found.unanswered or is_reused or (training and not training.steps_trained)
+        )
         if training and training.gpu_hours is not None and (training.gpu_hours or not found.unanswered):
             # What an earlier command trained counts too. A trial adds one of its two arms.
             needed = (training.steps_trained + training.steps_reused) / training.steps_planned
@@ -163,9 +168,14 @@ class Trials:
             )
 
 
+def is_by_noisy_loss(found: Check) -> bool:
+    """Tell whether a check trained whole runs, and found nothing in their recordings."""
+    return bool(found.loss) and not (found.diff and found.diff.stage)
+
+
 def shows_again(ends: Check, found: Check) -> bool:
     """Whether a check found the difference between the two ends, and not merely some difference."""
-    if ends.loss:
+    if is_by_noisy_loss(ends):
         ours, theirs = deciding_loss(ends), deciding_loss(found)
         return bool(ours and theirs and ours.verdict == theirs.verdict)
     is_same_stage = (ends.diff and ends.diff.stage) == (found.diff and found.diff.stage)
@@ -173,7 +183,7 @@ def shows_again(ends: Check, found: Check) -> bool:
 
 
 def deciding_loss(found: Check) -> ComparisonResult | None:
-    index = _differing_comparison(found)
+    index = _differing_comparison(found) if is_by_noisy_loss(found) else None
     return None if index is None or not found.loss else found.loss.comparisons[index]
 
 
@@ -187,6 +197,8 @@ def _side(found: Check, ends: Check, most_by_loss: float) -> Side:
         return "cannot run"
     if not (found.loss and ends.loss):
         return "differs" if found.differs else "same"
+    if not is_by_noisy_loss(ends):
+        return "same" if is_by_noisy_loss(found) else "differs"
     # Imported here, so that a search by the audit or the diff does not wait for SciPy.
     from twinrun.analysis.search.sides import side_of
 
@@ -204,7 +216,7 @@ def _differing_comparison(found: Check) -> int | None:
 def _has_no_step(found: Check) -> bool:
     """Both checks report an optimizer that raises as a finding."""
     if found.diff:
-        return not found.diff.stages
+        return not (found.diff.stages or found.loss)
     return bool(found.audit and any(each.rule == STEP for each in found.audit.findings))
 
 

@@ -28,7 +28,7 @@ from twinrun.formats.results import (
     RunResult,
 )
 from twinrun.formats.spec import RunSpec, Settings
-from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
+from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.phases import next_phase
@@ -39,7 +39,7 @@ from twinrun.workflows.audit import stored_audits
 from twinrun.workflows.early_looks import check_in_step, take_early_looks
 from twinrun.workflows.judged_curves import as_held_out, as_logged, curve_of
 from twinrun.workflows.planned_names import named_as_planned, versions_as_planned
-from twinrun.workflows.recorded_arms import recorded_diff
+from twinrun.workflows.recorded_arms import matching_warnings, recorded_diff
 from twinrun.workflows.sizes import with_trends
 from twinrun.workflows.tuning import Choice, tune
 
@@ -255,7 +255,7 @@ def _with_caveats(
     return primary.with_warnings(
         *incidents,
         *_later_changes(planned),
-        *_unchecked_matching(planned),
+        *matching_warnings(planned, folder),
         *trainer_of(planned.baseline[0]).blind_spots(*planned.runs(1)),
         *planned.candidate[0].caveats,
         *reuse.caveats(runs, experiment, folder),
@@ -289,16 +289,3 @@ def _later_changes(planned: PlannedComparison) -> Iterator[str]:
         yield f"The analysis was changed after the first launch: {', '.join(changes)}."
     if now["max_replicates"] > first["max_replicates"]:
         yield UNDECLARED_LOOK
-
-
-def _unchecked_matching(planned: PlannedComparison) -> Iterator[str]:
-    if planned.baseline[0].held_out:
-        return
-    taken = (
-        FINGERPRINTS if planned.baseline[0].recorded_steps else trainer_of(planned.baseline[0]).fingerprints
-    )
-    if unchecked := [meaning for kind, meaning in FINGERPRINTS.items() if kind not in taken]:
-        yield (
-            f"Nothing checked that the arms {' and '.join(unchecked)}. If not, the delta includes that. "
-            "For a PyTorch trainer, record=1 checks it."
-        )

@@ -10,9 +10,10 @@ from twinrun.formats.results import ComparisonResult, RunResult
 
 
 def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> Side:
-    """Both compare a candidate with the good end. So many `trials` share the 5 % of wrong answers.
+    """Place a trial at the nearer end of the search, if it is shown to differ from the other end.
 
-    No difference from the good end would prove nothing. So `same` needs a difference from the bad end.
+    Both results compare a candidate with the good end. So many `trials` share the 5 % of wrong answers.
+    A small change, or one in the other direction, is not what the search is for, and counts as `same`.
     """
     level = ALPHA / trials
     if tried.verdict == "identical":
@@ -38,15 +39,11 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> S
     if not all(run.counted for run in (*tried.baseline, *tried.candidate, *ends.candidate)):
         return "unclear"
     sign = math.copysign(1, ends.delta)
-    if tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_value < level:
-        return "differs"
+    if sign * tried.delta >= abs(ends.delta) / 2:
+        is_shown = tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_value < level
+        return "differs" if is_shown else "unclear"
     scatter = ends.sd or 0.0 if ends.method == "scatter" else 0.0
-    is_nearer_the_good_end = abs(tried.delta) < abs(ends.delta) / 2
-    return (
-        "same"
-        if is_nearer_the_good_end and _from(ends.candidate, tried, sign, scatter).p_below(0) < level
-        else "unclear"
-    )
+    return "same" if _from(ends.candidate, tried, sign, scatter).p_below(0) < level else "unclear"
 
 
 def _from(end: list[RunResult], tried: ComparisonResult, sign: float, scatter: float = 0.0) -> Estimate:

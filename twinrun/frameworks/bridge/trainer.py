@@ -42,7 +42,6 @@ _SAVING_THE_INIT = {
 class BridgeTrainer(Trainer):
     name = "bridge"
     fingerprints = ("init",)
-    is_nudged_by_the_recorder = True
     can_pause = True
 
     def clear_caches(self) -> None:

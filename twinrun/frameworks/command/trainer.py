@@ -16,7 +16,7 @@ from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Device, HeldOut, RunSpec, Settings, Values, named_apart
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks import commands, revisions
-from twinrun.frameworks.command import words
+from twinrun.frameworks.command import resuming, words
 from twinrun.frameworks.command.watch import LogWatch
 from twinrun.frameworks.frozen import code_folder
 from twinrun.frameworks.frozen.workspace import words_in_the_copy, working_folder
@@ -32,7 +32,7 @@ _WORKSPACE = "TWINRUN_WORKSPACE"
 # Users' text reaches these only as arguments.
 _IN_A_FOLDER = 'cd "$1" && shift && exec "$@"'
 _LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|accelerate|mpirun|srun")
-_STARTS_AGAIN = "twinrun cannot resume a command. A run that is interrupted starts again from its first step."
+_STARTS_AGAIN = "A command that is interrupted starts again from its first step."
 _NUDGED = (
     "twinrun varies no seed here, and reruns might show no noise. So each run of a PyTorch model has its "
     "initial weights nudged as rounding would."
@@ -41,7 +41,6 @@ _NUDGED = (
 
 class CommandTrainer(Trainer):
     name = "command"
-    is_nudged_by_the_recorder = True
 
     def clear_caches(self) -> None:
         code_folder.forget()
@@ -63,6 +62,19 @@ class CommandTrainer(Trainer):
         if baseline.varied != candidate.varied:
             raise InputError("Only one arm is given {seed}. Put it into trainer.command.")
         return ArmPair(baseline, candidate, [_STARTS_AGAIN, *candidate.caveats])
+
+    def resuming(self, run: RunSpec, step: int, arguments: list[str]) -> RunSpec:
+        if not arguments:
+            raise InputError(
+                "Have the command save at that step, and give the words that make it resume, as in "
+                "'+arm.resume_args=[--resume_from_checkpoint,{out}/checkpoint-{step}]'."
+            )
+        filled = [word.replace("{step}", str(step)) for word in arguments]
+        words.check(filled)
+        return dataclasses.replace(run, resume_at=step, resume_words=filled)
+
+    def saved_step(self, folder: Path) -> int | None:
+        return stop.step if (stop := resuming.stopped(folder)) else None
 
     def smoke(self, run: RunSpec, steps: int) -> RunSpec:
         if "steps" not in words.placeholders(run.words):
@@ -87,7 +99,9 @@ class CommandTrainer(Trainer):
         # Many scripts start torch.distributed whenever RANK is set.
         alone = f"unset {' '.join([*RANK_VARIABLES, *torchrun_variables(run, nodes=1)])}; "
         script = alone * (run.world_size == 1) + _IN_A_FOLDER
-        own = [words.filled(word, values) for word in words_in_the_copy(run, copy)]
+        resumes = self.saved_step(folder.run(run.id).checkpoints) is not None
+        given = [*words_in_the_copy(run, copy), *run.resume_words * resumes]
+        own = [words.filled(word, values) for word in given]
         roots = _roots(run, copy)
         env = {
             "PYTHONUNBUFFERED": "1",
@@ -107,6 +121,8 @@ class CommandTrainer(Trainer):
 
     def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
+        if resuming.can_resume(stored):
+            return
         if stored.last_step():
             logging.getLogger(__name__).warning(f"{run.name} ({run.id}) starts again from its first step.")
         # A script that resumed from what it finds there would log only a part of its curve.
@@ -117,7 +133,10 @@ class CommandTrainer(Trainer):
     def watch(self, run: RunSpec, folder: ExperimentFolder, attempt: int, workers: Workers | None) -> Watch:
         stored, log, pattern = folder.run(run.id), run.flags.get("log"), run.flags.get("pattern")
         place = Path(words.filled(str(log), _values(run, folder))) if log else None
-        return LogWatch(run, stored, attempt, place, str(pattern) if pattern else None)
+        of_log = LogWatch(run, stored, attempt, place, str(pattern) if pattern else None)
+        if run.stop_to_resume(self.saved_step(stored.checkpoints) or 0):
+            return resuming.StoppingWatch(run, stored, attempt, of_log)
+        return of_log
 
     def versions(self, run: RunSpec) -> dict[str, str]:
         return {"code": run.code.name}

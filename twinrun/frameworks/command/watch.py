@@ -63,9 +63,9 @@ class LogWatch(Watch):
         else:
             state = "finished"
         incidents = [*losses.remarks, *(warning.removesuffix(".") for warning in curve.warnings)]
-        self._stored.update(
-            state=state, logged_steps=len(losses.steps), incidents=incidents, as_logged=as_logged(curve)
-        )
+        # An attempt that resumed adds to the steps of the one before it.
+        logged = sum("loss" in row for row in self._stored.metrics())
+        self._stored.update(state=state, logged_steps=logged, incidents=incidents, as_logged=as_logged(curve))
         return None
 
     def _progress(self) -> Progress:

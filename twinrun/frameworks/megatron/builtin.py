@@ -26,6 +26,7 @@ _NEED_A_SHARED_INIT = (
 
 class BuiltinTrainer(MegatronTrainer):
     name = "builtin"
+    is_recorded = False
 
     def check_pair(
         self, baseline: RunSpec, candidate: RunSpec, settings: Mapping[str, Settings], workers: Workers
@@ -47,14 +48,17 @@ class BuiltinTrainer(MegatronTrainer):
         if name == metrics.VALIDATION_LOSS and not run.held_out:
             raise InputError(f"metric={name} needs trainer=megatron, shrink=true or ablation=true.")
 
-    def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
+    def why_untested(self, baseline: RunSpec, candidate: RunSpec) -> str | None:
         is_sharded = candidate.ranks == "emulated" and baseline.world_size != candidate.world_size
         if not is_sharded or "muon" in (baseline.flags.get("optimizer"), candidate.flags.get("optimizer")):
-            return []
-        return [
+            return None
+        return (
             "Without Muon, emulated ranks run almost none of a layout's own code, so this comparison could "
             "not have found a fault in the layout. Use ranks=real with a small layout, such as arm=gtp2."
-        ]
+        )
+
+    def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
+        return [reason] if (reason := self.why_untested(baseline, candidate)) else []
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":

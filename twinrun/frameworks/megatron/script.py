@@ -9,7 +9,7 @@ from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.commands import as_typed, witnessed
 from twinrun.frameworks.megatron.arms import inputs, matching, sources
-from twinrun.frameworks.megatron.attempts import checkpoints, commands, nudging, preparation
+from twinrun.frameworks.megatron.attempts import checkpoints, commands, preparation
 from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch, data_fingerprint
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
 from twinrun.frameworks.megatron.attempts.watches import PreflightWatch
@@ -66,15 +66,6 @@ class ScriptTrainer(MegatronTrainer):
                 "+flags.eval-iters=N, and a +flags.eval-interval that divides the number of steps."
             )
 
-    def blind_spots(self, baseline: RunSpec, candidate: RunSpec) -> list[str]:
-        ours, theirs = (run.identity() for run in (baseline, candidate))
-        if all(ours[key] == theirs[key] for key in ("code", "script")):
-            return []
-        return [
-            "The arms run other code, and a script's batches are not recorded. If that code loads the data "
-            "in another way, this delta includes it. `twinrun diff` compares the batches."
-        ]
-
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":
             return witnessed(commands.preflight_command(run, folder))
@@ -94,7 +85,6 @@ class ScriptTrainer(MegatronTrainer):
             # A supervisor that was killed may not have copied all that its ranks printed.
             Transcript(run, stored, earlier[-1]).catch_up(is_over=True)
         super().prepare_attempt(run, folder, workers)
-        nudging.prepare(run, folder, workers)
         check = self.fingerprint_run(run)
         if check and run.purpose == "train" and checkpoints.saved_step(stored.checkpoints) is None:
             stored.update(fingerprints=folder.run(check.id).manifest().fingerprints)

@@ -27,7 +27,6 @@ _SET_FOR_EACH_RUN = ("debug.seed", "metrics.log_freq", "checkpoint.enable", "che
 class TorchtitanTrainer(Trainer):
     name = "torchtitan"
     fingerprints = ("init", "data")
-    is_nudged_by_the_recorder = True
     can_pause = True
 
     def clear_caches(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.utils import unwrap_model
 
 from twinrun.formats.trace import qkv_rows
 from twinrun.harness.megatron.training_state import TrainingState
@@ -32,6 +33,7 @@ def facts(trainer: TrainingState) -> dict[str, Any]:
             "number of virtual stages": arguments.virtual_pipeline_model_parallel_size,
             "expert-parallel degree": arguments.expert_model_parallel_size,
             "padded vocabulary": trainer.padded_vocabulary,
+            "kind of model": type(unwrap_model(trainer.model[0])).__name__,
             "kind of layers": arguments.transformer_impl,
             "share of the weights that each rank draws by itself": {
                 name: zlib.crc32(streams[name].cpu().numpy()) for name in _OWN_STREAMS if name in streams

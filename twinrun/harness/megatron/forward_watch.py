@@ -29,7 +29,7 @@ _ROUTER = re.compile(rf"{_LAYER}\.mlp\.router")
 class ForwardWatch:
     """A token is known by its place in the global batch, whichever rank and micro-batch it falls to."""
 
-    def __init__(self, model: weights.Model, length: int) -> None:
+    def __init__(self, model: weights.Model, length: int, *, as_gpt: bool) -> None:
         self._length, self._width = length, unwrap_model(model[0]).config.hidden_size
         self._micro_batches: list[_MicroBatch] = []
         self._first_seen: dict[tuple[str, int], tuple[str, _MicroBatch]] = {}
@@ -41,7 +41,7 @@ class ForwardWatch:
                 chunk.compute_language_model_loss = self._with_labels(chunk.compute_language_model_loss)
             if chunk.pre_process:
                 chunk.embedding.register_forward_pre_hook(self._embedding, with_kwargs=True)
-            for name, module in weights.with_global_names(chunk, chunk.named_modules()):
+            for name, module in weights.with_global_names(chunk, chunk.named_modules(), as_gpt=as_gpt):
                 # A later stage with MTP has a copy of the embedding, for other tokens.
                 is_copy = name == "embedding" and not chunk.pre_process
                 if _WATCHED.fullmatch(name) and any(True for _ in module.parameters()) and not is_copy:

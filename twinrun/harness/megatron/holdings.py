@@ -98,7 +98,7 @@ def holdings(
 
 
 def state(
-    trainer: TrainingState, shares: list[Holding], *, has_stepped: bool
+    trainer: TrainingState, shares: list[Holding], *, has_stepped: bool, as_gpt: bool
 ) -> Iterator[tuple[str, Place, torch.Tensor]]:
     """All that a step leaves for the next: weights, masters, optimizer state and saved buffers."""
     # Then the other ranks' parts of a weight are stale until the next forward pass.
@@ -118,7 +118,7 @@ def state(
     for chunk in unwrap_model(list(trainer.model)):
         saved = chunk.state_dict()
         buffers = ((name, buffer) for name, buffer in chunk.named_buffers() if name in saved)
-        for name, buffer in weights.with_global_names(chunk, buffers):
+        for name, buffer in weights.with_global_names(chunk, buffers, as_gpt=as_gpt):
             yield name, Place.all_of(buffer), buffer
 
 

@@ -130,15 +130,18 @@ class _Probe:
         shapes = {name: pieces[0].shape for name, pieces in initial.items()}
         self._shares = holdings.holdings(trainer, shapes, fused_names=fused_names)
         self._held = [share for share in self._shares if share.optimizer is not None]
-        self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length)
+        self._watch = ForwardWatch(trainer.model, trainer.arguments.seq_length, as_gpt=fused_names)
+        self._fused_names = fused_names
         self._reduced_in = reductions.watch(trainer.model)
         self.facts, self._done = facts(trainer), done
-        self._settle(Section(due, "state", resumed=True) if due else Section(0, "init"))
+        self._record_state(Section(due, "state", resumed=True) if due else Section(0, "init"))
 
-    def _settle(self, section: Section) -> None:
+    def _record_state(self, section: Section) -> None:
         """Record the state, and then take the baseline's."""
         has_stepped = section.stage == "state" and not section.resumed
-        tensors = list(holdings.state(self._trainer, self._shares, has_stepped=has_stepped))
+        tensors = list(
+            holdings.state(self._trainer, self._shares, has_stepped=has_stepped, as_gpt=self._fused_names)
+        )
         pieces = [(name, place.piece(tensor)) for name, place, tensor in tensors]
         self._write(section, [*pieces, *_scalar("iteration", self._done)])
         self._overwrite(tensors, self._of_baseline(section._replace(resumed=False)))
@@ -179,7 +182,7 @@ class _Probe:
         self._record(
             "update", [(each.name, each.held_place.piece(self._updates[id(each)])) for each in self._held]
         )
-        self._settle(Section(step.number, "state"))
+        self._record_state(Section(step.number, "state"))
 
     def record_auxiliary_losses(self, losses: dict[str, float]) -> None:
         """Of the step just taken. Megatron prints those of its last rank."""

@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
 from twinrun.formats.spec import digest_of
+from twinrun.formats.tensor_names import gpt_name
 from twinrun.harness.record.twinrun_recorder.megatron_shards import global_name
 
 Model = Sequence[torch.nn.Module]
@@ -25,11 +26,12 @@ def named_parameters(model: Model, *, fused_names: bool = False) -> dict[str, to
 
     With `fused_names`, Megatron's own layers and its separate experts take the names that the same weights
     have in Transformer Engine's fused layers and grouped experts, so that two such arms can be compared.
+    A HybridModel likewise takes the names of the GPTModel that it stands for.
     """
     named = {
         name: parameter
         for chunk in unwrap_model(list(model))
-        for name, parameter in with_global_names(chunk, chunk.named_parameters())
+        for name, parameter in with_global_names(chunk, chunk.named_parameters(), as_gpt=fused_names)
     }
     return {_fused(name, named): parameter for name, parameter in named.items()} if fused_names else named
 
@@ -42,9 +44,15 @@ def _fused(name: str, names: Container[str]) -> str:
     return re.sub(r"\.local_experts\.(\d+)\.(linear_fc\d\.\w+)", r".\2\g<1>", name)
 
 
-def with_global_names(chunk: Any, named: Iterable[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
+def with_global_names(
+    chunk: Any, named: Iterable[tuple[str, Item]], *, as_gpt: bool = False
+) -> Iterator[tuple[str, Item]]:
     """Renumber the layers and experts in names that one unwrapped model chunk gave."""
-    return ((global_name(chunk, name), item) for name, item in named)
+    pattern = (getattr(chunk, "hybrid_layer_pattern", None) or "").replace("|", "")
+    is_renamed = as_gpt and re.fullmatch(r"(\*[-E])+", pattern)
+    for name, item in named:
+        name = global_name(chunk, name)
+        yield gpt_name(name) if is_renamed else name, item
 
 
 def is_tied_copy(model: Model, name: str) -> bool:

@@ -31,7 +31,7 @@ class _RunningAttempt:
     claim: BaseFileLock
     slots: list[str]
     ranks: Ranks
-    is_matched: bool = False
+    match: matching.LiveCheck
 
 
 class LocalRunner(Runner):
@@ -112,16 +112,18 @@ class LocalRunner(Runner):
             env=attempt.started.variables,
             shift=attempt.watch.gpu_shift,
         )
-        self._active.append(_RunningAttempt(attempt, claim, slots, ranks))
+        self._active.append(
+            _RunningAttempt(
+                attempt, claim, slots, ranks, matching.LiveCheck(run, self.experiment, self.folder)
+            )
+        )
         return True
 
     def _follow(self, active: _RunningAttempt, progress: PhaseProgress) -> None:
         if active.attempt.follow():
             active.ranks.kill()
-        progress.reached(active.attempt.run, step := active.attempt.stored.last_step())
-        if step and not active.is_matched:
-            active.is_matched = True
-            matching.check_run(active.attempt.run, self.experiment, self.folder)
+        progress.reached(active.attempt.run, active.attempt.stored.last_step())
+        active.match.poll()
 
     def _stop(self) -> None:
         for active in self._active:

@@ -265,6 +265,7 @@ class Experiment:
         declared = dataclasses.replace(self, comparisons=comparisons)
         # A result that is there answers the earlier plan.
         folder.result.unlink(missing_ok=True)
+        folder.diff.unlink(missing_ok=True)
         write_json(folder.plan, dataclasses.asdict(declared))
         return declared
 

@@ -1,14 +1,49 @@
 """Check that two arms start from the same weights and see the same data. Otherwise there is no verdict."""
 
+import contextlib
+import functools
 import math
+import time
+from pathlib import Path
 
 from twinrun.configs import metrics
 from twinrun.errors import InputError
+from twinrun.formats.facts import JobFacts, compare_batches
 from twinrun.formats.spec import RunSpec
-from twinrun.formats.store import FINGERPRINTS, ExperimentFolder
+from twinrun.formats.store import FINGERPRINTS, ExperimentFolder, RunFolder
 from twinrun.frameworks import equal_tokens
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.plan.experiment import Experiment
+
+# The cores belong to the training.
+_REST_FOR_EACH_SECOND_OF_CHECKING = 50
+
+
+class LiveCheck:
+    """Holds a run to its partner while it trains, so that a mismatch costs few steps."""
+
+    def __init__(self, run: RunSpec, experiment: Experiment, folder: ExperimentFolder) -> None:
+        self._run, self._experiment, self._folder = run, experiment, folder
+        self._next_look = 0.0
+
+    def poll(self) -> None:
+        if (began := time.monotonic()) >= self._next_look:
+            work = time.process_time()
+            # A partner that starts again deletes its facts.
+            with contextlib.suppress(FileNotFoundError):
+                check_run(self._run, self._experiment, self._folder)
+            self._next_look = began + _REST_FOR_EACH_SECOND_OF_CHECKING * (time.process_time() - work)
+
+
+def facts_of(stored: RunFolder) -> JobFacts:
+    """Return the facts of a run's steps so far. Only the lines that are new since the last call are read."""
+    attempts = tuple(stored.attempts())
+    return _facts(stored.recording, stored.exists() and stored.manifest().launched_at, attempts).refresh()
+
+
+@functools.lru_cache(maxsize=16)
+def _facts(recording: Path, *_: object) -> JobFacts:
+    return JobFacts(recording)
 
 
 def check_run(run: RunSpec, experiment: Experiment, folder: ExperimentFolder) -> None:
@@ -29,9 +64,15 @@ def check_fingerprints(
 
     At an early look, the data is that of the steps `until` the look.
     """
+    if runs and runs[0].purpose == "record":
+        # `diff` reports what these differ in.
+        return
     if runs and runs[0].held_out:
         _check_evaluations(comparison, runs, folder)
         return
+    for baseline, candidate in zip(runs[::2], runs[1::2], strict=False):
+        if not baseline.is_tuning_run:
+            _check_batches(comparison, baseline, candidate, folder)
     seen: dict[tuple[str, object], tuple[str, str]] = {}
     for run in [*filter(None, (trainer_of(run).fingerprint_run(run) for run in runs)), *runs]:
         if not (stored := folder.run(run.id)).exists():
@@ -60,6 +101,23 @@ def check_fingerprints(
                     "not be the change's alone. Set what decides that for both arms, or add ablation=true "
                     "if that is the change."
                 )
+
+
+def _check_batches(comparison: str, baseline: RunSpec, candidate: RunSpec, folder: ExperimentFolder) -> None:
+    ours, theirs = (facts_of(folder.run(run.id)) for run in (baseline, candidate))
+    if (step := compare_batches(ours, theirs).first_different) is None:
+        return
+    resumes = [run.resume_at for run in (baseline, candidate) if run.resume_at and run.resume_at < step]
+    advice = (
+        f"The resume after step {resumes[0]} does not bring back its place in the data."
+        if resumes
+        else "Seed the order of the data alike in both arms, or add ablation=true if that is the change."
+    )
+    raise InputError(
+        f"{comparison}: no verdict, because {baseline.name} and {candidate.name} did not "
+        f"{FINGERPRINTS['data']}: they trained on other tokens at step {step}. A difference in their loss "
+        f"would not be the change's alone. {advice}"
+    )
 
 
 def _check_evaluations(comparison: str, runs: list[RunSpec], folder: ExperimentFolder) -> None:

@@ -16,6 +16,7 @@ _TITLES = {
     "init": "Saving the shared init and indexing the data",
     "check": "Checking what each arm loads",
     "smoke": "Taking each arm's first steps",
+    "record": "Recording each arm's steps",
     "train": "Training",
 }
 

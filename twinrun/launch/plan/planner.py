@@ -7,8 +7,9 @@ from pathlib import Path
 
 from twinrun.configs import ablations, metrics
 from twinrun.configs.compose import Composed
-from twinrun.configs.schema import MOST_REPLICATES, Config
-from twinrun.errors import InputError
+from twinrun.configs.schema import MOST_REPLICATES, Arm, Config
+from twinrun.errors import InputError, about_arm
+from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import floor_file
 from twinrun.frameworks.protocol import ArmPair
 from twinrun.frameworks.trainers import TRAINERS, trainer_named, trainer_of
@@ -55,6 +56,8 @@ def _with_sized_names(config: Config) -> Config:
 def _comparisons(name: str, config: Config, workers: Workers) -> list[PlannedComparison]:
     trainer = trainer_named(config.trainer.name)
     if ablations.is_tuned(config):
+        if config.arm.resume_at or config.baseline.resume_at:
+            raise InputError("resume_at asks whether two arms are the same run. Leave `tune` out.")
         arms, tuning = plan_tuning(config, workers)
         planned = replace(_comparison(name, config, arms), tuning=tuning)
         return [planned.at(tuning.baseline.points[0], tuning.candidate.points[0])]
@@ -62,7 +65,26 @@ def _comparisons(name: str, config: Config, workers: Workers) -> list[PlannedCom
     return [_comparison(f"{name} ({arms.label})" if len(pairs) > 1 else name, config, arms) for arms in pairs]
 
 
+def _resuming(run: RunSpec, arm: Arm) -> RunSpec:
+    """Have a run stop and resume where its arm asks for that."""
+    if arm.resume_at is None:
+        if arm.resume_args:
+            raise InputError(f"Arm {arm.name} has resume_args, and never resumes. Add its resume_at=STEP.")
+        return run
+    if not run.first_step < arm.resume_at < run.last_step:
+        raise InputError(
+            f"resume_at must lie between steps {run.first_step} and {run.last_step}, not at {arm.resume_at}."
+        )
+    with about_arm(arm.name):
+        return trainer_of(run).resuming(run, arm.resume_at, arm.resume_args)
+
+
 def _comparison(name: str, config: Config, arms: ArmPair) -> PlannedComparison:
+    arms = replace(
+        arms,
+        baseline=_resuming(arms.baseline, config.baseline),
+        candidate=_resuming(arms.candidate, config.arm),
+    )
     baseline = arms.baseline
     # The default window is counted from 0, and a branch has no steps there.
     own_half = f"{(baseline.first_step + baseline.last_step) // 2 + 1}:{baseline.last_step}"

@@ -107,6 +107,7 @@ def _own_settings(run: RunSpec) -> Settings:
     return {
         **run.seed_setting,
         **code_settings(run),
+        **({"resume_at": str(run.resume_at)} if run.resume_at else {}),
         **({} if run.words else {"code.pad_for_alignment": str(run.pad_for_alignment)}),
         **{f"env.{name}": value for name, value in run.variables.items()},
     }

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from twinrun.formats.spec import RunSpec
@@ -18,6 +18,7 @@ from twinrun.launch.runs.folders import has_ended, has_saved
 from twinrun.launch.runs.instruments import Instrumented, instrumented
 from twinrun.launch.runs.notes import IngredientsRecorder
 from twinrun.launch.runs.rank_output import RankOutput
+from twinrun.launch.runs.recording_watch import RecordingWatch
 from twinrun.processes.programs import Call, Command
 from twinrun.processes.workers import Workers
 from twinrun.secrets import redacted
@@ -69,14 +70,21 @@ class Attempt:
         self.ingredients.finish()
         shortfall = self.watch.on_exit(succeeded=error is None)
         if has_ended(self.stored):
-            if self.run.purpose == "smoke":
+            if self.run.purpose in ("smoke", "record"):
                 shutil.rmtree(self.stored.checkpoints, ignore_errors=True)
         elif has_saved(self.run, self.stored, self.run.pause_at):
             self.stored.update(state="paused")
             self.watch.needs_restart = False
+        elif self._has_stopped_to_resume():
+            self.stored.update(state="failed", error=f"it was stopped at resume_at={self.run.resume_at}")
+            self.watch.needs_restart = True
         else:
             self.stored.update(state="failed", error=redacted(self._why_it_failed(error, shortfall)))
         return self.stored.manifest().state
+
+    def _has_stopped_to_resume(self) -> bool:
+        step = self.run.stop_to_resume(self.resumed_at or 0)
+        return step is not None and trainer_of(self.run).saved_step(self.stored.checkpoints) == step
 
     def _why_it_failed(self, error: str | None, shortfall: str | None) -> str:
         if self.has_stalled:
@@ -103,24 +111,31 @@ def begin_attempt(
     """
     trainer, stored = trainer_of(run), folder.run(run.id)
     trainer.prepare_attempt(run, folder, workers)
+    if run.purpose == "record" and trainer.saved_step(stored.checkpoints) != run.resume_at:
+        # Any other checkpoint may lie among the steps that are to be recorded.
+        shutil.rmtree(stored.checkpoints, ignore_errors=True)
     for cache in trainer.files(run).caches:
         # A container can only mount what exists.
         cache.mkdir(parents=True, exist_ok=True)
     resumed_at = trainer.saved_step(stored.checkpoints)
-    if resumed_at is None:
+    stop = run.stop_to_resume(resumed_at or 0)
+    if resumed_at is None or run.purpose == "record":
         shutil.rmtree(stored.recording, ignore_errors=True)
     ingredients = IngredientsRecorder(run, folder, inheritance, mounts or {})
     ingredients.begin(resumes=resumed_at is not None)
     number = stored.begin_attempt()
     watch = trainer.watch(run, folder, number, workers)
+    if run.purpose == "record" and not stop:
+        watch = RecordingWatch(run, stored, watch)
     idle = Command([sys.executable, "-c", "pass"])
     is_already_trained = watch.is_already_trained or has_saved(run, stored, run.pause_at)
-    program = idle if is_already_trained else trainer.program(run, folder, number, minutes)
+    pausing = replace(run, pause_at=min(stop, run.next_stop)) if stop else run
+    program = idle if is_already_trained else trainer.program(pausing, folder, number, minutes)
     return Attempt(
         run=run,
         stored=stored,
         number=number,
-        started=instrumented(program, run, stored, number, resumes=resumed_at is not None),
+        started=instrumented(program, run, stored, number, resumed_at=resumed_at),
         output=RankOutput(stored.log(number)),
         watch=watch,
         ingredients=ingredients,

@@ -17,6 +17,7 @@ _FAILURES = {
     "preflight": "Arm {run.arm} cannot start where it is to train",
     "init": "Arm {run.arm} could not take its first step",
     "check": "Arm {run.arm} could not load the checkpoint that the runs start from",
+    "record": "Arm {run.arm} failed in the steps that were to be recorded",
     "smoke": "Arm {run.arm} failed its smoke run",
 }
 HOW_TO_RESUME = "The other runs are kept. Repeat the command to resume what failed."
@@ -85,7 +86,7 @@ def raise_failures(runs: Iterable[RunSpec], folder: ExperimentFolder) -> None:
         stored = folder.run(run.id)
         logs[f"{failure_of(run)}: {stored.manifest().error}"] = stored.log(stored.attempts()[-1])
     lines = [f"{failure}\nIts log is {log}" for failure, log in logs.items()]
-    if any(run.purpose == "train" for run in failed):
+    if any(run.purpose in ("train", "record") for run in failed):
         raise RunFailedError("\n".join([*lines, HOW_TO_RESUME]))
     if failed:
         raise InputError("\n".join(lines))

@@ -42,7 +42,7 @@ def stale_runs(experiment: Experiment, folder: ExperimentFolder, smoke_steps: in
     present, runs = Present(experiment.inheritance, folder), experiment.runs_and_preparations(smoke_steps)
     recorded = {run.id: Ingredients.load(folder.run(run.id)) for run in runs}
     written = {path for known in recorded.values() if known for path in known.written}
-    still_read = {run.init for run in runs if run.purpose == "train" and not has_ended(folder.run(run.id))}
+    still_read = {run.init for run in runs if run.takes_steps and not has_ended(folder.run(run.id))}
     stale: dict[str, Stale] = {}
     damaged = set()
     for run in runs:

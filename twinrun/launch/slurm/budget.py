@@ -68,7 +68,7 @@ def estimate(
             smokes = smoke_runs([first], setup.cluster.smoke_steps)
             timed[arm[0].id] = _step_seconds([*arm, first, *smokes], folder)
         saved = None if fresh else trainer_of(run).saved_step(stored.checkpoints)
-        steps = run.last_step - (saved or run.first_step)
+        steps = run.final_step - (saved or run.first_step)
         guesses = (
             timed[arm[0].id],
             setup.budget.step_seconds,

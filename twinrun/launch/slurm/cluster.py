@@ -128,7 +128,7 @@ class SlurmCluster(Cluster):
         except KeyboardInterrupt:
             logging.getLogger(__name__).info("\nStopped waiting. The jobs go on.")
             raise
-        if folder.result.exists():
+        if folder.result.exists() or folder.diff.exists():
             return
         if stop := Stop.load(folder):
             raise stop.error()

@@ -193,15 +193,13 @@ class JobStep:
         self, attempt: Attempt, ranks: subprocess.Popen[bytes], record_usage: Callable[[], None]
     ) -> int:
         """Watch the ranks until they end or must be stopped, and return srun's exit status."""
-        recorded, is_matched = 0.0, False
+        recorded, match = 0.0, matching.LiveCheck(self.run, self.experiment, self.folder)
         try:
             while ranks.poll() is None and not self.stop.wait(_POLL_SECONDS) and not attempt.follow():
                 if time.monotonic() - recorded > _USAGE_SECONDS:
                     recorded = time.monotonic()
                     record_usage()
-                if not is_matched and attempt.stored.last_step(attempt.number):
-                    is_matched = True
-                    matching.check_run(self.run, self.experiment, self.folder)
+                match.poll()
         finally:
             # srun passes this on to the ranks as SIGKILL.
             ranks.terminate()

@@ -157,6 +157,9 @@ def _failure(failed: Sequence[RunSpec], folder: ExperimentFolder, submission: Su
         f"Its log is {log_of(run, folder, submission)}"
         for run in failed
     ]
-    if all(run.purpose != "train" and folder.run(run.id).manifest().state == "failed" for run in failed):
+    if all(
+        run.purpose not in ("train", "record") and folder.run(run.id).manifest().state == "failed"
+        for run in failed
+    ):
         return InputError("\n".join(lines))
     return RunFailedError("\n".join([*lines, folders.HOW_TO_RESUME]))

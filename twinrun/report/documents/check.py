@@ -65,7 +65,7 @@ def _evidence(result: Check | None) -> dict[str, Any]:
     shown: dict[str, Any] = {"check": result, "content": content, "statements": statements}
     if result:
         shown |= {"diff_words": diff_words, "command": shlex.join(result.command)}
-    if result and result.diff:
+    if result and result.diff and result.diff.layers:
         from twinrun.report.documents.diff import stages_picture
 
         shown["stages_picture"] = base64.b64encode(stages_picture(result.diff)).decode()

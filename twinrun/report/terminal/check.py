@@ -42,15 +42,15 @@ def print_bisection(console: Console, result: bisection.Found) -> None:
 
 
 def _print_evidence(console: Console, result: Check) -> None:
-    if result.loss:
-        print_result(result.loss, console)
-        console.print()
-    elif result.diff and result.diff.findings:
+    if result.diff and result.diff.findings:
         print_line(console, f"The first stage that differs is {result.diff.stage}.")
         print_findings(console, result.diff.findings)
         console.print()
     elif result.audit and result.audit.findings:
         print_audit(console, result.audit, brief=True)
+    if result.loss:
+        print_result(result.loss, console)
+        console.print()
 
 
 def _print_facts(console: Console, facts: Iterable[tuple[str, str]]) -> None:

@@ -9,6 +9,7 @@ from twinrun.formats.diff import Diff, Finding, StageSummary
 from twinrun.formats.tensor_names import grouped
 from twinrun.report.terminal import print_line, print_table
 from twinrun.report.terminal.audit import print_not_checked
+from twinrun.wording import versions_in_words
 
 _MOST_PARAMETERS = 24
 NO_PROOF = "That does not show that the arms train alike."
@@ -48,6 +49,7 @@ def following(result: Diff) -> str:
 
 def method(result: Diff) -> list[str]:
     return [
+        *[f"The arms' packages differ: {versions_in_words(result.packages)}."] * bool(result.packages),
         *result.method.splitlines(),
         *(f"Shrunk to {each.layout}: {each.changes}" for each in result.shrunken),
     ]

@@ -18,7 +18,10 @@ _DECIDE_THE_SHAPE = ("num_layers", "hidden_size", "num_experts")
 
 
 def check_shape(baseline: Settings, candidate: Settings) -> None:
-    check_equal("init", _DECIDE_THE_SHAPE, baseline, candidate)
+    # Megatron loads each block of a GPTModel into two layers of a HybridModel, and checks their number.
+    is_hybrid = [arm.get("hybrid_layer_pattern", "None") != "None" for arm in (baseline, candidate)]
+    names = [name for name in _DECIDE_THE_SHAPE if name != "num_layers" or is_hybrid != [False, True]]
+    check_equal("init", names, baseline, candidate)
 
 
 def check_data(baseline: Settings, candidate: Settings) -> None:

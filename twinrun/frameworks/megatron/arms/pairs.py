@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from twinrun.configs.schema import Config
 from twinrun.formats.spec import SHARDS, RunSpec, command_line, named_apart
 from twinrun.frameworks.megatron import shrink
-from twinrun.frameworks.megatron.arms import flags, inputs, run_spec, stand_ins, surroundings
-from twinrun.frameworks.megatron.attempts import nudging
+from twinrun.frameworks.megatron.arms import flags, inputs, nudging, run_spec, stand_ins, surroundings
 from twinrun.frameworks.protocol import ArmPair
 
 _LENGTHS = {"train-iters", "train-samples"}

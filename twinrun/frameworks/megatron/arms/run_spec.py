@@ -12,7 +12,16 @@ from twinrun.errors import InputError, about_arm
 from twinrun.formats.spec import Device, Flags, RunSpec
 from twinrun.frameworks import revisions
 from twinrun.frameworks.commands import container, environment, unset_variables
-from twinrun.frameworks.megatron.arms import flags, inputs, parallelism, releases, scripts, sources, stand_ins
+from twinrun.frameworks.megatron.arms import (
+    flags,
+    hybrid,
+    inputs,
+    parallelism,
+    releases,
+    scripts,
+    sources,
+    stand_ins,
+)
 from twinrun.processes import machine
 
 
@@ -101,12 +110,22 @@ def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
         for arm, own in zip(arms, needed, strict=True)
     ]
     chosen = _with_micro_batches(arms, chosen, world_sizes)
+    chosen = [_as_its_model(config, arm, own) for arm, own in zip(arms, chosen, strict=True)]
     stand_in, varied = stand_ins.are_needed(config, chosen), _varied(config, chosen)
     baseline, candidate = (
         dataclasses.replace(_run(config, arm, own, size, varied), stand_in=stand_in)
         for arm, own, size in zip(arms, chosen, world_sizes, strict=True)
     )
     return baseline, candidate
+
+
+def _as_its_model(config: Config, arm: Arm, own: Flags) -> Flags:
+    if not arm.hybrid:
+        return own
+    if config.trainer.name != "megatron":
+        raise InputError("arm=hybrid needs trainer=megatron, which starts both models from one checkpoint.")
+    with about_arm(arm.name):
+        return hybrid.as_hybrid(own)
 
 
 def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: list[int]) -> list[Flags]:

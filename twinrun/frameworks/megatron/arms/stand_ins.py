@@ -56,6 +56,8 @@ def with_fitting_layers(config: Config, device: Device) -> Config:
 
 def exceeds_own_layers(config: Config) -> bool:
     arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
+    if config.baseline.hybrid or config.arm.hybrid:
+        return True
     return any(own.keys() & _BEYOND_OWN_LAYERS or own.get(parallelism.CONTEXT, 1) != 1 for own in arms)
 
 

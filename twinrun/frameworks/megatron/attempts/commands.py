@@ -104,18 +104,12 @@ def starting_point(run: RunSpec, folder: ExperimentFolder) -> Path:
     return checkpoints.of_step(init, checkpoints.saved_step(init) or 0)
 
 
-def init_of(run: RunSpec, folder: ExperimentFolder) -> Path:
-    """The checkpoints from which a run starts."""
-    assert run.init
-    is_own = run.nudged and run.takes_steps
-    return folder.run(run.id).path / "init" if is_own else folder.run(run.init).checkpoints
-
-
 def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:
     if run.branch:
         # Unlike a pretrained checkpoint, this keeps the optimizer's state, the count and the data position.
         return {"load": run.branch.path, "ckpt-step": run.first_step}
     if run.held_out:
         return {"load": str(folder.run(run.id).checkpoints)}
-    init, own = str(init_of(run, folder)), str(folder.run(run.id).checkpoints)
+    assert run.init
+    init, own = str(folder.run(run.init).checkpoints), str(folder.run(run.id).checkpoints)
     return {"pretrained-checkpoint": init, "load": own}

@@ -7,7 +7,7 @@ from twinrun.errors import TwinrunError
 from twinrun.formats.spec import RunSpec, digest_of
 from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.megatron.arms.inputs import DATASET_FLAGS, FILE_FLAGS
-from twinrun.frameworks.megatron.attempts import checkpoints, commands, nudging
+from twinrun.frameworks.megatron.attempts import checkpoints, commands
 from twinrun.frameworks.megatron.attempts.nan_check import NanCheck
 from twinrun.frameworks.megatron.attempts.transcript import Transcript
 from twinrun.frameworks.protocol import Watch
@@ -54,7 +54,6 @@ class ScriptWatch(Watch):
             self.was_signalled = transcript.was_signalled
             self.knows_error_cause = transcript.nan_check.finding is not None
         self._prune()
-        nudging.discard(self.run, self._folder)
         return shortfall
 
     def _prune(self) -> None:
@@ -69,19 +68,19 @@ class ScriptWatch(Watch):
                 self.stored.update(state="diverged")
                 return None
             if self._transcript.nan_check.finding:
-                return self._settle_nan(self._transcript.nan_check)
+                return self._after_a_nan(self._transcript.nan_check)
             if succeeded:
                 self._transcript.record_final_skips()
                 # As at each change of the batch size, and of a data phase.
                 saved = checkpoints.saved_step(self.stored.checkpoints)
                 is_whole = saved is not None and self._transcript.reached <= saved < self.run.last_step
                 self.needs_restart = is_whole and saved != self._resumed_at
-            return self._settle_training()
+            return self._after_training()
         if not succeeded:
             return None
-        return self._settle_check() if self.run.purpose == "check" else self._settle_init()
+        return self._after_the_check() if self.run.purpose == "check" else self._after_the_init()
 
-    def _settle_nan(self, check: NanCheck) -> str | None:
+    def _after_a_nan(self, check: NanCheck) -> str | None:
         """Only a NaN that the GPU did not cause is a result."""
         step = max(self.stored.last_step(), self.run.first_step) + 1
         if check.finding == "real" or (check.finding == "repeats" and not has_gpus(self.run)):
@@ -102,7 +101,7 @@ class ScriptWatch(Watch):
             return f"{incident}. Leave that GPU's node out, as with +cluster.sbatch.exclude=NODE"
         return incident
 
-    def _settle_training(self) -> str | None:
+    def _after_training(self) -> str | None:
         rows = self.stored.metrics()
         if not rows or rows[-1]["step"] < self.run.last_step:
             return None
@@ -114,13 +113,13 @@ class ScriptWatch(Watch):
         )
         return None
 
-    def _settle_init(self) -> str | None:
+    def _after_the_init(self) -> str | None:
         if checkpoints.saved_step(self.stored.checkpoints) is None:
             return "the script saved no checkpoint"
         self.stored.update(state="finished")
         return None
 
-    def _settle_check(self) -> str | None:
+    def _after_the_check(self) -> str | None:
         resaved = commands.resaved(self.stored.checkpoints)
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"
@@ -143,7 +142,7 @@ class ScriptWatch(Watch):
 
 
 def data_fingerprint(run: RunSpec, rows: Sequence[Mapping[str, float]]) -> str:
-    """A script's batches are not recorded, so this is of what decides them."""
+    """Hash the flags that decide a script's batches. The recorder's facts check the batches themselves."""
     flags = run.identity()["flags"]
     return digest_of(
         [[flags.get(name) for name in _FINGERPRINTED_FLAGS], [row.get("samples") for row in rows]]

@@ -15,6 +15,7 @@ from twinrun.errors import about_arm
 from twinrun.formats.spec import Flags, RunSpec, named_apart
 from twinrun.frameworks.megatron.arms import (
     flags,
+    parallelism,
     releases,
     run_spec,
     scripts,
@@ -39,7 +40,14 @@ class Portable:
 
 
 def name_weights_differently(runs: Sequence[RunSpec]) -> bool:
-    kinds = {(run.flags.get("transformer-impl") == "local", "moe-grouped-gemm" in run.flags) for run in runs}
+    kinds = {
+        (
+            own.get("transformer-impl") == "local",
+            "moe-grouped-gemm" in own,
+            own.keys().isdisjoint(parallelism.PATTERNS),
+        )
+        for own in (run.flags for run in runs)
+    }
     return len(kinds) > 1
 
 

@@ -1,13 +1,13 @@
 """Choose the fewest layers that put one of each kind on each pipeline stage, real or virtual."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import Flags
 from twinrun.frameworks.megatron.arms import flags, parallelism
+from twinrun.frameworks.megatron.arms.layer_lists import EVERY_NTH, expanded, marks_by_layer
 
 _LAYOUT, _PER_VIRTUAL, _VIRTUAL = (
     "pipeline-model-parallel-layout",
@@ -16,15 +16,7 @@ _LAYOUT, _PER_VIRTUAL, _VIRTUAL = (
 )
 _UNEVEN = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 _COUNTED_AS_LAYERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
-# For a number N in place of a list, whether the layer with this index, from 0, gets a 1.
-_EVERY_NTH = {
-    "moe-layer-freq": lambda index, n: index % n == 0,
-    "linear-attention-freq": lambda index, n: (index + 1) % n != 0,
-    "window-attn-skip-freq": lambda index, n: (index + 1) % n != 0,
-    "no-rope-freq": lambda index, n: (index + 1) % n == 0,
-}
 _FEWEST_LAYERS, _MOST_LAYERS = 2, 64
-_MOST_CHARACTERS = 100_000
 
 
 def shrunken(full_arms: Sequence[Flags], arms: Sequence[Flags]) -> list[dict[str, Any]]:
@@ -50,28 +42,8 @@ def _layer_kinds(arm: Flags) -> list[Any]:
     if pattern := _pattern(arm):
         return list(pattern.partition("/")[0].replace("|", ""))
     count = flags.count(arm, "num-layers")
-    columns = [_marks_by_layer(name, arm[name], count) for name in _EVERY_NTH if name in arm]
+    columns = [marks_by_layer(name, arm[name], count) for name in EVERY_NTH if name in arm]
     return list(zip(*columns, strict=True)) or [()] * count
-
-
-def _marks_by_layer(name: str, value: Any, count: int) -> list[int]:
-    """Expand a flag such as `moe-layer-freq` into a 0 or 1 for each layer."""
-    text = "".join(str(value).split())
-    if text.isdecimal() and int(text):
-        return [int(_EVERY_NTH[name](index, int(text))) for index in range(count)]
-    marks = _expanded(re.sub(r"[,+]", "", text).replace("[", "(").replace("]", ")"))
-    if len(marks) != count or marks.strip("01"):
-        raise InputError(f"{name} must be a number, or a list of a 0 or 1 for each of the {count} layers.")
-    return list(map(int, marks))
-
-
-def _expanded(text: str) -> str:
-    """Work out Megatron's shorthands `(ab)*3` and `a*3`."""
-    innermost = re.compile(r"\(([^()*]*)\)(?:\*(\d{1,4}))?|([a-zA-Z])\*(\d{1,4})")
-    while len(text) < _MOST_CHARACTERS and (found := innermost.search(text)):
-        repeated = (found[1] or found[3] or "") * int(found[2] or found[4] or 1)
-        text = text[: found.start()] + repeated + text[found.end() :]
-    return text
 
 
 def _pattern(arm: Flags) -> str:
@@ -81,7 +53,7 @@ def _pattern(arm: Flags) -> str:
 def _chunk_count(full: Flags, arm: Flags) -> int:
     """Count the shrunken pipeline's stages, with two virtual ones each if the recipe has any."""
     stages = flags.count(arm, parallelism.PIPELINE)
-    cuts = _expanded(str(full.get(_LAYOUT, ""))).count("|") + _pattern(full).count("|")
+    cuts = expanded(str(full.get(_LAYOUT, ""))).count("|") + _pattern(full).count("|")
     has_virtual = (
         cuts >= flags.count(full, parallelism.PIPELINE)
         or flags.count(full, _VIRTUAL) > 1
@@ -100,7 +72,7 @@ def _stage_flags(full: Flags, arm: Flags, count: int, least: int) -> dict[str, A
     if "microbatch-group-size-per-virtual-pipeline-stage" in arm:
         changes["microbatch-group-size-per-virtual-pipeline-stage"] = stages + 1
     if _LAYOUT in arm:
-        return _layout_flag(_expanded(str(arm[_LAYOUT])).replace(",", ""), chunks, count, least)
+        return _layout_flag(expanded(str(arm[_LAYOUT])).replace(",", ""), chunks, count, least)
     if uneven := [name for name in _UNEVEN if name in arm]:
         short = least * chunks // stages
         changes[uneven[0]] = short
@@ -137,7 +109,7 @@ def _layer_flags(full: Flags, arm: Flags, kinds: list[Any], count: int) -> dict[
     if "recompute-num-layers" in arm:
         changes["recompute-num-layers"] = 1
     if not (pattern := _pattern(arm)):
-        names = [name for name in _EVERY_NTH if name in arm]
+        names = [name for name in EVERY_NTH if name in arm]
         columns = zip(names, zip(*layers, strict=True), strict=True)
         return changes | {name: f"[{','.join(map(str, column))}]" for name, column in columns}
     size = count // _chunk_count(full, arm) if "|" in pattern else count

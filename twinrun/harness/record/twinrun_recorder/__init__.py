@@ -29,10 +29,14 @@ def install() -> None:
 
 def _start() -> None:
     try:
+        from . import dropout
         from .hooks import Hooks
         from .writer import Request
 
-        Hooks(Request(**json.loads(os.environ[REQUEST]))).attach()
+        request = Request(**json.loads(os.environ[REQUEST]))
+        if request.without_dropout:
+            dropout.turn_off(request.out)
+        Hooks(request).attach()
     except Exception as error:
         print(f"twinrun: the recorder could not start, and the job goes on: {error!r}", file=sys.stderr)
 

@@ -36,6 +36,7 @@ class Request:
     start: int = 1
     stop_after: int = 0
     resumed_at: int = 0
+    without_dropout: bool = False
 
 
 class Sketched(NamedTuple):

@@ -1,23 +1,16 @@
-"""Where reruns would be bitwise equal, start each run from its own nudged copy of the shared init."""
+"""Where reruns would be bitwise equal, have the recorder nudge the shared init in each run."""
 
 import dataclasses
-import shutil
 
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec
-from twinrun.formats.store import ExperimentFolder
 from twinrun.frameworks.megatron.arms import parallelism
-from twinrun.frameworks.megatron.attempts import checkpoints
-from twinrun.frameworks.megatron.attempts.commands import init_of
-from twinrun.processes.programs import call, harness
-from twinrun.processes.workers import Workers, started
 
 _CAVEAT = (
     "Reruns would be bitwise equal under these settings, so each run's init was nudged as rounding would: "
     "one weight in 16 moved by its last bit."
 )
 _DROPOUT = ("attention-dropout", "hidden-dropout")
-_COPY_SECONDS = 3600
 
 
 def nudged(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
@@ -41,24 +34,3 @@ def nudged(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
         for run in (baseline, candidate)
     )
     return baseline, candidate
-
-
-def prepare(run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
-    """Make the run's copy of the init, unless it has a checkpoint of its own to go on from."""
-    if not (run.nudged and run.takes_steps and run.init):
-        return
-    discard(run, folder)
-    if checkpoints.saved_step(folder.run(run.id).checkpoints) is None:
-        copying = call(
-            harness.nudge.nudged_copy,
-            init=str(folder.run(run.init).checkpoints),
-            copy=str(init_of(run, folder)),
-            seed=int(run.id.rpartition("-")[2], 16),
-        )
-        with started(workers) as ready:
-            ready.start_without_a_gpu(run, copying).result(_COPY_SECONDS)
-
-
-def discard(run: RunSpec, folder: ExperimentFolder) -> None:
-    if run.nudged and run.takes_steps:
-        shutil.rmtree(init_of(run, folder), ignore_errors=True)
