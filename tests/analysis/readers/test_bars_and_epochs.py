@@ -67,7 +67,7 @@ def in_epochs(line, losses=LOSSES, length=3):
         "Steps:  50%|##   | {step}/6 [00:01<00:09,  1.10it/s, lr=0.0001, step_loss={loss}]",
         "Epoch {epoch}:  50% {batch}/3 [00:01<00:09,  1.10s/it, loss={loss}]",
         "{epoch}/2:  50%|\u00e2\u2013\u02c6  | {batch}/3 [00:01<00:09,  1.10s/batch, loss={loss}]",
-        "Epoch {epoch}: |          | {batch}/? [00:01<00:00,  1.10it/s, v_num=0, val_loss=9.5, loss={loss}]",
+        "Epoch {epoch}: |          | {batch}/? [00:01<00:00,  1.10it/s, val_loss=9.5, loss={loss}]",
         "{step}it [00:01,  1.10it/s, loss={loss}]",
         "Epoch {epoch} \u2501\u2501\u2578 {batch}/3 0:00:01 \u2022 0:00:09 1.10it/s loss: {loss}",
         " 50%|#  | 1/6 [00:01<00:09,  1.10it/s]2026-01-05 10:00:00 step {step} loss {loss}",
@@ -120,6 +120,18 @@ def test_a_value_that_a_bar_only_keeps_showing_is_no_point(tmp_path):
     assert curves(tmp_path, text + "\n") == [([1, 10, 20, 30], [9.5, 8.5, 7.5, 6.5])]
     assert curves(tmp_path, lightning(LOSSES), "val_loss") == [([3, 6], [8.8, 8.5])]
     assert curves(tmp_path, lightning(LOSSES, validation_batches=2)) == [([1, 2, 3, 6, 7, 8], LOSSES)]
+
+
+@pytest.mark.parametrize("epochs_left", [1, 2])
+def test_a_log_that_begins_in_a_later_epoch_keeps_its_steps(tmp_path, epochs_left):
+    losses, first = [round(9 - at / 7, 2) for at in range(12)], 12 - 3 * epochs_left
+    from_1 = in_epochs("Epoch {epoch}/4 step {batch}/3 loss {loss}", losses)
+    for text, heading in ((lightning(losses), f"Epoch {first // 3}"), (from_1, f"Epoch {first // 3 + 1}")):
+        [(steps, values)] = curves(tmp_path, text[text.index(heading) :])
+        assert (steps[-3 * epochs_left :], values[-3 * epochs_left :]) == (
+            list(range(first + 1, 13)),
+            losses[first:],
+        )
 
 
 def test_a_long_bar_is_read_alike_in_bulk(tmp_path):

@@ -106,7 +106,7 @@ def test_a_notebook_gives_its_training_and_nothing_else(tmp_path):
         False,
     )
     with pytest.raises(InputError, match="no output or table with a curve"):
-        read(notebook(tmp_path, [stream("hello\n")]))
+        read(notebook(tmp_path, [stream("hello\n")], [stream("73508 8028\n")], others[1]))
 
 
 @pytest.mark.parametrize("outputs", [[DISPLAYED], PRINTED], ids=["table", "lines"])

@@ -20,10 +20,13 @@ class Nesting:
     epoch_length: Floats
 
 
-def nesting(steps: Floats, epochs: Floats, totals: Floats | None = None) -> Nesting | None:
+def nesting(
+    steps: Floats, epochs: Floats, totals: Floats | None = None, first_epoch: float = 1
+) -> Nesting | None:
     """Work out how the step nests in the epoch, or return None if it never starts again with one.
 
-    `totals` are the steps in each record's epoch, or 0 where the log does not state them.
+    `totals` are the steps in each record's epoch, or 0 where the log does not state them. Epochs count
+    from `first_epoch`, unless the log has an earlier one.
     """
     epochs = np.floor(epochs)
     totals = np.zeros(steps.size) if totals is None else totals
@@ -33,20 +36,33 @@ def nesting(steps: Floats, epochs: Floats, totals: Floats | None = None) -> Nest
         return None
     jobs = [slice(start, end) for start, end in itertools.pairwise([0, *cuts.tolist(), steps.size])]
     seen = [_length_seen(steps[job], epochs[job]) for job in jobs]
+    if seen == [None] and _begins_a_later_epoch(steps, epochs[0] - first_epoch, totals[0]):
+        seen = [totals[0]]
     if not any(seen):
         return None
-    first_epoch, length = min(epochs.min(), 1), next(length for length in seen if length is not None)
+    first_epoch, length = (
+        min(epochs.min(), first_epoch),
+        next(length for length in seen if length is not None),
+    )
     before, lengths = np.zeros(steps.size), np.zeros(steps.size)
     for job, own in zip(jobs, seen, strict=True):
         # A job that ends within one epoch shows nothing, and is taken to count as its neighbour does.
         if not (length := length if own is None else own):
             continue
         counted, stated = steps[job], totals[job]
-        is_last_index = counted.min() == 0 and (counted == stated).any()  # From `0/99` to `99/99`.
+        is_last_index = (
+            np.count_nonzero(counted == 0) > 1 and (counted == stated).any()
+        )  # From `0/99` to `99/99`.
         lengths[job] = np.where((stated >= counted) & (stated > 0), stated + is_last_index, length)
         passed = np.diff(epochs[job], prepend=first_epoch)
         before[job] = np.cumsum(passed * np.append(lengths[job][0], lengths[job][:-1]))
     return Nesting(before, lengths)
+
+
+def _begins_a_later_epoch(steps: Floats, earlier_epochs: float, total: float) -> bool:
+    """Tell whether a log of a single epoch starts at its first step, though other epochs came before."""
+    is_first_due = steps.size > 1 and steps[0] <= max(steps[1] - steps[0], 1)
+    return bool(earlier_epochs > 0 and total > 0 and is_first_due)
 
 
 def _length_seen(steps: Floats, epochs: Floats) -> float | None:

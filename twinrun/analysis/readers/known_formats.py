@@ -65,13 +65,16 @@ def read_file(file: LogFile, metric: str | None, pattern: str | None, column: st
 
 
 def _read_part(part: Part, pattern: str | None, column: str | None, metric: str | None) -> list[Log]:
+    # Cells print all kinds of numbers. Only one that names the metric can be a log.
+    lowered = part.text.lower()
+    if pattern is None and not any(word in lowered for word in (*names.LOSS_WORDS, *names.hints(metric))):
+        return []
     try:
         logs = _read_text(part, part.start(), metric, pattern, column)
+    except DamagedJSONError:
+        return []
     except InputError as error:
-        # Cells print all kinds of text. Only one that speaks of the metric can be a log that is damaged.
-        is_a_log = any(word in part.text.lower() for word in ("loss", *names.hints(metric)))
-        kind = type(error) if is_a_log and not isinstance(error, DamagedJSONError) else NoLossError
-        raise kind(f"In {part.title} of {error}") from None
+        raise type(error)(f"In {part.title} of {error}") from None
     for log in logs:
         log.warnings += sorted(part.warnings)
         log.source = part.title

@@ -18,6 +18,8 @@ _TRAINING_LOSSES = (
     ("train loss step",),
     ("loss", "train loss", "training loss", "loss train", "train lm loss"),
 )
+LOSS_WORDS = ("loss", "nll", "entropy")
+"""The name of any loss holds one of these."""
 STEP_NAMES = (
     "train global step",
     "trainer global step",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log, NoCurveError, NoLossError
+from twinrun.analysis.readers.log import RUN_LIMIT, Log, NoCurveError, NoLossError
 from twinrun.errors import InputError
 
 Reader = Callable[[str | None], list[Log]]
@@ -19,8 +19,9 @@ def curves(readers: Iterable[Reader], metric: str | None, label: str) -> list[Lo
     for read in readers:
         for asked in dict.fromkeys([metric, None]):
             try:
-                parts.append(read(asked))
-                break
+                if logs := read(asked):
+                    parts.append(logs)
+                    break
             except NoCurveError as error:
                 reasons.append(error)
         if len(parts) > RUN_LIMIT:
@@ -36,11 +37,11 @@ def curves(readers: Iterable[Reader], metric: str | None, label: str) -> list[Lo
 
 
 def _most_like_training(parts: Sequence[list[Log]]) -> list[Log]:
-    """Prefer a curve to a single result, a named loss to bare numbers, and training to evaluation."""
+    """Prefer a curve to a single result, and training to evaluation."""
 
-    def rank(log: Log) -> tuple[bool, bool, bool]:
+    def rank(log: Log) -> tuple[bool, bool]:
         points = max((series.steps.size for series in log.series.values()), default=0)
-        return points > 1, UNNAMED not in log.warnings, bool(log.training_loss_names())
+        return points > 1, bool(log.training_loss_names())
 
     ranks = [max(map(rank, logs)) for logs in parts]
     return [log for logs, own in zip(parts, ranks, strict=True) if own == max(ranks) for log in logs]

@@ -89,10 +89,8 @@ def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -
         new_bar |= is_fresh
     starts = np.flatnonzero(new_bar | _changes(counts))
     has_new_value = np.logical_or.reduceat(is_fresh, starts)
-    at_zero = counts[starts] == 0
     is_spread = np.zeros(places.size, bool)
-    # A bar that wraps a loop counts a step only after the loop's body has shown its loss.
-    if has_own_counter and 2 * has_new_value[at_zero].sum() > at_zero.sum():
+    if has_own_counter and _counts_late(counts[starts], totals[starts], has_new_value, is_fresh[starts]):
         counts, is_spread = _spread(counts, totals, is_fresh, new_bar, starts)
         counts = np.where(totals > 0, np.minimum(counts + 1, totals), counts + 1)
         starts = np.flatnonzero(new_bar | _changes(counts))
@@ -102,6 +100,18 @@ def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -
         has_new_value, lasts - starts + 1, is_spread[lasts], counts[lasts], totals[lasts]
     )
     return places[lasts[kept]], counts[lasts[kept]]
+
+
+def _counts_late(counts: Floats, totals: Floats, has_new_value: Mask, begins_fresh: Mask) -> bool:
+    """Tell whether the bar wraps a loop, and so counts a step only after the loop's body has shown its loss.
+
+    Such a bar shows a new value at count 0. The arrays have one entry for each count that the bar drew.
+    """
+    shows_at_zero = has_new_value[counts == 0]
+    # A pasted log can begin with an old value. A bar that counts first shows its last value once it is full.
+    if counts[0] == 0 and (has_new_value & ~begins_fresh & (counts == totals)).any():
+        shows_at_zero[0] = False
+    return bool(2 * shows_at_zero.sum() > shows_at_zero.size)
 
 
 def _spread(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,6 +27,7 @@ from twinrun.analysis.readers.runs.curve import usual_gap
 from twinrun.errors import InputError
 
 _PASSES = "The count starts again and the loss goes on from where it was, so each pass is taken for an epoch."
+_LIGHTNING = re.compile(r"v_num|loss_step=")
 _MOST_STATEMENTS = 10_000
 _COUNT_BATCHES = (BAR, SHARE, "batch", "batches")
 
@@ -235,7 +237,11 @@ def _nesting(log: Log, curve: list[Lines], loss: str) -> epochs.Nesting | None:
     told = [lines for lines in curve if EPOCH in lines.columns]
     if any(lines[EPOCH].any() for lines in told):
         places, steps, in_epoch, totals = merged(told, STEP, EPOCH, PLANNED)
-        nesting, warning = epochs.nesting(steps, in_epoch, totals), epochs.COUNTED_ON
+        is_lightning = any(_LIGHTNING.search(lines.example) for lines in told)
+        nesting = epochs.nesting(steps, in_epoch, totals, first_epoch=0 if is_lightning else 1)
+        warning = epochs.COUNTED_ON
+        if in_epoch.min() > 1 and not is_lightning:
+            warning += f" The log begins in epoch {in_epoch[0]:g}, and the epochs are taken to count from 1."
         if nesting and len(told) < len(curve):  # Another job in the file prints no epoch.
             has_epoch = np.isin(merged(curve)[0], places)
             whole = epochs.Nesting(np.zeros(has_epoch.size), np.zeros(has_epoch.size))
