@@ -76,9 +76,9 @@ GROUPS: dict[str, dict[str, CommandHelp]] = {
             "diff --records before after",
         ),
         "audit": CommandHelp(
-            "find weights that get another update rule, without training",
+            "find changed update rules, or faults that one recorded job shows",
             "audit arm=gtp64 optimizer=muon code=megatron-0.19.2",
-            None,
+            "audit --records before",
         ),
         "bisect": CommandHelp(
             "find the commit, or the settings, that made a difference",
