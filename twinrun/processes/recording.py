@@ -55,7 +55,7 @@ def run_aloud(words: Sequence[str], env: Mapping[str, str], log: Path, seconds: 
     except OSError as error:
         raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from None
     streams = {1: process.stdout, 2: process.stderr}
-    copiers = [threading.Thread(target=_copy, args=(*each, log), daemon=True) for each in streams.items()]
+    copiers = [threading.Thread(target=_copy, args=(*ends, log), daemon=True) for ends in streams.items()]
     with _ending_with_us(process), _passing_signals_to(process):
         for copier in copiers:
             copier.start()
@@ -107,7 +107,7 @@ def _ending_with_us(process: subprocess.Popen[bytes]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    earlier = {each: signal.signal(each, lambda number, _: _signal(process, number)) for each in _PASSED_ON}
+    earlier = {kind: signal.signal(kind, lambda number, _: _signal(process, number)) for kind in _PASSED_ON}
     try:
         yield
     finally:
