@@ -116,3 +116,16 @@ def test_tuned_verdicts_raise_few_false_alarms_and_the_intervals_cover():
     assert benchmark["alarms"](0.01, on_the_grid=False, tries=300)[0] <= 6
     assert benchmark["alarms"](0.01, on_the_grid=False, gap=0.03, tries=50)[0] >= 70
     assert all(90 <= covered <= 99 for covered in benchmark["coverage"]((2, 1, 0.5), tries=300))
+
+
+@pytest.mark.parametrize("exponent", [0.1, 0.4])
+def test_the_interval_from_two_sizes_allows_for_the_bend_that_they_cannot_show(exponent):
+    small, needed, large = np.log(1.5 + np.array([1, 3, 10]) ** -exponent)
+    reading = matching_compute([1, 10], np.array([[small], [large]]) + NOISE[:2] / 10, np.full(3, needed))
+    assert 2 < reading.low < 3 < reading.high < 4
+
+
+@pytest.mark.parametrize(("luck_at_smallest", "direction"), [([0.03, 0], "unclear"), ([0, 0.03], "shrinks")])
+def test_a_trend_that_luck_in_tuning_could_explain_is_unclear(luck_at_smallest, direction):
+    deltas, luck = np.array([[-0.06], [-0.04]]) + NOISE[:2], np.array([luck_at_smallest, [0, 0]])
+    assert fit_trend([0, 1], list(deltas), 0.001, luck).direction == direction

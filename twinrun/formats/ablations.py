@@ -65,6 +65,8 @@ class ArmTuning:
     """The settings whose best value is still at an end of the grid."""
     possible_gain_pct: float
     """How much lower the loss may get between the values that were tried."""
+    luck_pct: float = 0.0
+    """How much lower it may be at another of them, since one seed chose."""
 
 
 @dataclass(frozen=True, kw_only=True)

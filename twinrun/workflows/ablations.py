@@ -30,7 +30,7 @@ def with_ablation(
     if choice:
         tuned = Tuned(baseline=choice.baseline.best.values, candidate=choice.candidate.best.values)
         result = dataclasses.replace(
-            result, tuned=tuned, tuning=_tuning(choice, [*judged[0], *judged[1]], folder)
+            result, tuned=tuned, tuning=_tuning(choice, planned, len(judged[0]), folder)
         )
     if held_out := planned.baseline[0].held_out:
         ours, theirs = (
@@ -90,7 +90,9 @@ def _step_seconds(runs: Sequence[RunSpec], folder: ExperimentFolder) -> float | 
     return statistics.median(times) if times else None
 
 
-def _tuning(choice: Choice, judged: Sequence[RunSpec], folder: ExperimentFolder) -> TuningResult:
+def _tuning(
+    choice: Choice, planned: PlannedComparison, replicates: int, folder: ExperimentFolder
+) -> TuningResult:
     def steps_of(run: RunSpec) -> int:
         stored = folder.run(run.id)
         return run.last_step if stored.manifest().state == "finished" else stored.last_step()
@@ -100,11 +102,12 @@ def _tuning(choice: Choice, judged: Sequence[RunSpec], folder: ExperimentFolder)
     on_gpus = sum(
         run.processes * own for run, own in zip(tried, seconds, strict=True) if run.device == "cuda"
     )
+    baseline, candidate = choice.records(planned, replicates, folder)
     return TuningResult(
-        baseline=choice.baseline.record,
-        candidate=choice.candidate.record,
+        baseline=baseline,
+        candidate=candidate,
         steps=sum(map(steps_of, tried)),
-        judged_steps=sum(map(steps_of, judged)),
+        judged_steps=sum(map(steps_of, planned.runs(replicates))),
         seconds=sum(seconds) or None,
         gpu_hours=on_gpus / 3600 or None,
     )

@@ -32,9 +32,9 @@ def trend_of(name: str, comparisons: Sequence[ComparisonResult]) -> Trend:
     unmeasured = next((c.size for c in ordered if not all(_cost(c, role).loss for role in ROLES)), None)
     fit = None
     if unmeasured is None:
-        deltas = [_log_losses(c, "candidate") - _log_losses(c, "baseline") for c in ordered]
+        deltas = [100 * np.expm1(_log_losses(c, "candidate") - _log_losses(c, "baseline")) for c in ordered]
         places = positions if axis == "order" else list(map(math.log, positions))
-        fit = fit_trend(places, deltas, math.log1p(ordered[0].margin / 100))
+        fit = fit_trend(places, deltas, ordered[0].margin, np.array([_luck_pct(c) for c in ordered]))
     obstacle = f"A run diverged at size {unmeasured}." if unmeasured else _why_no_multiplier(ordered, axis)
     sizes = [_size(c, ordered, axis, is_readable=obstacle is None) for c in ordered]
     if not obstacle and not any(size.multiplier for size in sizes):
@@ -45,11 +45,9 @@ def trend_of(name: str, comparisons: Sequence[ComparisonResult]) -> Trend:
         reason=f"A run diverged at size {unmeasured}, so no line was fitted."
         if unmeasured
         else _reason(fit, ordered),
-        change_pct=100 * fit.change.value if fit else None,
-        ci_pct=(100 * fit.change.low, 100 * fit.change.high) if fit else None,
-        fitted_pct=(100 * math.expm1(fit.smallest.value), 100 * math.expm1(fit.largest.value))
-        if fit
-        else None,
+        change_pct=fit.change.value if fit else None,
+        ci_pct=(fit.change.low, fit.change.high) if fit else None,
+        fitted_pct=(fit.smallest.value, fit.largest.value) if fit else None,
         axis=axis,
         positions=positions,
         sizes=sizes,
@@ -81,6 +79,10 @@ def _from_the_smallest(comparisons: Sequence[ComparisonResult], axis: SizeAxis) 
     with contextlib.suppress(ValueError):
         return sorted(comparisons, key=lambda c: float(str(c.size)))
     return list(comparisons)
+
+
+def _luck_pct(comparison: ComparisonResult) -> list[float]:
+    return [arm.luck_pct for arm in comparison.tuning.arms] if comparison.tuning else [0.0, 0.0]
 
 
 def _log_losses(comparison: ComparisonResult, role: Role) -> Floats:
@@ -125,6 +127,7 @@ def _size(
             [_cost(c, "baseline").compute(axis) or math.nan for c in ordered],
             np.array([_log_losses(c, "baseline")[:seeds] for c in ordered]),
             _log_losses(comparison, "candidate")[:seeds],
+            ([_luck_pct(c)[0] / 100 for c in ordered], _luck_pct(comparison)[1] / 100),
         )
         multiples = [
             end / own if 0 < end < math.inf else None for end in (needed.value, needed.low, needed.high)

@@ -31,10 +31,9 @@ class ArmChoice:
     tried: list[RunSpec]
     record: ArmTuning
 
-    def possible_gain(self, deltas: list[float]) -> float:
-        """Return by how much better tuning might lower ln(loss): with finer values, and with more seeds."""
+    def with_luck(self, deltas: list[float]) -> ArmTuning:
         losses = [math.log(run.loss) for run in self.record.runs if run.loss]
-        return gain_from_luck(losses, deltas) - math.log1p(-self.record.possible_gain_pct / 100)
+        return dataclasses.replace(self.record, luck_pct=-100 * math.expm1(-gain_from_luck(losses, deltas)))
 
     def warnings(self) -> Iterator[str]:
         for name in self.record.at_edge:
@@ -49,16 +48,24 @@ class Choice:
     baseline: ArmChoice
     candidate: ArmChoice
 
+    def records(
+        self, planned: PlannedComparison, replicates: int, folder: ExperimentFolder
+    ) -> list[ArmTuning]:
+        """Return both arms' tuning, with the luck that the noise of so many judged pairs leaves room for."""
+        losses = [_log_loss(run, planned, folder) or 0.0 for run in planned.runs(replicates)]
+        deltas = [theirs - ours for ours, theirs in zip(losses[::2], losses[1::2], strict=True)]
+        finite = deltas if all(map(math.isfinite, deltas)) else []
+        return [self.baseline.with_luck(finite), self.candidate.with_luck(finite)]
+
     def allowance(
         self, planned: PlannedComparison, replicates: int, folder: ExperimentFolder
     ) -> tuple[float, float, str]:
         """Return what a verdict must clear, so that it would hold if the losing arm were tuned perfectly."""
-        losses = [_log_loss(run, planned, folder) or 0.0 for run in planned.runs(replicates)]
-        deltas = [theirs - ours for ours, theirs in zip(losses[::2], losses[1::2], strict=True)]
-        if not all(map(math.isfinite, deltas)):
-            deltas = []
-        gains = self.baseline.possible_gain(deltas), self.candidate.possible_gain(deltas)
-        return *gains, "luck in tuning, or a grid that is too coarse"
+        baseline, candidate = (
+            -math.log1p(-arm.possible_gain_pct / 100) - math.log1p(-arm.luck_pct / 100)
+            for arm in self.records(planned, replicates, folder)
+        )
+        return baseline, candidate, "luck in tuning, or a grid that is too coarse"
 
     def warnings(self) -> list[str]:
         return [*self.baseline.warnings(), *self.candidate.warnings()]

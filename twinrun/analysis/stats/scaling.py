@@ -17,9 +17,10 @@ HOLDS_WITHIN = 0.2
 # A variance from two or three pairs is a poor weight by itself, so each is drawn towards their mean.
 _PRIOR_DF = 4
 _READING_POINTS = 2001
-# The curve between two sizes is unknown. On power laws, a cubic misses it by about this share of its own
-# distance from a straight line.
-_CURVE_ERROR = 0.2
+# On power laws, a cubic misses the curve by about this share of its own distance from a straight line.
+_CUBIC_ERROR = 0.2
+# Two sizes show no bend. Halfway between none and that of the steepest usual law, loss ~ compute ** -0.5.
+_USUAL_EXPONENT = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Bounded:
 
 @dataclass(frozen=True, kw_only=True)
 class TrendFit:
-    """A line through the deltas. All numbers are differences of ln(loss), with 95 % intervals."""
+    """A line through the deltas. All numbers are in the deltas' unit, with 95 % intervals."""
 
     direction: Direction
     smallest: Bounded
@@ -48,13 +49,16 @@ class TrendFit:
         return _changes_sign(self.smallest, self.largest)
 
 
-def fit_trend(positions: Sequence[float], deltas: Sequence[Floats], margin: float) -> TrendFit | None:
+def fit_trend(
+    positions: Sequence[float], deltas: Sequence[Floats], margin: float, luck: Floats | None = None
+) -> TrendFit | None:
     """Fit the deltas over the sizes by weighted least squares. Return None if their noise is unknown.
 
     Args:
         positions: where each size lies, such as the logarithm of its compute.
-        deltas: for each size, the delta of ln(loss) in each pair of runs.
+        deltas: for each size, the delta in each pair of runs.
         margin: a change that is too small to matter, whatever the gap.
+        luck: (sizes, 2), how much higher and how much lower each delta may be with better tuning.
     """
     counts = np.array([len(pairs) for pairs in deltas])
     if counts.min() < 2 or not (variances := np.array([np.var(pairs, ddof=1) for pairs in deltas])).any():
@@ -74,10 +78,16 @@ def fit_trend(positions: Sequence[float], deltas: Sequence[Floats], margin: floa
         """Take the fit's own interval, or Welch's if that is wider, as where one size is far noisier."""
         test = fit.t_test(np.array([factors]))
         value, own = float(test.effect[0]), float(np.ptp(test.conf_int(ALPHA))) / 2
-        parts = (np.array(factors) @ model.pinv_wexog)[firsts] ** 2 * weights * counts * variances
+        shares = (np.array(factors) @ model.pinv_wexog)[firsts] * np.sqrt(weights) * counts
+        parts = shares**2 * variances / counts
         df = parts.sum() ** 2 / (parts**2 / (counts - 1)).sum() if parts.any() else 1
         reach = max(own, float(special.stdtrit(df, 1 - ALPHA / 2) * math.sqrt(parts.sum())))
-        return Bounded(value, value - reach, value + reach)
+        moves = shares[:, None] * (np.zeros((len(counts), 2)) if luck is None else luck) * [1, -1]
+        return Bounded(
+            value,
+            value - reach + float(moves.min(axis=1).sum()),
+            value + reach + float(moves.max(axis=1).sum()),
+        )
 
     smallest, largest = combined([1, 0]), combined([0, 1])
     change = combined([-math.copysign(1, smallest.value), math.copysign(1, largest.value)])
@@ -95,7 +105,12 @@ def _changes_sign(smallest: Bounded, largest: Bounded) -> bool:
     return smallest.excludes(0) and largest.excludes(0) and smallest.value * largest.value < 0
 
 
-def matching_compute(computes: Sequence[float], baseline: Floats, candidate: Floats) -> Bounded:
+def matching_compute(
+    computes: Sequence[float],
+    baseline: Floats,
+    candidate: Floats,
+    luck: tuple[Sequence[float], float] | None = None,
+) -> Bounded:
     """Return the compute at which the baseline reaches the candidate's loss, with a 95 % interval.
 
     The interval holds every compute at which a paired t-test cannot tell the two losses apart. A number is
@@ -105,19 +120,21 @@ def matching_compute(computes: Sequence[float], baseline: Floats, candidate: Flo
         computes: (sizes,), rising. The baseline's mean loss must fall with them.
         baseline: (sizes, seeds), its ln(loss).
         candidate: (seeds,), its ln(loss) at one size.
+        luck: how much lower better tuning may make the baseline's at each size, and the candidate's.
     """
-    from scipy.interpolate import PchipInterpolator
-
     positions = np.log(computes)
     grid = np.linspace(positions[0], positions[-1], _READING_POINTS)
     straight = np.column_stack([np.interp(grid, positions, losses) for losses in baseline.T]) - candidate
-    curved = PchipInterpolator(positions, baseline.mean(axis=1))(grid) - candidate.mean()
+    curve, doubt = _curve_between(positions, baseline.mean(axis=1), grid)
+    curved = curve - candidate.mean()
     seeds = len(candidate)
     error = straight.std(axis=1, ddof=1) / math.sqrt(seeds) if seeds > 1 else np.full(grid.size, math.inf)
     reach = np.hypot(
         special.stdtrit(max(seeds - 1, 1), 1 - ALPHA / 2) * error,
-        (straight.mean(axis=1) - curved) * _CURVE_ERROR,
+        (straight.mean(axis=1) - curved) * doubt,
     )
+
+    ours, theirs = (np.interp(grid, positions, luck[0]), luck[1]) if luck else (0.0, 0.0)
 
     def crossing(excess: Floats, *, last: bool) -> float:
         """Return where the baseline's excess loss ends, for the first or the last time."""
@@ -136,6 +153,16 @@ def matching_compute(computes: Sequence[float], baseline: Floats, candidate: Flo
 
     return Bounded(
         crossing(curved, last=False),
-        crossing(curved - reach, last=False),
-        crossing(curved + reach, last=True),
+        crossing(curved - reach - ours, last=False),
+        crossing(curved + reach + theirs, last=True),
     )
+
+
+def _curve_between(positions: Floats, log_losses: Floats, grid: Floats) -> tuple[Floats, float]:
+    """Return the curve on the grid, and its error as a share of its distance from straight lines."""
+    if len(positions) > 2:
+        from scipy.interpolate import PchipInterpolator
+
+        return PchipInterpolator(positions, log_losses)(grid), _CUBIC_ERROR
+    fallen = np.expm1(-_USUAL_EXPONENT * (grid - grid[0]))
+    return log_losses[0] + (log_losses[1] - log_losses[0]) * fallen / fallen[-1], 1.0

@@ -9,6 +9,7 @@ import wandb
 
 from twinrun.formats.results import ComparisonResult, Result
 from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.stored_files import as_json
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.wandb import client
 from twinrun.launch.wandb.outbox import Outbox, summary_name
@@ -43,6 +44,10 @@ def send_summary(experiment: Experiment, folder: ExperimentFolder, outbox: Outbo
     run.summary.update({"verdict": primary.verdict, "delta_pct": primary.delta_pct, "ci_pct": ci_pct})
     if stop := primary.stopped_early:
         run.summary["stopped_early_at_step"] = stop.step
+    if primary.tuned:
+        run.summary["tuned"] = as_json(primary.tuned)
+    if result.trend:
+        run.summary["trend"] = as_json(result.trend)
     url = None if run.offline else run.url
     client.close_run(run)
     outbox.note_sent(summary_name(folder), url)

@@ -112,11 +112,12 @@ def loss_by_compute(axes: Axes, trend: Trend, ordered: Sequence[ComparisonResult
         if size.multiplier and cost.loss:
             start, end = (place, cost.loss), (place * size.multiplier, cost.loss)
             axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": INK, "linewidth": 0.9})
-            axes.annotate(f"{size.multiplier:.2g}x", end, (5, 2), textcoords="offset points")
-    if trend.axis == "order":
-        _size_axis(axes, trend)
-    else:
-        axes.set_xscale("log")
+            axes.annotate(
+                f"{size.multiplier:.2g}x", start, (-6, -4), textcoords="offset points", ha="right", va="top"
+            )
+    _size_axis(axes, trend)
+    if trend.axis != "order":
+        axes.set_xticks(trend.positions, [f"{position:.2g}" for position in trend.positions])
     axes.set(xlabel=_COMPUTE[trend.axis], ylabel=label_of(ordered[0].metric))
     return legend
 
@@ -154,7 +155,7 @@ def _size_axis(axes: Axes, trend: Trend) -> None:
     axes.set_xscale("linear" if trend.axis == "order" else "log")
     axes.set_xticks(trend.positions, [label_of(size.size, 12) for size in trend.sizes])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.margins(x=0.12)
+    axes.margins(x=0.15)
 
 
 def _short_name(c: ComparisonResult, role: Role) -> str:

@@ -50,11 +50,13 @@ def _tuning(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
                     arm_name(c, role),
                     f"{spelled_values(best)}{', at the edge' * bool(arm.at_edge)}" if best else "not tuned",
                     f"{len(arm.runs)} ({', '.join(remarks)})" if remarks else str(len(arm.runs)),
-                    f"{arm.possible_gain_pct:.2f} %" if best and not arm.at_edge else "",
+                    f"{arm.possible_gain_pct + arm.luck_pct:.2f} %" if best and not arm.at_edge else "",
                 ]
             )
     if tunings:
-        yield Section("Tuning", ["arm", "best", "runs", "finer grid may gain"], rows, [_tuning_cost(tunings)])
+        yield Section(
+            "Tuning", ["arm", "best", "runs", "more tuning may gain"], rows, [_tuning_cost(tunings)]
+        )
 
 
 def _tuning_cost(tunings: Sequence[TuningResult]) -> str:
