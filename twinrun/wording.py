@@ -22,7 +22,8 @@ def count(value: float, axis: str) -> str:
 
 
 def place(value: float, axis: str) -> str:
-    return f"step {count(value, axis)}" if axis == "steps" else f"{count(value, axis)} {axis}"
+    number = count(value, axis)
+    return f"{axis.removesuffix('s')} {number}" if axis in ("steps", "epochs") else f"{number} {axis}"
 
 
 def amount(value: float | None, unit: str = "%") -> str:

@@ -147,7 +147,7 @@ def test_an_axis_of_epochs_is_called_that(tmp_path, capsys):
     arms = ["compare", "-a", table("a.csv", "epoch", 1), "-b", table("b.csv", "epoch", 1.004)]
     main(arms)
     shown = capsys.readouterr().out
-    assert "losses at epoch 0" in shown and "5 epochs" in shown and "step 0" not in shown
+    assert "at epoch 0, by" in shown and "5 epochs" in shown and "step 0" not in shown
     main([*arms, "--json"])
     [comparison] = json.loads(capsys.readouterr().out)["comparisons"]
     assert (comparison["axis"], comparison["first_difference"]["pattern"]) == ("epochs", "already_apart")

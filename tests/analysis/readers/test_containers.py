@@ -82,6 +82,12 @@ def test_losses_after_a_table_are_not_dropped(tmp_path, ending, cause):
         read(write(tmp_path, table(",") + ending))
 
 
+def test_a_loss_that_a_trainers_table_shows_again_is_no_new_point(tmp_path):
+    again = [(35, 6.8407, 6.8)]
+    assert curves(write(tmp_path, table("\t", ROWS + again))) == [(STEPS, LOSSES)]
+    assert curves(write(tmp_path, table("\t", ROWS[:1] + ROWS[2:] + again)))[0][0] == [*STEPS, 35]
+
+
 def test_two_tables_of_losses_are_two_runs(tmp_path):
     path = write(tmp_path, table(",") + "\nepoch;loss\n1;3.5\n2;2.5\n")
     assert curves(path) == [(STEPS, LOSSES), ([1, 2], [3.5, 2.5])]
@@ -91,6 +97,8 @@ def test_two_tables_of_losses_are_two_runs(tmp_path):
 def test_batches_nest_in_a_tables_epochs(tmp_path):
     rows = "1,1,5.5\n1,2,4.5\n2,1,3.5\n2,2,2.5\n"
     assert curves(write(tmp_path, "epoch,batch,loss\n" + rows)) == [([1, 2, 3, 4], [5.5, 4.5, 3.5, 2.5])]
+    grouped = "epoch;batch;loss\n1;500;5,5\n1;1.000;4,5\n2;500;3,5\n2;1.000;2,5\n"
+    assert curves(write(tmp_path, grouped)) == [([500, 1000, 1500, 2000], [5.5, 4.5, 3.5, 2.5])]
     with pytest.raises(InputError, match="several values of 'loss' in most epochs"):
         read(write(tmp_path, "epoch,model,loss\n" + rows))
 

@@ -143,8 +143,9 @@ class Table:
 
 
 def _counts(name: str) -> bool:
+    """Tell whether a column holds whole numbers, in which a point can only group thousands."""
     axis = find_axis([name.rpartition(" - ")[2]])  # W&B's exports put the run before the name.
-    return axis is not None and axis[0] != "epoch"
+    return axis[0] != "epoch" if axis else names.plain(name) in (*names.PLANNED_STEPS, *_WITHIN_AN_EPOCH)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -234,7 +235,7 @@ def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -
     def numbers(key: str) -> Floats:
         return run.columns[key].numbers(key, label, decimal_comma=decimal_comma)
 
-    axis, axis_name = _axis_of(run, chosen, label)
+    axis, axis_name = _axis_of(run, chosen, label, decimal_comma)
     step_lines, steps = run.columns[axis_name].lines, numbers(axis_name)
     log = Log(format=format, name=name, axis=axis, series={}, metrics=list(run.numeric), any_order=True)
     epoch = names.find(run.columns, _AXES["epoch"])
@@ -247,7 +248,9 @@ def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -
             ):
                 steps = steps + nesting.steps_before
                 log.warnings.append(epochs.COUNTED_ON)
-    if (planned := names.find(run.columns, names.PLANNED_STEPS)) and run.columns[planned].is_plain:
+    if (planned := names.find(run.columns, names.PLANNED_STEPS)) and _is_readable(
+        run.columns[planned], decimal_comma
+    ):
         log.statements = _planned_steps(run.columns[planned].lines, numbers(planned))
     # The training loss shows where a run was restarted, whatever the metric.
     training = [key for key in training if key in points and run.columns[key].is_plain] if metric else []
@@ -272,6 +275,9 @@ def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -
             log.series[key] = Series(
                 steps[rows[has_step]], numbers(key)[has_step], every_place[rows[has_step]]
             )
+    for key in log.series:
+        if names.plain(key) == "training loss" and "validation loss" in map(names.plain, log.series):
+            log.series[key] = _without_shown_again(log.series[key], every_place[0])
     if chosen in log.series:
         if _ends_in_a_total(log.series[chosen]):
             raise InputError(f"{label}, line {step_lines[-1]} is the total of the rows above. Delete it.")
@@ -286,6 +292,14 @@ def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -
     return log
 
 
+def _without_shown_again(series: Series, first_row: float) -> Series:
+    """Drop the repeats in a Trainer's table. One that begins with `No log` has more rows than losses."""
+    if not series.steps.size or series.places is None or series.places[0] == first_row:
+        return series
+    is_new = np.append(True, (series.values[1:] != series.values[:-1]) | (series.values[1:] == 0))
+    return Series(series.steps[is_new], series.values[is_new], series.places[is_new])
+
+
 def _is_readable(column: cells.Column, decimal_comma: bool) -> bool:
     """Tell whether a column that the user did not ask for can be read, so that it causes no refusal."""
     try:
@@ -295,7 +309,7 @@ def _is_readable(column: cells.Column, decimal_comma: bool) -> bool:
     return True
 
 
-def _axis_of(run: Table, chosen: str, label: str) -> tuple[LoggedAxis, str]:
+def _axis_of(run: Table, chosen: str, label: str, decimal_comma: bool) -> tuple[LoggedAxis, str]:
     # A step that the user logs on some rows only must not displace a counter that is on all.
     complete = []
     if "_step" in run.columns and chosen in run.columns:
@@ -307,7 +321,9 @@ def _axis_of(run: Table, chosen: str, label: str) -> tuple[LoggedAxis, str]:
     if found[0] == "epoch" and (batch := names.find(run.columns, _WITHIN_AN_EPOCH)):
         column = run.columns[batch]
         # A constant is the batch size.
-        if column.is_plain and np.ptp(column.numbers(batch, label, decimal_comma=False)):
+        if _is_readable(column, decimal_comma) and np.ptp(
+            column.numbers(batch, label, decimal_comma=decimal_comma)
+        ):
             return "step", batch
     return found
 

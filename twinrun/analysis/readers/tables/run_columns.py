@@ -44,8 +44,8 @@ def read(
     for name in chosen:
         # A run's cells are empty where only others have a point.
         own = table.renamed({axis[1].lower(): axis[1], unnamed: name})
-        log = records.as_log(own, name, unnamed, label, "table")
-        log.default_metric = unnamed
+        log = records.as_log(own, "", unnamed, f"{label} ({name!r})", "table")
+        log.name, log.default_metric = name, unnamed
         log.warnings += [] if metric or called_loss else [UNNAMED]
         logs.append(log)
     if column in header:
