@@ -29,7 +29,7 @@ def cause(diff):
 
 
 def test_a_fault_fails_at_the_diff_with_its_cause_and_no_run_goes_past_it(loop, command):
-    ran = command("check", *loop, "+arm.args=[--decay,0]", "--json", "--report", "outputs/report")
+    ran = command("check", *loop, "+arm.args=[--decay,0]", "record=3", "--json", "--report", "outputs/report")
     assert (ran.status, outcomes(ran)) == (1, ["cannot run", "differs", "not needed"])
     assert cause(ran.json["diff"]) == "weight decay"
     assert "The cause is weight decay" in Path("outputs/report/report.md").read_text().split("\n\n")[1]

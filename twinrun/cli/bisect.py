@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ends = [each for each in (arguments.good, arguments.bad) if each is not None]
+    ends = [end for end in (arguments.good, arguments.bad) if end is not None]
     if len(ends) != (0 if arguments.settings else 2):
         raise InputError("Give --good REV and --bad REV to search commits, or else --settings.")
     limits = Limits(minutes=arguments.max_minutes, trials=arguments.max_trials)

@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Report: {page}", file=sys.stderr)
     if result.decided_by:
         return int(not result.passed)
-    if failed := [each for each in result.checks if each.outcome == "failed"]:
+    if failed := [outcome for outcome in result.checks if outcome.outcome == "failed"]:
         raise RunFailedError(f"The {failed[-1].name} broke off. {failed[-1].reason}")
     raise InputError(result.checks[-1].reason)

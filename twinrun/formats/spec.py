@@ -234,7 +234,11 @@ class RunSpec:
 
     def stop_to_resume(self, steps_taken: int) -> int | None:
         """Return `resume_at`, if an attempt that starts after so many steps has yet to stop there."""
-        return self.resume_at if self.takes_steps and steps_taken < (self.resume_at or 0) else None
+        return (
+            self.resume_at
+            if self.takes_steps and steps_taken < (self.resume_at or 0) < self.last_step
+            else None
+        )
 
     @property
     def next_stop(self) -> int:

@@ -47,10 +47,10 @@ def differences(config: Config) -> dict[str, Difference]:
     changed = [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
     for name in changed:
         # One of these replaces the other, so neither arm has both or lacks both.
-        together = [each for each in changed if each in flags.alternatives(name)]
-        label = next((each for each in together if each in theirs), together[0])
+        together = [flag for flag in changed if flag in flags.alternatives(name)]
+        label = next((flag for flag in together if flag in theirs), together[0])
         found[label] = Difference(
-            "flags", *({each: own.get(each) for each in together} for own in (ours, theirs))
+            "flags", *({flag: own.get(flag) for flag in together} for own in (ours, theirs))
         )
     variables = [config.variables_of(arm) for arm in arms]
     for name in sorted(variables[0] | variables[1]):
@@ -71,17 +71,17 @@ def between(config: Config, taken: Collection[str], name: str) -> Arm:
         arm = dataclasses.replace(arm, resume_args=config.arm.resume_args)
     own_flags = {flags.normal(key): value for key, value in arm.flags.items()}
     env, options = dict(arm.env), _options(arm.args)
-    for label, each in differences(config).items():
-        value = each.candidate if label in taken else each.baseline
+    for label, difference in differences(config).items():
+        value = difference.candidate if label in taken else difference.baseline
         # With `parallel`, the flags that the baseline had by way of it must be spelled out.
-        if each.field == "flags" and (label in taken or "parallel" in taken):
+        if difference.field == "flags" and (label in taken or "parallel" in taken):
             own_flags |= value
-        elif label in taken and each.field == "env":
+        elif label in taken and difference.field == "env":
             env = {key: old for key, old in env.items() if key != label} | value
-        elif label in taken and each.field == "args":
+        elif label in taken and difference.field == "args":
             options[label] = value
         elif label in taken:
-            arm = dataclasses.replace(arm, **{each.field: value})
+            arm = dataclasses.replace(arm, **{difference.field: value})
     # torchtitan takes all that follows a subcommand for its own, so the candidate's order is kept.
     order = dict.fromkeys(
         [*(key for key in options if key not in _options(config.arm.args)), *_options(config.arm.args)]
@@ -114,13 +114,13 @@ def _options(words: Sequence[str]) -> dict[str, list[str]]:
 
 def _shown(value: Any) -> str:
     if isinstance(value, Mapping):
-        given = {name: each for name, each in value.items() if each is not None}
+        given = {name: own for name, own in value.items() if own is not None}
         return (
-            " ".join(f"{name}={each}" if len(value) > 1 else str(each) for name, each in given.items())
+            " ".join(f"{name}={own}" if len(value) > 1 else str(own) for name, own in given.items())
             or _NOT_SET
         )
     if isinstance(value, list):
         return shlex.join(value) or _NOT_SET
     if dataclasses.is_dataclass(value):
-        return " ".join(f"{key}={each}" for key, each in vars(value).items() if each is not None)
+        return " ".join(f"{key}={own}" for key, own in vars(value).items() if own is not None)
     return _NOT_SET if value is None else str(value)

@@ -9,12 +9,12 @@ import torch
 
 # About what an fp32 sum of a few thousand terms moves by when its order changes.
 _FP32_SUM_ROUNDING = 1e-6
-_TIPPED_WEIGHTS, _TIPPED_GRADIENTS, _LEAST_TIPPED = 1 / 64, 1 / 16, 2
+_FLIPPED_WEIGHTS, _FLIPPED_GRADIENTS, _MIN_FLIPPED_VALUES = 1 / 64, 1 / 16, 2
 _MUON_MIN_FLIPPED_VALUES, _MUON_MIN_FLIPPED_SHARE = 1024, 1 / 32
 
 
 def random_stream(name: str, step: int, stream: int) -> np.random.Generator:
-    """The same numbers on every rank and in every layout."""
+    """Return a generator that draws the same numbers on every rank and in every layout."""
     return np.random.default_rng([zlib.crc32(name.encode()), step, stream])
 
 
@@ -28,10 +28,10 @@ class RerunNoise:
     def of_weight(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
         if dtype == torch.float32:
             return self._uniform(name, shape, _FP32_SUM_ROUNDING)
-        return self._tipped(name, shape, dtype, _TIPPED_WEIGHTS)
+        return self._last_bit_flips(name, shape, dtype, _FLIPPED_WEIGHTS)
 
     def of_output_gradient(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-        return self._tipped(name, shape, dtype, _TIPPED_GRADIENTS)
+        return self._last_bit_flips(name, shape, dtype, _FLIPPED_GRADIENTS)
 
     def of_clipped_gradient(
         self, name: str, shape: tuple[int, ...], optimizer: torch.optim.Optimizer, *, is_coarse: bool
@@ -49,9 +49,11 @@ class RerunNoise:
     def _uniform(self, name: str, shape: tuple[int, ...], size: float) -> np.ndarray:
         return 1 + size * random_stream(name, self.step, self.rerun).uniform(-1, 1, math.prod(shape))
 
-    def _tipped(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, share: float) -> np.ndarray:
-        """A few values move by their last bit, which tips much of the rounding after them."""
-        share = min(1, max(share, _LEAST_TIPPED / math.prod(shape)))
+    def _last_bit_flips(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, share: float
+    ) -> np.ndarray:
+        """Move a few values by their last bit, which changes much of the rounding after them."""
+        share = min(1, max(share, _MIN_FLIPPED_VALUES / math.prod(shape)))
         odds = [share / 2, 1 - share, share / 2]
         signs = random_stream(name, self.step, self.rerun).choice([-1, 0, 1], math.prod(shape), p=odds)
         # Three quarters of epsilon reach the next number, whatever the mantissa.

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> CommitBisection:
-    """Every commit runs the candidate arm, and is compared with the good commit."""
+    """Search the commits. Each runs the candidate arm, and is compared with the good commit."""
     _refuse_other_differences(question)
     repository = revisions.repository(question.config.code)
     good, bad, parents = _history(repository, good, bad)
@@ -52,12 +52,14 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
             unfinished = str(error)
         else:
             if len(search.candidates) == 1:
-                own = [each for each in parents[search.differing] if each == good or each in parents]
+                own = [
+                    earlier for earlier in parents[search.differing] if earlier == good or earlier in parents
+                ]
                 parent = latest_same if latest_same in own else own[0]
                 confirmation = trials.confirm(ends.decided_by, _against(question, parent, search.differing))
             _refuse_if_nothing_ran(trials, good, bad)
             unfinished = _doubt(confirmation, ends) if confirmation else _why_a_range(trials, skipped)
-    candidates = [Commit(*each) for each in repository.subjects(search.candidates).items()]
+    candidates = [Commit(*named) for named in repository.subjects(search.candidates).items()]
     return redacted(
         CommitBisection(
             first_bad=search.differing if confirmation else None,
@@ -121,7 +123,7 @@ def _keep_only(workers: Workers, *commits: str) -> None:
 
 
 def _refuse_if_nothing_ran(trials: Trials, good: str, bad: str) -> None:
-    if trials.listed and all(each.outcome == "cannot run" for each in trials.listed):
+    if trials.listed and all(trial.outcome == "cannot run" for trial in trials.listed):
         first = trials.listed[0]
         raise InputError(
             f"{short_hash(bad)} differs from {short_hash(good)}, but no commit between them runs "
@@ -132,7 +134,7 @@ def _refuse_if_nothing_ran(trials: Trials, good: str, bad: str) -> None:
 def _why_a_range(trials: Trials, skipped: int) -> str:
     if skipped >= MOST_SKIPPED:
         return f"{skipped} commits could not run. Try a narrower range, or an arm that runs on more of them."
-    if any(each.outcome == "unclear" for each in trials.listed):
+    if any(trial.outcome == "unclear" for trial in trials.listed):
         return (
             "The loss of the others diverged, or is too noisy to place. More replicates may narrow the range."
         )
@@ -159,7 +161,7 @@ def _notes(ends: Check, confirmation: Check | None, commit: str) -> Iterator[str
         )
         own = confirmation and deciding_loss(confirmation)
         if own and _are_apart(own.ci, whole.ci):
-            sizes = [amount(each.delta, each.unit) for each in (own, whole)]
+            sizes = [amount(loss.delta, loss.unit) for loss in (own, whole)]
             yield (
                 f"This commit moves the loss by {sizes[0]}, and the two ends differ by {sizes[1]}. "
                 f"{again}, or with --bad {short_hash(commit)}~."

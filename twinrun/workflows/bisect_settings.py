@@ -45,7 +45,7 @@ class _Subsets:
         return self.tried[taken][0]
 
     def cause_among(self, names: Sequence[str]) -> list[str]:
-        """Of the difference that all of them show. Fewer of them may show another, which the arms lack."""
+        """Find the settings behind the difference that all of these show, and not behind some other one."""
         _, whole = self.tried[frozenset(names)]
         return needed_among(
             names, lambda taken: self.side(taken) == "differs" and shows_again(whole, self.tried[taken][1])
@@ -64,7 +64,7 @@ class _Subsets:
 
 
 def bisect_settings(question: Question, limits: Limits) -> SettingsBisection:
-    """Once a cause is found, the search goes on among the other settings, until those show no difference."""
+    """Find the guilty settings, and search on among the others until those show no difference."""
     config = question.config
     if not (differing := differences(config)):
         raise InputError("The arms have the same settings, so there is nothing to search for.")
@@ -100,7 +100,7 @@ def bisect_settings(question: Question, limits: Limits) -> SettingsBisection:
             settings=smallest if causes and not unclear else None,
             candidates=smallest,
             other_causes=causes[1:],
-            values={name: each.shown() for name, each in differing.items()},
+            values={name: difference.shown() for name, difference in differing.items()},
             decided_by=ends.decided_by,
             unfinished=unfinished,
             notes=notes,

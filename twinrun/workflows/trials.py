@@ -71,7 +71,7 @@ class Trials:
         return round(time.monotonic() - self._began, 1)
 
     def tell_apart(self, overrides: Sequence[str], ends: str) -> Check:
-        """The cheapest check that finds a difference. `ends` names the two arms in the error if none does."""
+        """Return the cheapest check that finds a difference. `ends` names the arms, should none do."""
         question, outcomes = Question.of(overrides, self._config_dir), []
         for name in CHECKS:
             found = self._check(name, question.from_one_pair() if name == "loss" else question)
@@ -82,7 +82,7 @@ class Trials:
                 return found
             _log.info(f"The {name} does not tell {ends} apart ({outcome.outcome}).")
             outcomes.append(outcome)
-        listed = "".join(f"\n  {each.name}: {each.outcome}. {_reason_of(each)}" for each in outcomes)
+        listed = "".join(f"\n  {tried.name}: {tried.outcome}. {_reason_of(tried)}" for tried in outcomes)
         if found.unanswered:
             raise InputError(f"Could not compare {ends}. Mend the cause, or choose two that run.{listed}")
         advice = "\nMore replicates may show a difference." * (outcomes[-1].outcome == "inconclusive")
@@ -91,7 +91,7 @@ class Trials:
     def trial(
         self, label: str, overrides: Sequence[str], ends: Check, most_by_loss: int
     ) -> tuple[Side, Check]:
-        """With the check that told the `ends` apart. So many trials by the loss share the error rate."""
+        """Place one trial by the check that told the `ends` apart. `most_by_loss` share the error rate."""
         assert ends.decided_by
         if is_by_noisy_loss(ends):
             self._loss_trials += 1
@@ -125,12 +125,12 @@ class Trials:
         return _side(found, self._check("loss", self._ends), trials / (1 - _ONE_PAIR_SHARE)), found
 
     def confirm(self, name: CheckName, overrides: Sequence[str]) -> Check:
-        """Outside the budget, since the answer needs it."""
+        """Run the check that confirms an answer, whatever is left of the budget."""
         question = Question.of(overrides, self._config_dir)
         return self._check(name, question.from_one_pair() if name == "loss" else question)
 
     def _check(self, name: CheckName, question: Question, *, is_a_trial: bool = False) -> Check:
-        """An audit or a diff that had an answer is kept. A loss is judged again, from its run folders."""
+        """Run one check, or read Megatron's stored one. Any other is judged again, from its run folders."""
         key = None if name == "loss" else _key(question)
         stored = self._folder / f"{name}-{key}.json"
         if key and stored.exists():
@@ -174,7 +174,7 @@ def is_by_noisy_loss(found: Check) -> bool:
 
 
 def shows_again(ends: Check, found: Check) -> bool:
-    """Whether a check found the difference between the two ends, and not merely some difference."""
+    """Tell whether a check found the difference between the two ends, and not merely some difference."""
     if is_by_noisy_loss(ends):
         ours, theirs = deciding_loss(ends), deciding_loss(found)
         return bool(ours and theirs and ours.verdict == theirs.verdict)
@@ -188,7 +188,7 @@ def deciding_loss(found: Check) -> ComparisonResult | None:
 
 
 def _reason_of(outcome: CheckOutcome) -> str:
-    """A search gives its own advice, since a broken commit would only fail again."""
+    """Return the reason without the advice to resume, since a broken commit would only fail again."""
     return outcome.reason.removesuffix(HOW_TO_RESUME).rstrip()
 
 
@@ -207,21 +207,21 @@ def _side(found: Check, ends: Check, most_by_loss: float) -> Side:
 
 
 def _differing_comparison(found: Check) -> int | None:
-    """A guard that moved fails a check, and leaves a search by the loss nothing to go by."""
-    verdicts = [each.verdict for each in found.loss.comparisons] if found.loss else []
+    """Find the first comparison whose loss differs. A guard that moved gives a search nothing to go by."""
+    verdicts = [comparison.verdict for comparison in found.loss.comparisons] if found.loss else []
     is_open = [verdict in ("identical", "equivalent", "inconclusive") for verdict in verdicts]
     return is_open.index(False) if False in is_open else None
 
 
 def _has_no_step(found: Check) -> bool:
-    """Both checks report an optimizer that raises as a finding."""
+    """Tell whether the finding is that an optimizer raised an error in its first step."""
     if found.diff:
         return not (found.diff.stages or found.loss)
-    return bool(found.audit and any(each.rule == STEP for each in found.audit.findings))
+    return bool(found.audit and any(finding.rule == STEP for finding in found.audit.findings))
 
 
 def _key(question: Question) -> str | None:
-    """A hash of what decides an audit or a diff. None where no hash covers that."""
+    """Hash what decides an audit or a live diff. None where no hash covers that."""
     config = question.config
     if not isinstance(trainer := trainer_named(config.trainer.name), LiveDiffing):
         return None

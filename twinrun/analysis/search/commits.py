@@ -42,7 +42,9 @@ class CommitSearch:
             distances = (abs(self._places[commit] - place) for place in skipped)
             return min(before, len(candidates) - before) * min([berth, *distances])
 
-        untried = [each for each in candidates if each != self.differing and each not in self._skipped]
+        untried = [
+            commit for commit in candidates if commit != self.differing and commit not in self._skipped
+        ]
         return max(untried, key=worth, default=None)
 
     def mark(self, commit: str, side: Side) -> None:

@@ -19,7 +19,7 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> S
     if tried.verdict == "identical":
         return "same"
     if tried.verdict == "diverged":
-        lost = {each.run for each in tried.diverged}
+        lost = {diverged.run for diverged in tried.diverged}
         # Unless the bad end diverges too, this is a broken commit that was mended later.
         is_like_the_bad_end = ends.verdict == "diverged" and not any(
             run.name in lost for run in tried.baseline

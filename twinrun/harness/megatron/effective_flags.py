@@ -29,7 +29,7 @@ def find_ignored_flags(flags: Flags, world_size: int, others: dict[str, Any]) ->
     """Return the flags in `others` whose value changes nothing that the loop runs. None removes a flag."""
     os.environ["WORLD_SIZE"] = str(world_size)
     called = (training.setup_model_and_optimizer, training.get_model, training.train_step, initialize)
-    mentioned = _READ_BY_OUR_LOOP.union(*(re.findall(r"\w+", inspect.getsource(each)) for each in called))
+    mentioned = _READ_BY_OUR_LOOP.union(*(re.findall(r"\w+", inspect.getsource(code)) for code in called))
     settings, parts = _configured(flags)
     found = []
     for name, value in others.items():

@@ -78,15 +78,15 @@ class ForwardWatch:
         counts = (
             parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
         )
-        for each in self._micro_batches:
-            read[each.rows] += counts and each.is_last
+        for micro_batch in self._micro_batches:
+            read[micro_batch.rows] += counts and micro_batch.is_last
         read = read.to(torch.cuda.current_device())
         torch.distributed.all_reduce(read)
-        given = (piece for each in self._micro_batches for piece in each.given.items())
+        given = (piece for micro_batch in self._micro_batches for piece in micro_batch.given.items())
         return [*given, ("times read", Place.all_of(read).piece(read))]
 
     def forward(self) -> Pieces:
-        return [piece for each in self._micro_batches for piece in each.returned.items()]
+        return [piece for micro_batch in self._micro_batches for piece in micro_batch.returned.items()]
 
     @property
     def _current(self) -> "_MicroBatch | None":
@@ -179,7 +179,7 @@ class _MicroBatch:
     def next_name(self, name: str) -> str:
         """For a module that may be called again, such as a repeated MTP layer."""
         names = itertools.chain([name], (f"{name}, call {call}" for call in itertools.count(2)))
-        return next(each for each in names if each not in self.returned)
+        return next(numbered for numbered in names if numbered not in self.returned)
 
     def pack(self, ends: torch.Tensor) -> None:
         self._places = self._context_share(self._all_places.reshape(1, -1), ends.cpu())

@@ -134,7 +134,9 @@ def _candidates(trainer: TrainingState, wrapper: Any) -> Iterator[tuple[Any, Any
     """Each parameter with the tensor that `wrapper` would update for it."""
     if not hasattr(wrapper, "shard_fp32_groups"):
         for chunk in trainer.model:
-            yield from ((each, getattr(each, "main_param", each), slice(None)) for each in chunk.parameters())
+            yield from (
+                (weight, getattr(weight, "main_param", weight), slice(None)) for weight in chunk.parameters()
+            )
         return
     parameters = [*wrapper.model_float16_groups, *wrapper.model_fp32_groups]
     slices = [*wrapper.shard_fp32_from_float16_groups, *wrapper.shard_fp32_groups]

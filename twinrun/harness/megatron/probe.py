@@ -153,17 +153,17 @@ class _Probe:
         self._noise = RerunNoise(self._rerun, step.number)
         self._watch.begin(rows, batch_size, self._handover())
         self._exact = [
-            (each.parameter, each.parameter.detach().clone()) for each in self._shares if self._rerun
+            (share.parameter, share.parameter.detach().clone()) for share in self._shares if self._rerun
         ]
-        for each in self._shares if self._rerun else ():
-            factors = self._noise.of_weight(each.name, each.place.shape, each.parameter.dtype)
-            _multiply(each.place, each.parameter, factors)
+        for share in self._shares if self._rerun else ():
+            factors = self._noise.of_weight(share.name, share.place.shape, share.parameter.dtype)
+            _multiply(share.place, share.parameter, factors)
 
         self._clipped: dict[int, Any] = {}
-        self._updates = {id(each): torch.zeros_like(each.held, dtype=torch.float32) for each in self._held}
+        self._updates = {id(share): torch.zeros_like(share.held, dtype=torch.float32) for share in self._held}
         with contextlib.ExitStack() as patches:
             patches.enter_context(_around(trainer.optimizer, self._whole_step))
-            for optimizer in {each.optimizer for each in self._held if each.optimizer}:
+            for optimizer in {share.optimizer for share in self._held if share.optimizer}:
                 patches.enter_context(_around(optimizer, functools.partial(self._inner_step, optimizer)))
                 if step.random_gradient_sd and hasattr(optimizer, "fp32_matmul_prec"):
                     patches.enter_context(mock.patch.object(optimizer, "fp32_matmul_prec", "highest"))
@@ -176,11 +176,11 @@ class _Probe:
         self._record("forward", [*self._watch.forward(), *_scalar(LOSS, result.loss)])
         if not self._baseline:
             self._write(Section(step.number, "forward", backward=True), self._watch.gradients)
-        self._note_clipped(each for each in self._held if id(each) not in self._clipped)
-        clipped = [(each.name, self._clipped[id(each)]) for each in self._held]
+        self._note_clipped(share for share in self._held if id(share) not in self._clipped)
+        clipped = [(share.name, self._clipped[id(share)]) for share in self._held]
         self._record("clip", [*clipped, *_scalar(GRADIENT_NORM, result.grad_norm or None)])
         self._record(
-            "update", [(each.name, each.held_place.piece(self._updates[id(each)])) for each in self._held]
+            "update", [(share.name, share.held_place.piece(self._updates[id(share)])) for share in self._held]
         )
         self._record_state(Section(step.number, "state"))
 
@@ -196,19 +196,19 @@ class _Probe:
             parameter.data.copy_(exact)
         loss_scale = float(self._trainer.optimizer.get_loss_scale())
         pieces = [
-            (each.name, self._gradient(each, loss_scale))
-            for each in (self._held if self._trainer.shards_its_optimizer else self._shares)
-            if each.parameter.requires_grad
+            (share.name, self._gradient(share, loss_scale))
+            for share in (self._held if self._trainer.shards_its_optimizer else self._shares)
+            if share.parameter.requires_grad
         ]
         self._record("gradient", pieces)
         given = self._of_baseline(Section(self._step.number, "gradient"))
-        for each in self._shares:
+        for share in self._shares:
             if sd := self._step.random_gradient_sd:
-                given[each.name] = sd * random_stream(each.name, self._step.number, 0).standard_normal(
-                    math.prod(each.place.shape)
+                given[share.name] = sd * random_stream(share.name, self._step.number, 0).standard_normal(
+                    math.prod(share.place.shape)
                 )
-            if each.name in given and each.parameter.requires_grad:
-                each.place.overwrite(each.parameter.main_grad, given[each.name] * loss_scale)
+            if share.name in given and share.parameter.requires_grad:
+                share.place.overwrite(share.parameter.main_grad, given[share.name] * loss_scale)
         return step()
 
     def _gradient(self, share: Holding, loss_scale: float) -> Piece:
@@ -221,26 +221,28 @@ class _Probe:
 
     def _inner_step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
         """The step of one torch optimizer, which starts with clipped gradients."""
-        own = [each for each in self._held if each.optimizer is optimizer]
+        own = [share for share in self._held if share.optimizer is optimizer]
         self._note_clipped(own)
         gradients = [
-            (each.name, each.held_place, each.held_gradient) for each in own if each.held_gradient is not None
+            (share.name, share.held_place, share.held_gradient)
+            for share in own
+            if share.held_gradient is not None
         ]
         self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
-            is_coarse = any(each.parameter.dtype != torch.float32 for each in own)
+            is_coarse = any(share.parameter.dtype != torch.float32 for share in own)
             factors = self._noise.of_clipped_gradient(name, place.shape, optimizer, is_coarse=is_coarse)
             _multiply(place, gradient, factors)
-        before = [each.held.detach().float().clone() for each in own]
+        before = [share.held.detach().float().clone() for share in own]
         result = step()
-        for each, old in zip(own, before, strict=True):
-            self._updates[id(each)] += each.held.detach().float() - old
+        for share, old in zip(own, before, strict=True):
+            self._updates[id(share)] += share.held.detach().float() - old
         return result
 
     def _note_clipped(self, shares: Iterable[Holding]) -> None:
-        for each in shares:
-            gradient = torch.zeros_like(each.held) if each.held_gradient is None else each.held_gradient
-            self._clipped[id(each)] = each.held_place.piece(gradient)
+        for share in shares:
+            gradient = torch.zeros_like(share.held) if share.held_gradient is None else share.held_gradient
+            self._clipped[id(share)] = share.held_place.piece(gradient)
 
     def _handover(self) -> Handover:
         if not self._baseline:

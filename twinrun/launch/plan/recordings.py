@@ -39,6 +39,8 @@ def _as_recordings(planned: PlannedComparison) -> PlannedComparison:
             run,
             purpose="record",
             nudged=False,
+            # Stand-ins and shrinking bear on a diff. How replicates vary does not.
+            caveats=run.caveats if run.stand_in else [],
             first_recorded_step=first,
             recorded_steps=min(run.recorded_steps or _STEPS, run.last_step - first + 1),
         )

@@ -31,7 +31,7 @@ def answer(result: Found) -> tuple[list[str], list[list[str]]]:
         return ["setting", "baseline", "candidate"], [
             [name, *result.values[name]] for name in result.candidates
         ]
-    rows = [[short_hash(each.hash), each.subject] for each in result.candidates]
+    rows = [[short_hash(commit.hash), commit.subject] for commit in result.candidates]
     if (more := len(rows) - _MOST_COMMITS) > 0:
         rows[_MOST_COMMITS // 2 : -_MOST_COMMITS // 2] = [["…", f"and {more:,} more, in the JSON"]]
     return ["commit", "subject"], rows
@@ -41,7 +41,7 @@ def facts(result: Found) -> Iterator[tuple[str, str]]:
     if names := list(grouped(result.tensors)):
         more = f" and {len(names) - _MOST_TENSORS} more" if len(names) > _MOST_TENSORS else ""
         yield "tensors", ", ".join(names[:_MOST_TENSORS]) + more
-    skipped = sum(each.outcome == "cannot run" for each in result.trials)
+    skipped = sum(trial.outcome == "cannot run" for trial in result.trials)
     trials = f"{plural(len(result.trials), 'trial')} by the {result.decided_by}"
     yield (
         "search",
@@ -59,8 +59,8 @@ def remarks(result: Found) -> list[str]:
 def trial_rows(result: Found) -> list[tuple[str, str, str]]:
     is_commit = isinstance(result, CommitBisection)
     return [
-        (short_hash(each.tried) if is_commit else each.tried, each.outcome, " ".join(each.reason.split()))
-        for each in result.trials
+        (short_hash(trial.tried) if is_commit else trial.tried, trial.outcome, " ".join(trial.reason.split()))
+        for trial in result.trials
     ]
 
 

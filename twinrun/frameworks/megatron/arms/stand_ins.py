@@ -62,7 +62,7 @@ def exceeds_own_layers(config: Config) -> bool:
 
 
 def are_needed(config: Config, arms: Iterable[Flags]) -> bool:
-    """By both arms if by one. A recipe always gets them, since a real job has those libraries."""
+    """Tell whether either arm needs the stand-ins. A recipe does, since a real job has those libraries."""
     is_recipe = config.trainer.name == "megatron" and not config.model.own_layers
     return is_recipe or any(
         own.get("transformer-impl") != "local"

@@ -46,9 +46,9 @@ def plan_diffs(config: Config) -> list[DiffPlan]:
     passes = shrink.passes(dataclasses.replace(config, branch_from=None))
     return [
         DiffPlan(
-            _prepared(list(map(surroundings.with_exact_vocabulary, arms_here(each.config)))), shrunken=each
+            _prepared(list(map(surroundings.with_exact_vocabulary, arms_here(small.config)))), shrunken=small
         )
-        for each in passes
+        for small in passes
     ]
 
 
