@@ -103,6 +103,7 @@ def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_
     snapshot = Snapshot.planned(tmp_path / "outputs/snapshots", [run])
     code, script = snapshot.relocated(run).code.path, f"{snapshot.folder}/script-{run.script.digest}"
     mounts = sorted(f"{folder}:{folder}" for folder in (data, tmp_path))
+    harness = f"{snapshot.twinrun}/twinrun/harness"
     shell = words.index("/bin/sh")
     assert words[:shell] == [
         *[
@@ -120,7 +121,7 @@ def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_
     ]
     assert words[shell + 4 : shell + 8] == [
         *[
-            f"{snapshot.twinrun}/twinrun/harness/witness:{code}:{script}",
+            f"{harness}/record:{harness}/witness:{code}:{script}",
             "NCCL_ALGO=Ring",
             "PYTHONSAFEPATH=1",
         ],
@@ -158,7 +159,7 @@ def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
 
     baseline, candidate = seen_by("tp1-0"), seen_by("gtp8-0")
     assert (baseline["NCCL_ALGO"], candidate["NCCL_ALGO"]) == ("Tree", HOSTILE)
-    assert [env["PYTHONPATH"].split(":")[3:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
+    assert [env["PYTHONPATH"].split(":")[4:] for env in (baseline, candidate)] == [["/image"], ["/arms/own"]]
     assert (candidate["RANK"], candidate["LOCAL_RANK"], candidate["WORLD_SIZE"]) == ("11", "3", "16")
     assert [candidate[name] for name in ("GROUP_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")] == [
         "1",
