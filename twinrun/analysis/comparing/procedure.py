@@ -13,8 +13,9 @@ from twinrun.analysis.checks.independence import refuse_dependent_runs
 from twinrun.analysis.checks.settings import compare_settings
 from twinrun.analysis.checks.step_time import compare_step_time
 from twinrun.analysis.checks.variation import check_matching, emulated, what_varied
+from twinrun.analysis.comparing.arms import Arms
 from twinrun.analysis.comparing.comparison import Comparison, Replicate
-from twinrun.analysis.comparing.measure import Arms, measure
+from twinrun.analysis.comparing.measure import measure
 from twinrun.analysis.comparing.thinning import whole_curves
 from twinrun.analysis.curves.lag import lag_of
 from twinrun.analysis.curves.parting import Parting, first_difference
