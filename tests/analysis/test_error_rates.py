@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import twinrun
+
 pytestmark = pytest.mark.slow
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 TRIALS = 1000
@@ -33,6 +35,21 @@ def test_simulated_false_verdicts(experiment, settings):
 def test_simulated_coverage_of_the_lag(training):
     coverage = script("simulations").lag_coverage(np.random.default_rng(0), TRIALS, training, 20)[1]
     assert coverage == pytest.approx(95, abs=SLACK)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_simulated_false_alarms_and_power(size):
+    """These need no data. The powers are those of the noncentral t, for 3 sd."""
+    simulations, random = script("simulations"), np.random.default_rng(size)
+
+    def rate(shift, verdicts):
+        arms = (
+            (simulations.arm(random, size), simulations.arm(random, size, shift=shift)) for _ in range(TRIALS)
+        )
+        return 100 * np.mean([twinrun.compare(*pair, margin_pct=1e-9).verdict in verdicts for pair in arms])
+
+    assert rate(0, ("better", "worse")) == pytest.approx(5, abs=SLACK)
+    assert rate(3 * simulations.SD, ("worse",)) == pytest.approx({2: 38, 3: 78}[size], abs=6)
 
 
 def test_real_reruns():

@@ -160,6 +160,8 @@ def _no_worse(c: "Comparison") -> str:
 
 
 def _beside_public_noise(c: "Comparison") -> str:
+    if any(caveat.kind == "blow_up" for caveat in c.evidence.caveats):
+        return "The candidate's loss blew up and came back, and the baseline's did not. "
     if not (c.measurement and (scale := c.measurement.public_scale)):
         return ""
     delta, sets = (

@@ -85,7 +85,12 @@ def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
 
     margins = {statements.margin(c) for _, _, c in rows}
     legend: Legend = [Line2D([], [], label=f"margin {margins.pop() * (not margins)}".strip(), **_MARGIN)]
-    if any(c.ci for _, _, c in rows):
+    if all(c.method == "scatter" for _, _, c in rows):
+        legend += [
+            Patch(color=NOISE, label="noise band"),
+            Line2D([], [], color=INK, linewidth=3.6, label="interval"),
+        ]
+    elif any(c.ci for _, _, c in rows):
         legend += [
             Patch(color=NOISE, label="noise band"),
             Line2D([], [], color=INK, linewidth=1.3, label="95 % interval"),
@@ -148,8 +153,9 @@ def delta(axes: Axes, c: ComparisonResult) -> Legend:
             name = "each pair" if c.paired else f"{arm} runs"
             legend.append(Line2D([], [], label=name, **ARM_LINES[arm]))
     if c.noise_band and c.window.ends and not c.window.at_end:
-        name = "noise band, from the scatter" if c.method == "scatter" else "noise band"
-        legend.append(axes.fill_between(c.window.ends, *_floats(c.noise_band), color=NOISE, lw=0, label=name))
+        legend.append(
+            axes.fill_between(c.window.ends, *_floats(c.noise_band), color=NOISE, lw=0, label="noise band")
+        )
     return legend + _delta_frame(axes, c, x, rows)
 
 
