@@ -73,12 +73,23 @@ SPOILINGS = {
     "rollback": rolled_back,
     "nan": scaled(math.nan, since=190),
     "nan in validation": scaled(math.nan, since=100, metric="val_loss"),
+    "hole": lambda log: dataclasses.replace(
+        log, rows=tuple(row for row in log.rows if not 180 < row["step"] < STEPS)
+    ),
+    "skipped steps": lambda log: log.each_row(
+        lambda row: row | {"grad_norm": math.inf} if "loss" in row and row["step"] % 5 in (1, 2) else row
+    ),
     "lost guard": scaled(0, since=181, metric="grad_norm"),
 }
-# A baseline that is spoilt in these ways makes the candidate truly better.
+# These count only against the candidate.
 WORSENINGS = {
     "late climb": scaled(1.15, since=181),
     "higher": scaled(1.05),
     "higher validation": scaled(1.05, metric="val_loss"),
+    "validation of 0": scaled(0, metric="val_loss"),
+    "leaked validation": scaled(0.5, metric="val_loss"),
+    "lost validation": lambda log: dataclasses.replace(
+        log, rows=tuple(row for row in log.rows if "loss" in row or row["step"] < 70)
+    ),
     "exploding guard": scaled(8, metric="grad_norm"),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import random
 import re
 import shutil
@@ -275,3 +276,51 @@ def test_the_docs_print_the_table_of_rules_and_every_caveat():
     assert listed == [(rule.name, rule.verdict or "") for rule in RULES]
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*)$", conditions, re.MULTILINE))
     assert [kind for kind, effect in EFFECTS.items() if f"`{kind}`" not in rows[effect.condition]] == []
+
+
+@pytest.mark.parametrize(
+    ("factors", "passes"), [((1.02, 1.05, 1.2), set()), ((1, 1, 3), set()), ((1, 1, 1), ALL)]
+)
+def test_validation_runs_that_climb_apart_do_not_excuse_each_other(compared, factors, passes):
+    candidate = [
+        scaled(factor, metric="val_loss")(log) for factor, log in zip(factors, CANDIDATE, strict=True)
+    ]
+    assert compared(BASELINE, candidate)[0] == passes
+    assert compared(BASELINE, candidate, flags=["--skip-guard", "validation"])[0] == ALL
+
+
+@pytest.mark.parametrize("name", ["best_val_loss", "val_loss"])
+def test_infinity_before_the_first_evaluation_is_no_divergence(compared, name):
+    arms = (
+        [dataclasses.replace(log, rows=({"step": 0, name: math.inf}, *log.rows))] for log in CANDIDATE[:2]
+    )
+    assert compared(*arms)[0] == ALL
+
+
+@pytest.mark.parametrize(("second", "passes"), [(0, set()), (1, ALL)])
+def test_a_copy_that_lacks_a_line_is_still_a_copy(compared, second, passes):
+    def stamped(log, second):
+        return log.each_row(lambda row: row | {"timestamp": 2 * row["step"] + second})
+
+    assert compared([stamped(sound(1), 0)], [cut(199)(stamped(sound(1), second))])[0] == passes
+
+
+@pytest.mark.parametrize(("rises", "passes"), [((1.03, 1.06), False), ((0.995, 1.01), True)])
+def test_two_noisy_runs_do_not_pass_what_one_would_fail(compared, rises, passes):
+    arms = (
+        [scaled(rise)(sound(seed)) for seed, rise in enumerate(own, 9 * at)]
+        for at, own in enumerate([(0.993, 1.007), rises])
+    )
+    assert ("no-regression" in compared(*arms)[0]) == passes
+
+
+@pytest.mark.parametrize("flaw", ["higher validation", "skipped steps", "blow-up", None])
+def test_a_history_that_has_learnt_sees_what_compare_sees(tmp_path, monkeypatch, flaw):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("twinrun.report.drawing.history_chart.history_figure", lambda result: b"")
+    flaws = (
+        SPOILINGS | WORSENINGS | {"blow-up": lambda log: scaled(0.4, since=60)(scaled(2.5, since=40)(log))}
+    )
+    nights = [*map(sound, range(1, 10)), flaws.get(flaw, lambda log: log)(sound(10))]
+    *earlier, last = (main(["track", "history", path]) for path in write("night", nights))
+    assert (any(earlier), bool(last)) == (False, bool(flaw))

@@ -1,6 +1,5 @@
 """Tell a copy of a log from a deterministic rerun. A copy must never count as evidence."""
 
-import filecmp
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -24,20 +23,23 @@ _CLOCK_READING = re.compile(
 _HAS_A_CLOCK = re.compile(
     rb"brain\.Event|train_runtime|\A[^\n]*(?:timestamp|wall.?time|_runtime)", re.IGNORECASE
 )
-_BYTES_SAMPLED = 2**18
+_BYTES_SAMPLED, _COPIED_SHARE = 2**18, 0.9
 
 
 def trained_apart(runs: Sequence[Run]) -> bool:
     """Tell whether the logs show that some two of these runs are trainings of their own."""
     return any(
-        _same_timings(first, second) is False or _are_launched(first, second) or _clocks_differ(first, second)
+        _same_timings(first, second) is False
+        or _are_launched(first, second)
+        or _same_clock(first, second) is False
         for first, second in itertools.combinations(runs, 2)
     )
 
 
 def is_copy(first: Run, second: Run) -> bool:
     """Tell whether two runs with one curve also have one clock, which two trainings never have."""
-    return bool(_same_timings(first, second)) or _are_one_timed_file(first, second)
+    timings = _same_timings(first, second)
+    return bool(_same_clock(first, second)) if timings is None else timings
 
 
 def copies_across_arms(
@@ -86,16 +88,24 @@ def _are_launched(first: Run, second: Run) -> bool:
     return len(recorded([first, second], "twinrun.run_id")) == 2
 
 
-def _clocks_differ(first: Run, second: Run) -> bool:
-    ours, theirs = (_CLOCK_READING.findall(_start_of(run)) for run in (first, second))
-    return any(own != other for own, other in zip(ours, theirs, strict=False))
+def timed_lines(run: Run) -> list[bytes]:
+    """List the lines at the start of a run's log that hold a time. Empty if too few times differ."""
+    start = _start_of(run)
+    if _HAS_A_CLOCK.search(start):
+        return start.splitlines()
+    if len(set(_CLOCK_READING.findall(start))) < _FEWEST_TIMINGS:
+        return []
+    return [line for line in start.splitlines() if _CLOCK_READING.search(line)]
 
 
-def _are_one_timed_file(first: Run, second: Run) -> bool:
-    start = _start_of(first)
-    has_a_clock = _HAS_A_CLOCK.search(start) or len(set(_CLOCK_READING.findall(start))) >= _FEWEST_TIMINGS
-    is_alike = bool(has_a_clock) and start == _start_of(second)
-    return is_alike and filecmp.cmp(str(first.location), str(second.location), shallow=False)
+def _same_clock(first: Run, second: Run) -> bool | None:
+    """Tell whether two logs have the same timed lines, but for a few that were cut. None without any."""
+    ours, theirs = (set(timed_lines(run)) for run in (first, second))
+    if not (ours and theirs):
+        return None
+    # One line can hold the only time, as a Trainer's summary does.
+    summaries = [{line for line in lines if b"train_runtime" in line} for lines in (ours, theirs)]
+    return summaries[0] == summaries[1] and len(ours & theirs) >= _COPIED_SHARE * min(len(ours), len(theirs))
 
 
 def _start_of(run: Run) -> bytes:

@@ -71,6 +71,8 @@ def _is_a_change_of_data(rises: Sequence[tuple[Run, tuple[float, float] | None]]
 def _in_validation(run: Run, is_validated: bool) -> Divergence | None:
     for curve in run.validation:
         finite = np.isfinite(curve.values)
+        # Many loops show infinity until their first evaluation.
+        finite[: int(finite.argmax())] = True
         # A column that is `nan` on every row, in every run, was never filled.
         is_blank = not (finite.any() or is_validated) and curve.steps.size >= 0.9 * run.steps.size
         if not (finite.all() or is_blank):

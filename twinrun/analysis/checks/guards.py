@@ -14,6 +14,7 @@ from twinrun.analysis.stats.estimate import ALPHA, Estimate, Noise, estimate, po
 from twinrun.errors import InputError
 
 GUARDS = ("grad_norm", "param_norm")
+VALIDATION = "validation"
 TOLERANCE = math.log(1.1)
 _LONE_TOLERANCE, _LONE_SDS = math.log(1.5), 6
 # With one degree of freedom, t would let two runs that are 10 % apart explain a factor of 2.
@@ -63,12 +64,19 @@ class Guard:
 
 
 def without_guards(runs: list[Run], skipped: Sequence[str]) -> list[Run]:
-    known = sorted({*GUARDS, *(name for run in runs for name in run.guards)})
+    known = sorted({*GUARDS, VALIDATION, *(name for run in runs for name in run.guards)})
     if isinstance(skipped, str) or not set(skipped) <= set(known):
         raise InputError(f"The guards to skip must be among {', '.join(known)}, not {skipped!r}.")
     if not skipped:
         return runs
-    return [replace(run, guards={k: v for k, v in run.guards.items() if k not in skipped}) for run in runs]
+    return [
+        replace(
+            run,
+            guards={name: values for name, values in run.guards.items() if name not in skipped},
+            validation=() if VALIDATION in skipped else run.validation,
+        )
+        for run in runs
+    ]
 
 
 def guard_levels(
@@ -84,7 +92,7 @@ def guard_levels(
             lacking[name] = f"run {runs[int(np.isnan(means).argmax())].name!r} has none above 0 in the window"
         elif np.ptp(ends) > 0.5:
             lacking[name] = f"run {runs[int(ends.argmin())].name!r} has none above 0 late in the window"
-        elif np.ptp(holes) > _LONGEST_HOLE:
+        elif (np.ptp(holes) if len(runs) > 1 else holes[0]) > _LONGEST_HOLE:
             lacking[name] = (
                 f"run {runs[int(holes.argmax())].name!r} has no finite one in a part of the window"
             )
@@ -126,7 +134,7 @@ def with_late_moves(guards: Sequence[Guard], in_last_tenth: Sequence[Guard]) -> 
 
 
 def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, float, float]:
-    """The mean logarithm, and the shares of the window before its last value and in its longest hole."""
+    """The mean logarithm, and the shares of the window before its last value and in its holes."""
     if name not in run.guards:
         return math.nan, math.nan, math.nan
     positions = getattr(run, curves.axis)
@@ -139,5 +147,7 @@ def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, floa
     measured = np.flatnonzero(np.isfinite(values) & (values > 0))
     if not measured.size:
         return math.nan, math.nan, math.nan
-    hole = np.diff(measured).max(initial=1) - 1
+    gaps = np.diff(measured) if measured.size > 1 else np.ones(1)
+    # A guard that is logged every few points has equal gaps. Steps that were skipped leave longer ones.
+    hole = max(gaps.max() - 1, gaps.sum() - gaps.size * gaps.min())
     return float(np.log(values[measured]).mean()), (measured[-1] + 1) / values.size, hole / values.size

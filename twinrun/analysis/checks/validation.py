@@ -1,56 +1,79 @@
-"""The validation loss as a guard: it must not be worse while the training loss passes."""
+"""The validation loss as a guard: it must be sound while the training loss passes."""
 
+import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from twinrun.analysis.checks.caveats import Caveat
+from twinrun.analysis.checks.divergence import BLOW_UP
+from twinrun.analysis.checks.guards import VALIDATION
 from twinrun.analysis.checks.replicates import same_metric
-from twinrun.analysis.curves.run import Run
+from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scale import Margin
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import Window
-from twinrun.analysis.stats.estimate import ALPHA, estimate
+from twinrun.analysis.stats.estimate import estimate, spread
 from twinrun.errors import InputError
 from twinrun.wording import amount
 
 # Strict, since it is a second chance to fail a sound change.
-_LEVEL = 0.002
+_LEVEL, _LONE_SDS = 0.002, 6
+_SKIP = f"--skip-guard {VALIDATION} goes without it."
 
 
-def worse_validation(
+def validation_caveats(
     arms: Sequence[Sequence[Run]], window: Window, margin: Margin, *, paired: bool, unknown_noise: float
 ) -> Iterator[Caveat]:
-    """Find the validation losses that all runs log, and that are shown to be above the margin.
+    """Hold each validation loss that all runs log to the baseline's.
 
     `unknown_noise` is the rise that counts where the runs do not measure the noise.
     """
-    runs, split, limit = [*arms[0], *arms[1]], len(arms[0]), margin.limits[1]
+    runs, split = [*arms[0], *arms[1]], len(arms[0])
     for first in runs[0].validation if runs[0].kind == "training_loss" else ():
         logged = [
-            [curve for curve in run.validation if same_metric(curve.metric, first.metric)] for run in runs
+            next((curve for curve in run.validation if same_metric(curve.metric, first.metric)), None)
+            for run in runs
         ]
-        if not all(logged):
+        own = [curve.part(slice(int(np.isfinite(curve.values).argmax()), None)) for curve in logged if curve]
+        if len(own) < len(runs) or not all(np.isfinite(curve.values).all() for curve in own):
+            continue
+        whole = [_is_whole(curve, run) for curve, run in zip(own, runs, strict=True)]
+        if all(whole[:split]) and not all(whole):
+            name = runs[whole.index(False)].name
+            yield Caveat("guard_missing", f"the {first.metric} of run {name!r} stops early, or is 0", _SKIP)
             continue
         try:
-            curves = curves_of([own[0] for own in logged], window, absolute=margin.absolute)
+            curves = curves_of(own, window, absolute=margin.absolute)
         except InputError:  # It was not evaluated in the window.
             continue
-        if curves.alignment_error is not None:
-            continue
-        for span in (
-            (curves.window, curves.last_tenth)
-            if curves.window.end >= curves.positions[-1]
-            else (curves.window,)
-        ):
+        reaches_the_end = curves.window.end >= curves.positions[-1]
+        # Interpolation adds an error of its own, so only a gross gap counts then.
+        limit = margin.limits[1] + curves.resolution if curves.alignment_error is None else unknown_noise
+        for span in (curves.window, curves.last_tenth) if reaches_the_end else (curves.window,):
             means = span.mean(curves.values)
-            change = estimate(means[:split], means[split:], paired=paired)
-            is_gross = change.delta > max(limit, unknown_noise) and (
-                not change.tested or change.p_value < ALPHA
-            )
-            if is_gross or change.p_above(limit + curves.resolution) < _LEVEL:
-                size = amount(margin.shown(change.delta), margin.unit)
-                yield Caveat(
-                    "validation_worse",
-                    f"the candidate's {first.metric} is {size} from the baseline's",
-                    f"For its verdict, give --metric {first.metric!r}.",
-                )
+            if gap := _gap(means[:split], means[split:], limit, unknown_noise, paired, margin.absolute):
+                size = amount(margin.shown(gap), margin.unit)
+                text = f"the candidate's {first.metric} is {size} from the baseline's"
+                advice = f"For its verdict, give --metric {first.metric!r}. {_SKIP}"
+                yield Caveat("validation_worse" if gap > 0 else "too_good", text, advice)
                 break
+
+
+def _is_whole(validation: Run, run: Run) -> bool:
+    interval = np.diff(validation.steps, prepend=0).max()
+    # Where each metric has a step of its own, validation is often counted in epochs.
+    goes_on = interval <= 1 or validation.steps[-1] + interval >= run.steps[-1]
+    return bool(goes_on and validation.values.min() > 0)
+
+
+def _gap(ours: Floats, theirs: Floats, limit: float, gross: float, paired: bool, absolute: bool) -> float:
+    """Find the rise that is shown in the candidate's mean or in one of its runs, or a collapse. Else 0."""
+    change = estimate(ours, theirs, paired=paired)
+    if change.p_above(limit) < _LEVEL:
+        return change.delta
+    gaps = theirs - (ours if paired else ours.mean())
+    # By the baseline's noise alone: runs that climb apart would inflate the noise that judges them.
+    if gaps.max() > max(limit, gross, _LONE_SDS * spread(ours).sd):
+        return float(gaps.max())
+    return float(gaps.min()) if gaps.min() < -math.log(BLOW_UP) and not absolute else 0.0

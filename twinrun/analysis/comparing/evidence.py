@@ -29,7 +29,7 @@ class Evidence:
     final_gap: float = 0.0
     """The delta at the very end, where it is shown to be beyond the margin."""
     tolerated: float = float("inf")
-    """The largest rise that may be put down to luck, where no reruns measure it."""
+    """The largest rise that may be put down to luck without being shown to be."""
     equal_points: int = 0
     """The number of points that the arms share, if their curves are equal at all of them."""
     hidden_by_rounding: float = 0.0

@@ -13,7 +13,7 @@ from twinrun.analysis.checks.mixed_arm import mixed_arm
 from twinrun.analysis.checks.spikes import lone_blow_ups, spike_warnings
 from twinrun.analysis.checks.stalls import stalls
 from twinrun.analysis.checks.strays import stray_run
-from twinrun.analysis.checks.validation import worse_validation
+from twinrun.analysis.checks.validation import validation_caveats
 from twinrun.analysis.comparing.arms import Arms
 from twinrun.analysis.comparing.comparison import Comparison, Measurement, Stretch
 from twinrun.analysis.comparing.evidence import Evidence
@@ -160,7 +160,7 @@ def _of_the_numbers(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
         )
     if evidence.noise_from == "scatter":
         unknown = min(unknown, margin.limits[1] + _VALIDATION_BANDS * evidence.window.half_width())
-    yield from worse_validation(arms.counted, declared.window, margin, paired=paired, unknown_noise=unknown)
+    yield from validation_caveats(arms.counted, declared.window, margin, paired=paired, unknown_noise=unknown)
 
 
 def _of_the_guards(guards: Sequence[Guard], lacking: dict[str, str]) -> Iterator[Caveat]:
@@ -182,6 +182,9 @@ def _warnings(arms: Arms, evidence: Evidence, guards: Sequence[Guard]) -> Iterat
             f"The arms are unbalanced ({ours} runs against {theirs}) and are taken to be "
             "equally noisy. If the smaller arm is noisier, false alarms are well above 5 %."
         )
+    for run in declared.runs if not arms.curves.shortfall else ():
+        if run.crashed:
+            yield f"The log of run {run.name!r} ends in an error, after the steps that were compared."
     if evidence.crossing and not declared.early_look:
         yield evidence.crossing_note
     if not arms.are_equal:

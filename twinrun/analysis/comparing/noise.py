@@ -17,6 +17,7 @@ from twinrun.analysis.stats.public_noise import PublicScale, cautious_gap, publi
 from twinrun.formats.results import NoiseSource
 
 _POINTS_FOR_JITTER = 10
+_GROSS_LEVEL = 0.1
 
 
 def numbers_of(arms: Arms, reruns_differ: bool) -> tuple[Evidence, PublicScale | None]:
@@ -118,7 +119,9 @@ def _with_ending(arms: Arms, evidence: Evidence) -> Evidence:
     ours, theirs = arms.values
     gap = final_gap(curves, ours, theirs, declared.margin, paired=declared.paired, gross=unknown_noise(arms))
     if evidence.noise_from in ("replicates", "floor") or declared.floor:
-        return replace(evidence, final_gap=gap)
+        # Two noisy runs an arm must not pass a rise that would fail one pair, unless it is plainly luck.
+        is_likely = evidence.window.p_above(0) < _GROSS_LEVEL
+        return replace(evidence, final_gap=gap, tolerated=unknown_noise(arms) if is_likely else math.inf)
     is_twins = evidence.noise_from == "scatter"
     # Reruns that gave one curve leave nothing to luck.
     is_repeated = len(declared.runs) > 2 and not is_twins

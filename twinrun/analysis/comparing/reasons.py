@@ -137,7 +137,8 @@ def unsettled(c: "Comparison") -> str:
     reason = f"{found}, and {missing}."
     if tail.p_value < ALPHA <= window.p_value:
         reason += f" The last 10 % alone does differ, by {evidence.shown(tail.delta)}."
-    more = " A second pair of runs would narrow it." if evidence.noise_from == "scatter" else ""
+    is_wide = evidence.noise_from == "scatter" and not evidence.final_gap
+    more = " A second pair of runs would narrow it." if is_wide else ""
     return reason + _no_worse(c) + more
 
 

@@ -73,5 +73,5 @@ def _regressions(c: "Comparison") -> Iterator[str]:
     elif window.delta > evidence.tolerated:
         yield (
             f"the delta of {evidence.shown(window.delta)} is beyond the "
-            f"{evidence.shown(evidence.tolerated)} that may pass while no reruns measure the noise"
+            f"{evidence.shown(evidence.tolerated)} that may be put down to luck"
         )

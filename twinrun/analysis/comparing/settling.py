@@ -12,7 +12,7 @@ def runs_to_settle(comparison: Comparison) -> int | None:
     if not (comparison.is_tested and comparison.more_runs_help):
         return None
     evidence, level = comparison.evidence, _level(comparison)
-    if evidence.bars or evidence.window.method in ("scatter", "public"):
+    if evidence.bars or evidence.final_gap or evidence.window.method in ("scatter", "public"):
         return None
     window, tail, allowance = evidence.window, evidence.last_tenth, max(evidence.allowance)
 
@@ -22,7 +22,7 @@ def runs_to_settle(comparison: Comparison) -> int | None:
     ways = [design(window).runs_to_find(max(0.0, abs(window.delta) - allowance))]
     if not evidence.lasting and window.p_value < level:
         ways = [design(tail).runs_to_find(tail.delta)] if tail.tested else []
-    if tail.tested and not evidence.final_gap:
+    if tail.tested:
         limits = evidence.margin.limits[0] + allowance, evidence.margin.limits[1] - allowance
         both = [design(part).runs_to_show(limits, part.delta) for part in (window, tail)]
         ways.append(None if None in both else max(filter(None, both)))
@@ -35,10 +35,10 @@ def margin_settled(comparison: Comparison) -> float | None:
     if not (comparison.is_tested and comparison.verdict == "inconclusive"):
         return None
     evidence, alpha = comparison.evidence, 2 * _level(comparison)
-    if not (evidence.can_show_equivalence and evidence.last_tenth.tested):
+    if evidence.final_gap or not (evidence.can_show_equivalence and evidence.last_tenth.tested):
         return None
     ends = [end for part in (evidence.window, evidence.last_tenth) for end in part.interval(alpha)]
-    low, high = min(*ends, evidence.final_gap), max(*ends, evidence.final_gap)
+    low, high = min(ends), max(ends)
     return max(
         abs(evidence.margin.shown(end)) for end in (low - evidence.allowance[1], high + evidence.allowance[0])
     )

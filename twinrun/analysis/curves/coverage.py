@@ -55,11 +55,13 @@ def missing_end(runs: Sequence[Run], aligned: Aligned, start: float) -> Shortfal
     )
 
 
-def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: float) -> Shortfall | None:
-    """Why most of the window is left out: one run's log starts late, or has a hole."""
+def missing_stretch(
+    runs: Sequence[Run], aligned: Aligned, start: float, end: float, share: float
+) -> Shortfall | None:
+    """Say why much of a stretch is left out: one run's log starts late, or has a hole."""
     positions = aligned.positions
     edges = np.concatenate([[start], positions[(positions > start) & (positions <= end)]])
-    if edges.size < 2 or (gaps := np.diff(edges)).max() <= (end - start) / 2:
+    if edges.size < 2 or (gaps := np.diff(edges)).max() <= share * (end - start):
         return None
     first, last = edges[gaps.argmax() :][:2]
     own = [getattr(run, aligned.axis) for run in runs]
@@ -70,7 +72,7 @@ def missing_stretch(runs: Sequence[Run], aligned: Aligned, start: float, end: fl
     if not max(inside) or inside[at] or last - first < _HOLE_INTERVALS * usual:
         return None
     reached = place(last, shown_axis(aligned.axis, runs))
-    cause = f"run {runs[at].name!r} has no points in most of the window, up to {reached}"
+    cause = f"run {runs[at].name!r} has no points in much of the window, up to {reached}"
     return Shortfall(cause, _window_advice(aligned, float(last)), far=False)
 
 

@@ -14,6 +14,8 @@ from twinrun.formats.results import Axis
 from twinrun.wording import place
 
 _ROUNDING = 1e-12
+# As shares of the window, and of the last 10 %.
+_LONGEST_HOLE, _LONGEST_LAST_HOLE = 0.25, 0.5
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,11 @@ def curves_of(runs: Sequence[Run], window: Window, *, absolute: bool = False) ->
     # A window in percent shrinks with the shortest run, so check that it still reaches the end of training.
     elif window.end.unit == "percent" or end - last > END_SHARE * end:
         shortfall = shortfall or missing_end(runs, aligned, start)
-    shortfall = shortfall or missing_stretch(runs, aligned, start, span.end)
+    shortfall = shortfall or missing_stretch(runs, aligned, start, span.end, _LONGEST_HOLE)
+    if span.end >= last:
+        shortfall = shortfall or missing_stretch(
+            runs, aligned, max(start, last_tenth.start), last, _LONGEST_LAST_HOLE
+        )
     return Curves(
         axis=aligned.axis,
         positions=positions,

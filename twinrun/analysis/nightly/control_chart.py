@@ -9,13 +9,15 @@ from dataclasses import dataclass, field, replace
 
 from scipy import special
 
-from twinrun.analysis.checks.guards import TOLERANCE
+from twinrun.analysis.checks.guards import TOLERANCE, VALIDATION
 from twinrun.analysis.stats.estimate import Noise
 from twinrun.formats.history import NightState
 
 Levels = Mapping[str, float]
 """A night's mean logarithms: of the `window`, of the `last_tenth` and of each guard. Empty if it diverged."""
 
+LOSS_LEVELS = {"last_tenth": "the last 10 %", "ending": "the last 2 %", VALIDATION: "the last validation"}
+"""The levels beside the window's that are losses too. They alarm only on a rise."""
 LEARNING_NIGHTS = 8
 _SLACK = 0.75
 # While the CUSUM is above _RAISED, the latest nights are kept out of the noise estimate: they may be the
@@ -45,6 +47,7 @@ class Night:
     is_repeat: bool = False
     """Whether the night before gave this very curve."""
     differs_from_twin: bool = False
+    blew_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Reading:
 
     state: NightState
     cause: str = "window"
-    """Which of the levels alarmed, or `twin`."""
+    """Which of the levels alarmed, or `twin` or `blow_up`."""
     delta: float = math.nan
     """Of that level, from normal."""
     z: float = math.nan
@@ -125,6 +128,8 @@ class Chart:
         reading = self._read(night.levels)
         if reading.state == "learning" and night.differs_from_twin and not night.accepted:
             reading = replace(reading, state="jump", cause="twin")
+        if night.blew_up and not (reading.alarms or night.accepted):
+            reading = replace(reading, state="jump", cause="blow_up")
         self.alarm = reading if reading.alarms else None
         if not reading.alarms:
             self.waiting.append(night)
@@ -157,7 +162,7 @@ class Chart:
                 delta = levels[cause] - self.references[cause].mean
             return Reading("jump" if cause else "learning", cause or "window", delta, z, window.mean)
         state, cause = self._state(z), "window"
-        for name in sorted(levels.keys() & self.references.keys() - {"window", "last_tenth"}):
+        for name in sorted(levels.keys() & self.references.keys() - {"window", *LOSS_LEVELS}):
             guard = self.references[name]
             if (
                 state == "steady"
@@ -165,10 +170,14 @@ class Chart:
                 and abs(guard.z(levels[name])) > _GUARD_JUMP
             ):
                 state, cause, delta = "jump", name, levels[name] - guard.mean
-        if state == "steady" and (ending := self.references.get("last_tenth")) and "last_tenth" in levels:
-            rise = levels["last_tenth"] - ending.mean
-            if rise > _GROSS_DELTA and ending.z(levels["last_tenth"]) > _GUARD_JUMP:
-                state, cause, delta = "jump", "last_tenth", rise
+        for name in (name for name in LOSS_LEVELS if name in levels and name in self.references):
+            rise = levels[name] - self.references[name].mean
+            if (
+                state == "steady"
+                and rise > _GROSS_DELTA
+                and self.references[name].z(levels[name]) > _GUARD_JUMP
+            ):
+                state, cause, delta = "jump", name, rise
         return Reading(state, cause, delta, z, window.mean, (window.at(-_JUMP[-1]), window.at(_JUMP[1])))
 
     def _gross_change(self, levels: Levels) -> str | None:
@@ -179,7 +188,7 @@ class Chart:
         if is_far and delta > _GROSS_DELTA:
             return "window"
         for name, level in levels.items():
-            limit = self.unknown_noise if name in ("window", "last_tenth") else _GROSS_GUARD
+            limit = self.unknown_noise if name in ("window", "last_tenth", VALIDATION) else _GROSS_GUARD
             known = self.references.get(name, Reference())
             if known.nights and abs(level - known.mean) > limit and not abs(known.z(level)) < _EXPLAINED_Z:
                 return name

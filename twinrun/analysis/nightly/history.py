@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from twinrun.analysis.checks import replicates
+from twinrun.analysis.checks.copies import timed_lines
 from twinrun.analysis.checks.divergence import divergences, restarts
-from twinrun.analysis.checks.guards import guard_levels
+from twinrun.analysis.checks.guards import VALIDATION, guard_levels
 from twinrun.analysis.checks.stalls import stalls
 from twinrun.analysis.checks.variation import seeds_of
 from twinrun.analysis.curves.align import AXES
@@ -22,7 +23,7 @@ from twinrun.analysis.curves.run import Run, kind_of
 from twinrun.analysis.curves.scaled import curves_of
 from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.nightly.control_chart import Night, Reading, Reference, replay
-from twinrun.analysis.nightly.twin_nights import Sample, twin_alarm
+from twinrun.analysis.nightly.twin_nights import Sample, lone_blow_up, twin_alarm
 from twinrun.analysis.stats.floor import Floor, FloorRun, digest, lengths_of
 from twinrun.analysis.stats.public_noise import cautious_gap
 from twinrun.errors import InputError
@@ -43,7 +44,7 @@ class Entry:
     run: FloorRun
     added_at: str
     levels: Mapping[str, float]
-    """Mean logarithms: of the `window`, of the `last_tenth` and of each guard. Empty if the run diverged."""
+    """Mean logarithms: of the `window`, the other losses and each guard. Empty if the run diverged."""
     diverged: str | None
     lengths: Mapping[str, float]
     window_points: int
@@ -56,6 +57,8 @@ class Entry:
     """Kept for the latest night, and for the one that later nights are compared with as twins."""
     twin_alarm: str | None = None
     """How it differs from that night."""
+    blow_up: str | None = None
+    """One that it recovered from, and that that night lacks."""
 
     def holds(self, run: Run) -> bool:
         return self.run.points <= run.values.size and self.run.digest == digest(run, self.run.points)
@@ -82,7 +85,16 @@ class History:
             assert entry
             is_repeat = before is not None and before.run.digest == entry.run.digest
             repeats = (repeats + 1) * is_repeat + len(entry.origins) - 1
-            nights.append(Night(entry.levels, entry.accepted, repeats, is_repeat, bool(entry.twin_alarm)))
+            nights.append(
+                Night(
+                    entry.levels,
+                    entry.accepted,
+                    repeats,
+                    is_repeat,
+                    bool(entry.twin_alarm),
+                    bool(entry.blow_up),
+                )
+            )
         kind, at_end = kind_of(self.metric), parse_window(self.window).at_end
         return replay(
             nights, _GROSS_FOR_OTHER_METRICS if kind == "other" else cautious_gap(kind, at_end=at_end)
@@ -137,7 +149,9 @@ class History:
         for number, entry in enumerate(self.nights, 1):
             # The first histories knew a log by its place and its times, and not by when it was written.
             added = datetime.fromisoformat(entry.added_at).timestamp() + 1
-            is_unchanged = _first_origin(run) in entry.origins and (_is_timed(run) or (modified or 0) < added)
+            is_unchanged = _first_origin(run) in entry.origins and (
+                _has_step_times(run) or (modified or 0) < added
+            )
             if entry.holds(run) and (_origin(run) in entry.origins or is_unchanged):
                 raise InputError(
                     f"{run.name} is the very log that was tracked as night {number}, so it says nothing new. "
@@ -227,13 +241,17 @@ class History:
                 f"The night was not tracked, since {shortfall.cause}. Track it when it has finished."
             )
         guards = {name: float(level[0]) for name, level in guard_levels([run], curves)[0].items()}
-        spans = {"window": curves.window, "last_tenth": curves.last_tenth}
+        spans = {"window": curves.window, "last_tenth": curves.last_tenth, "ending": curves.endings()[-2:][0]}
         levels = {name: float(span.mean(curves.values[0])) for name, span in spans.items()}
+        for curve in run.validation[:1] if run.kind == "training_loss" else ():
+            if 0 < curve.values[-1] < math.inf:
+                levels[VALIDATION] = math.log(curve.values[-1])
         entry = replace(
             entry, levels=levels | guards, window_points=curves.window.weights.size, sample=Sample.of(run)
         )
-        if twin and twin.sample and twin.seeds == entry.seeds:
-            entry = replace(entry, twin_alarm=twin_alarm(twin.sample, run, curves))
+        if twin and twin.sample:
+            alarm = twin_alarm(twin.sample, run, curves) if twin.seeds == entry.seeds else None
+            entry = replace(entry, twin_alarm=alarm, blow_up=scrub(lone_blow_up(twin.sample, run)) or None)
         last = next((each for each in reversed(self.nights) if each.levels), None)
         if last and not anew:
             _refuse_changed_recipe(entry, last, any_length=window.at_end or window.end.unit != "percent")
@@ -279,7 +297,9 @@ def _refuse_changed_recipe(entry: Entry, last: Entry, *, any_length: bool) -> No
 def _origin(run: Run) -> str:
     """Digest what tells one log from another with the same curve: its step times, or else its file's."""
     if _is_timed(run):
-        return digest_of({"seconds": _seconds(run)})
+        return digest_of(
+            {"seconds": _seconds(run), "lines": [] if _has_step_times(run) else str(timed_lines(run))}
+        )
     return digest_of({"source": run.location, "modified": _modified(run)})
 
 
@@ -292,6 +312,10 @@ def _seconds(run: Run) -> str:
 
 
 def _is_timed(run: Run) -> bool:
+    return _has_step_times(run) or bool(timed_lines(run))
+
+
+def _has_step_times(run: Run) -> bool:
     return run.step_seconds is not None and np.unique(run.step_seconds[:100]).size > 3
 
 

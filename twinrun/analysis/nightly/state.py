@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from twinrun.analysis.curves.run import Run
 from twinrun.analysis.curves.scale import percent
-from twinrun.analysis.nightly.control_chart import LEARNING_NIGHTS, Reading
+from twinrun.analysis.nightly.control_chart import LEARNING_NIGHTS, LOSS_LEVELS, Reading
 from twinrun.analysis.nightly.history import Entry, History
 from twinrun.formats.history import HistoryResult, NightResult
 from twinrun.formats.stored_files import with_json_numbers
@@ -58,8 +58,11 @@ def _reason(entry: Entry, reading: Reading, metric: str) -> Iterator[str]:
         yield "Its level is the normal one from now on."
     elif reading.cause == "twin":
         yield entry.twin_alarm or ""
-    elif reading.cause == "last_tenth":
-        yield f"In the last 10 %, {metric} is {amount(percent(reading.delta))} from its normal level."
+    elif reading.cause == "blow_up":
+        yield entry.blow_up or ""
+    elif reading.cause in LOSS_LEVELS:
+        rise = amount(percent(reading.delta))
+        yield f"In {LOSS_LEVELS[reading.cause]}, the loss is {rise} from its normal level."
     elif reading.cause != "window":
         yield f"The guard {reading.cause} is {math.exp(reading.delta):.3g}x its normal level."
     elif not math.isnan(reading.delta):

@@ -1,15 +1,17 @@
-"""Compare a night with an earlier one as twins, while the history has too few nights to know its noise."""
+"""Compare a night's curve with an earlier night's, for what a chart of their levels cannot see."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from twinrun.analysis.checks.spikes import lone_blow_ups
 from twinrun.analysis.comparing.gate import gate_of
 from twinrun.analysis.comparing.procedure import measured
 from twinrun.analysis.comparing.result import result_of
 from twinrun.analysis.curves.run import Run, Sampling
-from twinrun.analysis.curves.scaled import Curves
+from twinrun.analysis.curves.scaled import Curves, curves_of
+from twinrun.analysis.curves.window import parse_window
 from twinrun.analysis.stats.scatter import reach
 from twinrun.errors import InputError
 from twinrun.wording import amount, between
@@ -39,23 +41,39 @@ class Sample:
         earlier = Run.from_arrays(self.steps, self.values, name="the earlier night", metric=run.metric)
         return replace(earlier, kind=run.kind)
 
+    def paired_with(self, run: Run) -> list[Run]:
+        """Make two runs of the points that both have, this one first. Empty if they share too few."""
+        steps, ours, theirs = np.intersect1d(self.steps, run.steps, return_indices=True)
+        if steps.size < _FIRST_POINTS:
+            return []
+        sampling: Sampling | None = "single_step" if np.median(np.diff(run.steps)) <= 1 else run.sampling
+        named = ("the earlier night", np.array(self.values)[ours]), (run.name, run.values[theirs])
+        return [
+            replace(
+                Run.from_arrays(steps, values, name=name, metric=run.metric), kind=run.kind, sampling=sampling
+            )
+            for name, values in named
+        ]
+
+
+def lone_blow_up(earlier: Sample, run: Run) -> str:
+    """Describe a blow-up that a night has and an earlier one lacks. Empty if there is none."""
+    if not (pair := earlier.paired_with(run)):
+        return ""
+    warnings, caveats = lone_blow_ups(curves_of(pair, parse_window("0%:100%")), pair, 1)
+    return warnings[0] if caveats else ""
+
 
 def twin_alarm(earlier: Sample, run: Run, curves: Curves) -> str | None:
     """Say how a night differs from an earlier twin. None if it does not, or they are no twins."""
     # A sample of a smoothed curve would pass for one with jitter.
     if reach([run, run], curves, [0, 0]):
         return None
-    steps, ours, theirs = np.intersect1d(earlier.steps, run.steps, return_indices=True)
-    if not steps.size:
+    if not (pair := earlier.paired_with(run)):
         return None
-    sampling: Sampling | None = "single_step" if np.median(np.diff(run.steps)) <= 1 else run.sampling
-    baseline, candidate = (
-        replace(Sample(tuple(steps), tuple(values)).beside(run), name=name, sampling=sampling)
-        for name, values in (("earlier", np.array(earlier.values)[ours]), ("tonight", run.values[theirs]))
-    )
     first, *_, last = run.steps[curves.window.points]
     try:
-        compared = measured([baseline], [candidate], window=f"{first:.15g}:{last:.15g}", described=False)
+        compared = measured(pair[:1], pair[1:], window=f"{first:.15g}:{last:.15g}", described=False)
     except InputError:  # They share no points there.
         return None
     gate = gate_of(result_of([compared]), "no-regression")

@@ -95,7 +95,7 @@ def _read_text(
         logs = _read_other_text(file, metric)
     if not logs:
         raise NoLossError(f"{file.path} {_why_unread(file, start)}. {_what_is_read()}")
-    logs[-1].crashed = (not logs[-1].any_order or isinstance(file, Part)) and ends_in_a_crash(file)
+    logs[-1].crashed = ends_in_a_crash(file)
     return logs
 
 

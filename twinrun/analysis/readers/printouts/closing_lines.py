@@ -21,6 +21,8 @@ _CRASH = re.compile(
     r"Traceback \(most recent call last\)|[a-z]Error: |KeyboardInterrupt|[Oo]ut of memory|oom.kill|\bKilled\b"
     r"|Segmentation fault|core dumped|\bSIG(?:KILL|SEGV|ABRT|BUS)\b"
     r"|(?:slurmstepd\S*|srun): error|terminate called"
+    r"|Watchdog caught|NCCL (?:error|timeout)|CUDA error|\bAborted\b|\bFATAL\b"
+    r"|exit(?:ed with)? ?code:? -?[1-9]"
 )
 # Python reports an error in a destructor or an exit handler with this, and exits with 0.
 _AT_EXIT = "Exception ignored"

@@ -61,7 +61,11 @@ def _training_beside(log: Log, chosen: str) -> Run | None:
 def _validation_beside(log: Log, run: Run) -> tuple[Run, ...]:
     curves = []
     for name, records in log.series.items():
-        if kind_of(name) == "validation_loss" and printable(name) != run.metric:
+        if (
+            kind_of(name) == "validation_loss"
+            and printable(name) != run.metric
+            and not names.is_side_loss(name)
+        ):
             records = non_finite.without_blanks(records, run.steps) if log.any_order else records
             with contextlib.suppress(InputError):  # It has no value.
                 curves.append(_curve(dataclasses.replace(log, series={name: records}, companions={}), name))
