@@ -118,3 +118,17 @@ def test_a_refusal_halfway_takes_back_the_jobs_before_it(slurm, launch, put_befo
     assert "invalid partition specified: full" in launched.stderr
     assert slurm.queue() == {}
     assert [run.attempts() for run in launched.runs()] == [[]] * 4
+
+
+def test_a_command_that_waits_in_the_queue_runs_its_code_as_it_was_submitted(slurm, project, launch):
+    words = *project, *ON_SLURM, "replicates=1", "+arm.args=[--pieces,1]"
+    assert (submitted := launch(*words, NEVER_STARTS)).status == 0, submitted.stderr
+    script = Path("train.py").read_text()
+    Path("train.py").write_text("an edit")
+    for job in slurm.queue():
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.drain()
+    assert submitted.comparison["delta_pct"] == 0
+    Path("train.py").write_text(script)
+    assert launch(*words, "wait=true").status == 0
+    assert [run.attempts() for run in submitted.runs()] == [[1], [1]]
