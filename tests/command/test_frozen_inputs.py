@@ -211,7 +211,11 @@ def test_a_cache_that_the_arms_share_elsewhere_gets_no_verdict(own):
     arms = f"args=[{own.outside}/cache]", "+baseline.args=[3]", "+arm.args=[4]"
     with pytest.raises(InputError, match=r"candidate-0 read .*/cache, which baseline-0 wrote"):
         own.train(*arms)
+    with pytest.raises(InputError, match=r"both arms read .*/cache, which an earlier run wrote"):
+        own.train(*arms, "fresh=true")
     assert own.train(*arms, f"cluster.ignore_changes=[{own.outside}/cache]").delta_pct == 0
+    own.write("../outside/cache", "5")
+    assert own.train(*arms).delta_pct == 0
 
 
 @pytest.mark.parametrize("way", ["relative", "absolute", "on the path"])

@@ -96,6 +96,14 @@ def test_each_change_to_what_a_plain_command_took_in_makes_it_stale_and_no_other
     assert reasons(bench) == []
 
 
+def test_a_change_in_the_middle_of_a_large_dataset_makes_a_run_stale(bench):
+    bench.write("corpus.bin", (half := "0" * (5 << 20)) + "a" + half)
+    bench.attempt()
+    assert reasons(bench) == []
+    bench.write("corpus.bin", f"{half}b{half}")
+    assert reasons(bench) == [f"{bench.path}/corpus.bin has changed"]
+
+
 def test_arms_between_which_a_shared_file_changed_get_no_verdict(tmp_path):
     bench = Bench(tmp_path)
     bench.write("scripts/train.py", f"open({str(tmp_path / 'settings.yaml')!r}).close()\n{ALL_STEPS}")

@@ -9,6 +9,7 @@ OUT/snapshots/              copies of the code that commands and queued jobs run
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import math
 import os
@@ -295,6 +296,10 @@ class ExperimentFolder:
     @property
     def data_cache(self) -> Path:
         return self.out / "data-cache"
+
+    def cache_mark(self, file: str, digest: str) -> Path:
+        """Return the empty file that exists if a run here missed this file, and then made it as it is."""
+        return self.data_cache / "made-by-runs" / hashlib.sha256(os.fsencode(f"{digest} {file}")).hexdigest()
 
     @property
     def plan(self) -> Path:

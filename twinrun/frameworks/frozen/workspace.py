@@ -151,7 +151,7 @@ class Workspace:
             )
         if source.is_symlink():
             self._link(target, source.readlink())
-        else:
+        elif not target.exists() or target.read_bytes() == content:
             code_folder.write_like(target, content, source)
             self._placed[target] = target.lstat()
 

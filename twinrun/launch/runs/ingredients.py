@@ -18,6 +18,7 @@ from twinrun.launch.plan.inheritance import Inheritance
 
 MIXED = "changed while the run trained"
 """In place of a value that was not the same throughout."""
+_SAMPLED_BYTES = 2 << 20
 KINDS = ("variables", "environment", "flags", "packages", "files", "links", "images")
 
 
@@ -34,7 +35,7 @@ class Ingredients:
     files: dict[str, str] = field(default_factory=dict)
     """A digest of each module and other file that they read or missed, outside the installed packages."""
     links: dict[str, str] = field(default_factory=dict)
-    """The size and time of what a command used in its code folder, beside the frozen files."""
+    """The size and time of what a command used beside its frozen files, and of large datasets."""
     images: dict[str, str] = field(default_factory=dict)
     """A digest of the packages in the container."""
     listings: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -81,7 +82,9 @@ class Present:
             for flag, files in trainer_of(run).files(run).named.items()
         }
         flags = {flag: digest_of(digests) for flag, digests in named.items()}
-        return Ingredients(variables=self.inheritance.variables_of(run), flags=flags)
+        return Ingredients(
+            variables=self.inheritance.variables_of(run), flags=flags, links=_large_inputs(run)
+        )
 
     def of(self, recorded: Ingredients, run: RunSpec) -> Ingredients:
         """Return the present value of each recorded ingredient."""
@@ -108,7 +111,11 @@ class Present:
             environment={name: self.inheritance.exported.get(name, ABSENT) for name in recorded.environment},
             packages={name: self.inheritance.package(name, run) for name in recorded.packages},
             files={name: file_now(name, then) for name, then in recorded.files.items()},
-            links={name: self._link(name, run) for name in recorded.links},
+            links={
+                # A dataset that has been moved counts by its digest alone.
+                name: self._link(name, run) if files.is_frozen else _large_stamp(Path(name)) or then
+                for name, then in recorded.links.items()
+            },
             listings={folder: listing_now(folder, then) for folder, then in recorded.listings.items()},
             images=recorded.images,
         )
@@ -134,6 +141,19 @@ class Present:
             return False
         self.on_nodes_only.add(str(path))
         return True
+
+
+def _large_inputs(run: RunSpec) -> dict[str, str]:
+    """Stamp the large files that a run's flags name, since their digests cover only their ends."""
+    named = [file for files in trainer_of(run).files(run).named.values() for file in files]
+    in_id = [Path(f"{path}{suffix}") for path in run.inputs for suffix in ("", ".bin", ".idx")]
+    return {str(file): stamp for file in (*named, *in_id) if (stamp := _large_stamp(file))}
+
+
+def _large_stamp(file: Path) -> str | None:
+    if not file.is_file() or (status := file.stat()).st_size <= _SAMPLED_BYTES:
+        return None
+    return f"{status.st_size}@{status.st_mtime_ns}"
 
 
 def digest_of_path(path: Path) -> str:

@@ -58,6 +58,8 @@ class IngredientsRecorder:
         self._written: set[Path] = set()
         self._probed: set[str] = set()
         """Files that were only looked for, so that they count unless the job then writes them."""
+        self._caches: dict[str, Path] = {}
+        """Files that were missed and then written."""
         self._paths: dict[str, Path] = {}
         self._known = Ingredients()
 
@@ -68,6 +70,7 @@ class IngredientsRecorder:
             blind_spot=_NO_WITNESS if self._workspace else None, started_ns=time.time_ns()
         )
         self._known.experiment, self._known.host = self._folder.path.name, socket.gethostname()
+        self._written = set(map(Path, self._known.written))
         if self._workspace:
             self._workspace.open()
             self._take_mentions(self._workspace)
@@ -109,6 +112,12 @@ class IngredientsRecorder:
         self._discard_notes()
         for name, path in self._paths.items():
             self._look_again(name, path)
+        for name, path in self._caches.items():
+            if path.is_file():
+                (mark := self._folder.cache_mark(name, digest_of_path(path))).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                mark.touch()
         self._known.listings = {
             folder: stamps for folder, stamps in self._known.listings.items() if Path(folder).is_dir()
         }
@@ -202,12 +211,14 @@ class IngredientsRecorder:
                 self._add("files", str(record), digest_of_path(record))
 
     def _take_write(self, path: Path) -> None:
+        was_written = path in self._written
         self._written.add(path)
         shared = self._workspace.shared(path) if self._workspace else path
         if shared and (name := self._name(shared, is_own=False)):
-            if name in self._probed:
-                self._known.files.pop(name, None)
-            if self._written.isdisjoint(path.parents) and not str(shared).startswith(self._downloads):
+            if name in self._probed and self._known.files.pop(name, None) == ABSENT:
+                self._caches[name] = shared
+            is_new = not was_written and self._written.isdisjoint(path.parents)
+            if is_new and not str(shared).startswith(self._downloads):
                 self._known.written.append(str(shared))
 
     def _take_read(self, event: str, path: Path, value: str, *, is_own: bool) -> None:

@@ -83,7 +83,12 @@ def check_alike(
     """Refuse runs between or during which an ingredient changed. Only the run folders are consulted."""
     inheritance = experiment.inheritance
     recorded = [(run, Ingredients.load(folder.run(run.id)) or Ingredients()) for run in runs]
-    _refuse_shared_files(comparison, recorded, inheritance)
+    for name, how in _shared_files(recorded, folder):
+        if not _is_ignored(name, inheritance):
+            raise InputError(
+                f"{comparison}: no verdict, because {how}. Have each run keep it under {{out}} or by a "
+                "relative path. If the arms are meant to share it, add it to cluster.ignore_changes."
+            )
     written = {path for _, known in recorded for path in known.written}
 
     def refuse(kind: str, name: str, when: str) -> None:
@@ -144,24 +149,25 @@ def _refuse_the_working_tree(comparison: str, run: RunSpec, file: Path, as_read:
         )
 
 
-def _refuse_shared_files(
-    comparison: str, recorded: Sequence[tuple[RunSpec, Ingredients]], inheritance: Inheritance
-) -> None:
-    """Refuse a run that read what the other arm wrote, such as a cache, which would hide their difference."""
-    writers = defaultdict(list)
+def _shared_files(
+    recorded: Sequence[tuple[RunSpec, Ingredients]], folder: ExperimentFolder
+) -> Iterator[tuple[str, str]]:
+    """Yield each file that could hide the arms' difference since a run made it, such as a cache, and how."""
+    writers, readers = defaultdict(list), defaultdict(set)
     for run, known in recorded:
         for path in known.written:
             writers[path].append(run)
-    for run, known in recorded if writers else ():
-        for name, value in known.files.items():
-            ways = (str(path) for path in (Path(name), *Path(name).parents))
-            others = [writer for way in ways for writer in writers.get(way, ()) if writer.arm != run.arm]
-            if others and value != ABSENT and not _is_ignored(name, inheritance):
-                raise InputError(
-                    f"{comparison}: no verdict, because {run.name} read {name}, which {others[0].name} "
-                    "wrote. Have each run keep it under {out} or by a relative path. If the arms are meant "
-                    "to share it, add it to cluster.ignore_changes."
-                )
+    for run, known in recorded:
+        for name, content in known.files.items():
+            ways = map(str, (Path(name), *Path(name).parents)) if writers and content != ABSENT else ()
+            for writer in (
+                writer for way in ways for writer in writers.get(way, ()) if writer.arm != run.arm
+            ):
+                yield name, f"{run.name} read {name}, which {writer.name} wrote"
+            readers[name, content].add(run.arm)
+    for (name, content), arms in readers.items():
+        if len(arms) > 1 and folder.cache_mark(name, content).exists():
+            yield name, f"both arms read {name}, which an earlier run wrote"
 
 
 def _changes(
@@ -171,8 +177,9 @@ def _changes(
     if recorded is None:
         # An arm names its own PYTHONPATH in order to test the code there.
         return ["nothing records what it imported from its PYTHONPATH"] * ("PYTHONPATH" in run.env)
-    is_resumed = recorded.experiment == present.folder.path.name and not present.folder.result.exists()
-    if recorded.blind_spot and not is_resumed:
+    is_unfinished = recorded.experiment == present.folder.path.name and not present.folder.result.exists()
+    # A diff stores no result there.
+    if recorded.blind_spot and (run.purpose == "record" or not is_unfinished):
         return [f"twinrun could not see what it read, since {recorded.blind_spot}"]
     current = present.of(recorded, run)
     then, now = (
