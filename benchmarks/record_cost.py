@@ -20,8 +20,8 @@ from typing import Any
 
 from twinrun.processes.recording import recording_variables
 
-RECORDED, STEPS = 3, 4
-IDLE_CALLS = 5000
+RECORDED, STEPS = 3, 5
+IDLE_CALLS = 500
 
 
 def job(length: int) -> None:
@@ -44,20 +44,21 @@ def job(length: int) -> None:
         return loss.item()
 
     def save() -> int:
-        """The weights before and after a step, and the gradients before and after clipping."""
+        """Save the weights before and after a step, and the gradients before and after clipping."""
         size = 0
-        for tensors in 2 * [model.state_dict(), [each.grad for each in model.parameters()]]:
+        for tensors in 2 * [model.state_dict(), [weight.grad for weight in model.parameters()]]:
             with tempfile.NamedTemporaryFile() as file:
                 torch.save(tensors, file.name)
                 size += Path(file.name).stat().st_size
         return size
 
     def idle() -> None:
-        """Steps of next to no work, in which what is left of the hooks can be seen."""
+        """Steps of next to no work, in which the cost of the facts can be seen."""
         small = torch.nn.Linear(1, 1)
         stepper = torch.optim.SGD(small.parameters())
         for _ in range(IDLE_CALLS):
-            small(torch.ones(1))
+            stepper.zero_grad()
+            small(torch.ones(1)).backward()
             torch.nn.utils.clip_grad_norm_(small.parameters(), 1.0)
             stepper.step()
 
@@ -102,13 +103,14 @@ def main(tokens: int) -> None:
             ratio = new["seconds"] / old["seconds"]
             times = f"{old['seconds']:.2f} s plain, {new['seconds']:.2f} s, {ratio:.3f}x"
             print(f"Step {number}, {'recorded' if number <= RECORDED else 'not recorded'}: {times}")
+        size = sum(file.stat().st_size for file in out.iterdir()) / RECORDED
         old, new = steps[-1]
         print(
             f"Peak memory: {old['peak']:.0f} MB plain, {new['peak']:.0f} MB, {new['peak'] / old['peak']:.3f}x"
         )
         extra = [recorded("idle")["seconds"] - plain("idle")["seconds"] for _ in range(3)]
-        print(f"The idle hooks: {1e6 * statistics.median(extra) / IDLE_CALLS:.0f} microseconds a step")
-        saved, size = plain("save"), sum(file.stat().st_size for file in out.iterdir()) / RECORDED
+        print(f"The facts alone: {1e6 * statistics.median(extra) / IDLE_CALLS:.0f} microseconds a step")
+        saved = plain("save")
         print(
             f"A step's recording: {size / 1e6:.2f} MB, {saved['result'] / size:.0f}x smaller than the peer's"
         )

@@ -1,7 +1,9 @@
 """A small PyTorch job that knows nothing of twinrun. Its words choose a layout and changes."""
 
+import contextlib
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 VOCABULARY, WIDTH, BATCH, LENGTH, STEPS = 67, 32, 8, 12, 4
 IGNORED = -100
+# There is no GPU to replay a graph on.
+torch.cuda.CUDAGraph.replay = lambda _: None
 
 
 class Gelu(nn.Module):
@@ -175,6 +179,19 @@ def collated(rows, words):
     }
 
 
+@contextlib.contextmanager
+def as_a_graph(is_replayed):
+    """Hide a pass from the hooks as a capture would, and then say that it was replayed."""
+    if not is_replayed:
+        yield
+        return
+    with mock.patch.multiple(
+        torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
+    ):
+        yield
+    torch.cuda.CUDAGraph.replay(None)
+
+
 def train(*words):
     torch.set_num_threads(1)
     options = dict(word.split("=", 1) for word in words if "=" in word)
@@ -200,7 +217,7 @@ def train(*words):
             if "erased" in words:
                 model.zero_grad()
             tokens, keywords = collated(part, words)
-            with autocast:
+            with autocast, as_a_graph(part is parts[0] and step > 1 and "graphed" in words):
                 loss = model(tokens, **keywords)
             count = sum(len(row) - 1 for row in rows) * len(own) / len(rows)
             count = len(parts) * sum(len(row) - 1 for row in part) if "mean-of-means" in words else count
@@ -222,6 +239,7 @@ def train(*words):
             model.clip_grad_norm_(most) if "fsdp1" in words else nn.utils.clip_grad_norm_(weights, most)
         print(loss.item().hex())
 
+    step = 0
     if "warmed" in words:
         backward([torch.arange(LENGTH)] * BATCH)
         model(*collated([torch.arange(5)], ())[:1], labels=torch.arange(4)[None])

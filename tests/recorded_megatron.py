@@ -36,9 +36,25 @@ def train(spec, rendezvous, flags):
         return result
 
     record.install()
+    if flags.pop("pretend-optimizer-graph", False):
+        bind_step_early(training)
     with mock.patch.object(training, "train_step", watched):
         script_rank.train(spec, rendezvous, flags, str(sources.cache()))
     return losses
+
+
+def bind_step_early(training):
+    """Wrap `step` as --optimizer-cuda-graph does, with a warm-up so long that no graph is ever captured."""
+    from megatron.core.optimizer.optimizer_cuda_graph import OptimizerCudaGraphWrapper
+
+    set_up = training.setup_model_and_optimizer
+
+    def wrapped(*arguments, **options):
+        model, optimizer, *rest = set_up(*arguments, **options)
+        optimizer.step = OptimizerCudaGraphWrapper(optimizer.step, cuda_graph_warmup_steps=100)
+        return model, optimizer, *rest
+
+    training.setup_model_and_optimizer = wrapped
 
 
 @dataclass(frozen=True)

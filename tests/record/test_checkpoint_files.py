@@ -86,3 +86,14 @@ def test_a_file_that_is_cut_short_is_named(saved, name):
     cut.write_bytes(cut.read_bytes()[:900])
     with pytest.raises(InputError, match=f"{name} cannot be read"):
         diff_checkpoints(saved("a.pt", weights()), cut)
+
+
+def test_the_optimizer_in_a_trainers_folder_is_compared(saved):
+    folders = []
+    for name, momentum in (("a", 1.0), ("b", 1.0), ("c", 2.0)):
+        saved(f"{name}/model.safetensors", weights())
+        state = {"state": {0: {"exp_avg": torch.full((24, 16), momentum)}}, "param_groups": [{"lr": 0.1}]}
+        folders.append(saved(f"{name}/optimizer.pt", state).parent)
+    assert diff_checkpoints(*folders[:2]).findings == []
+    (finding,) = diff_checkpoints(*folders[::2]).findings
+    assert (finding.parameter, finding.block) == ("optimizer", "state.0.exp_avg")

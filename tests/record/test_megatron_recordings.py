@@ -1,8 +1,11 @@
 """Recordings of Megatron's `pretrain()` on real ranks."""
 
+import dataclasses
+
 import pytest
 from recorded_megatron import Recorder
 
+from twinrun.workflows.audit_records import audit_records
 from twinrun.workflows.diff_records import diff_records
 
 pytestmark = pytest.mark.slow
@@ -61,3 +64,16 @@ def test_the_distributed_optimizers_masters_are_placed_and_no_bit_changes(record
     nudged = recorder.trained(candidate, nudge=1)
     assert nudged.losses[1] != recorded.losses[1]
     assert diff_records(recorded.folder, nudged.folder).findings == []
+
+
+def test_a_step_that_is_bound_before_the_first_pass_is_recorded(recorder):
+    run, _ = recorder.arms(small(TIED, "tensor-model-parallel-size=2"))
+    plain = recorder.trained(run).folder
+    flags = {**run.flags, "pretend-optimizer-graph": True}
+    bound, faster = (
+        recorder.trained(dataclasses.replace(run, flags=flags | more)).folder for more in ({}, {"lr": 0.1})
+    )
+    result = diff_records(plain, bound)
+    assert (result.findings, result.incomplete) == ([], None)
+    assert diff_records(bound, faster).findings[0].cause == "learning rate"
+    assert audit_records(bound).findings == []

@@ -15,6 +15,7 @@ from twinrun.errors import InputError
 from twinrun.formats.trace import PART
 
 _WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)(_orig_mod|_checkpoint_wrapped_module)\.")
 _LONGEST_REASON = 200
 
@@ -32,7 +33,7 @@ def is_saved_as_files(path: Path) -> bool:
 
 
 class SavedFiles:
-    """One file, or a folder of safetensors shards."""
+    """One file, or a folder of safetensors shards with the optimizer that Trainer or Accelerate saved."""
 
     has_flat_optimizer_state = False
 
@@ -46,6 +47,8 @@ class SavedFiles:
         with self._readable():
             for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
                 self._open_safetensors(file) if file.suffix == ".safetensors" else self._open_pickle(file)
+            for file in (path / name for name in _OPTIMIZER_FILES if (path / name).is_file()):
+                self._open_pickle(file, is_optimizer=True)
         if all(PART in name for name in self.shapes):
             raise InputError(
                 f"{path} holds no weights that can be read safely. Save the model's state_dict()."
@@ -73,12 +76,13 @@ class SavedFiles:
                 name, tuple(opened.get_slice(name).get_shape()), functools.partial(opened.get_tensor, name)
             )
 
-    def _open_pickle(self, file: Path) -> None:
+    def _open_pickle(self, file: Path, *, is_optimizer: bool = False) -> None:
         if is_zip := zipfile.is_zipfile(file):
             self.unread = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
         with torch.serialization.safe_globals([(_Inert, name) for name in self.unread]):
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
         content = content if isinstance(content, Mapping) else {"tensor": content}
+        content = {"model": {}, "optimizer": content} if is_optimizer else content
         key = next((key for key in _WEIGHT_KEYS if isinstance(content.get(key), Mapping)), None)
         found = dict(_tensors(content[key] if key else content))
         # Beside the weights, integers are counters and random number states.

@@ -1,6 +1,7 @@
 """Find the module in whose forward or backward pass two jobs first part."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -135,7 +136,9 @@ class ForwardPass:
                 noise = max(noise, pair.distance)
                 continue
             later = self._pairs[place + 1 :]
-            agreeing = (own for own in later if own.distance <= min(self.tolerance, _AS_NOISE * noise))
+            # A layer that starts from zeros, as LoRA's does, hides a difference and does not undo it.
+            visible = itertools.takewhile(lambda own: own.new.values.any(), later)
+            agreeing = (own for own in visible if own.distance <= min(self.tolerance, _AS_NOISE * noise))
             if any(_depends_on(own.new, pair.new) for own in agreeing):
                 continue
             after = (own for own in later if own.distance > self.tolerance and not own.new.of.is_constant)
