@@ -1,6 +1,7 @@
 """A small PyTorch job that knows nothing of twinrun. Its words choose a layout and changes."""
 
 import contextlib
+import copy
 import os
 import sys
 from unittest import mock
@@ -38,6 +39,8 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
         self.gelu = Gelu("wrong-backward" in words)
+        for weight in self.out.parameters() if "zeroed" in words else ():
+            nn.init.zeros_(weight)
 
     def forward(self, x, mask):
         parts = self.qkv(self.norm(x)).chunk(3, -1)
@@ -75,6 +78,8 @@ class Model(nn.Module):
         logits = functional.linear(x, head) if {"fused-loss", "detached"} & set(words) else self.head(x)
         smoothing = 0.5 * ("smoothed" in words)
         flat = logits.flatten(0, 1).float()
+        if "log-softmax" in words:
+            return nn.NLLLoss(reduction="sum")(nn.LogSoftmax(1)(flat), labels.flatten())
         return functional.cross_entropy(flat, labels.flatten(), reduction="sum", label_smoothing=smoothing)
 
 
@@ -148,6 +153,8 @@ def optimizers_for(model, weights, words):
         rest = [own for own in weights if not any(own is other for other in matrices)]
         return [torch.optim.Muon(matrices, lr=rate), torch.optim.AdamW(rest, lr=1e-2)]
     weights = weights[:-1] if "forgotten" in words else weights
+    if "lbfgs" in words:
+        return [torch.optim.LBFGS(weights, lr=0.1, max_iter=3)]
     if "sgd" in words:
         return [torch.optim.SGD(weights, lr=rate)]
     groups = [{"params": weights}]
@@ -216,6 +223,7 @@ def train(*words):
         for part in parts:
             if "erased" in words:
                 model.zero_grad()
+            part = [nn.Identity()(row) for row in part] if "transformed" in words else part
             tokens, keywords = collated(part, words)
             with autocast, as_a_graph(part is parts[0] and step > 1 and "graphed" in words):
                 loss = model(tokens, **keywords)
@@ -229,6 +237,8 @@ def train(*words):
         return loss
 
     def clipped_backward(rows):
+        if "lbfgs" in words:
+            model.zero_grad()
         loss = backward(rows)
         if masters:
             masters.take_gradients()
@@ -236,13 +246,21 @@ def train(*words):
         if not {"tp", "unclipped"} & set(words):
             scaler.unscale_(optimizers[0])
             most = 0.1 if "tighter-clip" in words else 0.2
-            model.clip_grad_norm_(most) if "fsdp1" in words else nn.utils.clip_grad_norm_(weights, most)
+            clip = nn.utils.clip_grad.clip_grad_norm_ if "unseen-clip" in words else nn.utils.clip_grad_norm_
+            model.clip_grad_norm_(most) if "fsdp1" in words else clip(weights, most)
         print(loss.item().hex())
+        return loss
 
     step = 0
     if "warmed" in words:
         backward([torch.arange(LENGTH)] * BATCH)
         model(*collated([torch.arange(5)], ())[:1], labels=torch.arange(4)[None])
+    if "rehearsed" in words:
+        initial = copy.deepcopy(plain.state_dict())
+        backward([torch.arange(LENGTH).flip(0)] * BATCH)
+        optimizers[0].step()
+        plain.load_state_dict(initial)
+        optimizers = optimizers_for(model, weights, words)
     if "dummy" in words:
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
@@ -271,6 +289,9 @@ def train(*words):
             model.zero_grad()
         if "closure" in words:
             optimizers[0].step(lambda rows=rows: clipped_backward(rows))
+            continue
+        if "own-scaler" in words and step == 2:
+            (model(*collated(rows, ())[:1], **collated(rows, ())[1]) * torch.inf).backward()
             continue
         clipped_backward(rows)
         for optimizer in optimizers[: 1 if "halting" in words and step > 1 else None]:

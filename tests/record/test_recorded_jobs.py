@@ -57,6 +57,9 @@ def test_a_compiled_model_keeps_its_graphs_losses_names_and_precision(job, compa
         *[("", change, 0) for change in ("masters", "masters flat")],
         *[("ragged", change, 0) for change in ("accumulated", "packed", "ddp")],
         ("inner-bf16", "accumulated", 1),
+        ("", "rehearsed", 0),
+        ("transformed", "accumulated", 0),
+        ("bf16", "unseen-clip", 0),
         ("unclipped", "tp", 0),
         ("sgd", "new-optimizers", 0),
         ("fp16 overflowing steps=8", "fused", 0),
@@ -80,6 +83,7 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("steps=8", "other-batch=7", ("batch", 7, "batch", None), "other tokens"),
         ("", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
         ("ragged", "packed crossing", ("forward", 1, "blocks.0", None), "hands to blocks.0.out"),
+        ("zeroed", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
         ("dropout", "eval-mode", ("forward", 1, "dropout", "random state"), "only the baseline draws"),
         ("ragged", "accumulated mean-of-means", ("forward", 1, "loss", "token weights"), "some tokens 1"),
         ("ragged bf16", "accumulated mean-of-means", ("forward", 1, "loss", "token weights"), "all tokens"),
@@ -198,6 +202,8 @@ def test_masters_that_cannot_be_placed_leave_the_rest_compared_and_no_pass(job, 
 
 
 def test_an_overflow_is_no_step(job):
+    by_hand = JobFacts(job("own-scaler").folder)
+    assert (by_hand.iterations, audit_records(by_hand.folder).findings) == ({1: 1, 2: 3, 3: 4}, [])
     facts = JobFacts(job("fp16 overflowing steps=8").folder)
     assert 0 < facts.steps < len(facts.batches) == 8
     result = diff_records(job("fp16 steps=8").folder, job("fp16 overflowing steps=8").folder)
@@ -231,8 +237,10 @@ def test_the_facts_of_running_jobs_are_compared_as_they_grow(job, tmp_path):
             for words in ("", "bf16", "muon", "ragged ddp", "fsdp2", "unclipped tp", "warmed", "masters")
         ],
         ("fp16 overflowing steps=8", []),
+        ("closure lbfgs", []),
         ("ragged accumulated mean-of-means", [("token weights", "loss")]),
         ("unshifted", [("labels", "labels")]),
+        ("log-softmax unshifted", [("labels", "labels")]),
         ("ddp unreduced", [("replicas", "head.weight")]),
         ("ddp same-data", [("same data", "batch")]),
         ("fsdp2 same-data", [("same data", "batch")]),

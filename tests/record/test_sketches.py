@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,11 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from twinrun.analysis.recordings.recording import Recording
 from twinrun.harness.record.twinrun_recorder.batch import row_fingerprints
+from twinrun.harness.record.twinrun_recorder.holdings import Holdings
 from twinrun.harness.record.twinrun_recorder.precision import nudge
 from twinrun.harness.record.twinrun_recorder.shards import Shard, UnplacedError, _distributed
 from twinrun.harness.record.twinrun_recorder.sketch import sketch
+from twinrun.harness.record.twinrun_recorder.tokens import TrainedTokens, summary
 
 
 def drawn(*shape, seed=0):
@@ -110,3 +113,20 @@ def test_the_signs_and_fingerprints_are_those_of_format_1():
         )
     rows = row_fingerprints([{"argument 1": torch.arange(16.0).view(2, 8)}])
     assert rows["inputs"]["fingerprints"] == stored.rows(1)["inputs"].fingerprints
+
+
+def test_a_model_that_the_script_drops_is_freed():
+    model = torch.nn.Linear(2, 2)
+    holdings, alive = Holdings(list), weakref.ref(model.weight)
+    assert [holding.name for holding in holdings.of(model.parameters())] == ["weight", "bias"]
+    del model
+    assert alive() is None
+
+
+def test_the_signs_and_hashes_of_tokens_are_those_of_format_2():
+    stored = Recording(Path(__file__).parents[1] / "frozen/recording-v2/old")
+    tokens = (torch.arange(18).view(2, 9) * 3 % 11).long()
+    keys, labels = tokens[:, :-1], tokens[:, 1:].flatten()
+    found = summary([TrainedTokens(keys, torch.ones(16, dtype=torch.bool), (labels, torch.ones(16)))])
+    assert tuple(found["inputs"]) == stored.batch(1).given
+    assert found["targets"]["signs"] == stored.tokens(1).targets.signs

@@ -1,6 +1,7 @@
 """Recordings that are old, incomplete or damaged, and `diff --records` itself."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from written_recordings import write
 
 from twinrun.cli import main
 from twinrun.errors import InputError
+from twinrun.workflows.audit_records import audit_records
 from twinrun.workflows.diff_records import diff_records
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -116,3 +118,20 @@ def test_recordings_of_format_1_open_and_give_their_finding():
     assert (finding.stage, finding.parameter) == ("update", "0.weight")
     assert finding.signature.startswith("same direction, 2.00x")
     assert [each.stage for each in result.stages] == ["init", "batch", "gradient", "clip", "update"]
+
+
+def test_recordings_of_format_2_open_and_give_their_finding():
+    result = diff_records(FROZEN / "recording-v2/old", FROZEN / "recording-v2/new")
+    assert [(finding.stage, finding.parameter) for finding in result.findings] == [("forward", "1")]
+    assert "the facts of 3" in result.method
+    assert audit_records(FROZEN / "recording-v2/old").findings == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"given":[', '"given":["x",'), ('"optimizer":0,', ""), ("}\n", "\n")]
+)
+def test_damaged_facts_are_refused(tmp_path, old, new):
+    folder = shutil.copytree(FROZEN / "recording-v2/old", tmp_path / "copy")
+    edit(folder / "facts-000000-1.jsonl", old, new)
+    with pytest.raises(InputError, match="damaged"):
+        audit_records(folder)

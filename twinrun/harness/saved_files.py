@@ -86,7 +86,7 @@ class SavedFiles:
         key = next((key for key in _WEIGHT_KEYS if isinstance(content.get(key), Mapping)), None)
         found = dict(_tensors(content[key] if key else content))
         # Beside the weights, integers are counters and random number states.
-        others = _tensors({name: each for name, each in content.items() if key not in (None, name)})
+        others = _tensors({name: item for name, item in content.items() if key not in (None, name)})
         for name, tensor in others:
             found |= {PART.join(name.partition(".")[::2]): tensor} if tensor.is_floating_point() else {}
         for name, tensor in found.items():
@@ -112,5 +112,5 @@ def _tensors(content: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]
     if isinstance(content, torch.Tensor):
         yield name, content
     elif isinstance(content, Mapping | list | tuple):
-        for key, each in content.items() if isinstance(content, Mapping) else enumerate(content):
-            yield from _tensors(each, f"{name}.{key}" if name else str(key))
+        for key, item in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _tensors(item, f"{name}.{key}" if name else str(key))

@@ -95,7 +95,13 @@ def _offset(baseline: Recording, candidate: Recording, size: int) -> int:
     offsets = {step - candidate.steps[0] for step in baseline.steps}
     offsets |= {baseline.steps[0] - step for step in candidate.steps}
     if counted == 0 and 0 in offsets and _distance(baseline, candidate, 0, size) <= SKETCH_ROUNDING:
-        return 0
+        if _reads_alike(baseline, candidate, 0):
+            return 0
+        # A script may warm up with whole steps, and then put back the weights and the optimizer's state.
+        restarts = (
+            offset for offset in sorted(offsets, key=abs) if _starts_again(baseline, candidate, offset, size)
+        )
+        return next(restarts, 0)
     distances = {offset: _distance(baseline, candidate, offset, size) for offset in offsets}
     nearest = min(distances.values())
     if nearest > SKETCH_ROUNDING and counted not in offsets and (counted or not math.isfinite(nearest)):
@@ -120,6 +126,15 @@ def _reads_alike(baseline: Recording, candidate: Recording, offset: int) -> bool
     step = _common_steps(baseline, candidate, offset)[0]
     old, new = baseline.batch(step), candidate.batch(step - offset)
     return bool(old and new and is_same_batch(old, new))
+
+
+def _starts_again(baseline: Recording, candidate: Recording, offset: int, size: int) -> bool:
+    step = _common_steps(baseline, candidate, offset)[0]
+    return (
+        _reads_alike(baseline, candidate, offset)
+        and baseline.facts.counts.get(step) == candidate.facts.counts.get(step - offset)
+        and _distance(baseline, candidate, offset, size) <= SKETCH_ROUNDING
+    )
 
 
 def _steps_before(recording: Recording) -> int | None:

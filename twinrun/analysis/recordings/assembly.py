@@ -12,12 +12,12 @@ from twinrun.formats.recording import StoredShard, Table
 
 
 class UncoveredError(ValueError):
-    """Its message names the tensor."""
+    """The ranks' shards of a tensor leave a gap or overlap."""
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """Of a whole tensor."""
+    """The sketch of a whole tensor."""
 
     numbers: np.ndarray
     """Blocks x rows x columns. A vector has one row."""
@@ -34,7 +34,7 @@ class Sketch:
 
     @functools.cached_property
     def parts(self) -> dict[str | None, np.ndarray]:
-        """The whole under None, and each block. Each has about the norm of what it stands for."""
+        """Return the whole under None, and each block. Each has about the norm of what it stands for."""
         flat = self.numbers.reshape(len(self.numbers), -1)
         flat = flat.astype(np.float64) / math.sqrt(flat.shape[1])
         return {None: flat.sum(0), **{name: flat[index] for index, (name, _) in enumerate(self.place.blocks)}}
@@ -103,7 +103,7 @@ class Assembly:
         return found
 
     def _plan(self, number: int, table: Table) -> tuple[int, list[list[int]], dict[int, np.ndarray]]:
-        """The table's rows, the runs of them to add, and for each earlier table the replicas of its rows."""
+        """Return the table's rows, the runs of them to add, and their replicas in each earlier table."""
         row, replicas = 0, collections.defaultdict(list)
         firsts: list[list[int]] = []
         heights = [place.rows(self._size) for place in table.places]
@@ -135,7 +135,7 @@ class Assembly:
 
 
 def _extend(runs: list[list[int]], row: int, start: int, count: int) -> None:
-    """Most of a rank's sketches lie in the order of the sums, and one addition takes them all."""
+    """Add rows to the last run if they follow it, so that one addition takes most of a rank's."""
     if runs and row - runs[-1][0] == start - runs[-1][1] == runs[-1][2]:
         runs[-1][2] += count
     else:
@@ -148,7 +148,7 @@ def _expanded(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _is_covered(matrix: tuple[int, int], shards: frozenset) -> bool:
-    """Boxes fill a matrix without overlap exactly if their signed corners cancel, all but its own."""
+    """Tell whether boxes fill a matrix without overlap: their signed corners cancel, all but its own."""
     terms: dict[tuple[int, int], list[tuple[int, int, int, int]]] = collections.defaultdict(list)
     for summand, boxes in shards:
         terms[summand] += boxes

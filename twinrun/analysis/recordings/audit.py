@@ -55,7 +55,9 @@ def _replicas(recording: Recording) -> Iterator[RuleFinding]:
         first = apart[0]
         what = {"gradient": "gradients", "update": "updates"}.get(first.section.stage, "weights")
         found = f"in the {what} of step {max(first.section.step, 1)}, {', '.join(first.signatures)}"
-        yield from _of_weights("replicas", [own.name for own in apart], "all ranks keep equal copies", found)
+        yield from _of_weights(
+            "replicas", [tensor.name for tensor in apart], "all ranks keep equal copies", found
+        )
 
 
 def _lost_gradients(recording: Recording) -> Iterator[RuleFinding]:
@@ -91,7 +93,9 @@ def _labels(recording: Recording) -> Iterator[RuleFinding]:
 
 def _token_weights(recording: Recording) -> Iterator[RuleFinding]:
     tolerance = _UNEQUAL + token_weight_tolerance(recording.bits)
-    for step, targets in _targets(recording).items():
+    # A warm-up pass that the script discards by hand counts in the first step.
+    steps = list(_targets(recording).items())
+    for step, targets in steps[len(steps) > 1 and steps[0][0] == 1 :]:
         if targets.greatest_weight > (1 + tolerance) * targets.least_weight:
             found = f"in step {step} it weights {weight_range(targets, tolerance)}, as a mean of means does"
             yield _finding("token weights", "loss", "the loss weights all tokens equally", found)

@@ -73,9 +73,11 @@ def compare_token_weights(aligned: Aligned, step: int) -> Compared | None:
     old, new = (tokens.targets if (tokens := arm.tokens(step)) else None for arm in aligned.arms)
     if not (old and new and old.digest == new.digest and old.total_weight and new.total_weight):
         return None
-    distance = relative_difference(*(np.array(own.weighted_signs) / own.total_weight for own in (old, new)))
+    distance = relative_difference(
+        *(np.array(targets.weighted_signs) / targets.total_weight for targets in (old, new))
+    )
     tolerance = token_weight_tolerance(aligned.bits)
-    ranges = [weight_range(own, tolerance) for own in (old, new)]
+    ranges = [weight_range(targets, tolerance) for targets in (old, new)]
     return Compared(
         section=Section(step, "forward"),
         name=LOSS,

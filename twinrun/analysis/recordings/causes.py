@@ -47,7 +47,7 @@ class StepComparison:
         is_blamed = bool(self.backward_findings)
         tokens = [self.tokens] if self.tokens and (is_blamed or not self.tokens.differs) else []
         outputs = [output for output in self._forward.compared() if is_blamed or not output.differs]
-        state = [replace(own, section=Section(self._step - 1, "state")) for own in self._state]
+        state = [replace(tensor, section=Section(self._step - 1, "state")) for tensor in self._state]
         return [*tokens, *outputs, *self._gradients, *self._clipped, *self._updates, *state, *self._buffers]
 
     def findings(self) -> list[Compared]:
@@ -67,7 +67,7 @@ class StepComparison:
         old, new = (arm.batch(self._step) for arm in self._aligned.arms)
         differ = self._do_gradients_differ()
         weights = compare_token_weights(self._aligned, self._step)
-        scale = self._tensors.common_scale(self._step, self._gradients)
+        scale = self._tensors.common_scale(self._gradients)
         is_same_batch = self.tokens and not self.tokens.differs
         if differ and old and new and (lost := lost_gradients(old, new)) and not is_same_batch:
             yield lost
@@ -130,7 +130,9 @@ class StepComparison:
                 return random
         if module is None:
             return None
-        buffers = [own.name for own in _differing(self._buffers) if own.name.startswith(f"{module.name}.")]
+        buffers = [
+            tensor.name for tensor in _differing(self._buffers) if tensor.name.startswith(f"{module.name}.")
+        ]
         return replace(
             module, signatures=(*module.signatures, *(f"its buffer {name} differs" for name in buffers[:1]))
         )
@@ -154,7 +156,7 @@ class StepComparison:
 
 def ranked(compared: Sequence[Compared]) -> list[Compared]:
     """Return those that differ of themselves. Tensors of one kind stay together, the farthest kind first."""
-    if not any(own.differs for own in compared):
+    if not any(tensor.differs for tensor in compared):
         return []
     named = causes(compared)[0] if compared[0].section.stage == "gradient" else _differing(compared)
     return by_excess(named)
@@ -162,8 +164,8 @@ def ranked(compared: Sequence[Compared]) -> list[Compared]:
 
 def by_excess(differing: Sequence[Compared]) -> list[Compared]:
     farthest: dict[str, float] = {}
-    for own in differing:
-        farthest[pattern(own.name)] = max(farthest.get(pattern(own.name), 0), own.excess)
+    for tensor in differing:
+        farthest[pattern(tensor.name)] = max(farthest.get(pattern(tensor.name), 0), tensor.excess)
     return sorted(differing, key=lambda own: (-farthest[pattern(own.name)], pattern(own.name)))
 
 
@@ -176,12 +178,12 @@ def stated_once(alike: Sequence[Compared], noun: str) -> list[Compared]:
 
 
 def _of(compared: Sequence[Compared], stage: Stage) -> list[Compared]:
-    return [own for own in compared if own.section.stage == stage]
+    return [tensor for tensor in compared if tensor.section.stage == stage]
 
 
 def _differing(compared: Sequence[Compared]) -> list[Compared]:
-    return [own for own in compared if own.differs]
+    return [tensor for tensor in compared if tensor.differs]
 
 
 def _with_cause(compared: Sequence[Compared], cause: Cause) -> list[Compared]:
-    return [own for own in compared if own.differs and own.cause == cause]
+    return [tensor for tensor in compared if tensor.differs and tensor.cause == cause]

@@ -68,13 +68,15 @@ class _Comparison:
         groups = sorted(filter(None, groups), key=lambda group: _precedence(group[0]))
         # After the first cause every tensor differs. Settings and replicas do not follow from it.
         named = [
-            own
+            tensor
             for group in groups
             if group is groups[0] or _is_independent(group[0], groups[0][0])
-            for own in group
+            for tensor in group
         ]
-        by_stage = {stage: [own for own in self._compared if own.section.stage == stage] for stage in STAGES}
-        if named and not any(own.differs for own in by_stage[named[0].section.stage]):
+        by_stage = {
+            stage: [tensor for tensor in self._compared if tensor.section.stage == stage] for stage in STAGES
+        }
+        if named and not any(tensor.differs for tensor in by_stage[named[0].section.stage]):
             by_stage[named[0].section.stage].append(named[0])
         self._note_gaps(is_clean=not named)
         baseline, candidate = (arm.recording for arm in self._aligned.arms)
@@ -82,8 +84,8 @@ class _Comparison:
             baseline=str(baseline.folder),
             candidate=str(candidate.folder),
             stage=named[0].section.stage if named else None,
-            findings=[finding for own in named for finding in findings(own)],
-            following=self._following(named, [own for tensors in apart for own in tensors]),
+            findings=[finding for tensor in named for finding in findings(tensor)],
+            following=self._following(named, [tensor for tensors in apart for tensor in tensors]),
             stages=[summary(stage, tensors) for stage, tensors in by_stage.items() if tensors],
             layers=[cell for stage, tensors in by_stage.items() for cell in by_layer(stage, tensors)],
             reruns=len(self._reruns),
@@ -106,14 +108,16 @@ class _Comparison:
                 )
                 break
             self._compared += weights
-            differing = [own for own in weights if own.differs]
-            if found := [own for own in lone if own.is_in_both] or differing:
+            differing = [tensor for tensor in weights if tensor.differs]
+            if found := [tensor for tensor in lone if tensor.is_in_both] or differing:
                 return (
                     ranked(found)
                     if found is differing and 2 * len(found) <= len(weights)
                     else stated_once(found, "weight")
                 )
-            unreduced = {name for own in self._replicas for name in own.reduced_late(step - own.offset)}
+            unreduced = {
+                name for replicas in self._replicas for name in replicas.reduced_late(step - replicas.offset)
+            }
             if unreduced:
                 self._gaps.append(f"The gradient of {_listed(unreduced)}, which only the optimizer reduces.")
             self._steps[step] = compared = StepComparison(aligned, self._tensors, step, unreduced)
@@ -123,7 +127,7 @@ class _Comparison:
             previous = step
         if lone:
             self._missing.append(
-                f"{_listed(own.name for own in lone)}, whose values no weight of the other job has."
+                f"{_listed(tensor.name for tensor in lone)}, whose values no weight of the other job has."
             )
         return []
 
@@ -181,7 +185,7 @@ class _Comparison:
                     )
                 lone.append(found)
         if len(unexplained) == 1:
-            raise _different_models(next(own.name for own in lone if not own.is_in_both), arms, step)
+            raise _different_models(next(tensor.name for tensor in lone if not tensor.is_in_both), arms, step)
         return lone
 
     def _differing_facts(self, recorded: Sequence[Compared]) -> Iterator[Compared]:
@@ -206,14 +210,18 @@ class _Comparison:
     def _following(self, named: Sequence[Compared], apart: Sequence[Compared]) -> list[str]:
         """Name the first weights' tensors to differ after the cause, the farthest beyond tolerance first."""
         differing = [
-            own for own in self._compared if own.differs and own.section.stage not in ("batch", "forward")
+            tensor
+            for tensor in self._compared
+            if tensor.differs and tensor.section.stage not in ("batch", "forward")
         ]
         if named and named[0].cause == "replicas":
             differing = list(apart)
-        first = [own for own in differing if own.section == differing[0].section] if named else []
-        shown = {own.name.partition(PART)[0] for own in named}
+        first = [tensor for tensor in differing if tensor.section == differing[0].section] if named else []
+        shown = {tensor.name.partition(PART)[0] for tensor in named}
         return list(
-            dict.fromkeys(own.name for own in by_excess(first) if own.name.partition(PART)[0] not in shown)
+            dict.fromkeys(
+                tensor.name for tensor in by_excess(first) if tensor.name.partition(PART)[0] not in shown
+            )
         )
 
     def _as_noise(self, rerun: Recording) -> Arm | None:
@@ -231,7 +239,7 @@ class _Comparison:
         elif any(baseline.skipped_before(step) != arm.skipped_before(step) for step in steps):
             self._gaps.append(f"The noise of {rerun.folder}: its gradients overflowed at other steps.")
             return None
-        elif any(own.differs for own in tensors.weights(steps[0])):
+        elif any(tensor.differs for tensor in tensors.weights(steps[0])):
             reason = "it starts from other weights"
         elif any((tokens := compare_tokens(pair, step)) and tokens.differs for step in steps):
             reason = "it reads other data"
@@ -240,7 +248,7 @@ class _Comparison:
                 f"The noise of {rerun.folder}: its nudge was finer than the model's own rounding."
             )
             return None
-        elif all(own.is_bitwise_equal for own in tensors.gradients(steps[0])):
+        elif all(tensor.is_bitwise_equal for tensor in tensors.gradients(steps[0])):
             self._gaps.append(
                 f"The noise of {rerun.folder}: it repeats the baseline exactly. Record it with --nudge."
             )
@@ -282,10 +290,14 @@ class _Comparison:
                 "The modules' outputs, as in a compiled model or a pipeline. The gradients stand in."
             )
         for stage in ("gradient", "update") if is_clean else ():
-            if blind := _blind(own for own in self._compared if own.section.stage == stage):
-                self._gaps.append(
-                    f"The {stage} of {_listed(blind)}: rounding alone may move it by over a quarter."
-                )
+            if blind := _blind(tensor for tensor in self._compared if tensor.section.stage == stage):
+                gap = f"The {stage} of {_listed(blind)}: rounding alone may move it by over a quarter."
+                # An update is still held to its length. With most gradients unknown, as in fp8, nothing is.
+                names = {tensor.name for tensor in self._compared if tensor.section.stage == stage}
+                if stage == "gradient" and 2 * len(blind) > len(names):
+                    self._missing.append(gap if self._reruns else f"{gap} Give nudged --reruns.")
+                else:
+                    self._gaps.append(gap)
         self._gaps.append("The tensors of the steps that were not recorded.")
 
     def _note_unshared_steps(self) -> None:
@@ -347,9 +359,11 @@ def _different_models(name: str, arms: Sequence[Arm], step: int) -> InputError:
 def _blind(compared: Iterable[Compared]) -> list[str]:
     sharpest: dict[str, float] = {}
     inexact = set()
-    for own in compared:
-        sharpest[own.name] = min(sharpest.get(own.name, math.inf), 0 if own.differs else own.tolerance)
-        inexact |= set() if own.is_bitwise_equal else {own.name}
+    for tensor in compared:
+        sharpest[tensor.name] = min(
+            sharpest.get(tensor.name, math.inf), 0 if tensor.differs else tensor.tolerance
+        )
+        inexact |= set() if tensor.is_bitwise_equal else {tensor.name}
     return [name for name in inexact if sharpest[name] > BLIND_TOLERANCE]
 
 

@@ -179,7 +179,7 @@ def _paired_groups(
     baseline: JobFacts, candidate: JobFacts, matches: Sequence[Match]
 ) -> list[tuple[Group, Group, list[str]]]:
     """Pair the groups that have weights in common, since two scripts may arrange them differently."""
-    theirs = {name: own for match in matches for name in match.baseline for own in match.candidate}
+    theirs = {name: member for match in matches for name in match.baseline for member in match.candidate}
     pairs = []
     for old in baseline.groups.values():
         members = {theirs.get(name, name) for name in old.members}

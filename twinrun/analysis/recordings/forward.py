@@ -51,8 +51,10 @@ class ForwardPass:
         old, new = (arm.activations(step) if is_comparable else [] for arm in aligned.arms)
         rows = [arm.recording.rows(step - arm.offset).get("inputs") for arm in aligned.arms]
         self._has_same_rows = bool(rows[0] and rows[1] and {*rows[0].fingerprints} == {*rows[1].fingerprints})
-        self._directions = [own for own in (*old, *new) if own.of.role == "directions"]
-        old, self._new = ([own for own in side if own.of.role != "directions"] for side in (old, new))
+        self._directions = [activation for activation in (*old, *new) if activation.of.role == "directions"]
+        old, self._new = (
+            [activation for activation in side if activation.of.role != "directions"] for side in (old, new)
+        )
         self._pairs = _counterparts(old, self._new, aligned, self.tolerance)
 
     def compared(self) -> list[Compared]:
@@ -80,8 +82,12 @@ class ForwardPass:
         output, parent = pair.new.of, module_of(pair.new.of.module)
         if output.role == "query":
             words = "attention's queries differ after any rotary embedding, and all before that agrees"
-            tables = (own for own in self._pairs if own.new.of.is_constant and own.distance > self.tolerance)
-            also = [f"the table of {own.new.of.module} differs too, or the positions do" for own in tables]
+            tables = (
+                other for other in self._pairs if other.new.of.is_constant and other.distance > self.tolerance
+            )
+            also = [
+                f"the table of {table.new.of.module} differs too, or the positions do" for table in tables
+            ]
             return self._compared(pair, self._source_of_queries(pair) or parent, words, *also[:1])
         if output.role == "input":
             words = f"what it hands to {output.module} differs, and all before that agrees"
@@ -111,7 +117,7 @@ class ForwardPass:
             pair.index for pair, distance in distances if distance <= tolerance and _is_block(pair.new)
         ]
         end = min(agreeing, default=math.inf)
-        pair, distance = [own for own in distances if own[1] > tolerance and own[0].index < end][-1]
+        pair, distance = [entry for entry in distances if entry[1] > tolerance and entry[0].index < end][-1]
         found = Compared(
             section=Section(self._step, "gradient"), name=LOSS, distance=distance, tolerance=tolerance
         )
@@ -139,9 +145,11 @@ class ForwardPass:
             # A layer that starts from zeros, as LoRA's does, hides a difference and does not undo it.
             visible = itertools.takewhile(lambda own: own.new.values.any(), later)
             agreeing = (own for own in visible if own.distance <= min(self.tolerance, _AS_NOISE * noise))
-            if any(_depends_on(own.new, pair.new) for own in agreeing):
+            if any(_depends_on(other.new, pair.new) for other in agreeing):
                 continue
-            after = (own for own in later if own.distance > self.tolerance and not own.new.of.is_constant)
+            after = (
+                other for other in later if other.distance > self.tolerance and not other.new.of.is_constant
+            )
             # Padding or packing may shift the positions, which turns queries and keys alike, harmlessly.
             if not pair.new.of.is_constant or (
                 self._has_same_rows and next(after, pair).new.of.role != "output"
@@ -163,23 +171,31 @@ class ForwardPass:
     def _source_of_queries(self, pair: Counterparts) -> str | None:
         """Find an earlier module without a counterpart that returned the queries, or else a table."""
         paired = {
-            own.index for own in self._pairs if own.distance <= self.tolerance or own.new.of.is_constant
+            other.index
+            for other in self._pairs
+            if other.distance <= self.tolerance or other.new.of.is_constant
         }
         unmatched = [own for index, own in enumerate(self._new[: pair.index]) if index not in paired]
-        sources = [own for own in unmatched if scale_of(pair.new.values, own.values)[1] < self.tolerance]
-        sources = sources or [own for own in unmatched if own.of.is_constant]
+        sources = [
+            activation
+            for activation in unmatched
+            if scale_of(pair.new.values, activation.values)[1] < self.tolerance
+        ]
+        sources = sources or [activation for activation in unmatched if activation.of.is_constant]
         return sources[-1].of.module if sources else None
 
     def _consumer(self, pair: Counterparts) -> str:
         later = self._new[pair.index :]
         layers = {
-            own.of.module
-            for own in later
-            if own.of.role == "input" and np.array_equal(own.values, pair.new.values)
+            activation.of.module
+            for activation in later
+            if activation.of.role == "input" and np.array_equal(activation.values, pair.new.values)
         }
         if len(layers) == 1:
             return layers.pop()
-        following = next((own for own in later if not np.array_equal(own.values, pair.new.values)), pair.new)
+        following = next(
+            (other for other in later if not np.array_equal(other.values, pair.new.values)), pair.new
+        )
         if not layers and following.of.role == "output":
             return following.of.module
         return module_of(min(layers, default=following.of.module))
@@ -219,7 +235,9 @@ def _counterparts(
     by_width: dict[int, list[Activation]] = {}
     for own in old:
         by_width.setdefault(own.of.width, []).append(own)
-    stacked = {width: np.array([own.values for own in alike]) for width, alike in by_width.items()}
+    stacked = {
+        width: np.array([activation.values for activation in alike]) for width, alike in by_width.items()
+    }
     pairs: list[Counterparts] = []
     for index, own in enumerate(new):
         # Two implementations may give one name to different things.

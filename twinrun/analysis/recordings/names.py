@@ -68,7 +68,9 @@ def renamed(sketches: Sketches, matches: Sequence[Match], *, is_candidate: bool)
         if weight not in matched:
             found[name] = sketch
         elif match := by_first.get(weight):
-            members = [f"{own}{joint}{part}" for own in (match.candidate if is_candidate else match.baseline)]
+            members = [
+                f"{member}{joint}{part}" for member in (match.candidate if is_candidate else match.baseline)
+            ]
             if all(member in sketches for member in members):
                 parts = [sketches[member] for member in members]
                 found[f"{match.name}{joint}{part}"] = _in_common_form(parts, match.form, is_candidate)

@@ -60,7 +60,7 @@ class Recording:
         self.facts = JobFacts(folder)
         self.steps = self._recorded_steps()
         """Their numbers. One after the warm-up may follow those that were asked for."""
-        lines = [line for own in self._lines for line in own]
+        lines = [line for lines in self._lines for line in lines]
         self.bits = min(line.bits for line in lines)
         self.nudged_bits = min(line.nudged_bits for line in lines)
         self.optimizers = {name for line in lines for name in line.optimizers}
@@ -101,7 +101,7 @@ class Recording:
         ranks = [self._activations(rank, line) for rank, line in self._readers(step)]
         found = []
         for key, first in ranks[0].items() if ranks else ():
-            parts = [own[key] for own in ranks if key in own]
+            parts = [by_key[key] for by_key in ranks if key in by_key]
             if len(parts) == len(ranks):
                 gradients = [part.gradient for part in parts if part.gradient is not None]
                 gradient = np.sum(gradients, 0) if len(gradients) == len(parts) else None
@@ -192,7 +192,7 @@ class Recording:
 
     def _recorded_steps(self) -> list[int]:
         numbers = [{line.step for line in lines} for lines in self._lines]
-        counts = [sum(step in self.asked_steps for step in own) for own in numbers]
+        counts = [sum(step in self.asked_steps for step in steps) for steps in numbers]
         if not max(counts) and self.facts.batches:
             raise InputError(f"{self.folder} holds no recorded step: {self._why_no_step()}")
         steps = sorted(set.intersection(*numbers))

@@ -25,9 +25,9 @@ class Replicas:
         for step in self._recording.steps if self._recording.header.ranks > 1 else ():
             for kind in _KINDS:
                 apart = [
-                    own
-                    for own in self._apart(step, kind)
-                    if kind != "gradient" or not self.is_reduced_late(own.name)
+                    tensor
+                    for tensor in self._apart(step, kind)
+                    if kind != "gradient" or not self.is_reduced_late(tensor.name)
                 ]
                 if apart:
                     return sorted(apart, key=lambda own: -own.distance)
@@ -36,7 +36,7 @@ class Replicas:
     def reduced_late(self, step: int) -> set[str]:
         """Name the gradients that the optimizer itself reduces, so that each rank's is only a part."""
         apart = self._apart(step, "gradient") if self._recording.header.ranks > 1 else ()
-        return {own.name for own in apart if self.is_reduced_late(own.name)}
+        return {tensor.name for tensor in apart if self.is_reduced_late(tensor.name)}
 
     def is_reduced_late(self, name: str) -> bool:
         return name in self._moved_alike

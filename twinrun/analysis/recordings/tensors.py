@@ -52,6 +52,8 @@ class TensorComparison:
         self._last_step = 0
         self._has_unseen_past = False
         self._weights: list[Sketches] = []
+        self._judged: Sequence[Sketches] = []
+        """The gradients that stand for those before clipping."""
         self._updates: list[Sketches] = []
         self._stepped_on: Sketches = {}
         self._drawn: set[str] = set()
@@ -113,32 +115,40 @@ class TensorComparison:
                 distance = relative_difference(old, last[1][name].parts.get(block, old))
                 distance = self.assumed_gradient_tolerance / MARGIN if name in left_out else distance
                 self._gradient_distances[name, block] = max(self._gradient_distances[name, block], distance)
+        self._judged = raw[:2]
         compared = self._gradients(Section(step, "gradient"), raw)
         if any(clipped[:2]):
             after = self._gradients(Section(step, "clip"), last)
             # A job that clips by a function of its own shows only the clipped gradients.
-            if not all(clipped[:2]) and not any(own.differs for own in after):
-                compared = [replace(own, section=Section(step, "gradient")) for own in after]
+            if not all(clipped[:2]) and not any(tensor.differs for tensor in after):
+                compared = [replace(tensor, section=Section(step, "gradient")) for tensor in after]
+                self._judged = last[:2]
             compared += after
-        return [own for own in compared if own.name not in left_out]
+        return [tensor for tensor in compared if tensor.name not in left_out]
 
-    def common_scale(self, step: int, compared: Sequence[Compared]) -> Compared | None:
+    def common_scale(self, compared: Sequence[Compared]) -> Compared | None:
         """Tell whether the gradients differ by one factor alone. Noise hardly moves that, even in bf16."""
-        old, new = self._read(step, "gradient")
+        old, new = self._judged
         usable = [
-            own for own in compared if own.tolerance < 1 and old[own.name].values >= _ENOUGH_FOR_A_SCALE
+            tensor
+            for tensor in compared
+            if tensor.tolerance < 1 and old[tensor.name].values >= _ENOUGH_FOR_A_SCALE
         ]
-        fits = [scale_of(old[own.name].parts[None], new[own.name].parts[None]) for own in usable]
-        if len(fits) < 2 or not all(own.distance for own in usable):
+        fits = [scale_of(old[tensor.name].parts[None], new[tensor.name].parts[None]) for tensor in usable]
+        if len(fits) < 2 or not all(tensor.distance for tensor in usable):
             return None
         ratio = statistics.median(own for own, _ in fits)
-        tolerance = max(output_tolerance(self._bits, self.drift), min(own.tolerance for own in usable) / 4)
+        tolerance = max(
+            output_tolerance(self._bits, self.drift), min(tensor.tolerance for tensor in usable) / 4
+        )
         explained = sum(
             left <= abs(ratio) * own.tolerance and abs(scale - ratio) <= max(abs(ratio) * tolerance, left)
             for own, (scale, left) in zip(usable, fits, strict=True)
         )
         is_beyond = (
-            abs(ratio - 1) > tolerance if self._bits < _FP32_BITS else any(own.differs for own in usable)
+            abs(ratio - 1) > tolerance
+            if self._bits < _FP32_BITS
+            else any(tensor.differs for tensor in usable)
         )
         if not ratio or not is_beyond or abs(ratio - 1) <= tolerance or explained < _NEARLY_ALL * len(usable):
             return None
@@ -175,13 +185,15 @@ class TensorComparison:
             return max(2 * self.assumed_gradient_tolerance, inherited, rounding, unseen) * size
 
         compared = [
-            replace(_with_dtypes(own, old[own.name], new[own.name], "kept"), cause="optimizer state")
-            for own in self._compare(Section(step, "update"), old, new, allowed)
+            replace(_with_dtypes(tensor, old[tensor.name], new[tensor.name], "kept"), cause="optimizer state")
+            for tensor in self._compare(Section(step, "update"), old, new, allowed)
         ]
-        for own in compared if self._has_unseen_past else ():
-            weight = own.name.partition(PART)[0]
-            for block in old[own.name].parts.keys() & new[own.name].parts.keys() if not own.differs else ():
-                distance = relative_difference(old[own.name].parts[block], new[own.name].parts[block])
+        for tensor in compared if self._has_unseen_past else ():
+            weight = tensor.name.partition(PART)[0]
+            for block in (
+                old[tensor.name].parts.keys() & new[tensor.name].parts.keys() if not tensor.differs else ()
+            ):
+                distance = relative_difference(old[tensor.name].parts[block], new[tensor.name].parts[block])
                 self._gradient_distances[weight, block] = max(
                     self._gradient_distances[weight, block], distance
                 )
@@ -221,7 +233,7 @@ class TensorComparison:
             return replace(compared, differs=True, tolerance=tolerance, signatures=(words,))
 
         compared = map(with_scale, self._compare(Section(step, "update"), old, new, allowed))
-        return [_with_dtypes(own, old[own.name], new[own.name], "stepped on") for own in compared]
+        return [_with_dtypes(tensor, old[tensor.name], new[tensor.name], "stepped on") for tensor in compared]
 
     def _read(self, step: int, kind: Kind) -> list[Sketches]:
         return [arm.sketches(step, kind) for arm in self._aligned.arms]
@@ -267,8 +279,11 @@ class TensorComparison:
             return max(LEAST_TOLERANCE, 2 * epsilon(min(old[name].place.bits, new[name].place.bits))) * size
 
         return [
-            replace(own, is_bitwise_equal=not (old[own.name].parts[None] != new[own.name].parts[None]).any())
-            for own in self._compare(section, old, explained, allowed)
+            replace(
+                tensor,
+                is_bitwise_equal=not (old[tensor.name].parts[None] != new[tensor.name].parts[None]).any(),
+            )
+            for tensor in self._compare(section, old, explained, allowed)
         ]
 
     def _gradients(self, section: Section, sketches: Sequence[Sketches]) -> list[Compared]:
@@ -288,10 +303,10 @@ class TensorComparison:
             return max(relative * size, rounding * is_vector)
 
         return [
-            replace(own, cause="no gradient")
-            if own.differs and old[own.name].numbers.any() != new[own.name].numbers.any()
-            else own
-            for own in self._compare(section, old, new, allowed)
+            replace(tensor, cause="no gradient")
+            if tensor.differs and old[tensor.name].numbers.any() != new[tensor.name].numbers.any()
+            else tensor
+            for tensor in self._compare(section, old, new, allowed)
         ]
 
     def _inherited(self, name: str, block: str | None, sketch: Sketch, *, has_signs: bool) -> float:
@@ -307,7 +322,7 @@ class TensorComparison:
         return (
             moved[block]
             if block in moved
-            else math.sqrt(sum(shares[own] * moved[own] ** 2 for own in shares))
+            else math.sqrt(sum(shares[part] * moved[part] ** 2 for part in shares))
         )
 
     def _compare(

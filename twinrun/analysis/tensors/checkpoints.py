@@ -45,11 +45,12 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
         compared.append(_compared(name, old[kept_rows[weight][0]], new[kept_rows[weight][1]], blocks))
     unmatched += sorted(baseline.shapes.keys() ^ candidate.shapes.keys())
     differing = sorted(
-        (each for each in compared if each.differs), key=lambda each: (PART in each.name, -each.distance)
+        (tensor for tensor in compared if tensor.differs),
+        key=lambda tensor: (PART in tensor.name, -tensor.distance),
     )
     return Diff(
         stage="state" if differing else None,
-        findings=[finding for each in differing for finding in findings(each)],
+        findings=[finding for tensor in differing for finding in findings(tensor)],
         stages=[summary("state", compared)],
         layers=list(by_layer("state", compared)),
         method="Saved tensors, without their padding. The weights that differ most come first.",
@@ -76,10 +77,10 @@ def _other_model(name: str, old: object, new: object) -> InputError:
 
 
 def _matching_rows(name: str, old: np.ndarray, new: np.ndarray) -> list[np.ndarray | slice]:
-    """GTP saves its padding, as rows of zeros. A vocabulary's own padding comes last."""
+    """Pick the rows that are not padding. GTP's are zeros, and a vocabulary's come last."""
     if len(old) == len(new):
         return [slice(None)] * 2
-    used = [np.flatnonzero(each.reshape(len(each), -1).any(axis=1)) for each in (old, new)]
+    used = [np.flatnonzero(tensor.reshape(len(tensor), -1).any(axis=1)) for tensor in (old, new)]
     if len(used[0]) == len(used[1]) > 0 and old.ndim > 1:
         return [*used]
     common = min(len(old), len(new))
@@ -118,9 +119,9 @@ def _compared(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, 
 
 
 def _squares(old: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
-    """Of each row's difference, and of the row. A mask may hold the same infinities in both."""
+    """Sum the squares of each row's difference, and of the row. A mask may hold infinities in both."""
     shared = np.isinf(old) & (old == new)
-    old, new = (np.where(shared, 0, each).astype(np.float64, copy=False) for each in (old, new))
+    old, new = (np.where(shared, 0, tensor).astype(np.float64, copy=False) for tensor in (old, new))
     return [np.square(old - new).sum(1), np.square(old).sum(1)]
 
 

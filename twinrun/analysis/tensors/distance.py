@@ -25,7 +25,7 @@ class Pair:
 
     @classmethod
     def of(cls, whole: np.ndarray, pieces: list[Piece]) -> "Pair":
-        """Rows that only the candidate's vocabulary has are left out."""
+        """Pair the pieces with the whole, less the rows that only the candidate's vocabulary has."""
         positions = np.concatenate([piece.positions for piece in pieces])
         values = np.concatenate([piece.values for piece in pieces], dtype=np.float64)
         shards = np.repeat([piece.shard for piece in pieces], [piece.values.size for piece in pieces])
@@ -36,7 +36,7 @@ class Pair:
 
     @classmethod
     def of_wholes(cls, baseline: np.ndarray, candidate: np.ndarray, shape: tuple[int, ...]) -> "Pair":
-        old, new = (np.asarray(each, np.float64).ravel() for each in (baseline, candidate))
+        old, new = (np.asarray(values, np.float64).ravel() for values in (baseline, candidate))
         return cls(old, new, np.arange(old.size), np.zeros(old.size, np.int8), shape)
 
     @property
@@ -57,7 +57,7 @@ class Pair:
 
 
 def block_of_rows(name: str, rows: np.ndarray, qkv_rows: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """A mask of `rows` for each block of a fused QKV tensor, which has q, k and v for each group in turn."""
+    """Mask `rows` for each block of a fused QKV tensor, which has q, k and v for each group in turn."""
     if not (qkv_rows and _QKV.search(name)):
         return {}
     blocks = np.repeat(np.arange(len(qkv_rows)), list(qkv_rows.values()))
@@ -71,7 +71,7 @@ def relative_difference(baseline: np.ndarray, candidate: np.ndarray) -> float:
 
 
 def ratio_of_norms(difference: float, baseline: float) -> float:
-    """Infinite against a baseline of zeros, or with a NaN."""
+    """Divide two norms. The result is infinite against a baseline of zeros, or with a NaN."""
     if difference == 0:
         return 0.0
     return float(difference / baseline) if baseline > 0 and math.isfinite(difference) else math.inf
@@ -82,11 +82,11 @@ def norm(values: np.ndarray) -> float:
 
 
 def are_equal(whole: np.ndarray, pieces: list[Piece]) -> bool:
-    """Most tensors are, and this finds it out without a copy."""
+    """Tell, without a copy, whether the pieces equal the whole. Most do."""
     is_as_large = math.prod(pieces[0].shape) <= whole.size
     return is_as_large and all(np.array_equal(whole[piece.index], piece.values) for piece in pieces)
 
 
 def replica_spread(pieces: list[Piece], whole: np.ndarray) -> float:
-    """How far the ranks' copies of the same values lie apart. `whole` is made of these pieces."""
+    """Return how far the ranks' copies of the same values lie apart. `whole` is made of these pieces."""
     return Pair.of(whole, pieces).distance()

@@ -67,7 +67,7 @@ class Arms:
 
     @functools.cached_property
     def weight_epsilon(self) -> float:
-        """That of the baseline's narrowest weights, in which the activations are kept too."""
+        """Return the epsilon of the baseline's narrowest weights, in which the activations are kept too."""
         weights = self.baseline.read(Section(0, "init")).values()
         return max(EPSILON.get(pieces[0].dtype, 0) for pieces in weights)
 
@@ -190,7 +190,7 @@ class SectionComparison:
             yield from signatures.of_batch(pair)
             return
         yield from (found := list(signatures.of_values(pair, self._arms.facts["degrees"])))
-        if stage == "gradient" and not found:
+        if stage == "gradient" and not found and self._arms.weight_epsilon == EPSILON["bfloat16"]:
             yield from signatures.of_gradient(pair)
         if stage == "init":
             yield from signatures.of_init(pair)
@@ -198,7 +198,7 @@ class SectionComparison:
             yield from signatures.of_update(pair, whole(self._gradients[name]))
 
     def _by_spread(self, name: str, expected: np.ndarray, new: list[Piece]) -> Compared:
-        """Other draws of one distribution still agree in size, and from rank to rank."""
+        """Compare two draws of one distribution, which still agree in size, and from rank to rank."""
         drawn = whole(new)
         if spread := replica_spread(new, drawn):
             return Compared(
@@ -208,7 +208,9 @@ class SectionComparison:
                 signatures=("its replicas disagree",),
                 cause="replicas",
             )
-        old_size, new_size = (np.array([norm(each) / math.sqrt(each.size)]) for each in (expected, drawn))
+        old_size, new_size = (
+            np.array([norm(values) / math.sqrt(values.size)]) for values in (expected, drawn)
+        )
         distance = Pair.of_wholes(old_size, new_size, (1,)).distance()
         tolerance = _SPREAD_SIGMAS / math.sqrt(drawn.size)
         return Compared(

@@ -37,7 +37,7 @@ def of_gradient(pair: Pair) -> Iterator[str]:
 
 
 def of_rows(baseline: np.ndarray, candidate: np.ndarray, distance: float) -> Iterator[str]:
-    """Some layouts save a gated weight's rows in an order of their own."""
+    """Tell rows in another order, as some layouts save those of a gated weight."""
     if baseline.shape[1] < _ENOUGH_VALUES or not _UNEXPLAINED < distance < math.inf:
         return
     sample = baseline[:: math.ceil(len(baseline) / _SAMPLED_ROWS)]

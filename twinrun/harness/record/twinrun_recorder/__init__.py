@@ -1,6 +1,6 @@
 """Record a PyTorch job from inside its ranks: sketches of a few steps, and the facts of every step.
 
-This runs in users' images: it needs torch and the standard library, and imports nothing of twinrun.
+This runs in users' images: it needs torch and the standard library of Python 3.9, and nothing of twinrun.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ class OptimizerFacts:
             self._layout, self._settings = layout, [{} for _ in groups]
         changed = [
             {key: value for key, value in new.items() if old.get(key) != value}
-            for old, new in zip(self._settings, settings, strict=False)
+            for old, new in zip(self._settings, settings)  # noqa: B905
         ]
         self._settings = settings
         return {**found, "groups": changed} if any(changed) else found

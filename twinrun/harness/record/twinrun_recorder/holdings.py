@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,15 +31,18 @@ class Located(NamedTuple):
     factor: float = 1.0
 
 
-@dataclass(frozen=True)
 class Holding:
     """One of the model's parameters, or this rank's part of it, within a tensor that is stepped on."""
 
-    name: str
-    tensor: torch.Tensor
-    shard: Shard | None = None
-    """Given if the tensor is flat, and does not itself say what it holds."""
-    offset: int = 0
+    def __init__(self, name: str, tensor: torch.Tensor, shard: Shard | None = None, offset: int = 0) -> None:
+        """Give `shard` and `offset` for a flat tensor, which does not itself say what it holds."""
+        self.name, self.shard, self.offset = name, shard, offset
+        # A script that drops one model for the next has to get its memory back.
+        self._reference = weakref.ref(tensor)
+
+    @property
+    def tensor(self) -> Any:
+        return self._reference()
 
     def weights(self) -> Located:
         return self.located(self.tensor)
@@ -70,14 +73,16 @@ class Holdings:
     def __init__(self, called: Callable[[], list[torch.nn.Module]]) -> None:
         self._called = called
         self._known: dict[int, list[Holding]] = {}
-        self._unplaced: dict[int, torch.Tensor] = {}
-        self._models: list[tuple[str, torch.nn.Module]] = []
+        self._unplaced: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._models: list[tuple[str, weakref.ref[torch.nn.Module]]] = []
+        self._names: set[str] = set()
         self._mastered: set[str] = set()
 
     def of(self, tensors: Iterable[torch.Tensor]) -> list[Holding]:
         """Return the trained ones in the model's order, less those that cannot be placed."""
+        self._forget_the_dead()
         wanted = {id(tensor): tensor for tensor in tensors}
-        if wanted.keys() - self._known.keys() - self._unplaced.keys():
+        if wanted.keys() - self._known.keys() - set(self._unplaced):
             self._find(wanted)
         return [
             holding
@@ -93,6 +98,7 @@ class Holdings:
 
     def others(self, stepped: set[str]) -> list[Holding]:
         """Return the models' parameters that no optimizer has stepped on."""
+        self._forget_the_dead()
         holdings = (holding for holdings in self._known.values() for holding in holdings)
         return [
             holding
@@ -102,15 +108,25 @@ class Holdings:
 
     def module_names(self) -> dict[int, str]:
         """Name the modules by their ids. A wrapper has the name of what it wraps."""
-        found = (pair for prefix, model in reversed(self._models) for pair in named_modules(model, prefix))
+        found = (
+            pair for prefix, model in reversed(self._live_models()) for pair in named_modules(model, prefix)
+        )
         return {id(module): prefix.rstrip(".") for prefix, module in found}
 
     def models(self) -> list[torch.nn.Module]:
-        return [model for _, model in self._models]
+        return [model for _, model in self._live_models()]
 
     def buffers(self) -> Iterator[Located]:
-        for prefix, model in self._models:
+        for prefix, model in self._live_models():
             yield from saved_buffers(model, prefix)
+
+    def _live_models(self) -> list[tuple[str, torch.nn.Module]]:
+        return [(prefix, model) for prefix, reference in self._models if (model := reference()) is not None]
+
+    def _forget_the_dead(self) -> None:
+        self._known = {
+            key: holdings for key, holdings in self._known.items() if holdings[0].tensor is not None
+        }
 
     def _find(self, wanted: dict[int, torch.Tensor]) -> None:
         called = self._called()
@@ -156,18 +172,19 @@ class Holdings:
         return masters if offset == len(values) else []
 
     def _add(self, model: torch.nn.Module) -> None:
-        taken = {holding.name for holdings in self._known.values() for holding in holdings}
         new = [holding for holding in _held(model) if id(holding.tensor) not in self._known]
         prefix, count = "", 1
-        while any(f"{prefix}{holding.name}" in taken for holding in new):
+        while any(f"{prefix}{holding.name}" in self._names for holding in new):
             count += 1
             prefix = f"{type(model).__name__}({count})."
-        self._models.append((prefix, model))
+        self._models.append((prefix, weakref.ref(model)))
         for holding in new:
             held = self._known.setdefault(id(holding.tensor), [])
             # A tied weight keeps its first name. A flat one has several.
-            if not held or (holding.shard is not None and holding.name not in {own.name for own in held}):
-                held.append(dataclasses.replace(holding, name=f"{prefix}{holding.name}"))
+            if not held or (holding.shard is not None and f"{prefix}{holding.name}" not in self._names):
+                holding.name = f"{prefix}{holding.name}"
+                held.append(holding)
+                self._names.add(holding.name)
 
 
 def saved_buffers(model: torch.nn.Module, prefix: str = "") -> Iterator[Located]:
@@ -193,7 +210,7 @@ def _held(model: torch.nn.Module) -> Iterator[Holding]:
 
 def _flattened(flat: Any, prefixes: dict[int, str]) -> Iterator[Holding]:
     """Yield the parameters that FSDP1 has strung together and cut. The optimizer has either form of them."""
-    for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+    for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):  # noqa: B905
         span = range(part.intra_param_start_idx, part.intra_param_end_idx + 1) if part.in_shard else range(0)
         shard = dataclasses.replace(Shard.all_of(flat._shapes[index]), span=span)
         name = f"{prefixes[id(info.module)]}{info.param_name}"

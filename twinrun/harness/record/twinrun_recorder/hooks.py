@@ -118,12 +118,33 @@ class Hooks:
         for kind in megatron_steps.optimizer_classes():
             _patch(kind, "step", self._watched_megatron_step)
         _patch(megatron_steps.graph_class(), "__call__", self._watched_megatron_step)
+        flat = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+        _patch(flat, "clip_grad_norm_", self._watched_fsdp_clipper)
+        engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+        _patch(engine, "_take_model_step", self._watched_deepspeed_step)
+
+    def _watched_deepspeed_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*arguments: Any, **options: Any) -> Any:
+            begun = self._steps_begun
+            result = step(*arguments, **options)
+            if self._steps_begun == begun and self._recorder.passes.trained:
+                self._safely(self._recorder.see_skipped_step)
+            return result
+
+        return watched
 
     def _watched_clipper(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         def watched(parameters: Any, *arguments: Any, **options: Any) -> Any:
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             self._safely(self._recorder.before_clipping, parameters)
             return clip(parameters, *arguments, **options)
+
+        return watched
+
+    def _watched_fsdp_clipper(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(model: Any, *arguments: Any, **options: Any) -> Any:
+            self._safely(self._recorder.before_clipping, list(model.parameters()))
+            return clip(model, *arguments, **options)
 
         return watched
 

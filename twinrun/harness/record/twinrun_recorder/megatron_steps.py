@@ -109,7 +109,7 @@ class MegatronStep:
         self._weights, self._gradients = writer.sketched(weights), writer.sketched(gradients)
         self._before = writer.sketched(self._held)
         states = [inner.state for inner in optimizer.inner()]
-        self._state = writer.sketched(
+        self._state = writer.sketched_where_possible(
             located
             for held in self._held
             if held.values is not None
@@ -137,7 +137,9 @@ class MegatronStep:
             "clip": clipped,
             "update": moved(self._before, self._writer.sketched(self._held)),
             "state": self._state,
-            "buffers": self._writer.sketched(buffer for chunk in whole for buffer in saved_buffers(chunk)),
+            "buffers": self._writer.sketched_where_possible(
+                buffer for chunk in whole for buffer in saved_buffers(chunk)
+            ),
         }
 
     def degrees(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Outputs:
         self.vocabulary = 0
         self.is_sequence_first = False
         self.labels: torch.Tensor | None = None
-        """Those that a model which returns each token's loss was given."""
+        """Those that Megatron's model was given. It returns each token's loss."""
         self.values: dict[Key, Value] = {}
         self.tokens: TrainedTokens | None = None
 
@@ -144,24 +144,27 @@ class Outputs:
 
     def _see_gradient(self, value: Value, gradient: torch.Tensor) -> None:
         is_last = self.tokens is None
-        if not (is_last or self._backward) or (rows := self._rows(gradient)) is None:
+        if not (is_last or self._backward or value.logits) or (rows := self._rows(gradient)) is None:
             return
         narrow = projected(rows, SIZE)
         if is_last:
             self._finish(value, rows, narrow)
+        # The last output may be each token's loss or a log-softmax, and the logits an earlier one.
+        if self.tokens and not self.tokens.targets and value.logits:
+            self.tokens = replace(self.tokens, targets=value.logits.targets(rows, self.tokens.is_trained))
+        value.logits = None
         value.gradient = self._signs.T @ narrow
 
     def _finish(self, last: Value, gradient: torch.Tensor, narrow: torch.Tensor) -> None:
         """Sum over the trained tokens, which the first gradient to arrive shows."""
         is_trained = (gradient.amax(1) != 0) | (gradient.amin(1) != 0)
-        targets = last.logits.targets(gradient, is_trained) if last.logits else None
+        targets = None
         if last.width == 1 and self.labels is not None and self.labels.shape == self._keys.shape:
             targets = self.labels.flatten().long(), gradient[:, 0].float()
         self.tokens = TrainedTokens(self._keys, is_trained, targets)
         for value in {id(value): value for value in self.values.values()}.values():
             # Padding may hold NaN.
             value.numbers = self._signs.T @ torch.where(is_trained[:, None], value.numbers, 0)
-            value.logits = None
         # What is left of the gradient without each token's weight, under any loss.
         directions = self._signs.T @ (narrow / narrow.norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0)
         module = next(key.module for key in reversed(self.values) if self.values[key] is last)

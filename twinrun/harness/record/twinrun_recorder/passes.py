@@ -46,6 +46,7 @@ class Pass:
         self._states = _random_states()
         self._has_drawn = self._is_megatron = False
         self._labels: torch.Tensor | None = None
+        self._largest_gradients: list[torch.Tensor] = []
         self.is_trained = self.has_failed = False
         self.inputs: dict[str, torch.Tensor] = {}
         self.given: torch.Tensor | None = None
@@ -53,6 +54,13 @@ class Pass:
         self.reached: list[torch.Tensor] = []
         self.random: list[int] = []
         self.outputs: Outputs | None = None
+
+    @property
+    def has_tokens(self) -> bool:
+        return self._embedding is not None
+
+    def has_overflowed(self) -> bool:
+        return any(not bool(largest.isfinite()) for largest in self._largest_gradients)
 
     def attempt(self, see: Callable[..., None], *arguments: Any) -> None:
         """Run one of the methods below. A pass that cannot be read costs only the knowledge of its batch."""
@@ -80,7 +88,9 @@ class Pass:
             self._depth = 0
         if self._depth:
             self.inputs = {name: tensor.to("cpu", copy=True) for name, tensor in inputs.items()}
-            self._labels = self.inputs["labels"].to(data.device) if "labels" in inputs else None
+            self._labels = (
+                self.inputs["labels"].to(data.device) if self._is_megatron and "labels" in inputs else None
+            )
             self._follow(keys)
 
     def see_embedding(self, module: Any, tokens: torch.Tensor, output: torch.Tensor) -> None:
@@ -98,7 +108,7 @@ class Pass:
             self._follow(keys).vocabulary = module.num_embeddings
 
     def see_result(self, result: Any) -> None:
-        states = zip(self._states, _random_states(), strict=False)
+        states = zip(self._states, _random_states())  # noqa: B905
         self.random = [state for before, after in states if before != after for state in (before, after)]
         tensors = [tensor for _, tensor in batch.tensors_in(result) if tensor.requires_grad]
         for tensor in tensors[:_RESULTS_WATCHED]:
@@ -124,7 +134,9 @@ class Pass:
         return self._has_drawn
 
     def _see_reached(self, keys: torch.Tensor, gradient: torch.Tensor) -> None:
-        self.reached.append(batch.digest(keys, (gradient.amax(-1) != 0) | (gradient.amin(-1) != 0)))
+        largest = torch.maximum(gradient.amax(-1), -gradient.amin(-1))
+        self.reached.append(batch.digest(keys, largest != 0))
+        self._largest_gradients.append(largest.max())
 
     def _watch(self, tensor: torch.Tensor, see: Callable[[torch.Tensor], None]) -> None:
         waiting = [see]
@@ -152,10 +164,12 @@ class Passes:
     def __init__(self) -> None:
         self._current: Pass | None = None
         self._outermost: torch.nn.Module | None = None
-        self._is_of_positions: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._token_tables: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._has_left = False
         self.trained: list[Pass] = []
         self.erased: list[Pass] = []
+        self.is_closed = False
+        """The step has its gradients. Further passes are a line search's, as in L-BFGS."""
         self.is_incomplete = False
         """A CUDA graph was replayed, which may have held a pass that no hook saw."""
 
@@ -175,6 +189,10 @@ class Passes:
                 current = self._current = Pass(module, self._add, depth=depth)
         current.attempt(current.see_arguments, module, arguments, keywords)
         self.enter_inner(module, arguments)
+
+    def enter_without_weights(self, module: torch.nn.Module) -> None:
+        if self._current and not self._current.is_trained:
+            self._outermost = module
 
     def enter_inner(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         if (current := self._current) and current.outputs:
@@ -215,24 +233,25 @@ class Passes:
     def clear(self) -> None:
         self._current = self._outermost = None
         self.trained, self.erased = [], []
-        self.is_incomplete = self._has_left = False
+        self.is_closed = self.is_incomplete = self._has_left = False
 
     def facts(self) -> dict[str, Any]:
         """Return what `Fact` of `twinrun/formats/facts.py` says of the batch."""
-        passes = [own for own in self.trained if own.given is not None]
+        passes = [micro_batch for micro_batch in self.trained if micro_batch.given is not None]
         facts: dict[str, Any] = {"erased": len(self.erased)} if self.erased else {}
-        if not passes or self.is_incomplete or any(own.has_failed for own in self.trained):
+        if not passes or self.is_incomplete or any(micro_batch.has_failed for micro_batch in self.trained):
             return facts
-        facts["given"] = _total([own.given for own in passes])
-        if len({own.row_length for own in passes}) == 1:
+        facts["given"] = _total([micro_batch.given for micro_batch in passes])
+        if len({micro_batch.row_length for micro_batch in passes}) == 1:
             facts["row_length"] = passes[0].row_length
-        if all(own.reached for own in passes):
-            facts["reached"] = _total([digest for own in passes for digest in own.reached])
-        drawn = [state for own in passes for state in own.random]
+        if all(micro_batch.reached for micro_batch in passes):
+            facts["reached"] = _total([digest for micro_batch in passes for digest in micro_batch.reached])
+        drawn = [state for micro_batch in passes for state in micro_batch.random]
         return {**facts, "random": zlib.crc32(repr(drawn).encode())} if drawn else facts
 
     def _add(self, trained: Pass) -> None:
-        self.trained.append(trained)
+        if not self.is_closed:
+            self.trained.append(trained)
 
     def _see_embedding(self, current: Pass, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
         tokens = arguments[0] if arguments else None
@@ -242,12 +261,13 @@ class Passes:
             or not 0 < tokens.ndim < 3
         ):
             return
-        if module not in self._is_of_positions:
-            row = local(tokens).flatten()[: tokens.shape[-1]]
-            is_counting = len(row) > 1 and row[0] <= 1 and bool((row.diff() == 1).all())
-            self._is_of_positions[module] = bool(is_counting and (tokens.ndim == 1 or len(tokens) == 1))
-        if not self._is_of_positions[module]:
-            current.see_embedding(module, tokens, output)
+        # Looking at the values waits for the device, so a table of tokens is remembered.
+        if module not in self._token_tables and not current.has_tokens:
+            values = local(tokens)
+            if values.shape[-1] > 1 and bool((values.diff() == 1).all()):
+                return
+            self._token_tables.add(module)
+        current.see_embedding(module, tokens, output)
 
 
 def is_in_backward() -> bool:

@@ -35,6 +35,7 @@ class Recorder:
         self._called: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._holdings = Holdings(self.called)
         self._optimizers: dict[int, OptimizerFacts] = {}
+        self._first = OptimizerFacts(0)
         self._nudged: dict[int, tuple[Any, int]] = {}
         self._unclipped: dict[str, Sketched] = {}
         self._unplaced: str | None = None
@@ -69,6 +70,10 @@ class Recorder:
     def see_outermost_call(
         self, module: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> None:
+        # A loss belongs to the pass before it. A transform of the data belongs to none.
+        if next(module.parameters(), None) is None:
+            self.passes.enter_without_weights(module)
+            return
         if self._request.stop_after and self._is_past_the_stop():
             self._exit(linger=_LINGER_SECONDS)
         self._called[id(module)] = module
@@ -93,15 +98,29 @@ class Recorder:
 
     def see_zero_grad(self) -> None:
         self._was_cleared = True
-        firsts = {id(own.first): own.first for own in self.passes.trained}
+        firsts = {id(micro_batch.first): micro_batch.first for micro_batch in self.passes.trained}
         models = [*firsts.values(), *self._holdings.models()]
         # It may have been another model's optimizer, or one of several.
-        if firsts and not has_gradient(weight for model in models for weight in model.parameters()):
-            self.passes.erase()
+        if (
+            firsts
+            and not self.passes.is_closed
+            and not has_gradient(weight for model in models for weight in model.parameters())
+        ):
+            if any(trained.has_overflowed() for trained in self.passes.trained):
+                self.see_skipped_step()
+            else:
+                self.passes.erase()
+
+    def see_skipped_step(self) -> None:
+        """Count the passes so far as a step that a script's or DeepSpeed's loss scaler did not take."""
+        self._first.iterations += 1
+        self.writer.fact({"optimizer": 0, **self.passes.facts(), "is_skipped": True})
+        self.passes.clear()
 
     def before_clipping(self, parameters: list[torch.Tensor]) -> None:
         if any(
-            self._is_recorded(steps + 1) for steps in [own.steps for own in self._optimizers.values()] or [0]
+            self._is_recorded(steps + 1)
+            for steps in [known.steps for known in self._optimizers.values()] or [0]
         ):
             with contextlib.suppress(UnplacedError), unobserved():
                 unseen = [held for held in self._holdings.of(parameters) if held.name not in self._unclipped]
@@ -130,6 +149,9 @@ class Recorder:
 
     def see_gradients(self, optimizer: Any) -> None:
         """Take the moment at which the gradients are whole: as `step` begins, or after its closure."""
+        if self.passes.is_closed:
+            return
+        self.passes.is_closed = True
         self._has_gradient = bool(self.passes.trained) or optimizer.has_gradient()
         if self._has_gradient and not self.passes.trained:
             # They were moved before they were cleared, as to master weights.
@@ -141,14 +163,17 @@ class Recorder:
         step, self.step = self.step, None
         # Loading a checkpoint may take a step on zeros, to make the optimizer allocate its state.
         if not (is_skipped or self._has_gradient or self.passes.erased):
+            self.passes.clear()
             return
-        known = self._optimizers.setdefault(optimizer.key(), OptimizerFacts(len(self._optimizers)))
+        new = OptimizerFacts(len(self._optimizers)) if self._optimizers else self._first
+        known = self._optimizers.setdefault(optimizer.key(), new)
         known.iterations += 1
         fact = {"optimizer": known.number, "count": step_count(optimizer), **self.passes.facts()}
         self._reads_data |= "given" in fact
-        if known.iterations == 1:
+        if not known.steps:
             ranks = (data_parallel_rank(model) for model in [*self.called(), *optimizer.models()])
-            fact["data_rank"] = next((rank for rank in ranks if rank is not None), None)
+            with contextlib.suppress(AttributeError, AssertionError):
+                fact["data_rank"] = next((rank for rank in ranks if rank is not None), None)
         if is_skipped:
             self.writer.fact({**fact, "is_skipped": True})
         else:
@@ -163,29 +188,35 @@ class Recorder:
         self._was_cleared &= known.number > 0
 
     def _write_step(self, optimizer: Any, step: Any, known: OptimizerFacts) -> None:
-        stepped = {name for own in self._optimizers.values() for name in own.names}
+        stepped = {name for known in self._optimizers.values() for name in known.names}
         is_first = known.steps == self._request.start and not known.number
         sections = step.sections(self._unclipped, stepped, is_first=is_first) if step else {}
         for gradient in sections.get("gradient", ()):
             self._unclipped.pop(gradient.name, None)
         degrees = step.degrees() if step else {}
-        passes = [own for own in self.passes.trained if own.given is not None]
+        passes = [micro_batch for micro_batch in self.passes.trained if micro_batch.given is not None]
         # Under context parallelism a rank has pieces of rows, whose hashes say nothing of the whole.
         has_rows = degrees.get("the context-parallel degree", 1) == 1
         line = {
             "step": known.steps,
             "iteration": known.iterations,
-            "batch": batch.row_fingerprints(own.inputs for own in passes if has_rows),
+            "batch": batch.row_fingerprints(micro_batch.inputs for micro_batch in passes if has_rows),
             "bits": min([self.bits, *(weight.bits for weight in sections.get("weights", ()))]),
             "nudged_bits": self._nudged_bits,
             "optimizers": kinds(optimizer),
             "degrees": degrees,
             "unplaced": self._unplaced,
         }
-        followed = [own.outputs for own in passes if own.outputs and own.outputs.tokens]
+        followed = [
+            micro_batch.outputs
+            for micro_batch in passes
+            if micro_batch.outputs and micro_batch.outputs.tokens
+        ]
         sketches: list[torch.Tensor] = []
         if followed and len(followed) == len(passes) and not self.passes.is_incomplete:
-            line["tokens"] = tokens.summary([own.tokens for own in followed if own.tokens])
+            line["tokens"] = tokens.summary(
+                [micro_batch.tokens for micro_batch in followed if micro_batch.tokens]
+            )
             line["outputs"], sketches = outputs.summed(followed, optimizer.module_names())
         self.writer.step(sections, sketches, line)
 
@@ -217,7 +248,7 @@ class Recorder:
     def _is_past_the_stop(self) -> bool:
         """Wait a step for a second optimizer that has its own pass, but not for one that has stopped."""
         last = self._request.stop_after - self._request.resumed_at
-        counts = [own.steps for own in self._optimizers.values()]
+        counts = [known.steps for known in self._optimizers.values()]
         return bool(counts) and (min(counts) >= last or self.steps > last)
 
     def _exit(self, linger: float = 0) -> None:

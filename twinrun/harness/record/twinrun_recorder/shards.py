@@ -92,9 +92,9 @@ def length(ranges: Ranges) -> int:
 
 def sliced(ranges: Ranges, start: int, stop: int) -> Ranges:
     kept = []
-    for each in ranges:
-        kept.append(each[max(start, 0) : max(stop, 0)])
-        start, stop = start - len(each), stop - len(each)
+    for run in ranges:
+        kept.append(run[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(run), stop - len(run)
     return tuple(filter(None, kept))
 
 
@@ -103,10 +103,10 @@ def _flattened(axes: Sequence[Ranges], sizes: Sequence[int]) -> Ranges:
     for index, own in enumerate(axes):
         size = sizes[index]
         if own == (range(size),):
-            flat = tuple(range(each.start * size, each.stop * size) for each in flat)
+            flat = tuple(range(run.start * size, run.stop * size) for run in flat)
         else:
             starts = (outer * size for outer in itertools.chain(*flat))
-            flat = tuple(range(start + each.start, start + each.stop) for start in starts for each in own)
+            flat = tuple(range(start + run.start, start + run.stop) for start in starts for run in own)
     return flat
 
 
@@ -170,4 +170,4 @@ def _distributed(
             factor /= ranks if placement.reduce_op == "avg" else 1
         elif kind != "Replicate":
             raise UnplacedError(f"it has the placement {placement!r}")
-    return Shard(shape, tuple(tuple(_runs(each.tolist())) for each in indices), summand=(term, terms)), factor
+    return Shard(shape, tuple(tuple(_runs(axis.tolist())) for axis in indices), summand=(term, terms)), factor

@@ -63,7 +63,7 @@ class TorchStep:
         self._held = holdings.of(optimizer._tensors())
         self._before = writer.sketched(held.weights() for held in self._held)
         states = [inner.state for inner in optimizer.inner()]
-        self._state = writer.sketched(
+        self._state = writer.sketched_where_possible(
             located for held in self._held for located in kept_for(held.tensor, states, held.located)
         )
         self._gradients: list[Sketched] = []
@@ -74,7 +74,9 @@ class TorchStep:
         self._gradients = self._writer.sketched(held.gradient() for held in self._held)
         # A fused optimizer is handed gradients that still have the loss scale in them.
         if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
-            self._gradients = [own._replace(numbers=own.numbers / float(scale)) for own in self._gradients]
+            self._gradients = [
+                gradient._replace(numbers=gradient.numbers / float(scale)) for gradient in self._gradients
+            ]
 
     def sections(
         self, unclipped: Mapping[str, Sketched], stepped: set[str], *, is_first: bool
@@ -95,9 +97,9 @@ class TorchStep:
             "clip": self._gradients if is_clipped else [],
             "update": moved(self._before, after),
             "state": self._state,
-            "buffers": self._writer.sketched(self._holdings.buffers()),
-            "unstepped": self._writer.sketched(unstepped),
-            "frozen": self._writer.sketched(frozen),
+            "buffers": self._writer.sketched_where_possible(self._holdings.buffers()),
+            "unstepped": self._writer.sketched_where_possible(unstepped),
+            "frozen": self._writer.sketched_where_possible(frozen),
         }
 
     def degrees(self) -> dict[str, int]:
@@ -123,4 +125,4 @@ def has_gradient(tensors: Iterable[torch.Tensor]) -> bool:
 
 def moved(before: Sequence[Sketched], after: Sequence[Sketched]) -> list[Sketched]:
     """Subtract the weights' sketches. They are linear, so an update needs no copy of the weights."""
-    return [new._replace(numbers=new.numbers - old.numbers) for old, new in zip(before, after, strict=True)]
+    return [new._replace(numbers=new.numbers - before[index].numbers) for index, new in enumerate(after)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -72,6 +73,14 @@ class Writer:
             for name, values, place, factor in tensors
         ]
 
+    def sketched_where_possible(self, tensors: Iterable[Located]) -> list[Sketched]:
+        """Leave out what cannot be read, such as frozen weights that are quantized or offloaded."""
+        found = []
+        for tensor in tensors:
+            with contextlib.suppress(Exception):
+                found += self.sketched([tensor])
+        return found
+
     def fact(self, fact: Mapping[str, Any]) -> None:
         if self._facts is None:
             self._begin()
@@ -97,7 +106,7 @@ class Writer:
                 if tensors:
                     written[kind] = {
                         "table": self._table(tensors),
-                        **stored([own.numbers for own in tensors]),
+                        **stored([tensor.numbers for tensor in tensors]),
                     }
             if outputs:
                 line = {**line, "output_sketches": stored(outputs)}
@@ -122,9 +131,9 @@ class Writer:
 
     def _table(self, tensors: list[Sketched]) -> int:
         places: dict[tuple[Shard, int], int] = {}
-        indices = [places.setdefault((own.place, own.bits), len(places)) for own in tensors]
+        indices = [places.setdefault((tensor.place, tensor.bits), len(places)) for tensor in tensors]
         table = {
-            "names": [own.name for own in tensors],
+            "names": [tensor.name for tensor in tensors],
             "place_of": indices,
             "places": [
                 {**place.to_json(), "bits": bits, "summary_rows": summary_rows(place)}
@@ -140,7 +149,9 @@ def _packages() -> dict[str, str]:
     """Return the versions that the imported packages state. `vars` wakes no module that loads lazily."""
     found: dict[str, str] = {}
     for name, module in sorted(sys.modules.copy().items()):
-        is_package = name == "megatron.core" or not ("." in name or name in sys.stdlib_module_names)
+        is_package = name == "megatron.core" or not (
+            "." in name or name in getattr(sys, "stdlib_module_names", ())
+        )
         if is_package and issubclass(type(module), type(sys)):
             version = object.__getattribute__(module, "__dict__").get("__version__")
             found |= {name: str(version)} if isinstance(version, str) else {}
