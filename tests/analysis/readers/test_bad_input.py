@@ -84,6 +84,17 @@ SAMPLES = [
     "val loss 3.6\nepoch 1/2 step 1/9 | loss 3.5 | norm 1.5\nepoch 2/2 step 1/9 | loss 2.5 | norm 1.5\n",
     "{'loss': 3.5, 'epoch': 0.1}\n{'loss': 0.0, 'epoch': 0.2}\n{'train_runtime': 2.5, 'epoch': 0.2}\n",
     "step 1 loss 3.5\nstep 2 loss 2.5\nstep 1 loss 3.25\nstep 2 loss 2.25 val loss 2.5\n",
+    "".join(
+        f"\rEpoch {at // 3}: 33%|#| {at % 3}/3 [00:01<00:09, 2.1it/s, loss={9 - at}.5, val_loss={at // 3}.5]"
+        for at in range(7)
+    ),
+    "".join(f"Epoch {at}/3\n5/5 [======] - 1s - loss: {9 - at}.5 - val_loss: 3.5\n" for at in (1, 2, 3)),
+    "".join(f"{{'loss': {9 - at}.5, 'epoch': 0.{at}}}\n" for at in (1, 2, 3, 4, 3, 4, 5)),
+    "".join(f"iter {at} step {at // 2} [{at}/9] loss: {9 - at}.5\n" for at in range(1, 6)),
+    '{"cells": [{"cell_type": "code", "outputs": [{"name": "stdout", "text": ["step 1 loss 3.5\\n"]}]}]}',
+    "<table><tr><th>Step</th><th>Loss</th></tr><tr><td>1</td><td>3.5</td></tr></table>",
+    "step|loss\n1|3.5\n2|2.5\n\nnote|text\na|b\n\nepoch,batch,loss\n1,1,3.5\n1,2,3.25\n2,1,2.5\n",
+    "loss = [3.5, 2.5,\n 2.25, 2.125]\n",
     "1700000000050 3.5 0\n1700000000100 2.5 1\n",
     "step,old,new\n1,3.5,3.25\n2,2.5,2.25\n",
     "epoch,step,phase,loss\n0,1,train,3.5\n0,2,train,3.25\n1,1,train,2.5\n1,1,val,2.75\n",

@@ -157,7 +157,7 @@ def test_a_guard_under_a_prefix_decides_the_gate(tmp_path, factor, status):
             jsonl(
                 {
                     "step": step,
-                    "loss": falling(step) + 1e-4 * (n + shift),
+                    "loss": falling(step) + 4e-4 * (n + shift),
                     "learning/grad_norm": norm + n / 100,
                 }
                 for step in range(1, 41)

@@ -40,6 +40,7 @@ def test_finished_run(tmp_path, metric):
         "twinrun.init_fingerprint": "i",
         "twinrun.data_fingerprint": "d",
         "twinrun.ranks": "emulated",
+        "twinrun.run_id": "x",
         "twinrun.varied": "rounding",
     }
 

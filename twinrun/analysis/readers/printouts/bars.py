@@ -17,6 +17,8 @@ from twinrun.errors import InputError
 HEADING = "#heading"
 """The place of the line that names the epoch, for lines that do not name their own."""
 
+_STRAY = "A progress bar that belongs to no epoch, as from an evaluation, was left out."
+
 Mask = NDArray[np.bool_]
 
 
@@ -63,22 +65,20 @@ def _keras_points(family: Sequence[Lines], warnings: list[str]) -> tuple[Floats,
         strays = np.count_nonzero(is_stray & is_full & _is_last(_changes(counts) | new_epoch | is_stray))
         if strays > max(2, (epoch[-1] + 1) / 2):
             raise InputError(f"{strays} bars like {family[0].shown!r} belong to no epoch")
-        if is_stray.any() and (warning := _STRAY) not in warnings:
-            warnings.append(warning)
+        if is_stray.any() and _STRAY not in warnings:
+            warnings.append(_STRAY)
     places, counts, new_epoch = places[~is_stray], counts[~is_stray], new_epoch[~is_stray]
     kept = _is_last(_changes(counts) | new_epoch)
     return places[kept], counts[kept]
 
 
-_STRAY = "A progress bar that belongs to no epoch, as from an evaluation, was left out."
-
-
 def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -> tuple[Floats, Floats]:
     """Return the places of the states that are points, and their steps."""
-    columns = merged(family, STEP, PLANNED, EPOCH, name)
+    places, counts, totals, epochs, values = columns = merged(family, STEP, PLANNED, EPOCH, name)
     # Before the first step, some bars show a placeholder.
-    is_blank = (columns[1] == 0) & ((columns[4] == 0) | np.isnan(columns[4])) & has_own_counter
-    places, counts, totals, epochs, values = (column[~is_blank] for column in columns)
+    is_blank = (counts == 0) & ((values == 0) | np.isnan(values)) & has_own_counter
+    if is_blank.any():
+        places, counts, totals, epochs, values = (column[~is_blank] for column in columns)
     if not places.size:
         return places, counts
     is_fresh = _changes(values) & ~(np.isnan(values) & np.isnan(np.append(0, values[:-1])))

@@ -28,6 +28,7 @@ from twinrun.errors import InputError
 
 _PASSES = "The count starts again and the loss goes on from where it was, so each pass is taken for an epoch."
 _LIGHTNING = re.compile(r"v_num|loss_step=")
+_MOST_LENDERS = 10
 _MOST_STATEMENTS = 10_000
 _COUNT_BATCHES = (BAR, SHARE, "batch", "batches")
 
@@ -158,13 +159,14 @@ def _with_borrowed_counter(log: Log, curve: list[Lines], others: Sequence[Lines]
     """Give lines without a step their epoch, or a counter printed before them, or else their number."""
     main = max(curve, key=len)
     (places,) = merged(curve)
-    counting = sorted(
-        (lines for lines in others if not lines.losses("validation_loss")), key=len, reverse=True
-    )
+    # An evaluation's line comes after the training loss, and would lend it the count of the one before.
+    lenders = sorted(others, key=lambda lines: (bool(lines.losses("validation_loss")), -len(lines)))
+    with_step = [lines for lines in lenders if lines.has_step and not lines.losses("validation_loss")]
+    with_epoch = [lines for lines in lenders if EPOCH in lines.columns]
     sources = [
         (EPOCH, curve),
-        *((STEP, [lines]) for lines in counting if lines.has_step),
-        *((EPOCH, [lines]) for lines in counting + list(others) if EPOCH in lines.columns),
+        *((STEP, [lines]) for lines in with_step[:_MOST_LENDERS]),
+        *((EPOCH, [lines]) for lines in with_epoch[:_MOST_LENDERS]),
     ]
     for role, source in [] if main.is_dict else sources:
         if role not in source[0].columns:

@@ -98,6 +98,8 @@ def _starts(log: Log, progress: Series, cuts: NDArray[np.intp], label: str) -> l
     steps = progress.steps
     gap = usual_gap(steps)
     beginning = max(min(gap, steps[0]), 1)
+    if cuts.size >= RUN_LIMIT:  # Ranks that print out of turn go back at most steps.
+        cuts = cuts[steps[cuts] <= beginning]
     anew = []
     for before, at, end in zip(
         [0, *cuts.tolist()], cuts.tolist(), [*cuts[1:].tolist(), steps.size], strict=False
@@ -108,7 +110,7 @@ def _starts(log: Log, progress: Series, cuts: NDArray[np.intp], label: str) -> l
             steps[at] <= steps[before] or own_gap != usual_gap(steps[before:at])
         )
         is_another_job = False
-        if steps[at] < steps[at - 1] and log.statements and cuts.size < RUN_LIMIT:
+        if steps[at] < steps[at - 1] and log.statements:
             stated = _with_statements(log, progress.place(at - 1), progress.place(at))
             # Two jobs can also start from one checkpoint.
             from_the_top = steps[at] <= steps[0] and steps[at - 1] >= (stated.planned_steps or math.inf)

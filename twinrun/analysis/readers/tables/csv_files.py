@@ -13,6 +13,7 @@ from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import UNNAMED, Log
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import records, run_columns, text_tables
+from twinrun.analysis.readers.tables.table import Table, as_log, is_kept
 from twinrun.analysis.readers.tables.text_tables import TextTable
 from twinrun.errors import InputError
 
@@ -93,10 +94,8 @@ def _read_wandb_export(text: TextTable, header: list[str], metric: str | None) -
     if not runs:
         raise InputError(f"{label} has only __MIN and __MAX columns. Export the metric itself.")
     axis = {name: name for name in header if " - " not in name}
-    kept = {
-        name for own in runs.values() for key, name in (own | axis).items() if records.is_kept(key, metric)
-    }
-    table = records.Table({*kept, *(f"{name}__MIN" for name in kept)}.__contains__, text.batches(header))
+    kept = {name for own in runs.values() for key, name in (own | axis).items() if is_kept(key, metric)}
+    table = Table({*kept, *(f"{name}__MIN" for name in kept)}.__contains__, text.batches(header))
     decimal_comma = any(column.has_decimal_comma for column in table.columns.values())
 
     def is_averaged(name: str) -> bool:
@@ -109,7 +108,7 @@ def _read_wandb_export(text: TextTable, header: list[str], metric: str | None) -
 
     logs = []
     for run, own in runs.items():
-        log = records.as_log(table.renamed(own | axis), run, metric, label, "W&B")
+        log = as_log(table.renamed(own | axis), run, metric, label, "W&B")
         advice = "Read wandb://ENTITY/PROJECT/RUN for every point of every run."
         if any(is_averaged(name) for key, name in own.items() if key in log.series):
             log.warnings.append(f"W&B smoothed or averaged these points, over steps or runs. {advice}")

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 from twinrun.analysis.readers.files import LogFile, Part
 from twinrun.analysis.readers.log_format import LogFormat
-from twinrun.analysis.readers.tables import records
+from twinrun.analysis.readers.tables.table import find_axis
 
 _PAGE = re.compile(r"\s*<(?:!doctype|html|head|body|div|table|style|p|progress)\b", re.IGNORECASE)
 
@@ -53,7 +53,7 @@ def as_text(page: str) -> list[str]:
     for table, planned in zip(parser.tables, parser.planned_steps, strict=True):
         rows = [[" ".join(cell.split()) for cell in row] for row in table if row]
         # pandas leaves out the middle of a long table, and shows dots for it.
-        if not rows or not (axis := records.find_axis(rows[0])) or any(set(row) == {"..."} for row in rows):
+        if not rows or not (axis := find_axis(rows[0])) or any(set(row) == {"..."} for row in rows):
             continue
         if axis[0] == "step" and planned.isdecimal():
             rows = [[*row, planned if number else "max_steps"] for number, row in enumerate(rows)]

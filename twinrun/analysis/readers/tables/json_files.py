@@ -10,6 +10,7 @@ from twinrun.analysis.readers.files import CUT_OFF, LogFile
 from twinrun.analysis.readers.log import Log, flatten
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import golden, hugging_face, records
+from twinrun.analysis.readers.tables.table import find_axis
 from twinrun.errors import InputError
 
 # A log's first line may begin with a bracket too: `[rank0]: ...` or `[2026-01-05 ...`.
@@ -43,7 +44,7 @@ def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[
     if golden.recognises(document):
         return [golden.read(document, label)]
     rows = _as_rows(document)
-    if not any(records.find_axis(row) for row in rows):
+    if not any(find_axis(row) for row in rows):
         return golden.read_plain(document, metric, label)
     batches = records.batched(itertools.starmap(hugging_face.as_row, enumerate(rows, 1)))
     return records.read(batches, metric, label=label, format="JSON records")

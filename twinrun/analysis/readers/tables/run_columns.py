@@ -9,6 +9,7 @@ from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
 from twinrun.analysis.readers.tables import records
+from twinrun.analysis.readers.tables.table import Batch, Table, as_log, find_axis
 
 _DERIVED_COLUMN = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"
@@ -24,18 +25,16 @@ _FIRST_LOSS_RATIO = {False: 1.5, True: 1.05}
 
 def read(
     header: Sequence[str],
-    batches: Iterable[records.Batch],
+    batches: Iterable[Batch],
     metric: str | None,
     label: str,
     column: str | None,
 ) -> list[Log]:
     """Read each column as a run, if the columns look like runs or the user has named one as a run."""
-    axis = records.find_axis(header)
+    axis = find_axis(header)
     assert axis is not None
     chosen = [column] if column and column in header else _run_columns(header, metric)
-    table = records.Table(
-        {axis[1], *chosen}.__contains__, ((lines, header, rows) for lines, _, rows in batches)
-    )
+    table = Table({axis[1], *chosen}.__contains__, ((lines, header, rows) for lines, _, rows in batches))
     chosen = [name for name in chosen if name in table.columns and table.columns[name].has_number]
     called_loss = any(kind_of(name) != "other" for name in chosen)
     held_out = any(kind_of(name) == "validation_loss" for name in chosen)
@@ -44,7 +43,7 @@ def read(
     for name in chosen:
         # A run's cells are empty where only others have a point.
         own = table.renamed({axis[1].lower(): axis[1], unnamed: name})
-        log = records.as_log(own, "", unnamed, f"{label} ({name!r})", "table")
+        log = as_log(own, "", unnamed, f"{label} ({name!r})", "table")
         log.name, log.default_metric = name, unnamed
         log.warnings += [] if metric or called_loss else [UNNAMED]
         logs.append(log)
@@ -67,7 +66,7 @@ def _run_columns(header: Sequence[str], metric: str | None) -> list[str]:
     others = [
         name
         for name in header
-        if name and not (records.find_axis([name]) or names.is_companion(name) or names.is_other_metric(name))
+        if name and not (find_axis([name]) or names.is_companion(name) or names.is_other_metric(name))
     ]
     if metric and any(names.plain(name) == names.plain(metric) for name in header):
         return []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
 from twinrun.analysis.readers.tables import cells, records
+from twinrun.analysis.readers.tables.table import Batch, find_axis
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
@@ -43,14 +44,14 @@ class TextTable:
     next_header: int | None = None
     """The index of the line on which another table begins. It is known once all rows have been read."""
 
-    def batches(self, names: Sequence[str]) -> Iterator[records.Batch]:
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         """Yield the rows of data, each as wide as the header."""
         self.warnings = []
         lines = itertools.islice(
             itertools.chain.from_iterable(self._blocks(len(names))), self.skipped_lines, None
         )
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-        axis = records.find_axis(names)
+        axis = find_axis(names)
         sorter = _RowSorter(self, len(names), names.index(axis[1]) if axis else 0)
         try:
             while sorter.next_header is None:
@@ -217,9 +218,7 @@ def _find(file: LogFile, lines: list[str], lines_above: int) -> TextTable | None
             if delimiter == " " and data is not None and len(data) != len(header):
                 # In aligned columns, a single space joins the words of a name.
                 header = _names(re.split(r"  +", line.strip()))
-            fits = delimiter != " " or (
-                data is not None and len(data) == len(header) and records.find_axis(header)
-            )
+            fits = delimiter != " " or (data is not None and len(data) == len(header) and find_axis(header))
             if fits and not _has_header(lines[number + 1 :], delimiter):
                 return TextTable(file, delimiter, header, lines_above + number + 1)
     return None
@@ -227,7 +226,7 @@ def _find(file: LogFile, lines: list[str], lines_above: int) -> TextTable | None
 
 def _header(line: str, delimiter: str) -> list[str] | None:
     header = _names(_split(line, delimiter))
-    if sum(map(bool, header)) < 2 or not records.find_axis(header) or any(map(cells.is_number, header)):
+    if sum(map(bool, header)) < 2 or not find_axis(header) or any(map(cells.is_number, header)):
         return None
     is_prose = delimiter == " " and not all(
         _BARE_NAME.fullmatch(name.replace(" ", "_")) for name in header if name
@@ -244,7 +243,7 @@ def _has_header(lines: list[str], delimiter: str) -> bool:
     for line in lines:
         if any(map(cells.is_number, _split(line, delimiter))):
             return False
-        if any(records.find_axis(_split(line, other)) for other in _DELIMITERS[:-1] if other in line):
+        if any(find_axis(_split(line, other)) for other in _DELIMITERS[:-1] if other in line):
             return True
     return False
 
