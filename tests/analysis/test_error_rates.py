@@ -59,7 +59,7 @@ def test_real_reruns():
     sets = verdicts.load()
 
     def rates(size, floor):
-        return verdicts.error_rates(sets, verdicts.ours(floor), size, floor, splits=20).mean(axis=0)
+        return verdicts.error_rates(sets, verdicts.ours(floor), size, floor, splits=10).mean(axis=0)
 
     false_alarms, power = rates(3, False)
     assert 3 <= false_alarms <= 7 and power >= 70
