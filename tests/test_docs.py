@@ -162,7 +162,9 @@ def test_the_commands_on_an_experiment_run(desk, capsys):
     next(out.glob("experiments/*")).rename(out / "experiments/gtp64-muon-4a843856")
     assert main(["report"]) == 0
     for words in of_kind("experiment"):
-        assert main(expanded(words)) == 0, (words, capsys.readouterr().err)
+        status, error = main(expanded(words)), capsys.readouterr().err
+        # This one ran locally. tests/slurm cancels real jobs.
+        assert "not launched on SLURM" in error if words[0] == "cancel" else status == 0, (words, error)
 
 
 @pytest.mark.slow
@@ -183,6 +185,8 @@ def test_a_launch_of_a_framework_passes_a_dry_run_and_other_commands_answer(word
     Path("image.sqsh").touch()
     if "--config-dir" in here:
         assert main(["init", "--from-args", "train.sbatch", "--name", "mine", "--out", "recipes"]) == 0
+        if f"code.path={release}" in here:
+            here.append(f"trainer.script={ROOT}/twinrun/harness/megatron/scripts/pretrain_gpt.py")
     if here[0] == "launch":
         ran = launch(*here[1:], "dry_run=true")
         assert ran.status == 0, ran.stderr
