@@ -18,7 +18,7 @@ from twinrun.cli import COMMANDS, main
 from twinrun.configs.schema import Config
 from twinrun.formats.bisection import CommitBisection
 from twinrun.formats.check import Check
-from twinrun.formats.results import EarlyStop
+from twinrun.formats.results import EarlyStop, Result
 from twinrun.formats.stored_files import as_json, read_as
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -27,6 +27,8 @@ INTERFACE = FROZEN / "interface.txt"
 OPEN_MAPPINGS = {"flags", "env", "versions", "values", "commits", "packages"}
 # These hold the JSON of another command.
 NESTED = {"check.audit", "check.diff", "check.loss", "bisect.check"}
+# These hold the names of tuned settings.
+NESTED |= {"result.comparisons[].tuned.baseline", "result.comparisons[].tuned.candidate"}
 TENSOR_KEYS = ("json audit.", "json diff.", "json newton-schulz.", "json check.", "json bisect.")
 PROMISED_MEMBERS = {
     "Run": ["from_arrays", "name", "metric", "steps", "values", "warnings"],
@@ -93,6 +95,12 @@ def printed_keys(folder, capsys):
         yield from json_keys(json.loads(capsys.readouterr().out), words[0])
 
 
+def ablation_keys():
+    result = as_json(Result.load(FROZEN / "ablation-result-v1.json"))
+    own = {key: result["comparisons"][0][key] for key in ("size", "ablation", "tuned", "tuning")}
+    return json_keys({"comparisons": [own], "trend": result["trend"], "other_trends": None}, "result")
+
+
 def assert_frozen(current, tmp_path, *, of_tensors):
     (tmp_path / INTERFACE.name).write_text("".join(f"{line}\n" for line in sorted(current)))
     lines = INTERFACE.read_text().splitlines()
@@ -120,6 +128,7 @@ def test_the_public_interface_is_the_frozen_one(tmp_path, capsys, launch):
     stop = as_json(EarlyStop(step=1, last_step=4))
     current = {
         *json_keys({"stopped_early": stop}, "result.comparisons[]"),
+        *ablation_keys(),
         *(*python_names(), *flags(), *config_keys(), *config_choices()),
         *(*printed_keys(tmp_path, capsys), *json_keys(faulty.result, "result")),
     }
@@ -134,6 +143,15 @@ def out(tmp_path):
 def test_a_stored_trial_of_format_1_opens():
     stored = read_as(Check, FROZEN / "trial-v1.json")
     assert (stored.differs, stored.decided_by, len(stored.audit.findings)) == (True, "audit", 1)
+
+
+def test_a_tuned_ablation_of_format_1_opens_and_is_drawn(tmp_path):
+    shutil.copy(FROZEN / "ablation-result-v1.json", tmp_path / "result.json")
+    assert main(["report", str(tmp_path)]) == 0
+    for name in ("report.md", "report.html"):
+        page = (tmp_path / name).read_text()
+        assert "4 (1 added, 1 diverged)" in page and "The gap shrinks from 1 to 8" in page
+    assert all(f'alt="{title}.' in page for title in ("Loss by compute", "Delta by size", "Tuning lr, 8"))
 
 
 def test_a_run_folder_of_format_1_opens_whole(out):

@@ -49,8 +49,8 @@ def test_a_gap_that_a_finer_grid_would_close_is_no_gain(formula):
     assert ran.comparison["verdict"] == "inconclusive" and "too coarse" in ran.comparison["reason"]
 
 
-def test_sizes_give_a_trend_and_the_true_multiplier_and_every_report_shows_them(formula, capsys):
-    ran = formula("--size {size}", "ablation=true", "sizes=[64,1,8]", "+arm.args=[--worth,2]", report=True)
+def test_sizes_give_a_trend_and_the_true_multiplier(formula, capsys):
+    ran = formula("--size {size}", "ablation=true", "sizes=[64,1,8]", "+arm.args=[--worth,2]")
     assert ran.status == 0, ran.stderr
     assert [(c["size"], c["verdict"]) for c in ran.result["comparisons"]] == [
         (size, "better") for size in ("64", "1", "8")
@@ -63,15 +63,18 @@ def test_sizes_give_a_trend_and_the_true_multiplier_and_every_report_shows_them(
     (folder,) = ran.out.glob("experiments/*")
     assert Result.load(folder / "result.json").trend.direction == "shrinks"
     assert main(["status", str(folder)]) == 0
-    reports = [(folder / name).read_text() for name in ("report.md", "report.html")]
-    for shown in (ran.stdout, capsys.readouterr().out, *reports):
+    for shown in (ran.stdout, capsys.readouterr().out):
         assert "The gap shrinks from 1 to 64" in shown and "beyond the size 64" in shown
 
 
 def test_an_ablation_is_judged_at_equal_tokens_and_in_bits_per_byte(formula):
     doubled = ("ablation=true", "+arm.args=[--batch,200,--scale,2]", TWO_PAIRS)
     unequal = formula("", *doubled)
-    assert unequal.status == 2 and "after 1,600 tokens" in unequal.stderr.replace("after 800", "after 1,600")
+    assert (
+        unequal.status == 2
+        and "after 800 tokens" in unequal.stderr
+        and "after 1,600 tokens" in unequal.stderr
+    )
     assert not list(unequal.out.rglob("result.json"))
 
     rates = ("baseline.data.bytes_per_token=2", "arm.data.bytes_per_token=4")
@@ -98,7 +101,7 @@ def test_a_judged_run_that_diverges_before_any_evaluation_is_the_verdict(formula
 def test_what_only_training_can_show_gets_no_verdict(formula, words, overrides, reason):
     ran = formula(words, *overrides)
     assert ran.status == 2 and reason in ran.stderr
-    assert len(ran.runs()) < 6
+    assert not list(ran.out.rglob("result.json"))
 
 
 @pytest.mark.parametrize(

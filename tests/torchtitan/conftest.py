@@ -12,9 +12,8 @@ def offline(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def titan(launch, workers, monkeypatch):
     """Launch the tiny config of `tiny_titan.py`, with one import of torchtitan for all tests."""
-    monkeypatch.setattr(
-        "twinrun.frameworks.torchtitan.arms.started", lambda _: contextlib.nullcontext(workers)
-    )
+    for module in ("frameworks.torchtitan.arms", "launch.plan.planner"):
+        monkeypatch.setattr(f"twinrun.{module}.started", lambda _: contextlib.nullcontext(workers))
 
     def run(*overrides, **more):
         tiny = ("trainer=torchtitan", "trainer.module=tiny_titan", "trainer.config=tiny", "device=cpu")
