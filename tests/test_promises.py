@@ -67,7 +67,7 @@ def config_keys(schema=Config, prefix=""):
 
 
 def config_choices():
-    for path in Path(str(files("twinrun.configs"))).glob("*/*.yaml"):
+    for path in Path(str(files("twinrun.configs"))).glob("*/**/*.yaml"):
         yield f"config {path.parent.name}={path.stem}"
 
 

@@ -187,12 +187,12 @@ def test_a_smaller_batch_stretches_the_schedule_but_not_a_tuned_count():
     assert [run.flags[name] for name in ("train-iters", "lr-decay-iters", "lr-warmup-iters")] == [8, 6, 1]
 
 
-def test_sizes_may_be_recipes_of_the_users(tmp_path):
-    for name, width in (("narrow", 32), ("wide", 64)):
+def test_sizes_may_be_the_users_recipes_which_win_over_ours_of_that_name(tmp_path):
+    for name, width in (("small", 16), ("wide", 64)):
         (script := tmp_path / "train.sh").write_text(f"torchrun pretrain_gpt.py --hidden-size {width}")
         assert main(["init", "--from-args", str(script), "--name", name, "--out", str(tmp_path)]) == 0
-    composed = compose(["sizes=[narrow,wide]", "arm.optimizer=muon"], config_dir=tmp_path)
-    for config, width in zip(composed.comparisons.values(), (32, 64), strict=True):
+    composed = compose(["sizes=[small,wide]", "arm.optimizer=muon"], config_dir=tmp_path)
+    for config, width in zip(composed.comparisons.values(), (16, 64), strict=True):
         ours, theirs = (flags.layered(config, arm) for arm in (config.baseline, config.arm))
         assert (config.trainer.name, ours["hidden-size"]) == ("megatron", width)
         assert theirs == ours | config.arm.optimizer.flags

@@ -66,7 +66,7 @@ class Composed:
 def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path | None = None) -> Composed:
     with _hydra_errors(), _our_own_hydra():
         points = _expand(overrides, sweep=sweep)
-        fixed = [] if config_dir is None else [_search_path(config_dir)]
+        fixed = [_search_path(config_dir)]
         comparisons: dict[str, Config] = {}
         contrasts: dict[str, list[str]] = {}
         for label, chosen in points.items():
@@ -254,10 +254,12 @@ def quoted(text: str) -> str:
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
-def _search_path(config_dir: Path) -> str:
-    if not config_dir.is_dir():
+def _search_path(config_dir: Path | None) -> str:
+    """List the user's configs before those of ours whose names, such as `small`, users have too."""
+    if config_dir and not config_dir.is_dir():
         raise InputError(f"--config-dir: {config_dir} is not a folder.")
-    return f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]"
+    folders = filter(None, (config_dir, Path(__file__).with_name("fallback")))
+    return f"hydra.searchpath=[{','.join(quoted(f'file://{folder.resolve()}') for folder in folders)}]"
 
 
 def _key(override: str) -> str:
