@@ -11,6 +11,7 @@ for name, default in {"lr": 0.01, "best": 0.01, "worth": 1.0, "nan-above": 1.0, 
     parser.add_argument(f"--{name}", type=float, default=default)
 parser.add_argument("--note", default="")
 parser.add_argument("--no-validation", action="store_true")
+parser.add_argument("--no-tokens", action="store_true")
 given = parser.parse_args()
 
 luck = random.Random(given.seed).gauss(0, 0.003)
@@ -24,6 +25,6 @@ for step in range(1, given.steps + 1):
     if given.lr > given.nan_above and step > 1:
         print(f"step {step}: loss nan, tokens {tokens}")
         break
-    print(f"step {step}: loss {loss:.6f}, tokens {tokens}")
+    print(f"step {step}: loss {loss:.6f}" + f", tokens {tokens}" * (not given.no_tokens))
     if step % 2 == 0 and not given.no_validation:
         print(f"step {step}: val loss {loss * 1.02:.6f}")

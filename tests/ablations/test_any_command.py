@@ -80,8 +80,14 @@ def test_an_ablation_is_judged_at_equal_tokens_and_in_bits_per_byte(formula):
     rates = ("baseline.data.bytes_per_token=2", "arm.data.bytes_per_token=4")
     comparison = formula("", *doubled, "arm.steps=4", *rates).comparison
     assert (comparison["metric"], abs(comparison["delta_pct"]) < 1e-3) == ("validation bits per byte", True)
+    assert not any("count no tokens" in warning for warning in comparison["warnings"])
     in_nats = 1.02 * (1.5 + 5 * 800**-0.2)
     assert comparison["final"]["baseline"] == pytest.approx(in_nats / 2 / math.log(2), rel=0.01)
+
+
+def test_an_ablation_whose_logs_count_no_tokens_says_so(formula):
+    ran = formula("--no-tokens", "ablation=true", "+arm.args=[--batch,200]", "replicates=1")
+    assert any("count no tokens" in warning for warning in ran.comparison["warnings"])
 
 
 def test_a_judged_run_that_diverges_before_any_evaluation_is_the_verdict(formula):

@@ -16,6 +16,10 @@ from twinrun.workflows.tuning import Choice
 
 _FLOPS_PER_PARAMETER = 6
 """For each token: two in the forward pass, and four in the backward pass."""
+_UNCOUNTED = (
+    "The logs count no tokens, so nothing checked that the arms trained on equally many. If their batch "
+    "sizes differ, set arm.steps to match."
+)
 
 
 def with_ablation(
@@ -48,6 +52,8 @@ def with_ablation(
             held_out=held_out.name if held_out else None, baseline=baseline, candidate=candidate
         )
         result = dataclasses.replace(result, ablation=ablation, size=planned.size)
+        if held_out and not (baseline.tokens and candidate.tokens):
+            result = dataclasses.replace(result, warnings=[*result.warnings, _UNCOUNTED])
     return result
 
 
