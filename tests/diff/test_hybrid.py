@@ -18,7 +18,7 @@ ARMS = (
 
 @pytest.mark.slow
 def test_a_dense_model_passes_from_the_same_weights_and_another_epsilon_names_the_module(command, tmp_path):
-    ran = command("check", *ARMS, "steps=10", "replicates=1", f"out={tmp_path}", "--json")
+    ran = command("check", *ARMS, "shrink=true", "steps=10", "replicates=1", f"out={tmp_path}", "--json")
     assert (ran.status, ran.json["passed_as"]) == (0, "equivalent"), ran.json["checks"]
     other = command("diff", *ARMS, "+arm.flags.norm-epsilon=1e-3", "--json")
     assert (other.status, other.json["stage"]) == (1, "forward")
