@@ -7,9 +7,10 @@ from twinrun.analysis.recordings.comparison import could_be_rounding
 from twinrun.analysis.tensors.stages import combined
 from twinrun.errors import InputError
 from twinrun.formats.diff import Diff
+from twinrun.formats.facts import JobFacts
 from twinrun.formats.recording import dropout_rates, index_files
 from twinrun.formats.spec import RunSpec
-from twinrun.formats.store import ExperimentFolder
+from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import write_json
 from twinrun.launch.plan.experiment import Experiment, PlannedComparison
 from twinrun.launch.plan.recordings import round_of
@@ -19,7 +20,7 @@ from twinrun.launch.runs.folders import has_ended
 from twinrun.workflows.diff_records import diff_records
 from twinrun.workflows.recorded_arms import differing_packages
 
-_NO_DROPOUT = "Dropout, which was turned off in both arms, since they draw other masks."
+_NO_DROPOUT = "Dropout, which was turned off in both arms, since they may draw other masks."
 
 
 class _NotRecordedYetError(Exception):
@@ -57,23 +58,14 @@ def diff_of(experiment: Experiment, folder: ExperimentFolder) -> Diff:
 
 
 def _compare(planned: PlannedComparison, experiment: Experiment, folder: ExperimentFolder) -> Diff:
-    baseline, candidate, reruns = round_of(planned, without_dropout=False)
-    result = _with_reruns_if_needed(planned, folder, baseline, candidate, reruns)
+    baseline, candidate, _ = round_of(planned, without_dropout=False)
+    _require(planned, folder, [baseline, candidate])
+    result = diff_records(folder.run(baseline.id).recording, folder.run(candidate.id).recording)
     # Arms that cut a batch differently never draw the same masks. A resumed run must.
-    if _draws_other_numbers(result) and not _differ_only_by_a_resume(baseline, candidate):
-        baseline, candidate, reruns = round_of(planned, without_dropout=True)
-        undropped = _with_reruns_if_needed(planned, folder, baseline, candidate, reruns)
-        if _draws_other_numbers(undropped):
-            raise InputError(
-                "The arms draw other random numbers, which would hide any other difference, and twinrun "
-                "could not turn that off. For a diff, set dropout and any other noise to 0 in both arms."
-            )
-        ours, theirs = (dropout_rates(folder.run(run.id).recording) for run in (baseline, candidate))
-        if ours == theirs:
-            result = undropped.also_not_checked(_NO_DROPOUT)
-        else:
-            rates = f"its dropout rates are {theirs or 'all 0'}, and {ours or 'all 0'} in the baseline"
-            result = replace(result, findings=[replace(result.findings[0], signature=rates)])
+    if _may_be_dropout(result, folder.run(baseline.id)) and not _differ_only_by_a_resume(baseline, candidate):
+        result = _without_dropout(planned, folder, result)
+    else:
+        result = _with_reruns_if_needed(planned, folder, result, without_dropout=False)
     reuse.check_alike(planned.name, [baseline, candidate], experiment, folder)
     packages = differing_packages(*(folder.run(run.id) for run in (baseline, candidate)))
     result = replace(result, baseline=baseline.arm, candidate=candidate.arm, packages=packages)
@@ -82,16 +74,31 @@ def _compare(planned: PlannedComparison, experiment: Experiment, folder: Experim
     return replace(result, method="\n".join([result.method, *candidate.caveats]))
 
 
-def _with_reruns_if_needed(
-    planned: PlannedComparison,
-    folder: ExperimentFolder,
-    baseline: RunSpec,
-    candidate: RunSpec,
-    reruns: Sequence[RunSpec],
-) -> Diff:
+def _without_dropout(planned: PlannedComparison, folder: ExperimentFolder, with_dropout: Diff) -> Diff:
+    """Compare the arms again without dropout, unless they differ in its rates."""
+    baseline, candidate, _ = round_of(planned, without_dropout=True)
     _require(planned, folder, [baseline, candidate])
+    recordings = [folder.run(run.id).recording for run in (baseline, candidate)]
+    ours, theirs = map(dropout_rates, recordings)
+    if ours != theirs:
+        rates = f"its dropout rates are {theirs or 'all 0'}, and {ours or 'all 0'} in the baseline"
+        return replace(with_dropout, findings=[replace(with_dropout.findings[0], signature=rates)])
+    result = diff_records(recordings[0], recordings[1])
+    if result.findings and result.findings[0].cause == "random state":
+        raise InputError(
+            "The arms draw other random numbers, which would hide any other difference, and twinrun could "
+            "not turn that off. For a diff, set dropout and any other noise to 0 in both arms."
+        )
+    result = _with_reruns_if_needed(planned, folder, result, without_dropout=True)
+    return result.also_not_checked(*[_NO_DROPOUT] * bool(ours))
+
+
+def _with_reruns_if_needed(
+    planned: PlannedComparison, folder: ExperimentFolder, result: Diff, *, without_dropout: bool
+) -> Diff:
+    """Judge the arms again with the baseline's reruns, if those could clear the first finding."""
+    baseline, candidate, reruns = round_of(planned, without_dropout=without_dropout)
     ours, theirs = (folder.run(run.id).recording for run in (baseline, candidate))
-    result = diff_records(ours, theirs)
     if not could_be_rounding(result):
         # Other weights or data are the candidate's doing only if the baseline repeats its own.
         reruns = reruns[:1] if result.stage in ("init", "batch") else []
@@ -127,8 +134,12 @@ def _require(planned: PlannedComparison, folder: ExperimentFolder, runs: Sequenc
         raise _NotRecordedYetError(missing)
 
 
-def _draws_other_numbers(result: Diff) -> bool:
-    return bool(result.findings) and result.findings[0].cause == "random state"
+def _may_be_dropout(result: Diff, baseline: RunFolder) -> bool:
+    """Tell whether other masks could have made the first finding. Some come from generators of their own."""
+    if not result.findings or result.stage not in ("forward", "gradient"):
+        return False
+    draws = any(batch.random for batch in JobFacts(baseline.recording).batches.values())
+    return result.findings[0].cause == "random state" or (draws and result.findings[0].cause is None)
 
 
 def _differ_only_by_a_resume(baseline: RunSpec, candidate: RunSpec) -> bool:

@@ -22,6 +22,8 @@ from twinrun.processes.workers import Workers, started
 
 DEPENDENCIES, RECIPE_FILE = "dependencies", "recipe-file"
 """Among a run's flags. Its words are the recipe and its overrides, and its `script` is the Bridge."""
+OTHER_MASKS = "draws-other-masks"
+"""A flag too, of arms whose layouts draw other masks at the same rates. A diff turns their dropout off."""
 DROPOUT = ("model.hidden_dropout", "model.attention_dropout")
 
 _RESOLVE_SECONDS = 600
@@ -250,4 +252,10 @@ def _varying(
     )
     caveats = [*[shrunken] * bool(layout.name), *[STOOD_IN] * is_cpu, *[_NUDGED] * nudged]
     kind = cast(Literal["rounding", "seed"], varied)
-    return [dataclasses.replace(run, varied=kind, nudged=nudged, caveats=caveats) for run in runs]
+    is_turned_off = draws_other_masks and _differing(*settings).isdisjoint(DROPOUT)
+    caveats += ["The arms draw other dropout masks, so a diff of them runs without dropout."] * is_turned_off
+    marks = {OTHER_MASKS: True} if is_turned_off else {}
+    return [
+        dataclasses.replace(run, varied=kind, nudged=nudged, caveats=caveats, flags=run.flags | marks)
+        for run in runs
+    ]

@@ -215,6 +215,8 @@ def _own_settings(run: RunSpec, folder: ExperimentFolder, minutes: int | None) -
         "train.exit_interval": run.next_stop,
         "train.exit_duration_in_mins": minutes or "null",
     }
+    if run.purpose == "record" and arms.OTHER_MASKS in run.flags:
+        settings |= dict.fromkeys(arms.DROPOUT, 0.0)
     return settings | (_SAVING_THE_INIT if run.purpose == "init" else {})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import itertools
 import json
 import os
@@ -154,6 +155,10 @@ def _packages() -> dict[str, str]:
         )
         if is_package and issubclass(type(module), type(sys)):
             version = object.__getattribute__(module, "__dict__").get("__version__")
+            # transformers replaces its module with a lazy one, which keeps the version elsewhere.
+            if version is None and type(module) is not type(sys):
+                with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                    version = importlib.metadata.version(name)
             found |= {name: str(version)} if isinstance(version, str) else {}
     return found
 
