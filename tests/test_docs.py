@@ -191,7 +191,7 @@ def test_a_launch_of_a_framework_passes_a_dry_run_and_other_commands_answer(word
         ran = launch(*here[1:], "dry_run=true")
         assert ran.status == 0, ran.stderr
     else:
-        shorter = ["steps=4", "replicates=2", "+flags.num-layers=1"] * (here[0] in ("check", "bisect"))
+        shorter = ["steps=4", "replicates=2"] * (here[0] in ("check", "bisect"))
         ran = command(*here, *shorter)
         assert ran.status in (0, 1) and ran.stdout, ran.stderr
 

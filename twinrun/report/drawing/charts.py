@@ -37,7 +37,7 @@ Floats = NDArray[np.float64]
 
 
 def forest_rows(result: Result) -> list[tuple[str, ComparisonResult | LastTenth, ComparisonResult]]:
-    """A label, an estimate and its comparison. One comparison shows its window and its last tenth."""
+    """List the forest plot's rows. A single comparison shows its window and its last tenth."""
     comparisons = result.comparisons_and_contrasts
     if len(comparisons) > 1:
         return [(c.name, c, c) for c in comparisons]
@@ -50,7 +50,7 @@ def forest_rows(result: Result) -> list[tuple[str, ComparisonResult | LastTenth,
 
 
 def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
-    """Deltas with their intervals, against the margin and each one's noise band."""
+    """Draw the deltas with their intervals, against the margin and each one's noise band."""
     rows = forest_rows(result)
     for row, (label, estimate, c) in enumerate(rows):
         own = estimate is c
@@ -100,7 +100,7 @@ def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
 
 
 def run_curves(axes: Axes, c: ComparisonResult, *, window_only: bool = False) -> Legend:
-    """Every replicate. Where a curve was thinned, a pale band reaches each stretch's extremes."""
+    """Draw every replicate. Where a curve was thinned, a pale band reaches its extremes."""
     curves, window = c.curves, c.window.ends
     assert curves
     extremes, thinned = [], False
@@ -125,7 +125,7 @@ def run_curves(axes: Axes, c: ComparisonResult, *, window_only: bool = False) ->
                 axes.axvline(run.diverged_at, color=TONES["bad"], linewidth=0.8)
                 edge = axes.get_xaxis_transform()
                 axes.plot(run.diverged_at, 1, "X", color=TONES["bad"], transform=edge, clip_on=False)
-    _scale_for(axes, np.concatenate(extremes))
+    _choose_scale(axes, np.concatenate(extremes))
     _training_axis(axes, curves.axis)
     axes.set_ylabel(label_of(c.metric))
 
@@ -138,7 +138,7 @@ def run_curves(axes: Axes, c: ComparisonResult, *, window_only: bool = False) ->
 
 
 def delta(axes: Axes, c: ComparisonResult) -> Legend:
-    """The arms' difference over training, with each run's own distance from the baseline."""
+    """Draw the arms' difference over training, with each run's own distance from the baseline."""
     assert c.curves and c.curves.delta
     curve, legend = c.curves.delta, Legend()
     x, rows = _floats(curve.x), [_floats(row) for arm in ROLES for row in curve.of(arm)]
@@ -160,7 +160,7 @@ def delta(axes: Axes, c: ComparisonResult) -> Legend:
 
 
 def family_deltas(axes: Axes, comparisons: Sequence[ComparisonResult]) -> Legend:
-    """Several comparisons' deltas over one axis."""
+    """Draw several comparisons' deltas over one axis."""
     legend = Legend()
     styles = zip(itertools.cycle(_FAMILY_COLOURS), itertools.cycle(_FAMILY_MARKERS))
     for index, (c, (colour, marker)) in enumerate(zip(comparisons, styles, strict=False)):
@@ -178,7 +178,7 @@ def family_deltas(axes: Axes, comparisons: Sequence[ComparisonResult]) -> Legend
 
 
 def window_means(axes: Axes, c: ComparisonResult) -> Legend:
-    """The one number a run on which the verdict rests."""
+    """Draw each run's window mean, the number on which the verdict rests."""
     metric = label_of(c.metric)
     for row, arm in enumerate(ROLES):
         means = _floats([run.window_mean for run in c.of(arm)])
@@ -213,7 +213,7 @@ def _delta_frame(axes: Axes, c: ComparisonResult, x: Floats, rows: Sequence[Floa
 
 
 def _cut_early_swings(axes: Axes, c: ComparisonResult, x: Floats, rows: Sequence[Floats]) -> Legend:
-    """Warm-up can swing a hundred times further than the window, which would flatten all that matters."""
+    """Clip the axis, since warm-up can swing a hundred times further than the window."""
     if not rows or not c.window.ends:
         return []
     values = np.nan_to_num(rows)
@@ -246,8 +246,8 @@ def _training_axis(axes: Axes, axis: str) -> None:
     axes.margins(x=0.02)
 
 
-def _scale_for(axes: Axes, values: Floats) -> None:
-    """A loss that falls or blows up several times over is read best on a log scale."""
+def _choose_scale(axes: Axes, values: Floats) -> None:
+    """Use a log scale for a loss that falls or blows up several times over."""
     values = values[np.isfinite(values)]
     if not values.size or values.min() <= 0 or values.max() < 3 * values.min():
         return
@@ -270,7 +270,7 @@ def _arm_label(c: ComparisonResult, arm: Role) -> str:
 
 
 def label_of(name: str, longest: int = _LONGEST_LABEL) -> str:
-    """Shortened in the middle: names that share a long start differ at their ends."""
+    """Shorten a name in its middle, since names that share a long start differ at their ends."""
     name, half = printable(name), longest // 2
     return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
 
