@@ -43,6 +43,14 @@ def test_a_best_value_that_stays_at_the_edge_is_said(formula):
     assert any("best lr of candidate, 0.03, is at the edge" in line for line in ran.comparison["warnings"])
 
 
+@pytest.mark.parametrize(("error", "status"), [("loss is NaN", 0), ("out of memory", 3)])
+def test_a_tuning_run_that_raises_on_a_nan_is_a_bad_value_and_any_other_error_a_failure(
+    formula, error, status
+):
+    words = f'--lr {{lr}} --error "{error}"'
+    assert formula(words, "+tune.lr=[0.01,2]", "tune_beyond=0", "replicates=1").status == status
+
+
 def test_a_gap_that_a_finer_grid_would_close_is_no_gain(formula):
     ran = formula("--lr {lr}", "+baseline.args=[--best,0.025]", "+tune.lr=[0.001,0.01,0.1]")
     assert ran.comparison["ci_pct"][1] < -0.5

@@ -23,6 +23,7 @@ from twinrun.processes.programs import Call, Command
 from twinrun.processes.workers import Workers
 from twinrun.secrets import redacted
 
+_DIVERGED = re.compile(r"\bnans?\b|\bno[nt][ -]?finite|\bdiverge[dn]|^OverflowError", re.IGNORECASE)
 _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception)\b: .+)")
 
 
@@ -78,9 +79,18 @@ class Attempt:
         elif self._has_stopped_to_resume():
             self.stored.update(state="failed", error=f"it was stopped at resume_at={self.run.resume_at}")
             self.watch.needs_restart = True
+        elif error and self._is_a_bad_value():
+            self.stored.update(state="diverged")
         else:
             self.stored.update(state="failed", error=redacted(self._why_it_failed(error, shortfall)))
         return self.stored.manifest().state
+
+    def _is_a_bad_value(self) -> bool:
+        """Tell whether a tuning run ended on its script's own check for a NaN, before it could log one."""
+        if not (self.run.is_tuning_run and self.run.takes_steps) or self.watch.knows_error_cause:
+            return False
+        last_words = _last_exception(self.log) or log_tail(self.log).strip().rpartition("\n")[2]
+        return bool(_DIVERGED.search(last_words))
 
     def _has_stopped_to_resume(self) -> bool:
         step = self.run.stop_to_resume(self.resumed_at or 0)
