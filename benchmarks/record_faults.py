@@ -49,7 +49,10 @@ def described(result: Diff | str) -> str:
 
 def is_found(case: Case, result: Diff | str) -> bool:
     is_at_stage = isinstance(result, Diff) and result.stage == case.stage
-    return is_at_stage and any(re.search(case.guilty, name) for name in result.parameters)
+    return is_at_stage and any(
+        re.search(case.guilty, name)
+        for name in result.parameters + result.following * bool(result.findings[0].cause)
+    )
 
 
 def print_faults(recorder: Recorder, copy: Path, cases: list[Case]) -> None:

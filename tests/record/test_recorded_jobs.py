@@ -83,6 +83,7 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("steps=8", "other-batch=7", ("batch", 7, "batch", None), "other tokens"),
         ("", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
         ("ragged", "packed crossing", ("forward", 1, "blocks.0", None), "hands to blocks.0.out"),
+        ("inner-bf16", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
         ("zeroed", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
         ("dropout", "eval-mode", ("forward", 1, "dropout", "random state"), "only the baseline draws"),
         ("ragged", "accumulated mean-of-means", ("forward", 1, "loss", "token weights"), "some tokens 1"),
@@ -199,6 +200,9 @@ def test_masters_that_cannot_be_placed_leave_the_rest_compared_and_no_pass(job, 
     assert (result.findings, stage(result, "forward").differing) == ([], 0)
     assert "no module has" in result.incomplete
     assert compared("", "masters flat shuffled epsilon").parameters == ["blocks.1.norm"]
+    assert compared("", "masters flat shuffled other-init").stage == "init"
+    assert compared("", "masters flat shuffled sgd").stage == "update"
+    assert compared("pure-bf16 masters", "flat shuffled accumulated").findings == []
 
 
 def test_an_overflow_is_no_step(job):

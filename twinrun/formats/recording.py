@@ -159,7 +159,7 @@ class RecordedStep:
     iteration: PositiveInt | None = None
     """Counts the skipped steps too."""
     unplaced: str | None = None
-    """Why there are no sections."""
+    """Why there is no section but, perhaps, the weights."""
     tokens: Tokens | None = None
     outputs: list[Output] = field(default_factory=list)
     """In the order in which they were computed."""

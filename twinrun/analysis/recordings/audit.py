@@ -28,7 +28,7 @@ def audit_recording(recording: Recording) -> Audit:
         baseline="a sound job",
         candidate=str(recording.folder),
         findings=[finding for rule in _RULES for finding in rule(recording)],
-        parameters_compared=len(recording.sketches(recording.steps[0], "weights")),
+        parameters_compared=len(recording.sketches(recording.steps[0], "gradient")),
         notes=list(_notes(recording)),
         records=[],
         not_checked=list(_gaps(recording)),
@@ -194,7 +194,7 @@ def _notes(recording: Recording) -> Iterator[str]:
 
 def _gaps(recording: Recording) -> Iterator[str]:
     if recording.unplaced:
-        yield f"The weights, gradients and updates: {recording.unplaced}."
+        yield f"Whether each weight gets a gradient and moves: {recording.unplaced}."
     if not recording.facts.steps:
         yield "Lost gradients, and what each rank reads, which format 1 does not hold."
     if not _targets(recording):

@@ -274,7 +274,7 @@ class _Comparison:
         for recording in recordings:
             if recording.unplaced:
                 self._missing.append(
-                    f"The weights, gradients and updates: in {recording.folder}, {recording.unplaced}."
+                    f"The gradients and the optimizer's state: in {recording.folder}, {recording.unplaced}."
                 )
         self._note_unshared_steps()
         if is_clean and not self._missing and not self._tensors.has_moved:

@@ -21,7 +21,9 @@ from twinrun.formats.trace import Section
 _MODEL = "model"
 # An output with no counterpart by name or weights is taken for one that lies this near.
 _NEAR = 0.1
-_LEAST_NOISE, _AS_NOISE = 5e-7, 4
+_LEAST_NOISE, _AS_NOISE, _AS_GROWTH = 5e-7, 4, 2
+# The residual stream only dilutes a fault. Another convention is undone to less than this share of it.
+_AS_UNDONE = 0.05
 
 
 @dataclass(frozen=True)
@@ -138,13 +140,16 @@ class ForwardPass:
         """Pass over an output that only follows another convention, so that a later one agrees again."""
         noise = max(_LEAST_NOISE, epsilon(self._bits) / 2)
         for place, pair in enumerate(self._pairs):
-            if pair.distance <= self.tolerance:
+            # Rounding grows from layer to layer, and a fault comes at once.
+            if pair.distance <= max(self.tolerance, _AS_GROWTH * noise):
                 noise = max(noise, pair.distance)
                 continue
             later = self._pairs[place + 1 :]
             # A layer that starts from zeros, as LoRA's does, hides a difference and does not undo it.
             visible = itertools.takewhile(lambda own: own.new.values.any(), later)
-            agreeing = (own for own in visible if own.distance <= min(self.tolerance, _AS_NOISE * noise))
+            agreeing = (
+                own for own in visible if own.distance <= min(_AS_NOISE * noise, _AS_UNDONE * pair.distance)
+            )
             if any(_depends_on(other.new, pair.new) for other in agreeing):
                 continue
             after = (

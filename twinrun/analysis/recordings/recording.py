@@ -3,7 +3,7 @@
 import collections
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +66,7 @@ class Recording:
         self.optimizers = {name for line in lines for name in line.optimizers}
         self.degrees = {"the number of ranks": self.header.ranks, **lines[0].degrees}
         self.unplaced = next((line.unplaced for line in lines if line.unplaced), None)
-        """Why the weights, gradients and updates are missing."""
+        """Why the gradients and the optimizer's state are missing, and perhaps the weights."""
 
     @property
     def asked_steps(self) -> range:
@@ -145,18 +145,20 @@ class Recording:
         return found
 
     def _sketches(self, step: int, kind: Kind) -> dict[str, Sketch]:
+        if self.unplaced and kind != "weights":
+            return self._moved_until_the_next(step) if kind == "update" else {}
         stored = [
             (rank, line.sections[kind])
             for rank, lines in enumerate(self._lines)
             for line in lines
-            if line.step == step and kind in line.sections and not self.unplaced
+            if line.step == step and kind in line.sections
         ]
         tables = tuple((rank, section.table) for rank, section in stored)
         if tables not in self._assemblies:
             try:
                 assembly = Assembly([self._tables[rank][table] for rank, table in tables], self.header.size)
             except UncoveredError as error:
-                if kind in _MAY_BE_UNPLACED:
+                if kind in _MAY_BE_UNPLACED or self.unplaced:
                     return {}
                 raise InputError(f"{self.folder} cannot be compared: {error}.") from None
             self._assemblies[tables] = assembly
@@ -166,6 +168,15 @@ class Recording:
             return read_sketches(self._files[rank], section, rows, self.header.size)
 
         return self._assemblies[tables].sketches(read)
+
+    def _moved_until_the_next(self, step: int) -> dict[str, Sketch]:
+        """Stand in for the updates of master weights that cannot be placed."""
+        before, after = self.sketches(step, "weights"), self.sketches(step + 1, "weights")
+        return {
+            name: replace(new, numbers=new.numbers - old.numbers, summary=new.summary - old.summary, spread=0)
+            for name, new in after.items()
+            if (old := before.get(name))
+        }
 
     def _read_rank(self, file: Path) -> Header:
         header, lines = read_index(file)

@@ -49,6 +49,7 @@ class TensorComparison:
     def __init__(self, aligned: Aligned, reruns: Sequence[Arm]) -> None:
         self._aligned, self._reruns, self._bits = aligned, reruns, aligned.bits
         self._optimizers = [arm.recording.optimizers for arm in aligned.arms]
+        self._is_placed = not any(arm.recording.unplaced for arm in aligned.arms)
         self._last_step = 0
         self._has_unseen_past = False
         self._weights: list[Sketches] = []
@@ -167,7 +168,7 @@ class TensorComparison:
         """Compare what the optimizers keep as the step begins, if they are of one kind."""
         old, new = self._read(step, "state")
         # Format 1 has neither facts nor state.
-        is_recorded = all(self._weights) and all(arm.batch(step) for arm in self._aligned.arms)
+        is_recorded = self._is_placed and all(arm.batch(step) for arm in self._aligned.arms)
         if self._optimizers[0] != self._optimizers[1] or not is_recorded:
             return []
         # An optimizer that has kept nothing yet starts from zeros.
@@ -204,6 +205,8 @@ class TensorComparison:
         self._updates = [old, new]
         self.has_moved |= any(update.numbers.any() for update in old.values())
         optimizers = self._optimizers[0] | self._optimizers[1]
+        for key in () if self._is_placed else ((name, block) for name in old for block in old[name].parts):
+            self._gradient_distances[key] = self.assumed_gradient_tolerance / MARGIN
         noise = MeasuredNoise().add(old, reruns) if reruns else AssumedNoise.of_updates(optimizers)
 
         def rounding(name: str) -> float:
@@ -233,6 +236,9 @@ class TensorComparison:
             return replace(compared, differs=True, tolerance=tolerance, signatures=(words,))
 
         compared = map(with_scale, self._compare(Section(step, "update"), old, new, allowed))
+        if not self._is_placed:
+            # Only its gradient would tell a bias whose update is all noise.
+            return [tensor for tensor in compared if len(old[tensor.name].place.shape) > 1]
         return [_with_dtypes(tensor, old[tensor.name], new[tensor.name], "stepped on") for tensor in compared]
 
     def _read(self, step: int, kind: Kind) -> list[Sketches]:

@@ -106,6 +106,12 @@ class Holdings:
             if holding.name not in stepped and holding.tensor.is_floating_point()
         ]
 
+    def placeable_weights(self) -> Iterator[Located]:
+        for holding in self.others(set()):
+            with contextlib.suppress(UnplacedError):
+                if holding.tensor.requires_grad:
+                    yield holding.weights()
+
     def module_names(self) -> dict[int, str]:
         """Name the modules by their ids. A wrapper has the name of what it wraps."""
         found = (

@@ -39,6 +39,7 @@ class Recorder:
         self._nudged: dict[int, tuple[Any, int]] = {}
         self._unclipped: dict[str, Sketched] = {}
         self._unplaced: str | None = None
+        self._visible: list[Sketched] = []
         self._settings: list[dict[str, float]] = []
         self._rates: list[float] = []
         self._after_warm_up = 0
@@ -146,6 +147,10 @@ class Recorder:
                 self.step = optimizer.begin(self.writer)
         except UnplacedError as error:
             self._unplaced = str(error)
+            # The model's own weights may still be whole, as under ZeRO's first two stages.
+            is_first = known is self._first or not self._optimizers
+            weights = self._holdings.placeable_weights() if is_first else ()
+            self._visible = self.writer.sketched_where_possible(weights)
 
     def see_gradients(self, optimizer: Any) -> None:
         """Take the moment at which the gradients are whole: as `step` begins, or after its closure."""
@@ -190,7 +195,9 @@ class Recorder:
     def _write_step(self, optimizer: Any, step: Any, known: OptimizerFacts) -> None:
         stepped = {name for known in self._optimizers.values() for name in known.names}
         is_first = known.steps == self._request.start and not known.number
-        sections = step.sections(self._unclipped, stepped, is_first=is_first) if step else {}
+        sections = (
+            step.sections(self._unclipped, stepped, is_first=is_first) if step else {"weights": self._visible}
+        )
         for gradient in sections.get("gradient", ()):
             self._unclipped.pop(gradient.name, None)
         degrees = step.degrees() if step else {}
