@@ -117,3 +117,11 @@ def test_a_commit_is_found_by_the_diff_and_a_late_fault_by_the_loss(command, lau
     )
     report = next(again.out.glob("experiments/*/report.md")).read_text()
     assert ("Training:" in again.stderr, same_code in report, late in report) == (False, True, False)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_and_resumed_is_the_same_run(launch):
+    arms = "trainer=megatron", "shrink=true", "arm=tp1", "optimizer=adam", "+flags.num-attention-heads=4"
+    ran = launch(*arms, "arm.resume_at=3", "steps=6", "replicates=1")
+    assert (ran.status, ran.comparison["verdict"]) == (0, "identical"), ran.stderr
+    assert sorted(len(run.attempts()) for run in ran.runs()) == [1, 2]
