@@ -18,7 +18,7 @@ class _ToStandardError(logging.Handler):
 def showing_messages() -> Iterator[None]:
     """Workflows print nothing. They log under `twinrun`, and this shows that."""
     logger, handler = logging.getLogger("twinrun"), _ToStandardError()
-    if any(isinstance(each, _ToStandardError) for each in logger.handlers):
+    if any(isinstance(existing, _ToStandardError) for existing in logger.handlers):
         yield
         return
     level = logger.level

@@ -9,7 +9,7 @@ def printable(content: object) -> str:
     """Spell out the characters that would steer a terminal, end a table's row or break an SVG."""
     if (text := str(content)).isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def count(value: float, axis: str) -> str:

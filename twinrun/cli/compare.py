@@ -155,6 +155,6 @@ def _command(arguments: argparse.Namespace) -> list[str]:
     unused = {"baseline", "candidate", "named", "json", "report", "margin" if arguments.margin_abs else ""}
     for name, value in vars(arguments).items():
         if name not in unused and value is not None and value is not False:
-            for each in value if isinstance(value, list) else [value]:
-                words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
+            for word in value if isinstance(value, list) else [value]:
+                words += [f"--{name.replace('_', '-')}", *([] if word is True else [str(word)])]
     return words

@@ -82,13 +82,13 @@ def with_defaults(config: Config) -> Config:
 
 
 def _named(arm: Arm, role: str, config: Config) -> Arm:
-    own = []
+    parts = []
     if config.optimizer_of(config.arm) != config.optimizer_of(config.baseline):
-        own.append(config.optimizer_of(arm).name)
+        parts.append(config.optimizer_of(arm).name)
     # With sizes, the name of a model would change from one comparison to the next.
     if config.model_of(config.arm).flags != config.model_of(config.baseline).flags and config.size is None:
-        own.append(config.model_of(arm).name or role)
-    return dataclasses.replace(arm, name="-".join(own) or role)
+        parts.append(config.model_of(arm).name or role)
+    return dataclasses.replace(arm, name="-".join(parts) or role)
 
 
 def check_sizes(config: Config) -> None:
@@ -111,12 +111,12 @@ def check(config: Config) -> None:
     if config.ablation:
         _check_ablation(config)
     else:
-        own = {
+        megatron_only = {
             "data.held_out": config.data.held_out,
             "An arm's own data": any(arm.data.path or arm.data.bytes_per_token is not None for arm in arms),
             "An arm's own number of steps": any(arm.steps is not None for arm in arms),
         }
-        for what in (what for what, is_given in own.items() if is_given):
+        for what in (what for what, is_given in megatron_only.items() if is_given):
             raise InputError(f"{what} needs ablation=true, which judges both arms on one held-out set.")
     if not (key := asking_key(config)):
         return

@@ -72,15 +72,21 @@ def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path |
         for label, chosen in points.items():
             shared = _config(fixed + chosen)
             for group in ("experiment", "trainer"):
-                given = {_key(each) for each in chosen}
-                if defaults := [each for each in getattr(shared, group).overrides if _key(each) not in given]:
+                given = {_key(override) for override in chosen}
+                if defaults := [
+                    override for override in getattr(shared, group).overrides if _key(override) not in given
+                ]:
                     chosen = [*map(_for_hydra, defaults), *chosen]
                     shared = _config(fixed + chosen)
             of_trainer = set(map(_for_hydra, shared.trainer.overrides))
-            for name, own in shared.experiment.comparisons.items():
-                _refuse_conflicts(name, [each for each in chosen if each not in of_trainer], own)
+            for name, comparison_overrides in shared.experiment.comparisons.items():
+                _refuse_conflicts(
+                    name,
+                    [override for override in chosen if override not in of_trainer],
+                    comparison_overrides,
+                )
                 comparisons |= _comparisons(
-                    fixed + chosen + [*map(_for_hydra, own)], f"{name} {label}".strip()
+                    fixed + chosen + [*map(_for_hydra, comparison_overrides)], f"{name} {label}".strip()
                 )
             for name, pair in shared.experiment.contrasts.items():
                 if (
@@ -117,12 +123,12 @@ def _comparisons(overrides: list[str], name: str, config: Config | None = None) 
         _refuse_fixed_models(config, overrides)
     made = {}
     for size in config.sizes or [""]:
-        own = [*overrides, f"model={quoted(size)}"] if chooses_the_model else overrides
+        sized_overrides = [*overrides, f"model={quoted(size)}"] if chooses_the_model else overrides
         if ablations.has_own_change(config):
-            own = _with_the_baselines_layout(own)
-        sized = config if own == overrides else _config(own)
+            sized_overrides = _with_the_baselines_layout(sized_overrides)
+        sized = config if sized_overrides == overrides else _config(sized_overrides)
         sized = ablations.at_size(sized, size) if size else sized
-        baseline, candidate = (_with_own_configs(arm, own) for arm in (sized.baseline, sized.arm))
+        baseline, candidate = (_with_own_configs(arm, sized_overrides) for arm in (sized.baseline, sized.arm))
         sized = ablations.with_defaults(dataclasses.replace(sized, baseline=baseline, arm=candidate))
         label = ablations.size_label(size) if size else ""
         made[(name or f"{sized.arm.name} vs {sized.baseline.name}") + label] = sized
@@ -152,8 +158,8 @@ def _refuse_fixed_models(config: Config, overrides: list[str]) -> None:
 
 def _with_own_configs(arm: Arm, overrides: list[str]) -> Arm:
     """Replace the names of the arm's own optimizer and model with those configs."""
-    own: Mapping[str, object] = {"optimizer": arm.optimizer, "model": arm.model}
-    for group, name in own.items():
+    by_group: Mapping[str, object] = {"optimizer": arm.optimizer, "model": arm.model}
+    for group, name in by_group.items():
         if name is None:
             continue
         if not isinstance(name, str):
@@ -266,8 +272,8 @@ def _key(override: str) -> str:
     return _for_hydra(override).partition("=")[0].lstrip("+~")
 
 
-def _refuse_conflicts(name: str, typed: list[str], own: list[str]) -> None:
-    for key in sorted({*map(_key, typed)} & {*map(_key, own)}):
+def _refuse_conflicts(name: str, typed: list[str], from_experiment: list[str]) -> None:
+    for key in sorted({*map(_key, typed)} & {*map(_key, from_experiment)}):
         raise InputError(f"The experiment's comparison `{name}` sets `{key}` itself. Leave `{key}=` out.")
 
 

@@ -20,7 +20,7 @@ def key_of(override: str) -> str:
 def without(overrides: Sequence[str], *keys: str) -> list[str]:
     """Less those that set one of these keys, or anything under it."""
     dropped = re.compile(rf"({'|'.join(map(re.escape, keys))})(\..*)?")
-    return [each for each in overrides if not dropped.fullmatch(key_of(each))]
+    return [override for override in overrides if not dropped.fullmatch(key_of(override))]
 
 
 def spelled(value: object) -> str:
@@ -44,8 +44,8 @@ def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
         if words:
             yield f"+{key}.{name}=[{','.join(map(quoted, words))}]"
     for group in ("optimizer", "model"):
-        if own := getattr(arm, group):
-            yield f"{key}.{group}={quoted(own.name)}"
+        if chosen := getattr(arm, group):
+            yield f"{key}.{group}={quoted(chosen.name)}"
     if arm.hybrid:
         yield f"{key}.hybrid=true"
     if not arm.parallel:

@@ -47,7 +47,7 @@ class RunsNeeded:
     caveats: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        options = [asdict(each) for each in self.options]
+        options = [asdict(option) for option in self.options]
         return {**asdict(self.needed), "sd_pct": self.sd_pct, "floor_df": self.floor_df, "options": options}
 
 

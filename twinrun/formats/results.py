@@ -402,7 +402,9 @@ class Result:
         return [*self.comparisons, *self.contrasts]
 
     def without_curves(self) -> "Result":
-        return replace(self, comparisons=[replace(each, curves=None) for each in self.comparisons])
+        return replace(
+            self, comparisons=[replace(comparison, curves=None) for comparison in self.comparisons]
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_json(Path(path), as_json(self))

@@ -97,7 +97,9 @@ class Manifest:
             str: (self.id, self.arm, self.launched_at, "" if self.error is None else self.error),
         }
         has_kinds = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
-        has_text = has_kinds and all(isinstance(text, str) for each in mappings for text in each.values())
+        has_text = has_kinds and all(
+            isinstance(text, str) for mapping in mappings for text in mapping.values()
+        )
         if not has_text or self.state not in get_args(State):
             raise TypeError("a value is not of its key's kind")
 
@@ -377,7 +379,7 @@ def _metric_rows(path: Path) -> list[dict[str, float]]:
 def _metric_row(path: Path, line: bytes) -> dict[str, float]:
     row = {key: math.nan if value is None else value for key, value in json_object(path, line).items()}
     if not isinstance(row.get("step"), int) or not all(
-        isinstance(each, int | float) for each in row.values()
+        isinstance(value, int | float) for value in row.values()
     ):
         raise DamagedError(path, "each row should hold a step and numbers only")
     return row

@@ -104,13 +104,18 @@ class Trace:
             values = np.fromfile(index.with_suffix(".values"), np.float32)
             scattered = np.fromfile(index.with_suffix(".positions"), np.int64)
             for name, shape, dtype, shard, size, start in json.loads(index.read_bytes()):
-                own, values = values[:size], values[size:]
+                piece_values, values = values[:size], values[size:]
                 if start is None:
                     positions, scattered = scattered[:size], scattered[size:]
                 else:
                     positions = _counting((start + size).bit_length())[start : start + size]
                 piece = Piece(
-                    shape=tuple(shape), positions=positions, values=own, dtype=dtype, shard=shard, start=start
+                    shape=tuple(shape),
+                    positions=positions,
+                    values=piece_values,
+                    dtype=dtype,
+                    shard=shard,
+                    start=start,
                 )
                 pieces.setdefault(name, []).append(piece)
         return pieces

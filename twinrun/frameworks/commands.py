@@ -80,7 +80,9 @@ def megatrons_keys(config: Config) -> list[str]:
     given = {
         "Megatron's flags": config.flags
         or any(arm.flags or config.model_of(arm).flags or config.optimizer_of(arm).flags for arm in arms),
-        "a Megatron release": any(each.code.release and not each.code.path for each in (*arms, config)),
+        "a Megatron release": any(
+            section.code.release and not section.code.path for section in (*arms, config)
+        ),
         "arm=single": not all(arm.parallel for arm in arms),
         "arm=hybrid": any(arm.hybrid for arm in arms),
         "shrink": config.shrink not in (None, "false", "False"),

@@ -50,17 +50,17 @@ def differences(config: Config) -> dict[str, Difference]:
         together = [flag for flag in changed if flag in flags.alternatives(name)]
         label = next((flag for flag in together if flag in theirs), together[0])
         found[label] = Difference(
-            "flags", *({flag: own.get(flag) for flag in together} for own in (ours, theirs))
+            "flags", *({flag: side.get(flag) for flag in together} for side in (ours, theirs))
         )
     variables = [config.variables_of(arm) for arm in arms]
     for name in sorted(variables[0] | variables[1]):
-        values = [{name: own[name]} if name in own else {} for own in variables]
+        values = [{name: environment[name]} if name in environment else {} for environment in variables]
         if values[0] != values[1]:
             found[name] = Difference("env", *values)
     options = [_options(arm.args) for arm in arms]
     for name in options[0] | options[1]:
         if options[0].get(name) != options[1].get(name):
-            found[name] = Difference("args", *(own.get(name, []) for own in options))
+            found[name] = Difference("args", *(arm_options.get(name, []) for arm_options in options))
     return found
 
 
@@ -109,18 +109,18 @@ def _options(words: Sequence[str]) -> dict[str, list[str]]:
                 options.setdefault(key, []).append(before)
             name = key
         options.setdefault(name or word, []).append(word)
-    return {name: own for name, own in options.items() if own}
+    return {name: values for name, values in options.items() if values}
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, Mapping):
-        given = {name: own for name, own in value.items() if own is not None}
+        given = {name: inner for name, inner in value.items() if inner is not None}
         return (
-            " ".join(f"{name}={own}" if len(value) > 1 else str(own) for name, own in given.items())
+            " ".join(f"{name}={inner}" if len(value) > 1 else str(inner) for name, inner in given.items())
             or _NOT_SET
         )
     if isinstance(value, list):
         return shlex.join(value) or _NOT_SET
     if dataclasses.is_dataclass(value):
-        return " ".join(f"{key}={own}" for key, own in vars(value).items() if own is not None)
+        return " ".join(f"{key}={inner}" for key, inner in vars(value).items() if inner is not None)
     return _NOT_SET if value is None else str(value)

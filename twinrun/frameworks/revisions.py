@@ -22,8 +22,8 @@ _BUILT = (".pyc", ".so", ".o")
 
 def code_of(config: Config, arm: Arm) -> Code:
     """An arm with a folder or a release of its own takes nothing from the launch's `code`."""
-    own = {key: value for key, value in vars(arm.code).items() if value is not None}
-    return arm.code if arm.code.release or arm.code.path else dataclasses.replace(config.code, **own)
+    given = {key: value for key, value in vars(arm.code).items() if value is not None}
+    return arm.code if arm.code.release or arm.code.path else dataclasses.replace(config.code, **given)
 
 
 def repository(code: Code) -> Repository:
@@ -53,11 +53,11 @@ def exported_file(code: Code, named: str) -> str:
     file = Path(named).expanduser().resolve()
     if code.rev is None or not file.is_relative_to(source := repository(code).folder):
         return named
-    if not (own := Path(str(exported(code).path), file.relative_to(source))).is_file():
+    if not (in_export := Path(str(exported(code).path), file.relative_to(source))).is_file():
         raise InputError(
             f"Commit {commit_of(code)} does not have {file}. Commit it, or keep it outside the repository."
         )
-    return str(own)
+    return str(in_export)
 
 
 def commit_in(path: Path) -> str | None:
@@ -70,8 +70,8 @@ def version_in(export: Path, file: Path) -> Path | None:
     commit, top = commit_in(export), next((up for up in file.parents if (up / ".git").exists()), None)
     if not (commit and top) or commit_in(file):
         return None
-    own = _top_of(export) / file.relative_to(top)
-    return own if own.is_file() else None
+    in_export = _top_of(export) / file.relative_to(top)
+    return in_export if in_export.is_file() else None
 
 
 def name_of(path: Path) -> str:

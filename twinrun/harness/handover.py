@@ -24,21 +24,21 @@ class Handover:
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     gradients: Mapping[str, np.ndarray] = field(default_factory=dict)
 
-    def replace_output(self, name: str, own: Piece, tensor: torch.Tensor) -> None:
+    def replace_output(self, name: str, piece: Piece, tensor: torch.Tensor) -> None:
         """In place, and unseen by autograd. `own` was recorded from `tensor`."""
-        if (theirs := _share(self.outputs, name, own)) is not None:
+        if (theirs := _share(self.outputs, name, piece)) is not None:
             tensor.data.copy_(torch.from_numpy(theirs).view(tensor.shape))
 
-    def replace_gradient(self, name: str, own: Piece, gradient: torch.Tensor) -> torch.Tensor:
+    def replace_gradient(self, name: str, piece: Piece, gradient: torch.Tensor) -> torch.Tensor:
         """The baseline's direction at this run's scale, if the two differ only by rounding.
 
         Each layout scales its loss in its own way, so the scale cannot be judged here. A wrong scale and a
         wrong direction both flow on into the weights' gradients, which are compared.
         """
-        theirs = _share(self.gradients, name, own)
+        theirs = _share(self.gradients, name, piece)
         if theirs is None or not theirs.any():
             return gradient
-        theirs, ours = theirs.astype(np.float64), own.values.astype(np.float64)
+        theirs, ours = theirs.astype(np.float64), piece.values.astype(np.float64)
         scale = float(ours @ theirs / (theirs @ theirs))
         if not 0 < scale < math.inf:
             return gradient
@@ -50,6 +50,6 @@ class Handover:
         return torch.from_numpy(scale * theirs).view(gradient.shape).to(gradient)
 
 
-def _share(tensors: Mapping[str, np.ndarray], name: str, own: Piece) -> np.ndarray | None:
+def _share(tensors: Mapping[str, np.ndarray], name: str, piece: Piece) -> np.ndarray | None:
     tensor = tensors.get(name)
-    return None if tensor is None or tensor.shape != own.shape else tensor.ravel()[own.positions]
+    return None if tensor is None or tensor.shape != piece.shape else tensor.ravel()[piece.positions]

@@ -54,12 +54,12 @@ class SavedModel:
         for layer in layers:
             in_layer = name if layer is None else _STACKED_LAYERS.sub(f"{layer}.", name, count=1)
             for expert in experts:
-                own = (
+                unstacked_name = (
                     in_layer
                     if expert is None
                     else in_layer.replace(_STACKED_EXPERTS, f".experts.local_experts.{expert}.")
                 )
-                yield own, _Entry(key, layer, expert, tuple(shape))
+                yield unstacked_name, _Entry(key, layer, expert, tuple(shape))
 
 
 def _iteration_folder(path: Path) -> Path:

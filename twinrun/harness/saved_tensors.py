@@ -95,10 +95,10 @@ class SavedTensors(dcp.FileSystemReader):
         """Reads no more than is asked for, where torch's own reader loads each saved chunk whole."""
         entry = self.described[key]
         with self._readable():
-            tensor = torch.zeros([len(each) for each in box], dtype=entry.properties.dtype)
+            tensor = torch.zeros([len(span) for span in box], dtype=entry.properties.dtype)
             starts, ends = self._extents(key)
-            corner = np.array([each.start for each in box], dtype=int)
-            first, last = np.maximum(starts, corner), np.minimum(ends, [each.stop for each in box])
+            corner = np.array([span.start for span in box], dtype=int)
+            first, last = np.maximum(starts, corner), np.minimum(ends, [span.stop for span in box])
             for index in np.flatnonzero((first < last).all(axis=1)):
                 wanted, saved = (
                     tuple(map(slice, first[index] - origin, last[index].astype(int) - origin))

@@ -104,7 +104,7 @@ def _unpadded_shape(saved: SavedTensors, key: str) -> list[int]:
     for matrix in itertools.product(*map(range, stacked)):
         for end in range(rows, used, -step):
             block = range(max(used, end - step), end)
-            numbers = saved.part(key, [*(range(each, each + 1) for each in matrix), block, range(columns)])
+            numbers = saved.part(key, [*(range(index, index + 1) for index in matrix), block, range(columns)])
             if (filled := numbers.float().reshape(len(block), columns).any(1).nonzero()).numel():
                 used = block.start + int(filled.max()) + 1
                 break

@@ -50,8 +50,8 @@ def print_dry_run(console: Console, dry_run: DryRun) -> None:
         print_line(console, f"  {' '.join(_without(commands[0], Counter(commands[0]) - shared))}")
         for run, options in zip(dry_run.commands, commands, strict=True):
             print_line(console, run.title, "bold")
-            if own := _without(options, shared):
-                print_line(console, f"  and {' '.join(own)}")
+            if extra := _without(options, shared):
+                print_line(console, f"  and {' '.join(extra)}")
     for script in dry_run.scripts:
         print_plain(console, script)
     if not dry_run.refusal:

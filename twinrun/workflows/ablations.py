@@ -106,7 +106,9 @@ def _tuning(
     tried = list({run.id: run for run in (*choice.baseline.tried, *choice.candidate.tried)}.values())
     seconds = [steps_of(run) * (_step_seconds([run], folder) or 0) for run in tried]
     on_gpus = sum(
-        run.processes * own for run, own in zip(tried, seconds, strict=True) if run.device == "cuda"
+        run.processes * run_seconds
+        for run, run_seconds in zip(tried, seconds, strict=True)
+        if run.device == "cuda"
     )
     baseline, candidate = choice.records(planned, replicates, folder)
     return TuningResult(

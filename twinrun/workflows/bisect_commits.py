@@ -52,10 +52,10 @@ def bisect_commits(question: Question, good: str, bad: str, limits: Limits) -> C
             unfinished = str(error)
         else:
             if len(search.candidates) == 1:
-                own = [
+                in_range = [
                     earlier for earlier in parents[search.differing] if earlier == good or earlier in parents
                 ]
-                parent = latest_same if latest_same in own else own[0]
+                parent = latest_same if latest_same in in_range else in_range[0]
                 confirmation = trials.confirm(ends.decided_by, _against(question, parent, search.differing))
             _refuse_if_nothing_ran(trials, good, bad)
             unfinished = _doubt(confirmation, ends) if confirmation else _why_a_range(trials, skipped)
@@ -142,8 +142,14 @@ def _why_a_range(trials: Trials, skipped: int) -> str:
 
 
 def _doubt(confirmation: Check, ends: Check) -> str | None:
-    own, whole = deciding_loss(confirmation), deciding_loss(ends)
-    if own and whole and own.delta and whole.delta and own.delta / whole.delta < _LEAST_SHARE:
+    of_commit, whole = deciding_loss(confirmation), deciding_loss(ends)
+    if (
+        of_commit
+        and whole
+        and of_commit.delta
+        and whole.delta
+        and of_commit.delta / whole.delta < _LEAST_SHARE
+    ):
         return "It makes only a small part of the difference, which may have grown over several commits."
     if confirmation.differs:
         return None
@@ -159,9 +165,9 @@ def _notes(ends: Check, confirmation: Check | None, commit: str) -> Iterator[str
             "Only the loss tells the ends apart. If each commit trains like one of them, the chance of a "
             "wrong commit or range is at most 5 %."
         )
-        own = confirmation and deciding_loss(confirmation)
-        if own and _are_apart(own.ci, whole.ci):
-            sizes = [amount(loss.delta, loss.unit) for loss in (own, whole)]
+        of_commit = confirmation and deciding_loss(confirmation)
+        if of_commit and _are_apart(of_commit.ci, whole.ci):
+            sizes = [amount(loss.delta, loss.unit) for loss in (of_commit, whole)]
             yield (
                 f"This commit moves the loss by {sizes[0]}, and the two ends differ by {sizes[1]}. "
                 f"{again}, or with --bad {short_hash(commit)}~."

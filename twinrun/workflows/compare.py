@@ -75,10 +75,13 @@ def compare_logs(
 def _ranked(baseline: Arm, candidates: Mapping[str, Arm], options: Mapping[str, Any]) -> list[Comparison]:
     name = implied_name(baseline[0])
     ranked = compare_candidates(baseline, candidates, **options)
-    return [replace(each, arm_names=(name, each.arm_names[1])) for each in ranked]
+    return [replace(comparison, arm_names=(name, comparison.arm_names[1])) for comparison in ranked]
 
 
 def _one_candidate(baseline: Arm, candidate: Arm, options: Mapping[str, Any]) -> list[Comparison]:
     ours, theirs = implied_name(baseline[0]), implied_name(candidate[0])
     names = (None, None) if ours == theirs else (ours, theirs)
-    return [replace(each, arm_names=names) for each in holm(compare_metrics(baseline, candidate, **options))]
+    return [
+        replace(comparison, arm_names=names)
+        for comparison in holm(compare_metrics(baseline, candidate, **options))
+    ]

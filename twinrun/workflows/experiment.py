@@ -188,6 +188,8 @@ class Launch:
             notes=planned.notes,
             baseline=baseline.arm,
             candidate=candidate.arm,
-            differences=[(each.name, each.baseline, each.candidate) for each in differences],
+            differences=[
+                (difference.name, difference.baseline, difference.candidate) for difference in differences
+            ],
             audit=self.audits.get(planned.name),
         )

@@ -13,7 +13,9 @@ def check_requirement(requirement: Requirement, request: Request) -> None:
     if request.config.dry_run:
         raise InputError("A dry run has no verdict to require. Leave out --require or dry_run.")
     refuse_untestable_change(request)
-    declared = {metric for each in request.experiment.comparisons for metric in each.analysis.metrics}
+    declared = {
+        metric for comparison in request.experiment.comparisons for metric in comparison.analysis.metrics
+    }
     if requirement != "equivalent" and declared <= set(metrics.OF_A_GPU):
         raise InputError(
             f"--require {requirement} needs a loss among the metrics. Require `equivalent` instead."

@@ -59,5 +59,5 @@ def newton_schulz(
         test_matrix="random singular vectors and log-spaced singular values",
         **asked,
         split_against_whole=measured["split_against_whole"],
-        amplification=[Amplification(**each) for each in measured["amplification"]],
+        amplification=[Amplification(**fields) for fields in measured["amplification"]],
     )

@@ -121,7 +121,7 @@ def _size(
     comparison: ComparisonResult, ordered: Sequence[ComparisonResult], axis: SizeAxis, *, is_readable: bool
 ) -> SizeResult:
     multiples: list[float | None] = [None] * 3
-    if is_readable and (own := _cost(comparison, "candidate").compute(axis)):
+    if is_readable and (compute := _cost(comparison, "candidate").compute(axis)):
         seeds = min(len(c.baseline) for c in ordered)
         needed = matching_compute(
             [_cost(c, "baseline").compute(axis) or math.nan for c in ordered],
@@ -130,7 +130,7 @@ def _size(
             ([_luck_pct(c)[0] / 100 for c in ordered], _luck_pct(comparison)[1] / 100),
         )
         multiples = [
-            end / own if 0 < end < math.inf else None for end in (needed.value, needed.low, needed.high)
+            end / compute if 0 < end < math.inf else None for end in (needed.value, needed.low, needed.high)
         ]
     return SizeResult(
         size=str(comparison.size),

@@ -91,5 +91,6 @@ def _billed_hours(request: Request, *, without_the_redone: bool = False) -> floa
     runs = request.experiment.runs_and_preparations(request.config.cluster.smoke_steps)
     kept = (run for run in runs if not (without_the_redone and request.is_redone(run)))
     return (
-        sum(each.gpus * each.seconds for run in kept for each in Usage.of(request.folder.run(run.id))) / 3600
+        sum(usage.gpus * usage.seconds for run in kept for usage in Usage.of(request.folder.run(run.id)))
+        / 3600
     )

@@ -55,14 +55,14 @@ def cancel(folder: ExperimentFolder) -> Cancelled:
     if not folder.submission.exists():
         raise InputError(f"{folder.path} was not launched on SLURM. Ctrl-C ends a local launch.")
     with folder.submitting():
-        own = [job.id for job in queue.jobs() if job.owner == queue.owner_key(folder)]
+        job_ids = [job.id for job in queue.jobs() if job.owner == queue.owner_key(folder)]
         is_over = folder.result.exists() or folder.stop.exists()
         if not is_over:
             # First, so that no job of it submits or requeues another.
             Stop("It was cancelled. Launch again to resume.", RunFailedError.exit_status).save(folder)
-        queue.cancel(own)
+        queue.cancel(job_ids)
     return Cancelled(
-        job_ids=own, allocation=None if is_over else Submission.load(folder).setup.cluster.job_id
+        job_ids=job_ids, allocation=None if is_over else Submission.load(folder).setup.cluster.job_id
     )
 
 

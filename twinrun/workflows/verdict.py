@@ -63,9 +63,9 @@ class _StoredRuns:
     def read(self, comparisons: Sequence[PlannedComparison], replicates: Mapping[str, int]) -> None:
         wanted = dict.fromkeys(
             (run.id, metric)
-            for each in comparisons
-            for run in each.runs(replicates[each.name])
-            for metric in each.analysis.metrics
+            for planned in comparisons
+            for run in planned.runs(replicates[planned.name])
+            for metric in planned.analysis.metrics
         )
         unread = [key for key in wanted if key not in self._curves]
         for run_id in dict.fromkeys(run_id for run_id, _ in unread):
@@ -105,37 +105,44 @@ def judge(experiment: Experiment, folder: ExperimentFolder, *, no_more_runs: str
     if early.needed:
         return Judgement(early.needed)
     stopped = {
-        each.name: _with_caveats(early.stopped[each.name], each, experiment, folder)
-        for each in experiment.comparisons
-        if each.name in early.stopped
+        comparison.name: _with_caveats(early.stopped[comparison.name], comparison, experiment, folder)
+        for comparison in experiment.comparisons
+        if comparison.name in early.stopped
     }
-    going_on = [each for each in experiment.comparisons if each.name not in stopped]
-    differing = sum(each.verdict != "diverged" for each in stopped.values())
+    going_on = [comparison for comparison in experiment.comparisons if comparison.name not in stopped]
+    differing = sum(comparison.verdict != "diverged" for comparison in stopped.values())
     replicates = {name: count * (name not in stopped) for name, count in experiment.first_look().items()}
     comparisons: list[Comparison] = []
     stored = _StoredRuns(folder)
     while not (needed := next_phase(experiment, folder, replicates)):
-        for each in going_on:
-            reuse.check_alike(each.name, list(each.runs(replicates[each.name])), experiment, folder)
+        for planned in going_on:
+            reuse.check_alike(planned.name, list(planned.runs(replicates[planned.name])), experiment, folder)
         stored.read(going_on, replicates)
         by_metric = [
-            _compare(each, choices.get(each.name), experiment, stored, replicates[each.name])
-            for each in going_on
+            _compare(
+                comparison, choices.get(comparison.name), experiment, stored, replicates[comparison.name]
+            )
+            for comparison in going_on
         ]
         single = {primary.name: primary for primary, *_ in by_metric}
-        further = [each for _, *others in by_metric for each in others]
+        further = [comparison for _, *others in by_metric for comparison in others]
         contrasts = [
             contrast(single[a], single[b], name=name) for name, (a, b) in experiment.contrasts.items()
         ]
         family = holm([*single.values(), *further, *contrasts], stopped=differing)
         comparisons, contrasts = family[: len(single) + len(further)], family[len(single) + len(further) :]
         # Only the primary metric asks for more runs.
-        if not (unclear := [each.name for each in family[: len(single)] if each.wants_more_runs]):
+        if not (
+            unclear := [comparison.name for comparison in family[: len(single)] if comparison.wants_more_runs]
+        ):
             return Judgement([], _result(stopped, comparisons, contrasts, choices, experiment, folder))
         replicates = experiment.next_look(replicates, unclear)
     if not (no_more_runs and comparisons):
         return Judgement(needed)
-    warned = [each.with_warnings(no_more_runs) if each.wants_more_runs else each for each in comparisons]
+    warned = [
+        comparison.with_warnings(no_more_runs) if comparison.wants_more_runs else comparison
+        for comparison in comparisons
+    ]
     return Judgement([], _result(stopped, warned, contrasts, choices, experiment, folder))
 
 
@@ -148,7 +155,10 @@ def _result(
     folder: ExperimentFolder,
 ) -> Result:
     rest = iter(trained_out)
-    comparisons = [*(stopped.get(each.name) or next(rest) for each in experiment.comparisons), *rest]
+    comparisons = [
+        *(stopped.get(comparison.name) or next(rest) for comparison in experiment.comparisons),
+        *rest,
+    ]
     diffs = {}
     for index, planned in enumerate(experiment.comparisons):
         diffs[planned.name] = diff = recorded_diff(planned, folder, comparisons[index].early_look)
@@ -158,7 +168,10 @@ def _result(
     result = with_command(result_of(comparisons, contrasts, curves=True), ["launch", *experiment.command])
     audits = stored_audits(folder)
     further = [
-        each for each in experiment.comparisons if each.name not in stopped for _ in each.analysis.metrics[1:]
+        comparison
+        for comparison in experiment.comparisons
+        if comparison.name not in stopped
+        for _ in comparison.analysis.metrics[1:]
     ]
     described = [
         with_ablation(
@@ -250,7 +263,7 @@ def _with_caveats(
 ) -> Comparison:
     runs = list(planned.runs(len(primary.baseline)))
     incidents = [
-        f"Run {run.name}: {each}." for run in runs for each in folder.run(run.id).manifest().incidents
+        f"Run {run.name}: {incident}." for run in runs for incident in folder.run(run.id).manifest().incidents
     ]
     return primary.with_warnings(
         *incidents,
@@ -275,16 +288,18 @@ def _declared(planned: PlannedComparison, floor: str | None) -> dict[str, Any]:
 
 
 def _later_changes(planned: PlannedComparison) -> Iterator[str]:
-    first, now = (dataclasses.asdict(each) for each in (planned.first_declared, planned.analysis))
+    first, now = (dataclasses.asdict(analysis) for analysis in (planned.first_declared, planned.analysis))
     # Looks that are dropped are still paid for, and a note says so. That is how a stopped launch goes on.
     if not first.pop("early_looks") and now["early_looks"]:
         yield "The early looks were declared after the first launch."
     del now["early_looks"]
     # A floor counts by its contents, where the first launch recorded them.
-    digests = [each.pop("floor_digest") for each in (first, now)]
+    digests = [declared.pop("floor_digest") for declared in (first, now)]
     if all(digests):
-        for each, digest in zip((first, now), digests, strict=True):
-            each["floor"] = None if len(set(digests)) == 1 else f"{each['floor']} ({digest[:8]})"
+        for declaration, digest in zip((first, now), digests, strict=True):
+            declaration["floor"] = (
+                None if len(set(digests)) == 1 else f"{declaration['floor']} ({digest[:8]})"
+            )
     if changes := [f"{key} from {first[key]} to {now[key]}" for key in now if first[key] != now[key]]:
         yield f"The analysis was changed after the first launch: {', '.join(changes)}."
     if now["max_replicates"] > first["max_replicates"]:

@@ -126,9 +126,9 @@ def compare_guards(
 
 def with_late_moves(guards: Sequence[Guard], in_last_tenth: Sequence[Guard]) -> tuple[Guard, ...]:
     far = {
-        each.name: each.estimate.delta
-        for each in in_last_tenth
-        if each.fails and abs(each.estimate.delta) > _LONE_TOLERANCE
+        guard.name: guard.estimate.delta
+        for guard in in_last_tenth
+        if guard.fails and abs(guard.estimate.delta) > _LONE_TOLERANCE
     }
     return tuple(guard if guard.fails else replace(guard, late=far.get(guard.name)) for guard in guards)
 

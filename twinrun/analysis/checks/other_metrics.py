@@ -38,4 +38,4 @@ def movements(pairs: Sequence[tuple[Run, Run]]) -> list[Movement]:
             levels = float(np.median(ours[late])), float(np.median(theirs[late]))
             if not np.isclose(*levels, rtol=_MOVED, atol=0, equal_nan=True):
                 moved.append(Movement(baseline.metric, float(steps[differs[0]]), *levels))
-    return sorted(moved, key=lambda each: each.first_step)
+    return sorted(moved, key=lambda movement: movement.first_step)

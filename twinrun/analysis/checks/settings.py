@@ -69,9 +69,12 @@ def compare_settings(
     ]
     warnings = []
     for subject, pattern in _ESSENTIAL.items():
-        if found := [each for each in differences if pattern.fullmatch(_last_part(each.name))]:
+        if found := [
+            difference for difference in differences if pattern.fullmatch(_last_part(difference.name))
+        ]:
             listed = _listed(
-                f"{each.name} {_short(each.baseline)} vs {_short(each.candidate)}" for each in found
+                f"{difference.name} {_short(difference.baseline)} vs {_short(difference.candidate)}"
+                for difference in found
             )
             warnings.append(
                 f"NOT A MATCHED PAIR: the arms differ in the {subject} ({listed}). "
@@ -134,8 +137,10 @@ def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) ->
     """Settings that one arm alone has. Two releases differ by hundreds, which are only counted."""
     off = {"None", "False"}
     only_baseline, only_candidate = (
-        sorted(name for name in own.keys() - other.keys() - _FINGERPRINTS.keys() if not own[name] <= off)
-        for own, other in ((baseline, candidate), (candidate, baseline))
+        sorted(
+            name for name in present.keys() - other.keys() - _FINGERPRINTS.keys() if not present[name] <= off
+        )
+        for present, other in ((baseline, candidate), (candidate, baseline))
     )
     if len(only_baseline) + len(only_candidate) > _MOST_ONE_SIDED:
         return [
@@ -149,7 +154,9 @@ def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) ->
 @functools.lru_cache(maxsize=8192)
 def _is_noise(name: str) -> bool:
     last = _last_part(name)
-    return bool(_NOISE.fullmatch(last)) and not any(each.fullmatch(last) for each in _ESSENTIAL.values())
+    return bool(_NOISE.fullmatch(last)) and not any(
+        pattern.fullmatch(last) for pattern in _ESSENTIAL.values()
+    )
 
 
 def _last_part(name: str) -> str:

@@ -69,16 +69,16 @@ def lone_blow_ups(curves: Curves, runs: Sequence[Run], split: int) -> tuple[list
     warnings = []
     for row, points in found.items():
         if points:
-            own, other = curves.values[row], "candidate" if row < split else "baseline"
-            peak = points[int(own[points].argmax())]
+            losses, other = curves.values[row], "candidate" if row < split else "baseline"
+            peak = points[int(losses[points].argmax())]
             ends = (
                 place(curves.positions[point], shown_axis(curves.axis, runs))
                 for point in (points[0], points[-1])
             )
             warnings.append(
                 f"Run {runs[row].name!r} blew up at {' to '.join(dict.fromkeys(ends))}: its loss reached "
-                f"{math.exp(own[peak]):.4g}, {math.exp(own[peak] - own[0]):.2g}x its first and "
-                f"{math.exp(own[peak] - highest[row < split][peak]):.2g}x the {other}'s."
+                f"{math.exp(losses[peak]):.4g}, {math.exp(losses[peak] - losses[0]):.2g}x its first and "
+                f"{math.exp(losses[peak] - highest[row < split][peak]):.2g}x the {other}'s."
             )
     is_the_change = all(len(points) > 1 if row >= split else not points for row, points in found.items())
     return warnings, [Caveat("blow_up", "the loss blew up in the candidate alone")] * is_the_change

@@ -39,11 +39,11 @@ def stray_run(
         return None
     large = max(_LARGE_MARGINS * limit, 0.0 if margin.absolute else _LARGE)
     arms = [(theirs - ours, np.empty(0), 1)] if paired else [(theirs, ours, 1), (ours, theirs, 0)]
-    for own, other, role in arms:
-        if own.size < 2:
+    for arm_values, other, role in arms:
+        if arm_values.size < 2:
             continue
         known = pool([spread(other), *filter(None, [floor])])
-        for index, gap, sd, p_value in _gaps(own, known, own.size + other.size):
+        for index, gap, sd, p_value in _gaps(arm_values, known, arm_values.size + other.size):
             is_gross = abs(gap) > max(large, gross)
             is_far = abs(gap) > max(large, _LARGE_SDS * sd) and bool(sd or has_repeats or is_gross)
             is_shown = is_far or (abs(gap) > limit and p_value < (_GROSS_LEVEL if is_gross else _LEVEL))
@@ -58,22 +58,22 @@ def stray_run(
     return None
 
 
-def _gaps(own: Floats, known: Noise, runs: int) -> Iterator[tuple[int, float, float, float]]:
+def _gaps(arm_values: Floats, known: Noise, runs: int) -> Iterator[tuple[int, float, float, float]]:
     """Test the highest and the lowest run against the rest, and then the arm's whole spread.
 
     Yields a run's index, its gap, the noise that it is held to, and the p-value.
     """
-    for index in (int(own.argmax()), int(own.argmin())):
-        rest = np.delete(own, index)
-        gap, noise = float(own[index] - rest.mean()), pool([spread(rest), known])
+    for index in (int(arm_values.argmax()), int(arm_values.argmin())):
+        rest = np.delete(arm_values, index)
+        gap, noise = float(arm_values[index] - rest.mean()), pool([spread(rest), known])
         t = abs(gap) / noise.sd / math.sqrt(1 + 1 / rest.size) if noise.sd else 0.0
         yield index, gap, noise.sd, 2 * runs * float(special.stdtr(noise.df, -t)) if t else 1.0
     # Two strays hide each other from the first test.
     if known.sd:
-        ratio = (spread(own).sd / known.sd) ** 2
+        ratio = (spread(arm_values).sd / known.sd) ** 2
         yield (
-            int(own.argmax()),
-            float(np.ptp(own)),
+            int(arm_values.argmax()),
+            float(np.ptp(arm_values)),
             math.inf,
-            2 * float(special.fdtrc(own.size - 1, known.df, ratio)),
+            2 * float(special.fdtrc(arm_values.size - 1, known.df, ratio)),
         )

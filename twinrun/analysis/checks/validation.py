@@ -35,16 +35,20 @@ def validation_caveats(
             next((curve for curve in run.validation if same_metric(curve.metric, first.metric)), None)
             for run in runs
         ]
-        own = [curve.part(slice(int(np.isfinite(curve.values).argmax()), None)) for curve in logged if curve]
-        if len(own) < len(runs) or not all(np.isfinite(curve.values).all() for curve in own):
+        finite_curves = [
+            curve.part(slice(int(np.isfinite(curve.values).argmax()), None)) for curve in logged if curve
+        ]
+        if len(finite_curves) < len(runs) or not all(
+            np.isfinite(curve.values).all() for curve in finite_curves
+        ):
             continue
-        whole = [_is_whole(curve, run) for curve, run in zip(own, runs, strict=True)]
+        whole = [_is_whole(curve, run) for curve, run in zip(finite_curves, runs, strict=True)]
         if all(whole[:split]) and not all(whole):
             name = runs[whole.index(False)].name
             yield Caveat("guard_missing", f"the {first.metric} of run {name!r} stops early, or is 0", _SKIP)
             continue
         try:
-            curves = curves_of(own, window, absolute=margin.absolute)
+            curves = curves_of(finite_curves, window, absolute=margin.absolute)
         except InputError:  # It was not evaluated in the window.
             continue
         reaches_the_end = curves.window.end >= curves.positions[-1]

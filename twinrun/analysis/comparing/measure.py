@@ -85,11 +85,11 @@ def _guards(arms: Arms, evidence: Evidence) -> tuple[tuple[Guard, ...], dict[str
     runs, names = declared.runs, [run.name for run in declared.runs]
     levels, lacking = guard_levels(runs, curves)
     # A run whose loss repeats another's can still have norms of its own.
-    own = {
+    row_by_level = {
         (arms.labels[row], *(level[row] for level in levels.values())): row
         for row in range(arms.split, len(runs))
     }
-    rows = arms.rows if declared.paired else [arms.rows[0], sorted(own.values())]
+    rows = arms.rows if declared.paired else [arms.rows[0], sorted(row_by_level.values())]
     floors = {} if evidence.window.floor_dropped else arms.floors
     guards = compare_guards(levels, rows, names, paired=declared.paired, floors=floors)
     if not declared.early_look:

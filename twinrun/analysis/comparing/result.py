@@ -26,8 +26,8 @@ def result_of(
 ) -> Result:
     """The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers."""
     return Result(
-        comparisons=[_comparison(each, curves=curves) for each in comparisons],
-        contrasts=[_comparison(each, curves=False) for each in contrasts],
+        comparisons=[_comparison(comparison, curves=curves) for comparison in comparisons],
+        contrasts=[_comparison(contrast, curves=False) for contrast in contrasts],
     )
 
 
@@ -62,8 +62,8 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         also_moved=None
         if comparison.also_moved is None
         else [
-            results.MovedMetric(**dataclasses.asdict(each), delta_pct=each.delta_pct)
-            for each in comparison.also_moved
+            results.MovedMetric(**dataclasses.asdict(movement), delta_pct=movement.delta_pct)
+            for movement in comparison.also_moved
         ],
         largest_regression=None if regression is None else shown(regression),
         rank=comparison.rank,
@@ -89,7 +89,10 @@ def _comparison(comparison: Comparison, *, curves: bool) -> ComparisonResult:
         varied=comparison.varied,
         baseline=[_run(run, comparison) for run in comparison.baseline],
         candidate=[_run(run, comparison) for run in comparison.candidate],
-        diverged=[results.DivergedRun(each.run, each.step, each.cause) for each in comparison.divergences],
+        diverged=[
+            results.DivergedRun(divergence.run, divergence.step, divergence.cause)
+            for divergence in comparison.divergences
+        ],
         floor=results.FloorResult(
             sd_pct=floor.sd_pct,
             df=floor.df,
@@ -150,8 +153,8 @@ def _with_measurement(
             **dataclasses.asdict(measured.last_tenth), **_delta(measured.evidence.last_tenth, shown)
         ),
         bins=[
-            results.BinResult(start=each.start, end=each.end, **_delta(each.estimate, shown))
-            for each in measured.bins
+            results.BinResult(start=interval.start, end=interval.end, **_delta(interval.estimate, shown))
+            for interval in measured.bins
         ],
         first_detectable=first_detectable(measured.bins, comparison.tests.level),
         guards=[

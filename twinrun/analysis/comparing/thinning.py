@@ -25,11 +25,14 @@ def thinned_curves(comparison: Comparison) -> PlotCurves | None:
     if not (runs := comparison.runs):
         return None
     axis = _axis(runs)
-    diverged = {each.run: each.step for each in comparison.divergences}
-    own = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
+    diverged = {divergence.run: divergence.step for divergence in comparison.divergences}
+    run_curves = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
     split = len(comparison.baseline)
     return PlotCurves(
-        axis=shown_axis(axis, runs), baseline=own[:split], candidate=own[split:], delta=_delta(comparison)
+        axis=shown_axis(axis, runs),
+        baseline=run_curves[:split],
+        candidate=run_curves[split:],
+        delta=_delta(comparison),
     )
 
 
@@ -109,7 +112,7 @@ def _delta(comparison: Comparison) -> DeltaCurve | None:
 def _before_divergence(comparison: Comparison, axis: Axis) -> Sequence[Run]:
     if not comparison.divergences:
         return comparison.runs
-    step = min(each.step for each in comparison.divergences)
+    step = min(divergence.step for divergence in comparison.divergences)
 
     def cut(run: Run) -> Run:
         end = run.steps.searchsorted(step)

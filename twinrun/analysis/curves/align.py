@@ -48,13 +48,13 @@ def shown_axis(axis: Axis, runs: Sequence[Run]) -> ShownAxis:
 
 def align(runs: Sequence[Run]) -> Aligned:
     """Align finite runs of one metric on tokens, else samples, else steps."""
-    axis, own, warnings = _choose_axis(runs)
+    axis, run_positions, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
-    _refuse_disjoint(runs, own, axis)
-    same_pace = axis == "steps" or _same_pace(runs, own)
-    shared, coarsest = _shared_points(own)
+    _refuse_disjoint(runs, run_positions, axis)
+    same_pace = axis == "steps" or _same_pace(runs, run_positions)
+    shared, coarsest = _shared_points(run_positions)
     steps = error = None
-    keys = own
+    keys = run_positions
     if same_pace and axis != "steps" and 2 * shared.size < coarsest.size:
         keys = [run.steps for run in runs]
         shared, coarsest = _shared_points(keys)
@@ -85,16 +85,16 @@ def align(runs: Sequence[Run]) -> Aligned:
     if steps is not None:
         steps = positions
         positions = np.mean(
-            [np.interp(steps, run.steps, x) for run, x in zip(runs, own, strict=True)], axis=0
+            [np.interp(steps, run.steps, x) for run, x in zip(runs, run_positions, strict=True)], axis=0
         )
     elif same_pace:
-        steps = positions if axis == "steps" else np.interp(positions, own[0], runs[0].steps)
+        steps = positions if axis == "steps" else np.interp(positions, run_positions[0], runs[0].steps)
     return Aligned(
         axis=axis,
         positions=positions,
         steps=steps,
         values=values,
-        ends=[float(x[-1]) for x in own],
+        ends=[float(x[-1]) for x in run_positions],
         alignment_error=error,
         warnings=warnings,
     )
@@ -102,7 +102,7 @@ def align(runs: Sequence[Run]) -> Aligned:
 
 def align_ends(runs: Sequence[Run]) -> Aligned:
     """Each run's last value, as one point at the end of the longest run."""
-    axis, own, warnings = _choose_axis(runs)
+    axis, positions, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
     unknown = [run for run in runs if run.sampling != "single_step" and not _every_step(run)]
     if runs[0].kind == "training_loss" and unknown and _gaps_differ([run.steps for run in runs]):
@@ -110,7 +110,7 @@ def align_ends(runs: Sequence[Run]) -> Aligned:
         if any(run.sampling == "interval_mean" for run in unknown):
             raise InputError(f"{unlike} are means over different stretches. Compare over a window instead.")
         warnings.append(f"{unlike} are not alike if they are means over those intervals.")
-    ends = [float(x[-1]) for x in own]
+    ends = [float(x[-1]) for x in positions]
     return Aligned(
         axis=axis,
         positions=np.array([max(ends)]),
@@ -125,12 +125,12 @@ def align_ends(runs: Sequence[Run]) -> Aligned:
 def _choose_axis(runs: Sequence[Run]) -> tuple[Axis, list[Floats], list[str]]:
     warnings: list[str] = []
     for axis in AXES:
-        own = [positions_on(run, axis) for run in runs]
-        lacking = [run.name for run, positions in zip(runs, own, strict=True) if positions is None]
+        run_positions = [positions_on(run, axis) for run in runs]
+        lacking = [run.name for run, positions in zip(runs, run_positions, strict=True) if positions is None]
         if not lacking:
             if axis == "steps":
                 _refuse_epochs_against_steps(runs)
-            return axis, [positions for positions in own if positions is not None], warnings
+            return axis, [positions for positions in run_positions if positions is not None], warnings
         if any(getattr(run, axis) is not None for run in runs):
             warnings.append(
                 f"Run {lacking[0]!r} has no rising count of {axis}, so the runs are not aligned on {axis}. "
@@ -166,8 +166,8 @@ def _check_sampling(runs: Sequence[Run]) -> list[str]:
     ][:1]
 
 
-def _refuse_disjoint(runs: Sequence[Run], own: Sequence[Floats], axis: Axis) -> None:
-    starts, ends = np.array([x[0] for x in own]), np.array([x[-1] for x in own])
+def _refuse_disjoint(runs: Sequence[Run], run_positions: Sequence[Floats], axis: Axis) -> None:
+    starts, ends = np.array([x[0] for x in run_positions]), np.array([x[-1] for x in run_positions])
     late, short = runs[int(starts.argmax())].name, runs[int(ends.argmin())].name
     if starts.max() > ends.min():
         raise InputError(
@@ -176,12 +176,12 @@ def _refuse_disjoint(runs: Sequence[Run], own: Sequence[Floats], axis: Axis) -> 
         )
 
 
-def _same_pace(runs: Sequence[Run], own: Sequence[Floats]) -> bool:
+def _same_pace(runs: Sequence[Run], run_positions: Sequence[Floats]) -> bool:
     first, last = max(run.steps[0] for run in runs), min(run.steps[-1] for run in runs)
     if first > last:
         return False
     probes = np.linspace(first, last, 64)
-    reached = np.array([np.interp(probes, run.steps, x) for run, x in zip(runs, own, strict=True)])
+    reached = np.array([np.interp(probes, run.steps, x) for run, x in zip(runs, run_positions, strict=True)])
     return bool(np.ptp(reached, axis=0).max() <= _PACE_TOLERANCE * reached.max())
 
 

@@ -29,7 +29,7 @@ class Shortfall:
 
 def unfinished(runs: Sequence[Run]) -> Shortfall | None:
     """The run that stopped furthest from the length that its own log planned."""
-    share, run = min(((_planned_share(run), run) for run in runs), key=lambda each: each[0])
+    share, run = min(((_planned_share(run), run) for run in runs), key=lambda pair: pair[0])
     if share >= 1 or run.planned_steps is None:
         return None
     planned = count(run.planned_steps, "steps")
@@ -64,11 +64,15 @@ def missing_stretch(
     if edges.size < 2 or (gaps := np.diff(edges)).max() <= share * (end - start):
         return None
     first, last = edges[gaps.argmax() :][:2]
-    own = [getattr(run, aligned.axis) for run in runs]
-    inside = [int(x.searchsorted(last) - x.searchsorted(first, "right")) for x in own]
+    run_positions = [getattr(run, aligned.axis) for run in runs]
+    inside = [int(x.searchsorted(last) - x.searchsorted(first, "right")) for x in run_positions]
     at = int(np.argmin(inside))
     # A log that is sparse all along has no hole.
-    usual = float(np.quantile(np.diff(own[at]), 0.5, method="lower")) if own[at].size > 1 else math.inf
+    usual = (
+        float(np.quantile(np.diff(run_positions[at]), 0.5, method="lower"))
+        if run_positions[at].size > 1
+        else math.inf
+    )
     if not max(inside) or inside[at] or last - first < _HOLE_INTERVALS * usual:
         return None
     reached = place(last, shown_axis(aligned.axis, runs))
@@ -89,11 +93,17 @@ def cut_short(baseline: Sequence[Run], candidate: Sequence[Run], window: Window)
             return Shortfall(cause, advice, far=False)
     if window.at_end:
         return uneven_lengths(baseline) or uneven_lengths(candidate) or _unexplained_lengths(runs)
-    ends, own = _ends(runs), slice(len(baseline), None)
+    ends, candidate_rows = _ends(runs), slice(len(baseline), None)
     # Reruns that meet a time limit end a little apart, but not all of one arm before the same last step.
-    is_systematic = len(candidate) > 1 and np.ptp(ends[: own.start]) == 0 and ends[own].max() < ends[0]
-    last = candidate[int(ends[own].argmax())]
-    is_due = last.steps[-1] + _interval(last.steps) <= last.steps[-1] * ends[0] / max(ends[own].max(), 1e-300)
+    is_systematic = (
+        len(candidate) > 1
+        and np.ptp(ends[: candidate_rows.start]) == 0
+        and ends[candidate_rows].max() < ends[0]
+    )
+    last = candidate[int(ends[candidate_rows].argmax())]
+    is_due = last.steps[-1] + _interval(last.steps) <= last.steps[-1] * ends[0] / max(
+        ends[candidate_rows].max(), 1e-300
+    )
     if is_systematic and is_due and not _ended_as_planned(last):
         cause = f"every candidate run ends before the baseline's, by {place(last.steps[-1], last.step_unit)}"
         return Shortfall(cause, "To ask about the steps before that, give a --window in steps.", far=False)

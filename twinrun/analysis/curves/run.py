@@ -77,8 +77,8 @@ class Run:
     def part(self, points: slice) -> Self:
         """Keep only these points."""
         columns = ("steps", "values", "tokens", "samples", "step_seconds")
-        cut = {name: own[points] for name in columns if (own := getattr(self, name)) is not None}
-        return replace(self, guards={name: own[points] for name, own in self.guards.items()}, **cut)
+        cut = {name: series[points] for name in columns if (series := getattr(self, name)) is not None}
+        return replace(self, guards={name: values[points] for name, values in self.guards.items()}, **cut)
 
     @classmethod
     def from_arrays(

@@ -176,7 +176,7 @@ class History:
         if diverged := self.nights[at].diverged:
             raise InputError(f"{diverged} A run that diverged has no level to accept.")
         nights = [
-            replace(each, accepted=True) if index == at else each for index, each in enumerate(self.nights)
+            replace(night, accepted=True) if index == at else night for index, night in enumerate(self.nights)
         ]
         return replace(self, nights=tuple(nights))
 
@@ -252,7 +252,7 @@ class History:
         if twin and twin.sample:
             alarm = twin_alarm(twin.sample, run, curves) if twin.seeds == entry.seeds else None
             entry = replace(entry, twin_alarm=alarm, blow_up=scrub(lone_blow_up(twin.sample, run)) or None)
-        last = next((each for each in reversed(self.nights) if each.levels), None)
+        last = next((night for night in reversed(self.nights) if night.levels), None)
         if last and not anew:
             _refuse_changed_recipe(entry, last, any_length=window.at_end or window.end.unit != "percent")
         return entry

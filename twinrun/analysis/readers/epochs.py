@@ -45,9 +45,9 @@ def nesting(
         next(length for length in seen if length is not None),
     )
     before, lengths = np.zeros(steps.size), np.zeros(steps.size)
-    for job, own in zip(jobs, seen, strict=True):
+    for job, seen_length in zip(jobs, seen, strict=True):
         # A job that ends within one epoch shows nothing, and is taken to count as its neighbour does.
-        if not (length := length if own is None else own):
+        if not (length := length if seen_length is None else seen_length):
             continue
         counted, stated = steps[job], totals[job]
         is_last_index = (

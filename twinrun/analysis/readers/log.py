@@ -145,7 +145,7 @@ class Log:
     def training_loss_names(self) -> list[str]:
         """Return the names that could be the training loss. A step's loss wins over an epoch's mean."""
         points = dict.fromkeys(self.metrics, np.empty(0)) | {
-            name: own.steps for name, own in self.series.items()
+            name: series.steps for name, series in self.series.items()
         }
         return self.training_losses or names.training_losses(points)
 

@@ -212,16 +212,16 @@ def training_losses(points: Mapping[str, NDArray[Any]]) -> list[str]:
     and the others are means over epochs. A name that takes over where the loss ends is a candidate too.
     """
     found = candidates(list(points), None)
-    if not found or not len(own := points[main := max(found, key=lambda name: len(points[name]))]):
+    if not found or not len(main_points := points[main := max(found, key=lambda name: len(points[name]))]):
         return found
-    end = np.max(own)
+    end = np.max(main_points)
     are_alike = len({_AVERAGING.sub("", plain(name)).replace(" ", "") for name in found}) == 1
 
     def is_candidate(name: str) -> bool:
         later = int(np.count_nonzero(points[name] > end)) if name != main else 0
         if name not in found:
             return 1 < later == len(points[name])
-        return not are_alike or later > 1 or 1.5 * len(points[name]) >= len(own)
+        return not are_alike or later > 1 or 1.5 * len(points[name]) >= len(main_points)
 
     return [name for name in points if candidates([name], None) and is_candidate(name)]
 

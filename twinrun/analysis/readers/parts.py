@@ -44,4 +44,6 @@ def _most_like_training(parts: Sequence[list[Log]]) -> list[Log]:
         return points > 1, bool(log.training_loss_names())
 
     ranks = [max(map(rank, logs)) for logs in parts]
-    return [log for logs, own in zip(parts, ranks, strict=True) if own == max(ranks) for log in logs]
+    return [
+        log for logs, part_ranks in zip(parts, ranks, strict=True) if part_ranks == max(ranks) for log in logs
+    ]

@@ -29,8 +29,8 @@ class Arm:
         return "the candidate" if self.is_candidate else "the baseline"
 
     def sketches(self, step: int, kind: Kind) -> Sketches:
-        own = self.recording.sketches(step - self.offset, kind)
-        cut = {name: sketch.cut_to(self.size) for name, sketch in own.items()}
+        recorded = self.recording.sketches(step - self.offset, kind)
+        cut = {name: sketch.cut_to(self.size) for name, sketch in recorded.items()}
         return renamed(cut, self.matches, is_candidate=self.is_candidate)
 
     def batch(self, step: int) -> Batch | None:
@@ -72,7 +72,8 @@ def align(baseline: Recording, candidate: Recording, size: int) -> Aligned:
         and (weights := [arm.sketches(steps[0], "weights") for arm in arms])[0].keys() != weights[1].keys()
     ):
         orders = [
-            {own.of.module: index for index, own in enumerate(arm.activations(steps[0]))} for arm in arms
+            {activation.of.module: index for index, activation in enumerate(arm.activations(steps[0]))}
+            for arm in arms
         ]
         matches = match_weights(
             weights[0], weights[1], orders, [arm.sketches(steps[0], "gradient") for arm in arms]

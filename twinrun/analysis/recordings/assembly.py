@@ -81,9 +81,10 @@ class Assembly:
             for row, start, count in firsts:
                 sums[start : start + count] += stored[row : row + count]
             for other, copies in replicas.items():
-                own, theirs, target, counts = copies.T
+                ours, theirs, target, counts = copies.T
                 apart = (
-                    stored[_expanded(own, counts)].astype(np.float64) - kept[other][_expanded(theirs, counts)]
+                    stored[_expanded(ours, counts)].astype(np.float64)
+                    - kept[other][_expanded(theirs, counts)]
                 )
                 squares = np.add.reduceat(np.square(apart).sum(1), np.cumsum(counts) - counts)
                 np.maximum.at(spreads, target, squares)

@@ -37,7 +37,11 @@ def audit_recording(recording: Recording) -> Audit:
 
 def _targets(recording: Recording) -> dict[int, Targets]:
     tokens = {step: recording.tokens(step) for step in recording.steps}
-    return {step: own.targets for step, own in tokens.items() if own and own.targets}
+    return {
+        step: step_tokens.targets
+        for step, step_tokens in tokens.items()
+        if step_tokens and step_tokens.targets
+    }
 
 
 def _finding(rule: str, subject: str, expected: str, found: str) -> RuleFinding:
@@ -127,23 +131,26 @@ def _no_update(recording: Recording) -> Iterator[RuleFinding]:
     moved = {
         name
         for step in steps
-        for name, own in recording.sketches(step, "update").items()
-        if own.numbers.any()
+        for name, sketch in recording.sketches(step, "update").items()
+        if sketch.numbers.any()
     }
     weights, gradients = (recording.sketches(steps[-1], kind) for kind in ("weights", "gradient"))
     typical = typical_size(gradients)
     rates: dict[str, float] = {}
     idle: set[str] = set()
     for group in recording.facts.groups.values():
-        own = (group.settings.get(step + recording.facts.resumed_at, {}).get("lr", 0) for step in steps)
-        rates |= dict.fromkeys(group.members, max(own))
+        step_rates = (
+            group.settings.get(step + recording.facts.resumed_at, {}).get("lr", 0) for step in steps
+        )
+        rates |= dict.fromkeys(group.members, max(step_rates))
         idle |= (
             set() if any(settings.get("lr", 1) for settings in group.settings.values()) else {*group.members}
         )
     stuck = []
     for name in (name for name in gradients if name in weights and name not in moved):
         size, gradient = (
-            norm(own[name].parts[None]) / math.sqrt(own[name].values or 1) for own in (weights, gradients)
+            norm(sketches[name].parts[None]) / math.sqrt(sketches[name].values or 1)
+            for sketches in (weights, gradients)
         )
         # The first steps of a warm-up may be too short for a sketch to show.
         length = rates.get(name, 0) * (gradient if recording.optimizers == {"SGD"} else 1)

@@ -166,7 +166,9 @@ def by_excess(differing: Sequence[Compared]) -> list[Compared]:
     farthest: dict[str, float] = {}
     for tensor in differing:
         farthest[pattern(tensor.name)] = max(farthest.get(pattern(tensor.name), 0), tensor.excess)
-    return sorted(differing, key=lambda own: (-farthest[pattern(own.name)], pattern(own.name)))
+    return sorted(
+        differing, key=lambda difference: (-farthest[pattern(difference.name)], pattern(difference.name))
+    )
 
 
 def stated_once(alike: Sequence[Compared], noun: str) -> list[Compared]:

@@ -151,8 +151,8 @@ class _Comparison:
         if not all(sides):
             return []
         lone, unexplained = [], set()
-        for arm, other, own, theirs in zip(arms, arms[::-1], sides, sides[::-1], strict=True):
-            for name, sketch in own.items():
+        for arm, other, ours, theirs in zip(arms, arms[::-1], sides, sides[::-1], strict=True):
+            for name, sketch in ours.items():
                 if name in theirs and theirs[name].place.shape != sketch.place.shape:
                     raise _different_models(name, arms, step)
                 if name in theirs:
@@ -161,10 +161,10 @@ class _Comparison:
                 is_matrix = len(sketch.place.shape) > 1 and sketch.numbers.any()
                 twins = (
                     twin
-                    for twin in own.keys() & theirs.keys()
+                    for twin in ours.keys() & theirs.keys()
                     if is_matrix
-                    and own[twin].place.shape == sketch.place.shape
-                    and relative_difference(own[twin].parts[None], sketch.parts[None]) < LEAST_TOLERANCE
+                    and ours[twin].place.shape == sketch.place.shape
+                    and relative_difference(ours[twin].parts[None], sketch.parts[None]) < LEAST_TOLERANCE
                 )
                 if name in other.sketches(step, "frozen"):
                     words = f"it is frozen in {other.role}"

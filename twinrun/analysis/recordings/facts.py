@@ -195,9 +195,10 @@ def _extreme(facts: JobFacts, sign: int) -> Group:
     """Stand in for groups without names by the greatest, or least, value of each setting."""
     settings: dict[int, dict[str, float]] = {}
     for group in facts.groups.values():
-        for step, own in group.settings.items():
+        for step, step_settings in group.settings.items():
             known = settings.setdefault(step, {})
             known |= {
-                key: sign * max(sign * value, sign * known.get(key, value)) for key, value in own.items()
+                key: sign * max(sign * value, sign * known.get(key, value))
+                for key, value in step_settings.items()
             }
     return replace(next(iter(facts.groups.values())), settings=settings)

@@ -146,9 +146,11 @@ class ForwardPass:
                 continue
             later = self._pairs[place + 1 :]
             # A layer that starts from zeros, as LoRA's does, hides a difference and does not undo it.
-            visible = itertools.takewhile(lambda own: own.new.values.any(), later)
+            visible = itertools.takewhile(lambda later_pair: later_pair.new.values.any(), later)
             agreeing = (
-                own for own in visible if own.distance <= min(_AS_NOISE * noise, _AS_UNDONE * pair.distance)
+                later_pair
+                for later_pair in visible
+                if later_pair.distance <= min(_AS_NOISE * noise, _AS_UNDONE * pair.distance)
             )
             if any(_depends_on(other.new, pair.new) for other in agreeing):
                 continue
@@ -180,7 +182,9 @@ class ForwardPass:
             for other in self._pairs
             if other.distance <= self.tolerance or other.new.of.is_constant
         }
-        unmatched = [own for index, own in enumerate(self._new[: pair.index]) if index not in paired]
+        unmatched = [
+            activation for index, activation in enumerate(self._new[: pair.index]) if index not in paired
+        ]
         sources = [
             activation
             for activation in unmatched
@@ -235,23 +239,31 @@ def _counterparts(
         if match.form != "fused"
     }
     by_name: dict[object, Activation] = {
-        (own.of.module, own.of.role, own.call, own.of.width): own for own in old
+        (
+            old_activation.of.module,
+            old_activation.of.role,
+            old_activation.call,
+            old_activation.of.width,
+        ): old_activation
+        for old_activation in old
     }
     by_width: dict[int, list[Activation]] = {}
-    for own in old:
-        by_width.setdefault(own.of.width, []).append(own)
+    for activation in old:
+        by_width.setdefault(activation.of.width, []).append(activation)
     stacked = {
         width: np.array([activation.values for activation in alike]) for width, alike in by_width.items()
     }
     pairs: list[Counterparts] = []
-    for index, own in enumerate(new):
+    for index, activation in enumerate(new):
         # Two implementations may give one name to different things.
-        module = modules.get(own.of.module) if matches else own.of.module
-        if named := by_name.get((module, own.of.role, own.call, own.of.width)):
-            pairs.append(Counterparts(named, own, index))
-        elif own.of.width in stacked:
-            nearest = by_width[own.of.width][np.square(stacked[own.of.width] - own.values).sum(1).argmin()]
-            pair = Counterparts(nearest, own, index)
+        module = modules.get(activation.of.module) if matches else activation.of.module
+        if named := by_name.get((module, activation.of.role, activation.call, activation.of.width)):
+            pairs.append(Counterparts(named, activation, index))
+        elif activation.of.width in stacked:
+            nearest = by_width[activation.of.width][
+                np.square(stacked[activation.of.width] - activation.values).sum(1).argmin()
+            ]
+            pair = Counterparts(nearest, activation, index)
             is_taken = any(
                 other.distance <= tolerance and np.array_equal(other.old.values, nearest.values)
                 for other in pairs

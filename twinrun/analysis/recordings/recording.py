@@ -82,9 +82,9 @@ class Recording:
         """Return the fingerprints of the rows that all ranks were given."""
         inputs: dict[str, Input] = {}
         for line in (line for lines in self._lines for line in lines if line.step == step):
-            for name, own in line.batch.items():
-                inputs.setdefault(name, Input(own.length, own.is_exact, [])).fingerprints.extend(
-                    own.fingerprints
+            for name, tensor in line.batch.items():
+                inputs.setdefault(name, Input(tensor.length, tensor.is_exact, [])).fingerprints.extend(
+                    tensor.fingerprints
                 )
         return inputs
 

@@ -30,7 +30,7 @@ class Replicas:
                     if kind != "gradient" or not self.is_reduced_late(tensor.name)
                 ]
                 if apart:
-                    return sorted(apart, key=lambda own: -own.distance)
+                    return sorted(apart, key=lambda divergence: -divergence.distance)
         return []
 
     def reduced_late(self, step: int) -> set[str]:
@@ -44,7 +44,9 @@ class Replicas:
     @functools.cached_property
     def _moved_alike(self) -> set[str]:
         updates = [
-            own for step in self._recording.steps for own in self._recording.sketches(step, "update").items()
+            update
+            for step in self._recording.steps
+            for update in self._recording.sketches(step, "update").items()
         ]
         moved = {name for name, update in updates if update.numbers.any()}
         return moved - {
@@ -74,13 +76,16 @@ class Replicas:
                 moved = _LEAST_UPDATE_SPREAD * (step - 1) * norm(update.parts[None]) if update else 0
                 allowed = max(LEAST_TOLERANCE * size, rounding, moved)
             if sketch.spread > allowed:
-                distance, own = ratio_of_norms(sketch.spread, size), step + self.offset
+                distance, recorded_step = ratio_of_norms(sketch.spread, size), step + self.offset
                 words = [f"{self._whose}replicas disagree by {100 * distance:.3g} %"]
                 words += ["or they are shards, cut in a way that the recorder cannot place"] * is_initial
-                sections = {"gradient": Section(own, "gradient"), "update": Section(own, "update")}
+                sections = {
+                    "gradient": Section(recorded_step, "gradient"),
+                    "update": Section(recorded_step, "update"),
+                }
                 yield Compared(
                     section=sections.get(
-                        kind, Section(0, "init") if is_initial else Section(own - 1, "state")
+                        kind, Section(0, "init") if is_initial else Section(recorded_step - 1, "state")
                     ),
                     name=name,
                     distance=distance,

@@ -94,7 +94,7 @@ class TensorComparison:
     def buffers(self, step: int) -> list[Compared]:
         """Compare those that all ranks share. Others count or average what one rank has seen."""
         old, new = (
-            {name: own for name, own in side.items() if not own.spread}
+            {name: sketch for name, sketch in side.items() if not sketch.spread}
             for side in self._read(step, "buffers")
         )
         tolerance = self.assumed_gradient_tolerance
@@ -138,13 +138,13 @@ class TensorComparison:
         fits = [scale_of(old[tensor.name].parts[None], new[tensor.name].parts[None]) for tensor in usable]
         if len(fits) < 2 or not all(tensor.distance for tensor in usable):
             return None
-        ratio = statistics.median(own for own, _ in fits)
+        ratio = statistics.median(scale for scale, _ in fits)
         tolerance = max(
             output_tolerance(self._bits, self.drift), min(tensor.tolerance for tensor in usable) / 4
         )
         explained = sum(
-            left <= abs(ratio) * own.tolerance and abs(scale - ratio) <= max(abs(ratio) * tolerance, left)
-            for own, (scale, left) in zip(usable, fits, strict=True)
+            left <= abs(ratio) * pair.tolerance and abs(scale - ratio) <= max(abs(ratio) * tolerance, left)
+            for pair, (scale, left) in zip(usable, fits, strict=True)
         )
         is_beyond = (
             abs(ratio - 1) > tolerance
@@ -173,7 +173,9 @@ class TensorComparison:
             return []
         # An optimizer that has kept nothing yet starts from zeros.
         if not (old and new):
-            zeros = {name: replace(own, numbers=0 * own.numbers) for name, own in {**old, **new}.items()}
+            zeros = {
+                name: replace(sketch, numbers=0 * sketch.numbers) for name, sketch in {**old, **new}.items()
+            }
             old, new = old or zeros, new or zeros
 
         def allowed(name: str, block: str | None, size: float) -> float:
@@ -318,13 +320,15 @@ class TensorComparison:
     def _inherited(self, name: str, block: str | None, sketch: Sketch, *, has_signs: bool) -> float:
         """Return how far the gradients' harmless differences may move an update, or one of its blocks."""
         blocks = dict(sketch.place.blocks)
-        shares: dict[str | None, float] = {own: rows / sum(blocks.values()) for own, rows in blocks.items()}
+        shares: dict[str | None, float] = {
+            block_name: rows / sum(blocks.values()) for block_name, rows in blocks.items()
+        }
         shares = shares or {None: 1.0}
         moved = {}
-        for own, share in shares.items():
-            distance = self._gradient_distances[name, own]
+        for part, share in shares.items():
+            distance = self._gradient_distances[name, part]
             flipped = flipped_signs(distance, max(round(share * sketch.values), 1)) if has_signs else 0
-            moved[own] = max(flipped, MARGIN * min(distance, 1))
+            moved[part] = max(flipped, MARGIN * min(distance, 1))
         return (
             moved[block]
             if block in moved

@@ -15,9 +15,9 @@ class CommitSearch:
         """The commits after the good one, oldest first. The last is known to differ."""
         self._places = {commit: place for place, commit in enumerate(parents)}
         self._lineage: dict[str, int] = {}
-        for commit, own in parents.items():
+        for commit, commit_parents in parents.items():
             self._lineage[commit] = 1 << self._places[commit]
-            for parent in own:
+            for parent in commit_parents:
                 self._lineage[commit] |= self._lineage.get(parent, 0)
         self.differing = next(reversed(self._lineage))
         """The earliest commit that is known to differ."""

@@ -105,11 +105,11 @@ def estimate(
     """
     delta = float(candidate.mean() - baseline.mean())
     sizes = baseline.size, candidate.size
-    own = spread(candidate, less=baseline) if paired else pool([spread(baseline), spread(candidate)])
-    dropped = floor is not None and noisier(own, floor)
+    arm_noise = spread(candidate, less=baseline) if paired else pool([spread(baseline), spread(candidate)])
+    dropped = floor is not None and noisier(arm_noise, floor)
     if dropped:
         floor = None
-    noise = pool([own, floor]) if floor else own
+    noise = pool([arm_noise, floor]) if floor else arm_noise
     if noise.sd == 0:
         return Estimate(delta)
     method: Method = "paired" if paired else "pooled"
@@ -168,6 +168,8 @@ def satterthwaite(errors: Sequence[Noise]) -> Noise:
     return Noise(total, 1 / sum((error.sd / total) ** 4 / error.df for error in errors if error.sd))
 
 
-def noisier(own: Noise, floor: Noise) -> bool:
+def noisier(measured: Noise, floor: Noise) -> bool:
     """One-sided F-test."""
-    return own.df > 0 and bool(special.fdtrc(own.df, floor.df, (own.sd / floor.sd) ** 2) < FLOOR_CHECK_ALPHA)
+    return measured.df > 0 and bool(
+        special.fdtrc(measured.df, floor.df, (measured.sd / floor.sd) ** 2) < FLOOR_CHECK_ALPHA
+    )

@@ -155,11 +155,11 @@ def noise_floor(
         for key in measured[0]
         if all(key in noise for noise in measured)
     }
-    own = [run.steps[-1] for run in runs]
-    if max(own) > 2 * min(own):
+    last_steps = [run.steps[-1] for run in runs]
+    if max(last_steps) > 2 * min(last_steps):
         warnings.append(
-            f"The sets' runs differ in length by more than 2x ({count(min(own), 'steps')} to "
-            f"{count(max(own), 'steps')} steps), and noise changes with length."
+            f"The sets' runs differ in length by more than 2x ({count(min(last_steps), 'steps')} to "
+            f"{count(max(last_steps), 'steps')} steps), and noise changes with length."
         )
     return Floor(
         metric=runs[0].metric,

@@ -79,9 +79,9 @@ def public_scale_of(delta: float, kind: str, window: Window, jitter_error: float
         return None
     # Window means are about as noisy for either loss. A last training loss is one batch's, and far noisier.
     sds = (
-        [each.end for each in public_sets() if each.kind == kind]
+        [run_set.end for run_set in public_sets() if run_set.kind == kind]
         if window.at_end
-        else [each.window for each in public_sets()]
+        else [run_set.window for run_set in public_sets()]
     )
     gaps = _GAP_SDS * np.array(sds)
     quietest, median, noisiest = np.quantile(gaps, [0, 0.5, 1]).tolist()
@@ -101,12 +101,12 @@ def cautious_gap(kind: str, *, at_end: bool = False) -> float:
 def _cautious(sets: Sequence[PublicSet], part: str) -> Noise:
     families = {public.family for public in sets}
     sds = ([getattr(public, part) for public in sets if public.family == family] for family in families)
-    return Noise(max(float(np.quantile(own, _CAUTIOUS_QUANTILE)) for own in sds), MOST_BORROWED_DF)
+    return Noise(max(float(np.quantile(set_sds, _CAUTIOUS_QUANTILE)) for set_sds in sds), MOST_BORROWED_DF)
 
 
 def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = None) -> Floor:
     """A floor for runs like this one: the 90th percentile of the noisiest family of recipes."""
-    alike = [each for each in (public_sets() if sets is None else sets) if each.kind == run.kind]
+    alike = [run_set for run_set in (public_sets() if sets is None else sets) if run_set.kind == run.kind]
     if not alike:
         raise InputError(
             f"The public floor is for losses, and {run.metric!r} is none. Use reruns of your own."

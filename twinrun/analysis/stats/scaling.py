@@ -77,11 +77,11 @@ def fit_trend(
     def combined(factors: Sequence[float]) -> Bounded:
         """Take the fit's own interval, or Welch's if that is wider, as where one size is far noisier."""
         test = fit.t_test(np.array([factors]))
-        value, own = float(test.effect[0]), float(np.ptp(test.conf_int(ALPHA))) / 2
+        value, half_width = float(test.effect[0]), float(np.ptp(test.conf_int(ALPHA))) / 2
         shares = (np.array(factors) @ model.pinv_wexog)[firsts] * np.sqrt(weights) * counts
         parts = shares**2 * variances / counts
         df = parts.sum() ** 2 / (parts**2 / (counts - 1)).sum() if parts.any() else 1
-        reach = max(own, float(special.stdtrit(df, 1 - ALPHA / 2) * math.sqrt(parts.sum())))
+        reach = max(half_width, float(special.stdtrit(df, 1 - ALPHA / 2) * math.sqrt(parts.sum())))
         moves = shares[:, None] * (np.zeros((len(counts), 2)) if luck is None else luck) * [1, -1]
         return Bounded(
             value,

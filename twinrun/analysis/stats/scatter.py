@@ -60,11 +60,11 @@ def scatter_estimates(pair: Sequence[Run], curves: Curves, rows: Sequence[int]) 
     averaged = _steps_averaged(pair, curves, rows)
 
     def scatter(span: Span) -> float:
-        if (own := delta[span.points]).size < 2:
+        if (in_span := delta[span.points]).size < 2:
             return 0.0
         # A mean of k steps keeps 1/k of the batches' variance. Put the rest back.
-        hidden = (averaged - 1) * float(np.diff(own).var()) / 2
-        return math.sqrt(float(own.var(ddof=1)) + hidden)
+        hidden = (averaged - 1) * float(np.diff(in_span).var()) / 2
+        return math.sqrt(float(in_span.var(ddof=1)) + hidden)
 
     window = max(scatter(curves.window), curves.resolution / math.sqrt(6), _OUR_ROUNDING)
     return (
@@ -90,7 +90,7 @@ def _why_not_twins(pair: Sequence[Run], curves: Curves, rows: Sequence[int]) -> 
     if curves.steps is None:
         return "they take other batches"
     steps, *places = np.intersect1d(pair[0].steps, pair[1].steps, assume_unique=True, return_indices=True)
-    first, second = (run.values[own] for run, own in zip(pair, places, strict=True))
+    first, second = (run.values[indices] for run, indices in zip(pair, places, strict=True))
     unit = max(run.resolution or 0.0 for run in pair)
     start = next((at for at, loss in enumerate(first) if not _is_uniform(loss, unit)), steps.size)
     if start == steps.size:

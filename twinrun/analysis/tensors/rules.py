@@ -54,10 +54,10 @@ def compare_rules(baseline: Json, candidate: Json) -> Audit:
     )
 
 
-def _with_experts_of(own: Json, other: Json) -> Json:
+def _with_experts_of(rules: Json, other: Json) -> Json:
     """An expert on another rank is taken to follow the rule of this rank's first."""
     firsts = {name: _EXPERT.sub(r"\g<1>0", name) for name in other}
-    return {**{name: own[first] for name, first in firsts.items() if first in own}, **own}
+    return {**{name: rules[first] for name, first in firsts.items() if first in rules}, **rules}
 
 
 def _differences(baseline: Json | None, candidate: Json | None) -> Iterator[Difference]:

@@ -114,9 +114,9 @@ def folders(run: RunSpec) -> list[str]:
 
 
 def _refuse_other_keys(config: Config) -> None:
-    own = ("a Megatron release", "arm=single", "shrink")
+    supported = ("a Megatron release", "arm=single", "shrink")
     for what in [*commands.megatrons_keys(config), *["trainer.command"] * bool(config.trainer.command)]:
-        if what not in own:
+        if what not in supported:
             raise InputError(
                 f"trainer=bridge cannot act on {what}. Give Bridge's own overrides, as in "
                 "+arm.args=[model.tensor_model_parallel_size=2]."
@@ -231,7 +231,9 @@ def _varying(
 ) -> list[RunSpec]:
     """Return the runs with what differs between their replicates, and with their caveats."""
     is_cpu = runs[0].device == "cpu"
-    reruns_are_equal = is_cpu or any(own["model.deterministic_mode"] == "True" for own in settings)
+    reruns_are_equal = is_cpu or any(
+        arm_settings["model.deterministic_mode"] == "True" for arm_settings in settings
+    )
     draws_other_masks = any(map(has_dropout, settings)) and (
         runs[0].world_size != runs[1].world_size
         or any(

@@ -86,7 +86,10 @@ def shrunken(settings: Sequence[Settings], parallel: Sequence[bool], steps: int 
     for small in degrees.small_layouts(whole):
         arms = small.arms
         for part in (depth.shrunken, widths.shrunken):
-            arms = [flags.without_unset(own | new) for own, new in zip(arms, part(whole, arms), strict=True)]
+            arms = [
+                flags.without_unset(arm_flags | new)
+                for arm_flags, new in zip(arms, part(whole, arms), strict=True)
+            ]
         world_sizes = [small.world_size if is_parallel else 1 for is_parallel in parallel]
         overrides = [
             [
@@ -117,8 +120,8 @@ def _keys(settings: Settings) -> list[str]:
 
 def _arms(settings: Sequence[Settings], parallel: Sequence[bool]) -> list[Flags]:
     return [
-        _as_flags(own) if is_parallel else parallelism.without_any(_as_flags(own))
-        for own, is_parallel in zip(settings, parallel, strict=True)
+        _as_flags(arm_settings) if is_parallel else parallelism.without_any(_as_flags(arm_settings))
+        for arm_settings, is_parallel in zip(settings, parallel, strict=True)
     ]
 
 

@@ -29,8 +29,10 @@ def trainer_code(code: Code) -> tuple[Source, Source]:
     if not (folder and roots):
         return megatron_sources.megatron(code), _release()
     submodule = folder / "3rdparty/Megatron-LM"
-    own = str(submodule) if (submodule / "megatron/core").is_dir() else None
-    megatron = megatron_sources.megatron(dataclasses.replace(code, path=own, release=code.release or _core()))
+    submodule_path = str(submodule) if (submodule / "megatron/core").is_dir() else None
+    megatron = megatron_sources.megatron(
+        dataclasses.replace(code, path=submodule_path, release=code.release or _core())
+    )
     return megatron, Source(name=revisions.name_of(folder), path=str(roots[0]), digest=_digest(roots[0]))
 
 
@@ -79,5 +81,5 @@ def _files(root: Path) -> Iterator[Path]:
 
 
 def _digest(root: Path) -> str:
-    own = (file for file in _files(root) if "__pycache__" not in file.parts)
-    return digest_of({str(file.relative_to(root)): file_digest(file) for file in own})
+    source_files = (file for file in _files(root) if "__pycache__" not in file.parts)
+    return digest_of({str(file.relative_to(root)): file_digest(file) for file in source_files})

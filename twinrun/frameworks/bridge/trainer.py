@@ -73,8 +73,8 @@ class BridgeTrainer(Trainer):
     def resolve(self, run: RunSpec, workers: Workers) -> Callable[[], Settings]:
         def as_trained() -> Settings:
             settings = arms.resolved(run, workers)
-            own = {key: value for key, value in settings.items() if not arms.is_a_place(key)}
-            return {**own, "world_size": str(run.world_size)}
+            portable = {key: value for key, value in settings.items() if not arms.is_a_place(key)}
+            return {**portable, "world_size": str(run.world_size)}
 
         return as_trained
 

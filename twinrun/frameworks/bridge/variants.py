@@ -33,23 +33,24 @@ def variant(config: Config, values: tuple[Values, Values], workers: Workers) -> 
     settings = [arms.resolved(run, workers) for run in runs]
     untuned = [arms.resolved(run, workers) for run in (plain.baseline, plain.candidate)]
     tokenizers = [
-        {key: own[key] for key in own if key.startswith("tokenizer.tokenizer_")} for own in settings
+        {key: recipe_settings[key] for key in recipe_settings if key.startswith("tokenizer.tokenizer_")}
+        for recipe_settings in settings
     ]
     rates = equal_tokens.given_bytes_per_token(config, are_needed=tokenizers[0] != tokenizers[1])
     name = _validation_set(settings, may_differ=all(rates))
 
     tokens = plain.baseline.last_step * _tokens_per_step(untuned[0])
-    all_steps = [max(1, round(tokens / _tokens_per_step(own))) for own in untuned]
+    all_steps = [max(1, round(tokens / _tokens_per_step(recipe_settings))) for recipe_settings in untuned]
     samples = equal_tokens.evaluated_samples(
         _whole(untuned[0], "validation.eval_iters"), list(map(_evaluation_batch, untuned))
     )
     made, notes = [], list(pair.notes)
-    for run, own, rate, tuned in zip(runs, settings, rates, values, strict=True):
+    for run, arm_settings, rate, tuned in zip(runs, settings, rates, values, strict=True):
         with about_arm(run.arm):
-            steps = equal_tokens.steps_for(tokens, _tokens_per_step(own))
+            steps = equal_tokens.steps_for(tokens, _tokens_per_step(arm_settings))
         overrides = {
-            **equal_tokens.stretched(_schedule(own), steps / run.last_step, tuned),
-            "validation.eval_iters": math.ceil(samples / _evaluation_batch(own)),
+            **equal_tokens.stretched(_schedule(arm_settings), steps / run.last_step, tuned),
+            "validation.eval_iters": math.ceil(samples / _evaluation_batch(arm_settings)),
             "validation.eval_interval": equal_tokens.evaluation_interval(steps, all_steps),
         }
         made.append(
@@ -67,8 +68,10 @@ def variant(config: Config, values: tuple[Values, Values], workers: Workers) -> 
 
 def _tuned(config: Config, values: tuple[Values, Values], workers: Workers) -> ArmPair:
     baseline, candidate = (
-        dataclasses.replace(arm, args=[*arm.args, *(f"{key}={spelled(value)}" for key, value in own.items())])
-        for arm, own in zip((config.baseline, config.arm), values, strict=True)
+        dataclasses.replace(
+            arm, args=[*arm.args, *(f"{key}={spelled(value)}" for key, value in arm_values.items())]
+        )
+        for arm, arm_values in zip((config.baseline, config.arm), values, strict=True)
     )
     (pair,) = arms.pairs(dataclasses.replace(config, baseline=baseline, arm=candidate), workers)
     return pair

@@ -75,13 +75,13 @@ def places(printed: Path, folders: Sequence[Path], since_ns: int) -> Iterator[Pa
     """Yield where a command may have logged. A trainer's files come first, since it prints fewer digits."""
     files = sorted(_written_files(folders, since_ns))
     states = [file.parent for file in files if file.name == "trainer_state.json"]
-    own = [
+    likely = [
         *(folder.parent if folder.name.startswith("checkpoint-") else folder for folder in states),
         *(file.parent for file in files if ".tfevents." in file.name),
         *(file for file in files if file.name == "metrics.csv"),
     ]
     others = [file for file in files if file.suffix in _TABLES and file.name != "trainer_state.json"]
-    yield from list(dict.fromkeys([*own, printed, *others]))[: len(own) + _MOST_TRIED]
+    yield from list(dict.fromkeys([*likely, printed, *others]))[: len(likely) + _MOST_TRIED]
 
 
 def read_losses(place: Path, pattern: str | None, progress: Progress) -> Losses:

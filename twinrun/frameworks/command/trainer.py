@@ -54,9 +54,9 @@ class CommandTrainer(Trainer):
         runs = []
         for arm, tuned in zip((config.baseline, config.arm), values, strict=True):
             with about_arm(arm.name):
-                own = words.with_tuned_values([*shared, *arm.args], tuned)
+                arm_words = words.with_tuned_values([*shared, *arm.args], tuned)
                 runs.append(
-                    _first_run(dataclasses.replace(config, steps=arm.steps or config.steps), arm, own)
+                    _first_run(dataclasses.replace(config, steps=arm.steps or config.steps), arm, arm_words)
                 )
         baseline, candidate = named_apart(*runs)
         if baseline.varied != candidate.varied:
@@ -101,7 +101,7 @@ class CommandTrainer(Trainer):
         script = alone * (run.world_size == 1) + _IN_A_FOLDER
         resumes = self.saved_step(folder.run(run.id).checkpoints) is not None
         given = [*words_in_the_copy(run, copy), *run.resume_words * resumes]
-        own = [words.filled(word, values) for word in given]
+        filled = [words.filled(word, values) for word in given]
         roots = _roots(run, copy)
         env = {
             "PYTHONUNBUFFERED": "1",
@@ -111,12 +111,14 @@ class CommandTrainer(Trainer):
             "PYTHONPATH": commands.python_path(run, roots),
             _WORKSPACE: json.dumps([run.code.path, str(copy)]),
         }
-        return commands.witnessed(Command(["/bin/sh", "-c", script, "twinrun", str(copy), *own], env, roots))
+        return commands.witnessed(
+            Command(["/bin/sh", "-c", script, "twinrun", str(copy), *filled], env, roots)
+        )
 
     def shown(self, run: RunSpec, program: Program) -> str:
         assert isinstance(program, Command)
-        copy, *own = program.words[4:]
-        typed = [word.replace(copy, run.code.path) for word in own]
+        copy, *command = program.words[4:]
+        typed = [word.replace(copy, run.code.path) for word in command]
         return f"cd {shlex.quote(run.code.path)} && {commands.as_typed(run, Command(typed, run.env))}"
 
     def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
@@ -145,9 +147,9 @@ class CommandTrainer(Trainer):
         return Files(others=[Path(run.code.path)], is_frozen=True)
 
 
-def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
-    words.check([*own, config.trainer.log or ""])
-    own, python_path = words.without_python_path(own)
+def _first_run(config: Config, arm: Arm, command: list[str]) -> RunSpec:
+    words.check([*command, config.trainer.log or ""])
+    command, python_path = words.without_python_path(command)
     env = commands.environment(config, arm) | python_path
     if config.steps is None:
         raise InputError("Add steps=N, the length of a run. Without it, one that stops early would pass.")
@@ -156,14 +158,14 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
     code = revisions.code_of(config, arm)
     folder = Path(revisions.exported(code).path or ".").expanduser().resolve()
     if code.rev:
-        named = [*own, *env.get("PYTHONPATH", "").split(os.pathsep)]
+        named = [*command, *env.get("PYTHONPATH", "").split(os.pathsep)]
         _refuse_the_working_tree(named, revisions.repository(code).folder, folder)
     if not folder.is_dir():
         raise InputError(f"code.path: {folder} is not a folder.")
     has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
     device = cast(Device, config.device or ("cuda" if has_gpus else "cpu"))
     world_size = arm.world_size or config.world_size or 1
-    launcher = next(filter(_LAUNCHERS.fullmatch, (Path(word).name for word in own[:3])), None)
+    launcher = next(filter(_LAUNCHERS.fullmatch, (Path(word).name for word in command[:3])), None)
     if launcher and (device == "cuda" or world_size > 1):
         raise InputError(
             f"Leave {launcher} out of the command, and set world_size=N. twinrun then starts each rank on "
@@ -173,7 +175,7 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
     return RunSpec(
         arm=arm.name,
         replicate=0,
-        words=own,
+        words=command,
         flags={
             "seed": config.seed or _DEFAULT_SEED,
             "steps": config.steps,
@@ -185,7 +187,7 @@ def _first_run(config: Config, arm: Arm, own: list[str]) -> RunSpec:
         ranks="real",
         device=device,
         world_size=world_size,
-        varied=(varied := _varied(config, own)),
+        varied=(varied := _varied(config, command)),
         nudged=varied != "seed",
         caveats=[_NUDGED] * (varied != "seed"),
         code=code_folder.source(folder, revisions.name_of(folder), Path(config.out).expanduser().resolve()),
@@ -203,8 +205,8 @@ def _refuse_the_working_tree(given: list[str], repository: Path, export: Path) -
     """Every commit would run the same file. A folder without code may hold data that git does not track."""
     for path in (Path(word.rpartition("=")[2]) for word in given):
         if path.is_absolute() and path.is_relative_to(repository):
-            own = export / path.relative_to(repository)
-            if own.is_file() or any(own.glob("*.py")) or any(own.glob("*/__init__.py")):
+            exported = export / path.relative_to(repository)
+            if exported.is_file() or any(exported.glob("*.py")) or any(exported.glob("*/__init__.py")):
                 raise InputError(
                     f"{path} is in the working tree, so code.rev would not change it. "
                     f"Write {path.relative_to(repository)}: the command starts in the commit's own folder."
@@ -219,8 +221,8 @@ def _roots(run: RunSpec, copy: Path) -> list[str]:
     ]
 
 
-def _varied(config: Config, own: list[str]) -> Literal["rounding", "seed", "unknown"]:
-    if "seed" in words.placeholders(own):
+def _varied(config: Config, command: list[str]) -> Literal["rounding", "seed", "unknown"]:
+    if "seed" in words.placeholders(command):
         return "rounding" if config.vary == "rounding" else "seed"
     if config.vary == "seed" or config.seed:
         raise InputError(

@@ -52,15 +52,15 @@ def check(words: Sequence[str]) -> None:
 
 
 def with_tuned_values(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
-    own = list(words)
+    filled_words = list(words)
     for name, value in values.items():
-        if not any(f"{{{name}}}" in word for word in own):
+        if not any(f"{{{name}}}" in word for word in filled_words):
             raise InputError(
                 f"The command has no {{{name}}}, so no tuned value would reach it. Add one, as in "
                 f"--{name} {{{name}}}."
             )
-        own = [word.replace(f"{{{name}}}", str(value)) for word in own]
-    return own
+        filled_words = [word.replace(f"{{{name}}}", str(value)) for word in filled_words]
+    return filled_words
 
 
 def placeholders(words: Sequence[str]) -> set[str]:

@@ -118,7 +118,7 @@ class MegatronTrainer(Trainer, Auditing, LiveDiffing):
             libraries={"megatron": megatron},
             scripts={"script": Path(run.script.path).parent} if run.script else {},
             is_in_id=is_in_id,
-            others=[Path(each).absolute() for each in folders if os.path.isdir(each)],  # noqa: PTH112
+            others=[Path(folder).absolute() for folder in folders if os.path.isdir(folder)],  # noqa: PTH112
         )
 
     def digest_beside_code(self, run: RunSpec) -> str:

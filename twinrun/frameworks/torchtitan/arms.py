@@ -171,14 +171,14 @@ def _as_asked(config: Config, arm: Arm) -> RunSpec:
     )
 
 
-def _joined(shared: list[str], own: list[str]) -> list[str]:
+def _joined(shared: list[str], arm_words: list[str]) -> list[str]:
     """All that follows a subcommand belongs to it, so that goes last. An arm's own replaces a shared one."""
 
     def parted(words: list[str]) -> tuple[list[str], list[str]]:
         start = next((index for index, word in enumerate(words) if _SUBCOMMAND.match(word)), len(words))
         return words[:start], words[start:]
 
-    (shared_options, shared_rest), (own_options, own_rest) = parted(shared), parted(own)
+    (shared_options, shared_rest), (own_options, own_rest) = parted(shared), parted(arm_words)
     return [*shared_options, *own_options, *(own_rest or shared_rest)]
 
 
@@ -276,11 +276,16 @@ def _check_alike(runs: list[RunSpec]) -> None:
 def _varying(config: Config, runs: list[RunSpec], settings: list[Settings]) -> list[RunSpec]:
     """With what differs between their replicates, and their caveats."""
     is_cpu = runs[0].device == "cpu"
-    reruns_are_equal = is_cpu or any(each["debug.deterministic"] == "True" for each in settings)
+    reruns_are_equal = is_cpu or any(
+        arm_settings["debug.deterministic"] == "True" for arm_settings in settings
+    )
     varied = config.vary or ("seed" if reruns_are_equal else "rounding")
     nudged = reruns_are_equal and varied == "rounding"
-    own = {OWN_TOKENIZER: "a byte-level tokenizer", OWN_TEXT: "the English text embedded in Python's help"}
-    used = [words for flag, words in own.items() if flag in runs[0].flags]
+    built_in = {
+        OWN_TOKENIZER: "a byte-level tokenizer",
+        OWN_TEXT: "the English text embedded in Python's help",
+    }
+    used = [words for flag, words in built_in.items() if flag in runs[0].flags]
     replaced = f"torchtitan's debug assets (tests/assets) are not here, so the arms use {' and '.join(used)}."
     caveats = [*[replaced] * bool(used), *[_ON_A_CPU] * is_cpu, *[_NUDGED] * nudged]
     kind = cast(Literal["rounding", "seed"], varied)

@@ -41,7 +41,12 @@ def _parts() -> dict[str, str]:
 def _contents() -> dict[str, str]:
     from pydoc_data.topics import topics
 
-    paragraphs = [each for topic in sorted(topics) for each in topics[topic].split("\n\n") if each.strip()]
+    paragraphs = [
+        paragraph
+        for topic in sorted(topics)
+        for paragraph in topics[topic].split("\n\n")
+        if paragraph.strip()
+    ]
     # torchtitan reads a dataset from its start, and would spend a short run on one topic.
     random.Random(0).shuffle(paragraphs)
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"<s>": 256, "</s>": 257}
@@ -53,5 +58,5 @@ def _contents() -> dict[str, str]:
     return {
         f"{TOKENIZER}/tokenizer.json": json.dumps(tokenizer),
         f"{TOKENIZER}/tokenizer_config.json": json.dumps({"bos_token": "<s>", "eos_token": "</s>"}),
-        f"{TEXT}/train.jsonl": "".join(json.dumps({"text": each}) + "\n" for each in paragraphs),
+        f"{TEXT}/train.jsonl": "".join(json.dumps({"text": paragraph}) + "\n" for paragraph in paragraphs),
     }

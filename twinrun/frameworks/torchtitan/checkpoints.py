@@ -20,7 +20,7 @@ def repair(folder: Path, recorded_until: int) -> None:
 
 
 def _steps(folder: Path) -> list[int]:
-    numbers = (each.name.removeprefix("step-") for each in folder.glob("step-*"))
+    numbers = (checkpoint.name.removeprefix("step-") for checkpoint in folder.glob("step-*"))
     return [int(number) for number in numbers if number.isdecimal()]
 
 

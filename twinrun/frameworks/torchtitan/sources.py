@@ -51,5 +51,5 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _digest(folder: Path) -> str:
-    own = (file for file in _files(folder) if "__pycache__" not in file.parts)
-    return digest_of({str(file.relative_to(folder)): file_digest(file) for file in own})
+    source_files = (file for file in _files(folder) if "__pycache__" not in file.parts)
+    return digest_of({str(file.relative_to(folder)): file_digest(file) for file in source_files})

@@ -84,7 +84,7 @@ class TorchtitanTrainer(Trainer):
         return [other_code] * is_other
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
-        own = {
+        options = {
             "device": run.device,
             "code": run.code.path,
             "run": folder.run(run.id).path,
@@ -94,7 +94,7 @@ class TorchtitanTrainer(Trainer):
             "minutes": minutes,
             "data-streams": run.flags.get(arms.DATA_STREAMS) if run.takes_steps else None,
         }
-        words = [f"--{name}={value}" for name, value in own.items() if value is not None]
+        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
         words += ["--", *_torchtitans_words(run, folder)]
         return Command(
             [sys.executable, "-P", "-u", "-m", "twinrun.harness.torchtitan", *words],
@@ -109,8 +109,8 @@ class TorchtitanTrainer(Trainer):
 
     def prepare_attempt(self, run: RunSpec, folder: ExperimentFolder, workers: Workers | None) -> None:
         stored = folder.run(run.id)
-        if own := _own_assets(run, folder):
-            assets.write(own, parted=held_out.OWN_HELD_OUT in run.flags)
+        if assets_folder := _own_assets(run, folder):
+            assets.write(assets_folder, parted=held_out.OWN_HELD_OUT in run.flags)
         if run.takes_steps:
             checkpoints.repair(stored.checkpoints, stored.unbroken_until())
         else:
@@ -158,7 +158,7 @@ def _own_assets(run: RunSpec, folder: ExperimentFolder) -> Path | None:
 
 def _torchtitans_words(run: RunSpec, folder: ExperimentFolder) -> list[str]:
     """They are the same on a CPU and on GPUs."""
-    stored, own = folder.run(run.id), _own_assets(run, folder)
+    stored, assets_folder = folder.run(run.id), _own_assets(run, folder)
     options = {
         "dump_folder": stored.outputs,
         "debug.seed": run.seed,
@@ -167,13 +167,15 @@ def _torchtitans_words(run: RunSpec, folder: ExperimentFolder) -> list[str]:
         "checkpoint.keep_latest_k": 2,
         # torchtitan loads it only where the run has no checkpoint of its own.
         "checkpoint.initial_load_path": run.init and checkpoints.of_step(folder.run(run.init).checkpoints, 0),
-        arms.TOKENIZER: own / assets.TOKENIZER if own and arms.OWN_TOKENIZER in run.flags else None,
-        arms.DATASET: own / assets.TEXT if own and arms.OWN_TEXT in run.flags else None,
+        arms.TOKENIZER: assets_folder / assets.TOKENIZER
+        if assets_folder and arms.OWN_TOKENIZER in run.flags
+        else None,
+        arms.DATASET: assets_folder / assets.TEXT if assets_folder and arms.OWN_TEXT in run.flags else None,
     }
-    if own and held_out.OWN_HELD_OUT in run.flags:
-        options[arms.DATASET] = own / assets.TRAINING_PART
+    if assets_folder and held_out.OWN_HELD_OUT in run.flags:
+        options[arms.DATASET] = assets_folder / assets.TRAINING_PART
         options["validator.dataloader.dataset"] = "c4_test"
-        options["validator.dataloader.dataset_path"] = own / assets.HELD_OUT_PART
+        options["validator.dataloader.dataset_path"] = assets_folder / assets.HELD_OUT_PART
     switches = ["--checkpoint.enable", *["--checkpoint.create_seed_checkpoint"] * (run.purpose == "init")]
     # Ours come first, since what follows a subcommand such as `activation-checkpoint:full` belongs to that.
     return [*switches, *(f"--{name}={value}" for name, value in options.items() if value), *run.words]

@@ -36,8 +36,8 @@ def skip_single_rank_collectives() -> None:
     ) -> Any:
         if async_op or dist.get_world_size() > 1:
             return all_gather(tensor_list, tensor, group, async_op)
-        (own,) = tensor_list
-        own.detach().copy_(tensor.detach())
+        (only_tensor,) = tensor_list
+        only_tensor.detach().copy_(tensor.detach())
         return None
 
     dist.all_reduce, dist.all_gather = reduce, gather

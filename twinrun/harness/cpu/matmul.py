@@ -64,11 +64,11 @@ class _Products(torch.autograd.Function):
         whole = _listed(weights[0].materialize_group_for_backward()) if _is_sharded(weights) else weights
         gradients = gradient.split(context.rows)
         inward = torch.cat([part @ weight.float() for part, weight in zip(gradients, whole, strict=True)])
-        own: Sequence[torch.Tensor | None] = [None] * len(weights)
+        weight_gradients: Sequence[torch.Tensor | None] = [None] * len(weights)
         if weights[0].requires_grad:
             pairs = zip(gradients, hidden.float().split(context.rows), strict=True)
-            own = _hand_over(weights, [outer.T @ inner for outer, inner in pairs], handover)
-        return inward.to(hidden.dtype), None, None, *own
+            weight_gradients = _hand_over(weights, [outer.T @ inner for outer, inner in pairs], handover)
+        return inward.to(hidden.dtype), None, None, *weight_gradients
 
 
 def _hand_over(

@@ -154,7 +154,7 @@ def _package(name: str) -> types.ModuleType:
         package.__path__ = []
         package.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         vars(package)["__getattr__"] = functools.partial(_absent, name)
-        parent, _, own = name.rpartition(".")
+        parent, _, child = name.rpartition(".")
         if parent:
-            setattr(_package(parent), own, package)
+            setattr(_package(parent), child, package)
     return package

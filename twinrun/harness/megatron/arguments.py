@@ -68,7 +68,7 @@ def refusals_as_errors() -> Iterator[None]:
 def described(error: BaseException) -> str:
     """An error that is not Megatron's objection to a setting, with its place."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = next((each for each in reversed(frames) if "/megatron/core/" in each.filename), frames[-1])
+    place = next((frame for frame in reversed(frames) if "/megatron/core/" in frame.filename), frames[-1])
     return f"{type(error).__name__} in {Path(place.filename).name}, at `{place.line}`: {error}"
 
 

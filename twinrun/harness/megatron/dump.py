@@ -101,7 +101,7 @@ def _words(action: argparse.Action, printed: str) -> list[str]:
 
 
 def _resolved(parser: argparse.ArgumentParser, given: Given) -> dict[str, Any]:
-    words = [word for each in given.values() for word in each]
+    words = [word for value in given.values() for word in value]
     with (
         # Building the parser takes most of the time.
         mock.patch.object(megatron_arguments, "add_megatron_arguments", return_value=parser),

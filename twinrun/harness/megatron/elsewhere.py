@@ -23,7 +23,9 @@ _GENERATIONS = (10, 9)
 def assume_the_best() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron."):
-            checks = [each for each in vars(module) if re.fullmatch(r"is_\w+_min_version", each)]
+            checks = [
+                attribute for attribute in vars(module) if re.fullmatch(r"is_\w+_min_version", attribute)
+            ]
             vars(module).update(dict.fromkeys(checks, returning(True)))
     _describe_a_gpu(_GENERATIONS[0])
     wrap("megatron.training.arguments", "validate_args", _on_any_gpu)

@@ -78,20 +78,20 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
     unsharded = {name: value for name, value in flags.items() if name != SHARDS}
     trainer = _alone({**unsharded, "micro-batch-size": micro_batch})
     updates: dict[torch.optim.Optimizer, dict[torch.Tensor, Any]] = {}
-    for name, own in assignments(trainer).items():
+    for name, assignment in assignments(trainer).items():
         theirs = sharded[name]
-        if own.rule() != theirs.rule():
+        if assignment.rule() != theirs.rule():
             raise InputError(
                 f"This layout gives {name} another optimizer or other hyperparameters ({theirs.rule()}) than "
-                f"whole weights get ({own.rule()}), which ranks=emulated cannot do. Use ranks=real."
+                f"whole weights get ({assignment.rule()}), which ranks=emulated cannot do. Use ranks=real."
             )
-        if hasattr(own.optimizer, "orthogonalize"):
+        if hasattr(assignment.optimizer, "orthogonalize"):
             is_sharded = getattr(shards[name], "is_gtp_weight_remat", False)
-            updates.setdefault(own.optimizer, {})[own.parameter] = ShardedUpdate(
+            updates.setdefault(assignment.optimizer, {})[assignment.parameter] = ShardedUpdate(
                 theirs.optimizer,
                 theirs.parameter,
                 ranks if is_sharded else 1,
-                own.optimizer.pg_collection,  # type: ignore[attr-defined]
+                assignment.optimizer.pg_collection,  # type: ignore[attr-defined]
             )
     for muon, by_parameter in updates.items():
         _delegate(muon, by_parameter)

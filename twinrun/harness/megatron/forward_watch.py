@@ -62,12 +62,14 @@ class ForwardWatch:
             rows = self._rows[self._calls[id(model)] % len(self._rows)]
             self._calls[id(model)] += 1
             is_last = get_attr_wrapped_model(model, "post_process")
-            self._micro_batches.append(own := _MicroBatch(rows, self._batch_size, self._length, is_last))
+            self._micro_batches.append(
+                micro_batch := _MicroBatch(rows, self._batch_size, self._length, is_last)
+            )
             output, loss = forward(data, model, *arguments, **options)
             # Megatron's scripts bind the mask as the first argument of their loss function.
             mask = next(iter(getattr(loss, "args", ())), None)
-            if is_last and torch.is_tensor(mask) and own.places_of(mask) is not None:
-                own.given[LOSS_MASK] = own.piece(mask)
+            if is_last and torch.is_tensor(mask) and micro_batch.places_of(mask) is not None:
+                micro_batch.given[LOSS_MASK] = micro_batch.piece(mask)
             return output, loss
 
         return counted
@@ -153,9 +155,9 @@ class ForwardWatch:
         elif key not in self._first_seen:
             return
         name, micro_batch = self._first_seen[key]
-        own = micro_batch.piece(by_sequence)
-        micro_batch.returned.setdefault(name, own)
-        self._handover.replace_output(name, own, by_sequence)
+        piece = micro_batch.piece(by_sequence)
+        micro_batch.returned.setdefault(name, piece)
+        self._handover.replace_output(name, piece, by_sequence)
         if tensor.requires_grad and tensor.element_size() < 4:
             tensor.register_hook(functools.partial(self._gradient, name, micro_batch))
 
@@ -163,8 +165,8 @@ class ForwardWatch:
         if gradient is None:
             return None
         by_sequence = gradient.transpose(0, 1)
-        self.gradients.append((name, own := micro_batch.piece(by_sequence)))
-        return self._handover.replace_gradient(name, own, by_sequence).transpose(0, 1).contiguous()
+        self.gradients.append((name, piece := micro_batch.piece(by_sequence)))
+        return self._handover.replace_gradient(name, piece, by_sequence).transpose(0, 1).contiguous()
 
 
 class _MicroBatch:

@@ -34,13 +34,13 @@ def positions(cut: Cut, size: int) -> torch.Tensor:
 
 def sharded_fingerprint(model: Model) -> str:
     """Hash the whole weights, alike in any layout and without gathering them. All ranks must call this."""
-    own = {
+    local_sums = {
         (name, repr(shard.axes), _position_weighted_sum(local(parameter), shard.shape, shard.axes))
         for chunk in unwrap_model(list(model))
         for name, parameter, shard in placed(chunk)
     }
     everyone: list[set[tuple[str, str, int]]] = [set() for _ in range(dist.get_world_size())]
-    dist.all_gather_object(everyone, own)
+    dist.all_gather_object(everyone, local_sums)
     # Replicas that agree count once, so one that disagrees changes the sum.
     sums: dict[str, int] = {}
     for name, _, part in set().union(*everyone):
@@ -51,13 +51,13 @@ def sharded_fingerprint(model: Model) -> str:
 
 def parameter_count(model: Model) -> int:
     """Count the whole model's parameters, alike in any layout. All ranks must call this."""
-    own = {
+    sizes = {
         name: math.prod(shard.shape)
         for chunk in unwrap_model(list(model))
         for name, _, shard in placed(chunk)
     }
     everyone: list[dict[str, int]] = [{} for _ in range(dist.get_world_size())]
-    dist.all_gather_object(everyone, own)
+    dist.all_gather_object(everyone, sizes)
     return sum({name: count for counts in everyone for name, count in counts.items()}.values())
 
 
@@ -76,8 +76,8 @@ def _position_weighted_sum(values: torch.Tensor, shape: Sequence[int], axes: Seq
     """Add up each value's bits times an odd number for its row and one for its column, modulo 2**64."""
     rows, columns = _indices(axes[0]), _places(shape[1:], axes[1:]).flatten()
     of_rows, of_columns = (
-        _odd_numbers(label, count)[own].to(values.device)
-        for label, count, own in ((b"rows", shape[0], rows), (b"columns", math.prod(shape[1:]), columns))
+        _odd_numbers(label, count)[indices].to(values.device)
+        for label, count, indices in ((b"rows", shape[0], rows), (b"columns", math.prod(shape[1:]), columns))
     )
     matrix, total = values.reshape(-1, columns.numel())[: rows.numel()], 0
     for part, factors in zip(matrix.split(_ROWS_AT_ONCE), of_rows.split(_ROWS_AT_ONCE), strict=True):

@@ -221,21 +221,21 @@ class _Probe:
 
     def _inner_step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
         """The step of one torch optimizer, which starts with clipped gradients."""
-        own = [share for share in self._held if share.optimizer is optimizer]
-        self._note_clipped(own)
+        shares = [share for share in self._held if share.optimizer is optimizer]
+        self._note_clipped(shares)
         gradients = [
             (share.name, share.held_place, share.held_gradient)
-            for share in own
+            for share in shares
             if share.held_gradient is not None
         ]
         self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
-            is_coarse = any(share.parameter.dtype != torch.float32 for share in own)
+            is_coarse = any(share.parameter.dtype != torch.float32 for share in shares)
             factors = self._noise.of_clipped_gradient(name, place.shape, optimizer, is_coarse=is_coarse)
             _multiply(place, gradient, factors)
-        before = [share.held.detach().float().clone() for share in own]
+        before = [share.held.detach().float().clone() for share in shares]
         result = step()
-        for share, old in zip(own, before, strict=True):
+        for share, old in zip(shares, before, strict=True):
             self._updates[id(share)] += share.held.detach().float() - old
         return result
 

@@ -95,7 +95,9 @@ class Trainer(TrainingState):
             # The last batch is filled up with rows that do not count.
             places = self.share_of(torch.arange(first, first + size))
             rows, counts = sequences[places % len(sequences)].to(device), (places < len(sequences)).to(device)
-            parts = list(zip(*(each.chunk(get_num_microbatches()) for each in (rows, counts)), strict=True))
+            parts = list(
+                zip(*(tensor.chunk(get_num_microbatches()) for tensor in (rows, counts)), strict=True)
+            )
             streams = [iter(parts) for _ in self.model]
             outputs = get_forward_backward_func()(
                 forward_step_func=_forward_to_evaluate,
@@ -140,11 +142,14 @@ def _forward(micro_batches: Iterator[torch.Tensor], model: torch.nn.Module) -> t
     length = tokens.size(1)
     positions = torch.arange(length, device=tokens.device).expand_as(tokens)
     future = torch.ones(1, 1, length, length, dtype=torch.bool, device=tokens.device).triu(1)
-    own = pretrain_gpt.context_share(
+    local_batch = pretrain_gpt.context_share(
         {"tokens": tokens, "position_ids": positions, "attention_mask": future, "labels": labels}
     )
     return model(
-        own["tokens"], own["position_ids"], own["attention_mask"], labels=own["labels"]
+        local_batch["tokens"],
+        local_batch["position_ids"],
+        local_batch["attention_mask"],
+        labels=local_batch["labels"],
     ), _summed_loss
 
 

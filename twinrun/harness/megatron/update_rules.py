@@ -71,7 +71,7 @@ def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterato
     known: dict[str, dict[str, Any]] = {}
     placed = layouts(trainer.model)
     optimizers = {optimizer for optimizer, _ in owners.values()}
-    updated = {held for each in optimizers for group in each.param_groups for held in group["params"]}
+    updated = {held for inner in optimizers for group in inner.param_groups for held in group["params"]}
     for name, parameter in weights.named_parameters(trainer.model, fused_names=fused_names).items():
         if weights.is_tied_copy(trainer.model, name):
             continue

@@ -76,9 +76,9 @@ def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
 
 def fingerprint(model: Model, *, rounded: bool = False) -> str:
     """A hash of the whole weights as every rank sees them, so replicas that disagree change it too."""
-    own = list(_digests(model, torch.bfloat16 if rounded else torch.float32))
+    local_digests = list(_digests(model, torch.bfloat16 if rounded else torch.float32))
     everyone: list[list[tuple[str, str]]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(everyone, own)
+    dist.all_gather_object(everyone, local_digests)
     return digest_of(sorted({entry for entries in everyone for entry in entries}))
 
 

@@ -18,11 +18,13 @@ def restore_image_path(root: Path = Path("/")) -> None:
         (line.partition("=")[2].strip("\"'") for line in lines if line.startswith("PYTHONPATH=")), ""
     )
     if image and host in os.environ.get("PYTHONPATH", ""):
-        own, *others = host.split(os.pathsep)
+        recorder_path, *others = host.split(os.pathsep)
         del os.environ["TWINRUN_HOST_PATH"]
-        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].replace(host, f"{own}{os.pathsep}{image}")
+        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].replace(
+            host, f"{recorder_path}{os.pathsep}{image}"
+        )
         sys.path[:] = [folder for folder in sys.path if folder not in others]
-        after = sys.path.index(own) + 1 if own in sys.path else 0
+        after = sys.path.index(recorder_path) + 1 if recorder_path in sys.path else 0
         sys.path[after:after] = filter(None, image.split(os.pathsep))
 
 

@@ -54,7 +54,7 @@ def dense_attention(
     allowed = flex.create_mask(
         block_mask.mask_mod, batch, heads if block_mask.shape[1] > 1 else 1, queries, k.shape[2], "cpu"
     )
-    keys, values = (each.float().repeat_interleave(heads // each.shape[1], dim=1) for each in (k, v))
+    keys, values = (tensor.float().repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (k, v))
     attended = scaled_dot_product_attention(q.float(), keys, values, allowed, scale=scale).to(q.dtype)
     if not return_aux.lse:
         return attended, flex.AuxOutput()

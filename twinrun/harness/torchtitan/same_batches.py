@@ -19,10 +19,10 @@ def read_as_degree(config: Any, streams: int) -> None:
     """Have the trainer that is built from `config` take each step's batch as `streams` data ranks would."""
 
     def building(build: Callable[..., Any]) -> Callable[..., Any]:
-        def built(own: Any, **options: Any) -> Any:
+        def built(component: Any, **options: Any) -> Any:
             # The validator's loader may be of the same class.
-            if own is not config.dataloader:
-                return build(own, **options)
+            if component is not config.dataloader:
+                return build(component, **options)
             degree, training = options["dp_world_size"], config.training
             rows = training.global_batch_size
             rows = rows if rows > 0 else training.local_batch_size * degree
@@ -34,7 +34,7 @@ def read_as_degree(config: Any, streams: int) -> None:
                 "local_batch_size": per_stream,
                 "snapshot_every_n_steps": 1,
             }
-            loaders = [build(own, **{**options, **whole_steps, "dp_rank": stream}) for stream in needed]
+            loaders = [build(component, **{**options, **whole_steps, "dp_rank": stream}) for stream in needed]
             return _Redealt(loaders, per_stream, first % per_stream, share, options["local_batch_size"])
 
         return built

@@ -40,7 +40,7 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Two kinds of component can have the same fields.
         yield f"{name}.class".lstrip("."), type(value).__qualname__.removesuffix(".Config")
-        inner = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        inner = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, dict) and value:
         inner = value
     elif isinstance(value, list | tuple) and any(map(dataclasses.is_dataclass, value)):
@@ -48,14 +48,17 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, str]]:
     else:
         yield name, _text(value)
         return
-    for key, each in inner.items():
-        yield from _flattened(each, f"{name}.{key}".lstrip("."))
+    for key, member in inner.items():
+        yield from _flattened(member, f"{name}.{key}".lstrip("."))
 
 
 def _text(value: Any) -> str:
     """The same in every process, since it becomes part of a run's id."""
     if isinstance(value, functools.partial):
-        given = [*map(_text, value.args), *(f"{key}={_text(each)}" for key, each in value.keywords.items())]
+        given = [
+            *map(_text, value.args),
+            *(f"{key}={_text(member)}" for key, member in value.keywords.items()),
+        ]
         return f"{_text(value.func)}({', '.join(given)})"
     if isinstance(value, set | frozenset):
         return str(sorted(map(_text, value)))

@@ -12,13 +12,13 @@ from twinrun.formats.spec import digest_of
 @torch.no_grad()
 def fingerprint(parts: Sequence[torch.nn.Module]) -> str:
     """Every rank calls this. It is of the weights in bf16, which is all that an arm may hold of them."""
-    own = {}
+    local_digests = {}
     for name, tensor in (item for part in parts for item in part.state_dict().items()):
         rounded = tensor.bfloat16()
         whole = rounded.full_tensor() if isinstance(rounded, DTensor) else rounded
         bits = torch.atleast_2d(whole).flatten(1).view(torch.int16)
         # Sums of integers are exact, and spare copying a large model to the host.
-        own[name] = digest_of([bits.sum(axis).tolist() for axis in (0, 1)])
+        local_digests[name] = digest_of([bits.sum(axis).tolist() for axis in (0, 1)])
     of_each_rank: list[dict[str, str]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(of_each_rank, own)
-    return digest_of(sorted({item for each in of_each_rank for item in each.items()}))
+    dist.all_gather_object(of_each_rank, local_digests)
+    return digest_of(sorted({item for rank_digests in of_each_rank for item in rank_digests.items()}))

@@ -316,9 +316,9 @@ def _stay_in_the_copy(origin: str, copy: str) -> None:
     """Import from the run's copy of the code, and never write through its links into the user's folder."""
 
     def moved(path: str) -> str:
-        own = f"{copy}{path[len(origin) :]}"
+        in_copy = f"{copy}{path[len(origin) :]}"
         is_code = f"{path}/".startswith(f"{origin}/") and not _INSTALLED.match(f"{path}/_")
-        return own if is_code and os.path.lexists(own) else path
+        return in_copy if is_code and os.path.lexists(in_copy) else path
 
     sys.path[:] = map(moved, sys.path)
     # An editable install by setuptools maps each package to its folder.

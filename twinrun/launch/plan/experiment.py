@@ -183,20 +183,22 @@ class Experiment:
 
     def early_looks(self) -> list[EarlyLook]:
         """In their order. A comparison may lack one that would come too soon for it."""
-        return sorted({look for each in self.comparisons for look in each.analysis.early_looks})
+        return sorted({look for comparison in self.comparisons for look in comparison.analysis.early_looks})
 
     def level_spent_early(self) -> float:
         """Of the 5 %. Looks that the first launch declared count too, since the runs may have had them."""
-        firsts = {look for each in self.comparisons for look in each.first_declared.early_looks}
+        firsts = {look for comparison in self.comparisons for look in comparison.first_declared.early_looks}
         return sum(look.level for look in firsts.union(self.early_looks()))
 
     def first_look(self) -> dict[str, int]:
         """Each comparison's runs an arm, before any are added."""
-        return {each.name: each.analysis.replicates for each in self.comparisons}
+        return {comparison.name: comparison.analysis.replicates for comparison in self.comparisons}
 
     def next_look(self, replicates: Mapping[str, int], unclear: Collection[str]) -> dict[str, int]:
         """One more pair for each unclear comparison, and for those that a contrast pairs with it by seed."""
-        paired = {each.name for each in self.comparisons if each.baseline[0].varied == "seed"}
+        paired = {
+            comparison.name for comparison in self.comparisons if comparison.baseline[0].varied == "seed"
+        }
         growing = set(unclear)
         while tied := [
             names
@@ -209,15 +211,15 @@ class Experiment:
     def check_contrasts(self) -> None:
         """Refuse, before training, a contrast of comparisons that could not be subtracted."""
 
-        def terms(each: PlannedComparison) -> dict[str, object]:
-            analysis, run = each.analysis, each.baseline[0]
+        def terms(comparison: PlannedComparison) -> dict[str, object]:
+            analysis, run = comparison.analysis, comparison.baseline[0]
             counts = {"replicates": analysis.replicates, "max_replicates": analysis.max_replicates}
             shared = {"vary": run.varied, "window": analysis.window, "margin": analysis.margin_pct}
             shared["metric"] = analysis.metrics[0]
             steps = {} if analysis.window else {"steps": run.last_step}
             return {**shared, **steps, **(counts if run.varied == "seed" else {})}
 
-        by_name = {each.name: terms(each) for each in self.comparisons}
+        by_name = {comparison.name: terms(comparison) for comparison in self.comparisons}
         for name, (first, second) in self.contrasts.items():
             for key, value in by_name[first].items():
                 if value != (other := by_name[second].get(key)):
@@ -255,12 +257,14 @@ class Experiment:
     def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
         """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""
         folder.path.mkdir(parents=True, exist_ok=True)
-        analyses = firsts = [_with_its_floor_kept(each.analysis, folder) for each in self.comparisons]
+        analyses = firsts = [
+            _with_its_floor_kept(comparison.analysis, folder) for comparison in self.comparisons
+        ]
         if folder.plan.exists() and not anew:
             firsts = [before.first_declared for before in self.load(folder).comparisons]
         comparisons = [
-            dataclasses.replace(each, analysis=analysis, first_declared=first)
-            for each, analysis, first in zip(self.comparisons, analyses, firsts, strict=True)
+            dataclasses.replace(comparison, analysis=analysis, first_declared=first)
+            for comparison, analysis, first in zip(self.comparisons, analyses, firsts, strict=True)
         ]
         declared = dataclasses.replace(self, comparisons=comparisons)
         # A result that is there answers the earlier plan.

@@ -75,8 +75,8 @@ class Inheritance:
             if _CHOOSES_KERNELS.match(name) and not _CHANGES_NO_RESULT.search(name)
         }
         setup = {"cluster.setup": digest_of(cluster.setup)} if cluster.setup else {}
-        own = {name: value for name, value in os.environ.items() if can_matter(name, is_own=True)}
-        exported = {name: digest_of(value)[:8] for name, value in without_secrets(own).items()}
+        relevant = {name: value for name, value in os.environ.items() if can_matter(name, is_own=True)}
+        exported = {name: digest_of(value)[:8] for name, value in without_secrets(relevant).items()}
         pythons = [shutil.which(name) for name in ("python", "python3")]
         return cls(
             exported={**exported, ALL_VARIABLES: digest_of(exported), PYTHON_ON_PATH: digest_of(pythons)},
@@ -93,8 +93,10 @@ class Inheritance:
         """What `import name` would give this run. Of an image's own packages, nothing can be seen here."""
         inherited, installed = ("", []) if run.container else (self.python_path, self.site_folders)
         inherited = "" if "PYTHONPATH" in run.unset else inherited
-        own = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
-        return _package(name, tuple(str(Path(folder).absolute()) for folder in [*own, *installed] if folder))
+        run_folders = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
+        return _package(
+            name, tuple(str(Path(folder).absolute()) for folder in [*run_folders, *installed] if folder)
+        )
 
 
 @functools.cache

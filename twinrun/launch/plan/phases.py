@@ -45,8 +45,10 @@ def next_phase(
     def unfinished(runs: list[RunSpec]) -> list[RunSpec]:
         return [run for run in runs if not has_arrived(run, folder.run(run.id))]
 
-    for each in experiment.comparisons:
-        matching.check_fingerprints(each.name, list(each.runs(replicates[each.name])), folder)
+    for comparison in experiment.comparisons:
+        matching.check_fingerprints(
+            comparison.name, list(comparison.runs(replicates[comparison.name])), folder
+        )
     runs = experiment.runs(replicates)
     runs = unfinished([dataclasses.replace(run, pause_at=look.step(run)) for run in runs] if look else runs)
     return next(filter(None, map(unfinished, experiment.preparations(replicates))), runs) if runs else []

@@ -30,7 +30,7 @@ def plan(composed: Composed, command: Sequence[str]) -> Experiment:
     with started(None) as workers:
         for name, config in composed.comparisons.items():
             comparisons += _comparisons(name, _with_sized_names(config), workers)
-    planned = {each.name for each in comparisons}
+    planned = {comparison.name for comparison in comparisons}
     for name in (name for name, pair in composed.contrasts.items() if not planned >= set(pair)):
         raise InputError(f"The contrast `{name}` needs layouts that fit one pass each when they are shrunk.")
     return Experiment(

@@ -202,7 +202,7 @@ class IngredientsRecorder:
     def _take_site(self, folder: Path) -> None:
         """Count the packages of a Python other than the launch's own, by their installers' records."""
         if self._run.container or any(
-            Path(own).resolve() == folder for own in self._inheritance.site_folders
+            Path(known).resolve() == folder for known in self._inheritance.site_folders
         ):
             return
         if str(folder) not in self._known.listings:

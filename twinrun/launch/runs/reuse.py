@@ -141,7 +141,7 @@ def caveats(runs: Sequence[RunSpec], experiment: Experiment, folder: ExperimentF
 
 
 def _refuse_the_working_tree(comparison: str, run: RunSpec, file: Path, as_read: str) -> None:
-    if (own := revisions.version_in(Path(run.code.path), file)) and digest(own) != as_read:
+    if (in_export := revisions.version_in(Path(run.code.path), file)) and digest(in_export) != as_read:
         raise InputError(
             f"{comparison}: no verdict, because {run.name} read {file} from the working tree, and "
             f"{run.code.name} has another version of it. Name it, and its folder on PYTHONPATH, by a "

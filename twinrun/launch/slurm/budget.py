@@ -28,8 +28,8 @@ class Cost:
 
 def used_by(stored: RunFolder, folder: ExperimentFolder) -> float:
     """Return the GPU-hours that this experiment has spent on one run."""
-    own = (usage for usage in Usage.of(stored) if usage.experiment == folder.path.name)
-    return sum(usage.gpus * usage.seconds for usage in own) / 3600
+    usages = (usage for usage in Usage.of(stored) if usage.experiment == folder.path.name)
+    return sum(usage.gpus * usage.seconds for usage in usages) / 3600
 
 
 def used(experiment: Experiment, folder: ExperimentFolder, setup: Setup) -> float:

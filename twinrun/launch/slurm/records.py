@@ -61,8 +61,8 @@ class Submission:
     def restarts(self, run: RunSpec, stored: RunFolder) -> int:
         """Count the run's restarts in this launch, including jobs that ended before their ranks started."""
         tries = self.runs.get(run.id, Tries(earlier_attempts=0))
-        own = map(stored.usage, stored.attempts()[tries.earlier_attempts :])
-        unplanned = sum(not (path.exists() and read_as(Usage, path).was_planned) for path in own)
+        usages = map(stored.usage, stored.attempts()[tries.earlier_attempts :])
+        unplanned = sum(not (path.exists() and read_as(Usage, path).was_planned) for path in usages)
         return max(unplanned, len(tries.job_ids), 1) - 1
 
 

@@ -71,8 +71,8 @@ def submit(
         raise _failure(needed, folder, submission)
     prepare(due, experiment, folder, submission)
 
-    own = [job for job in queued if job.owner == queue.owner_key(folder)]
-    analyses = [job.id for job in own if job.work == queue.work_key(folder, None) and job.state == "PENDING"]
+    ours = [job for job in queued if job.owner == queue.owner_key(folder)]
+    analyses = [job.id for job in ours if job.work == queue.work_key(folder, None) and job.state == "PENDING"]
     setup, held = submission.setup, list[str]()
     ahead = [job.id for job in awaited.values()]
     at_once = runs_at_once(needed, setup)

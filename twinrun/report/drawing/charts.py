@@ -53,10 +53,10 @@ def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
     """Draw the deltas with their intervals, against the margin and each one's noise band."""
     rows = forest_rows(result)
     for row, (label, estimate, c) in enumerate(rows):
-        own = estimate is c
-        colour = TONES[content.tone(c)] if own else MUTED
+        is_main = estimate is c
+        colour = TONES[content.tone(c)] if is_main else MUTED
         verdict = f"{c.verdict}{' so far' * bool(c.stopped_early and not c.diverged)}"
-        said = [", ".join(filter(None, [verdict, statements.short_objection(c)]))] if own else []
+        said = [", ".join(filter(None, [verdict, statements.short_objection(c)]))] if is_main else []
         if estimate.delta is not None:
             interval = f" ({between(estimate.ci, c.unit)})" if estimate.ci and not narrow else ""
             said.append(amount(estimate.delta, c.unit) + interval)
@@ -69,13 +69,13 @@ def forest(axes: Axes, result: Result, *, narrow: bool = False) -> Legend:
         axes.plot([0, 0], span, color=MUTED, linewidth=0.9)
         for side in (-1, 1):
             axes.plot([side * c.margin] * 2, span, **_MARGIN)
-        if own and c.noise_band:
+        if is_main and c.noise_band:
             axes.fill_between(_floats(c.noise_band), row - 0.17, row + 0.17, color=NOISE, linewidth=0)
         for ends, width in ((estimate.ci, 1.3), (estimate.ci90, 3.6)):
             if ends:
                 axes.plot(_floats(ends), [row] * 2, color=colour, lw=width, solid_capstyle="butt")
-        marker = _VERDICT_MARKERS.get(c.verdict, "s") if own else "o"
-        fill = "white" if c.verdict == "inconclusive" or not own else colour
+        marker = _VERDICT_MARKERS.get(c.verdict, "s") if is_main else "o"
+        fill = "white" if c.verdict == "inconclusive" or not is_main else colour
         axes.plot(_floats([estimate.delta]), [row], marker, color=colour, markerfacecolor=fill, ms=6.5)
     first, one_metric = rows[0][2], len({c.metric for _, _, c in rows}) == 1
     axes.set(ylim=(len(rows) - 0.6, -0.62), yticks=[], xlabel=_delta_label(first, metric=one_metric))

@@ -56,8 +56,10 @@ def print_job_audit(console: Console, result: Audit, *, brief: bool = False) -> 
 def _print_rules(console: Console, result: Audit) -> None:
     # A name has a line of its own, since a narrow column would break it in two.
     by_parameter: dict[str, list[list[str]]] = {}
-    for each in result.findings:
-        by_parameter.setdefault(each.parameter, []).append([each.rule, each.baseline, each.candidate])
+    for finding in result.findings:
+        by_parameter.setdefault(finding.parameter, []).append(
+            [finding.rule, finding.baseline, finding.candidate]
+        )
     alike: dict[str, list[str]] = {}
     for name, rules in by_parameter.items():
         alike.setdefault(repr(sorted(rules)), []).append(name)

@@ -51,7 +51,7 @@ def method(result: Diff) -> list[str]:
     return [
         *[f"The arms' packages differ: {versions_in_words(result.packages)}."] * bool(result.packages),
         *result.method.splitlines(),
-        *(f"Shrunk to {each.layout}: {each.changes}" for each in result.shrunken),
+        *(f"Shrunk to {shrunken.layout}: {shrunken.changes}" for shrunken in result.shrunken),
     ]
 
 
@@ -79,12 +79,12 @@ def print_findings(console: Console, findings: Sequence[Finding]) -> None:
         by_parameter.setdefault(finding.parameter, []).append(finding)
     if by_parameter:
         console.print()
-    for parameter, own in list(by_parameter.items())[:_MOST_PARAMETERS]:
+    for parameter, parameter_findings in list(by_parameter.items())[:_MOST_PARAMETERS]:
         print_line(console, parameter, "bold")
         # A tensor's own finding comes first, and those of its blocks follow it.
-        starts = [index for index, each in enumerate(own) if not each.is_block]
-        for start, end in itertools.pairwise([*starts, len(own)]):
-            _print_tensor(console, own[start], own[start + 1 : end])
+        starts = [index for index, listed in enumerate(parameter_findings) if not listed.is_block]
+        for start, end in itertools.pairwise([*starts, len(parameter_findings)]):
+            _print_tensor(console, parameter_findings[start], parameter_findings[start + 1 : end])
     if (more := len(by_parameter) - _MOST_PARAMETERS) > 0:
         print_line(console, f"and {more} more, which --json lists")
 
@@ -99,8 +99,8 @@ def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) 
     print_line(console, f"  {f'{part} differs'.strip()}{size if is_sized else step}")
     if blocks:
         sizes = (
-            f"{str(each.block).removeprefix(part).strip()} {size_in_words(each.relative_difference)}"
-            for each in blocks
+            f"{str(finding.block).removeprefix(part).strip()} {size_in_words(finding.relative_difference)}"
+            for finding in blocks
         )
         print_line(console, f"  by block: {', '.join(sizes)}")
     if tensor.signature:

@@ -24,7 +24,11 @@ def _described(run: RunContents) -> str:
         "planned": f"{run.planned_steps:,.15g} {run.axis.removesuffix('s')}s" if run.planned_steps else "",
         "metric": f"{run.metric} ({run.kind.replace('_', ' ')}{_SAMPLING[run.sampling]})",
         "points": f"{len(run.steps):,}, from {run.values[0]:.7g} to {run.values[-1]:.7g}",
-        **{name: f"{each[0]:,.15g} to {each[-1]:,.15g}" for name, each in axes.items() if each is not None},
+        **{
+            name: f"{positions[0]:,.15g} to {positions[-1]:,.15g}"
+            for name, positions in axes.items()
+            if positions is not None
+        },
         "axis": next(name for name in ("tokens", "samples", run.axis) if axes[name] is not None),
         "restarts": "see the warnings" if run.was_restarted else "none seen",
         "diverged": "" if all(map(math.isfinite, run.values)) else "yes",

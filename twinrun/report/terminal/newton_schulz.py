@@ -27,5 +27,5 @@ def print_newton_schulz(console: Console, result: NewtonSchulz) -> None:
     print_table(console, ["rows", "relative difference"], differences)
     console.print()
     print_line(console, f"Amplification of a relative change of {result.change:g}", "bold")
-    factors = ([f"{each.condition:,.0f}", f"{each.factor:,.0f}"] for each in result.amplification)
+    factors = ([f"{row.condition:,.0f}", f"{row.factor:,.0f}"] for row in result.amplification)
     print_table(console, ["condition number", "amplification"], factors)

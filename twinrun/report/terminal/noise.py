@@ -30,8 +30,8 @@ def print_runs_needed(result: RunsNeeded, console: Console) -> None:
     console.print()
     headers = ["runs an arm", "power", *(["GPU-hours"] if needed.gpu_hours else [])]
     rows = [
-        [each.runs_per_arm, f"{each.power_pct:.0f} %", f"{each.gpu_hours or 0:,.6g}"]
-        for each in result.options
+        [option.runs_per_arm, f"{option.power_pct:.0f} %", f"{option.gpu_hours or 0:,.6g}"]
+        for option in result.options
     ]
     print_table(console, headers, [row[: len(headers)] for row in rows])
     console.print()

@@ -100,7 +100,7 @@ def _verdict(comparison: ComparisonResult) -> Text:
 
 
 def _settings(settings: Sequence[SettingDifference]) -> list[tuple[str, str]]:
-    lines = [f"{each.name}: {each.baseline} -> {each.candidate}" for each in settings]
+    lines = [f"{setting.name}: {setting.baseline} -> {setting.candidate}" for setting in settings]
     if len(lines) > _MOST_SETTINGS:
         lines[_MOST_SETTINGS:] = [f"and {len(lines) - _MOST_SETTINGS} more, in the JSON"]
     return [("" if index else "settings", line) for index, line in enumerate(lines)]

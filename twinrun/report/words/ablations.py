@@ -75,16 +75,16 @@ def _arms(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
     for c in comparisons:
         assert c.ablation
         ours, theirs = c.ablation.baseline, c.ablation.candidate
-        own = ([arm_name(c, role), *_cost(c.ablation.of(role))] for role in ROLES)
-        rows += [row for row in own if row not in rows]
+        arm_rows = ([arm_name(c, role), *_cost(c.ablation.of(role))] for role in ROLES)
+        rows += [row for row in arm_rows if row not in rows]
         lines += [f"Held out: {c.ablation.held_out}."] * bool(c.ablation.held_out)
         ratios = [
-            f"{other / own:.3g}x the {what}"
-            for what, own, other in (
+            f"{other / of_baseline:.3g}x the {what}"
+            for what, of_baseline, other in (
                 ("parameters", ours.parameters, theirs.parameters),
                 ("FLOPs", ours.flops, theirs.flops),
             )
-            if own and other and max(own / other, other / own) > _WORTH_SAYING
+            if of_baseline and other and max(of_baseline / other, other / of_baseline) > _WORTH_SAYING
         ]
         if ratios:
             lines.append(

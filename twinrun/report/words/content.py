@@ -92,7 +92,11 @@ def claim(c: ComparisonResult) -> str:
     baseline, candidate = (arm_name(c, arm) for arm in ROLES)
     if c.verdict == "diverged":
         lost = Counter(
-            arm for arm in ROLES for run in c.of(arm) for each in c.diverged if each.run == run.name
+            arm
+            for arm in ROLES
+            for run in c.of(arm)
+            for divergence in c.diverged
+            if divergence.run == run.name
         )
         which = " and ".join(f"{lost[arm]} of {plural(len(c.of(arm)), f'{arm} run')}" for arm in lost)
         return f"{which} diverged, so the arms cannot be compared."
@@ -132,7 +136,9 @@ def differences(c: ComparisonResult) -> list[tuple[str, str, str]]:
         rows = [row for row in both if row[1] != row[2]]
     named = {name.replace(" ", "_") for name, _, _ in rows}
     return rows + [
-        (each.name, each.baseline, each.candidate) for each in c.settings if each.name not in named
+        (setting.name, setting.baseline, setting.candidate)
+        for setting in c.settings
+        if setting.name not in named
     ]
 
 
@@ -160,12 +166,17 @@ def findings(c: ComparisonResult) -> list[tuple[str, ...]]:
 
 
 def rule_rows(audit: Audit) -> list[tuple[str, ...]]:
-    return [(each.parameter, each.rule, each.baseline, each.candidate) for each in audit.findings]
+    return [
+        (finding.parameter, finding.rule, finding.baseline, finding.candidate) for finding in audit.findings
+    ]
 
 
 def runs(c: ComparisonResult) -> list[tuple[str, str, str]]:
     """Each run's name, its arm, and its mean in the window or why it has none."""
-    causes = {each.run: f"{each.cause} at {place(each.step, c.step_unit)}" for each in c.diverged}
+    causes = {
+        divergence.run: f"{divergence.cause} at {place(divergence.step, c.step_unit)}"
+        for divergence in c.diverged
+    }
 
     def outcome(run: RunResult) -> str:
         if run.window_mean is None:
@@ -194,5 +205,5 @@ def versions(result: Result) -> dict[str, str]:
 
 
 def _merged(sets: Sequence[dict[str, str]]) -> str:
-    pairs = dict.fromkeys((name, version) for each in sets for name, version in each.items())
+    pairs = dict.fromkeys((name, version) for run_versions in sets for name, version in run_versions.items())
     return ", ".join(sorted(v if v.startswith(name) else f"{name} {v}" for name, v in pairs))

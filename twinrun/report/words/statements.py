@@ -119,11 +119,13 @@ def _one_against_one(c: ComparisonResult) -> Iterator[tuple[str, str]]:
             yield "suggests", parting.suggests
     if (moved := c.also_moved) == []:
         yield "also moved", "no other metric that both logs hold, by 1 % or more"
-    for index, each in enumerate(moved or []):
-        ours, theirs = ("non-finite" if value is None else f"{value:.6g}" for value in map(each.of, ROLES))
-        change = "" if each.delta_pct is None else f" ({each.delta_pct:+.1f} %)"
-        start = place(each.first_step, c.step_unit)
-        yield "" if index else "also moved", f"{each.metric}: {ours} to {theirs}{change}, from {start}"
+    for index, movement in enumerate(moved or []):
+        ours, theirs = (
+            "non-finite" if value is None else f"{value:.6g}" for value in map(movement.of, ROLES)
+        )
+        change = "" if movement.delta_pct is None else f" ({movement.delta_pct:+.1f} %)"
+        start = place(movement.first_step, c.step_unit)
+        yield "" if index else "also moved", f"{movement.metric}: {ours} to {theirs}{change}, from {start}"
 
 
 def given_name(c: ComparisonResult, arm: Role) -> str | None:
@@ -178,7 +180,7 @@ def notes(c: ComparisonResult) -> Iterator[str]:
 
 
 def _recorded(diff: Diff) -> str:
-    matched = "weights and batches" if any(each.stage == "batch" for each in diff.stages) else "weights"
+    matched = "weights and batches" if any(stage.stage == "batch" for stage in diff.stages) else "weights"
     start = f"In the recorded first steps, the arms' {matched} match"
     if not diff.stage:
         return f"{start}, and no tensor differs by more than rounding would."
@@ -216,8 +218,12 @@ def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
 def grouped(comparisons: Sequence[ComparisonResult], remarks: Sequence[Sequence[str]]) -> list[str]:
     """Each remark once, with the comparisons that it is about unless it is about all."""
     lines = []
-    for remark in dict.fromkeys(remark for own in remarks for remark in own):
-        names = [c.name for c, own in zip(comparisons, remarks, strict=True) if remark in own]
+    for remark in dict.fromkeys(remark for comparison_remarks in remarks for remark in comparison_remarks):
+        names = [
+            c.name
+            for c, comparison_remarks in zip(comparisons, remarks, strict=True)
+            if remark in comparison_remarks
+        ]
         lines.append(remark if len(names) == len(comparisons) else f"{', '.join(names)}: {remark}")
     return lines
 

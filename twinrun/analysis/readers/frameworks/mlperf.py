@@ -57,7 +57,7 @@ def read(blocks: Iterable[str], metric: str | None) -> Log:
     kinds: dict[str, Kind] = {_SCORE: "validation_loss"} if scored_by_loss else {}
     return Log(
         format=NAME,
-        series={name: own for name, own in series.items() if axis_keys[name] == place},
+        series={name: points for name, points in series.items() if axis_keys[name] == place},
         metrics=list(series),
         axis=_AXES[place],
         kinds=kinds,

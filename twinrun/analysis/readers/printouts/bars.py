@@ -43,9 +43,9 @@ def as_points(kinds: Sequence[Lines], warnings: list[str]) -> list[Lines]:
             # The other numbers on the bar go with its first loss.
             is_first = name == (lines.losses("training_loss") or lines.losses())[0]
             others = [key for key in lines.columns if key != name and key[0] != "#"]
-            own = lines.at(places).without(*(key for key in others if is_loss(key) or not is_first))
-            own.columns[STEP] = steps[places.searchsorted(own[PLACE])]
-            points += [own] if len(own) else []
+            at_places = lines.at(places).without(*(key for key in others if is_loss(key) or not is_first))
+            at_places.columns[STEP] = steps[places.searchsorted(at_places[PLACE])]
+            points += [at_places] if len(at_places) else []
     return points
 
 

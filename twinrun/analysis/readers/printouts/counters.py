@@ -109,17 +109,17 @@ def on_one_axis(
     placed = []
     for lines in others:
         same_word = lines.has_step and lines.step_word == main.step_word
-        own = counted_on(lines) if same_word else lines.columns.get(STEP)
+        counts = counted_on(lines) if same_word else lines.columns.get(STEP)
         # A line with the curve's own word can come late, as from an evaluation that runs beside the training.
         is_trusted = (
-            own is not None
+            counts is not None
             and same_word
             and main.step_word not in _COUNT_BATCHES
-            and (np.diff(own) > 0).all()
+            and (np.diff(counts) > 0).all()
         )
-        if own is not None and (is_trusted or _follows(lines[PLACE], own, places, axis)):
-            placed.append(_with_steps(lines, own))
-        elif own is None or not _counts_its_own_batches(lines, places):
+        if counts is not None and (is_trusted or _follows(lines[PLACE], counts, places, axis)):
+            placed.append(_with_steps(lines, counts))
+        elif counts is None or not _counts_its_own_batches(lines, places):
             borrowed = _with_steps(lines, _steps_before(log, lines, places, axis))
             placed.append(dataclasses.replace(borrowed, step_word=None))
     return [_with_steps(lines, counted_on(lines)) for lines in curve], placed
@@ -232,7 +232,7 @@ def _one_line_a_step(curve: list[Lines], loss: str) -> list[Lines]:
 
 
 def _kept(curve: Sequence[Lines], places: Floats) -> list[Lines]:
-    return [own for lines in curve if len(own := lines.at(places))]
+    return [kept for lines in curve if len(kept := lines.at(places))]
 
 
 def _nesting(log: Log, curve: list[Lines], loss: str) -> epochs.Nesting | None:

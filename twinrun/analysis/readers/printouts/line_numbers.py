@@ -46,30 +46,32 @@ def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
         if is_trainers and _has_extra_first_line(epochs[start:end]):
             numbers[start], start = 0, start + 1
             notes += [_FIRST_STEP] * (_FIRST_STEP not in notes)
-        own = epochs[start:end]
+        stretch = epochs[start:end]
         if start and any(places[start - 1] < stated.place < places[start] for stated in log.statements):
             interval = (0.0, np.inf)  # Another job may log at another interval.
-        fits = _lines_before(own, interval) if is_trainers else {}
+        fits = _lines_before(stretch, interval) if is_trainers else {}
         if not fits and is_trainers:
-            fits = _lines_before(own, (0.0, np.inf))
-        starts_anew = 0 in fits or (not fits and own[0] <= epochs[0])
+            fits = _lines_before(stretch, (0.0, np.inf))
+        starts_anew = 0 in fits or (not fits and stretch[0] <= epochs[0])
         if start and not starts_anew and len(fits) != 1:
             raise InputError(
-                f"the lines have no step, and the epoch goes back from {epochs[start - 1]:g} to {own[0]:g}, "
-                "so the replayed lines cannot be placed. Give trainer_state.json, if there is one"
+                f"the lines have no step, and the epoch goes back from {epochs[start - 1]:g} to "
+                f"{stretch[0]:g}, so the replayed lines cannot be placed. "
+                "Give trainer_state.json, if there is one"
             )
-        if not starts_anew and len(fits) > 1 and not cuts.size and (np.diff(own) > 0).all():
+        if not starts_anew and len(fits) > 1 and not cuts.size and (np.diff(stretch) > 0).all():
             log.axis = "epoch"
             log.warnings.append(
                 "No step is printed, and the log begins after the run did, so its axis is the epoch."
             )
             return epochs
         before = 0 if starts_anew else sorted(fits)[len(fits) // 2]
-        numbers[start:end], interval = before + np.arange(1, own.size + 1), fits.get(before, interval)
+        numbers[start:end], interval = before + np.arange(1, stretch.size + 1), fits.get(before, interval)
         if before:
             doubt = f", give or take {len(fits) // 2}" if len(fits) > 1 else ""
             notes.append(
-                f"The line at epoch {own[0]:g} follows a resume. By its epoch it is line {before + 1}{doubt}."
+                f"The line at epoch {stretch[0]:g} follows a resume. "
+                f"By its epoch it is line {before + 1}{doubt}."
             )
     log.is_numbered = True
     log.warnings += [_NUMBERED, *notes]
@@ -77,8 +79,8 @@ def number_lines(log: Log, curve: Sequence[Lines]) -> Floats:
 
 
 def _has_extra_first_line(epochs: Floats) -> bool:
-    def is_whole_run(own: Floats) -> bool:
-        return bool(np.isfinite(_lines_before(own, (0.0, np.inf)).get(0, (0.0, np.inf))[1]))
+    def is_whole_run(stretch: Floats) -> bool:
+        return bool(np.isfinite(_lines_before(stretch, (0.0, np.inf)).get(0, (0.0, np.inf))[1]))
 
     return epochs.size > 3 and not is_whole_run(epochs) and is_whole_run(epochs[1:])
 

@@ -60,7 +60,7 @@ def _logs(collector: Collector, metric: str | None, must_have_steps: bool) -> li
             if lines.is_bar:  # Rich wraps its bar, and writes only the last state to a file.
                 raise NoCurveError(curve_lines.last_state_only(lines.example))
     logs = []
-    for curve, own in stages:
+    for curve, stage_lines in stages:
         main = curve.main
         is_json = bool(_JSON.match(main.example))  # Members of a damaged or a pretty-printed document.
         if (is_json and (must_have_steps or not main.has_step)) or (
@@ -69,7 +69,7 @@ def _logs(collector: Collector, metric: str | None, must_have_steps: bool) -> li
             return []
         log = Log(format=NAME, series={}, warnings=list(warnings))
         log.statements = [Statement(place, ended=True) for place in ends]
-        _fill(log, curve, own, metric, collector.unparsed if own is stages[-1][1] else {})
+        _fill(log, curve, stage_lines, metric, collector.unparsed if stage_lines is stages[-1][1] else {})
         logs.append(log)
     return logs
 
@@ -82,8 +82,8 @@ def _stages(kinds: list[Lines], metric: str | None, most: int) -> list[tuple[Cur
         return [(curve, kinds)]
     if most == 1:
         raise InputError(f"the wording of its loss lines changes more than the limit of {_MOST_STAGES} times")
-    earlier = [own for lines in kinds if len(own := lines.take(lines[PLACE] < cut))]
-    later = [own for lines in kinds if len(own := lines.take(lines[PLACE] >= cut))]
+    earlier = [taken for lines in kinds if len(taken := lines.take(lines[PLACE] < cut))]
+    later = [taken for lines in kinds if len(taken := lines.take(lines[PLACE] >= cut))]
     stages = []
     for part in (earlier, later):
         with contextlib.suppress(NoCurveError):  # Results can stand before or after a training.
@@ -147,9 +147,9 @@ def _without_curves_loss(lines: Lines, curve: Curve) -> Lines:
     if kind_of(curve.loss) != "training_loss":
         return lines
     renamed = lines.losses("training_loss") if lines.losses("validation_loss") else []
-    own = lines.without(curve.loss, *renamed)
-    own.columns |= {f"{name} at evaluation": lines[name] for name in renamed}
-    return own
+    stripped = lines.without(curve.loss, *renamed)
+    stripped.columns |= {f"{name} at evaluation": lines[name] for name in renamed}
+    return stripped
 
 
 def _holders(name: str, curve: Curve, others: Sequence[Lines]) -> list[Lines]:

@@ -34,16 +34,16 @@ def separate(log: Log, metric: str | None, label: str) -> list[Log]:
     starts = _starts(log, progress, cuts, label)
     logs = []
     for start, end in itertools.pairwise([*starts, progress.steps.size]):
-        own = dataclasses.replace(
+        attempt = dataclasses.replace(
             log,
             series={name: _part(series, progress, start, end) for name, series in log.series.items()},
             companions={name: _part(series, progress, start, end) for name, series in log.companions.items()},
             warnings=list(log.warnings),
         )
         if _replay_stops_short(progress.steps[start:end]):
-            own.last_step = float(progress.steps[end - 1])
+            attempt.last_step = float(progress.steps[end - 1])
         following = progress.place(end) if end < progress.steps.size else math.inf
-        logs.append(_with_statements(own, progress.place(end - 1), following))
+        logs.append(_with_statements(attempt, progress.place(end - 1), following))
     return logs
 
 

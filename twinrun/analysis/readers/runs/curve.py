@@ -215,10 +215,10 @@ def _without_passed_over(records: Series, latest: slice | NDArray[np.intp]) -> s
         return latest
     steps, is_void = records.steps[latest], np.zeros(latest.size, bool)
     for start, end in itertools.pairwise([*starts.tolist(), records.steps.size]):
-        own = records.steps[start:end]
+        stretch = records.steps[start:end]
         # Only an attempt that goes on evenly counts. A stray line would void all that it jumps over.
-        if own.size > 2 and np.diff(own).max() <= 2 * usual_gap(own):
-            span = slice(*steps.searchsorted([own[0], own[-1]]))
+        if stretch.size > 2 and np.diff(stretch).max() <= 2 * usual_gap(stretch):
+            span = slice(*steps.searchsorted([stretch[0], stretch[-1]]))
             is_void[span] |= latest[span] < start
     return latest[~(is_void & np.isfinite(records.values[latest]))]
 

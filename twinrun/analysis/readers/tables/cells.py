@@ -93,15 +93,15 @@ class Column:
         numbers = np.frombuffer(self._numbers)
         is_as_written = not (self._counts and (decimal_comma or self._groups_with_points()))
         for start, texts in self._batches_of_text():
-            if not is_as_written or (own := _plain_numbers(texts)) is None:
-                own = array("d")
+            if not is_as_written or (parsed := _plain_numbers(texts)) is None:
+                parsed = array("d")
                 for index, text in enumerate(texts, start):
                     if (number := _number(text.strip(), self._counts, decimal_comma)) is None:
                         raise InputError(
                             _unreadable(text.strip(), name, f"{label}, line {self._lines[index]}")
                         )
-                    own.append(number)
-            numbers[start : start + len(texts)] = own
+                    parsed.append(number)
+            numbers[start : start + len(texts)] = parsed
         return numbers
 
     def _batches_of_text(self) -> Iterator[tuple[int, list[str]]]:

@@ -94,7 +94,12 @@ def _read_wandb_export(text: TextTable, header: list[str], metric: str | None) -
     if not runs:
         raise InputError(f"{label} has only __MIN and __MAX columns. Export the metric itself.")
     axis = {name: name for name in header if " - " not in name}
-    kept = {name for own in runs.values() for key, name in (own | axis).items() if is_kept(key, metric)}
+    kept = {
+        name
+        for run_columns in runs.values()
+        for key, name in (run_columns | axis).items()
+        if is_kept(key, metric)
+    }
     table = Table({*kept, *(f"{name}__MIN" for name in kept)}.__contains__, text.batches(header))
     decimal_comma = any(column.has_decimal_comma for column in table.columns.values())
 
@@ -107,10 +112,10 @@ def _read_wandb_export(text: TextTable, header: list[str], metric: str | None) -
         return len(pair) == 2 and not np.array_equal(pair[0], pair[1], equal_nan=True)
 
     logs = []
-    for run, own in runs.items():
-        log = as_log(table.renamed(own | axis), run, metric, label, "W&B")
+    for run, columns in runs.items():
+        log = as_log(table.renamed(columns | axis), run, metric, label, "W&B")
         advice = "Read wandb://ENTITY/PROJECT/RUN for every point of every run."
-        if any(is_averaged(name) for key, name in own.items() if key in log.series):
+        if any(is_averaged(name) for key, name in columns.items() if key in log.series):
             log.warnings.append(f"W&B smoothed or averaged these points, over steps or runs. {advice}")
         elif any(_looks_sampled(series.steps) for series in log.series.values()):
             log.warnings.append(f"The steps are uneven, so W&B may have exported only a sample. {advice}")

@@ -78,8 +78,8 @@ def _read_folder(folder: Path, name: str, metric: str | None) -> list[Log] | Non
         for path, state in states.items()
     }
     furthest = max(states, key=lambda path: len(losses[path]))
-    for path, own in losses.items():
-        if own != losses[furthest][: len(own)]:
+    for path, file_losses in losses.items():
+        if file_losses != losses[furthest][: len(file_losses)]:
             raise InputError(
                 f"{folder} holds states of two trainings: {path.relative_to(folder)} and "
                 f"{furthest.relative_to(folder)} have different losses. Give the file that you mean."

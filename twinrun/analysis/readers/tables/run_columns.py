@@ -42,8 +42,8 @@ def read(
     logs = []
     for name in chosen:
         # A run's cells are empty where only others have a point.
-        own = table.renamed({axis[1].lower(): axis[1], unnamed: name})
-        log = as_log(own, "", unnamed, f"{label} ({name!r})", "table")
+        renamed = table.renamed({axis[1].lower(): axis[1], unnamed: name})
+        log = as_log(renamed, "", unnamed, f"{label} ({name!r})", "table")
         log.name, log.default_metric = name, unnamed
         log.warnings += [] if metric or called_loss else [UNNAMED]
         logs.append(log)

@@ -77,10 +77,10 @@ class Table:
 
     def renamed(self, old_names: Mapping[str, str]) -> "Table":
         """Return a table of some of the columns under new names, in which an empty cell means nothing."""
-        own = Table(self._is_kept)
-        own.columns = {new: self.columns[old] for new, old in old_names.items() if old in self.columns}
-        own.numeric = {new: None for new, old in old_names.items() if old in self.numeric}
-        return own
+        copy = Table(self._is_kept)
+        copy.columns = {new: self.columns[old] for new, old in old_names.items() if old in self.columns}
+        copy.numeric = {new: None for new, old in old_names.items() if old in self.numeric}
+        return copy
 
 
 def _counts(name: str) -> bool:

@@ -23,8 +23,10 @@ def indexed(text: Source, vocabulary: int) -> str:
         with Path(text.path).open("rb") as file:
             paragraphs = re.split(rb"(?<=\n\n)", file.read(_MOST_BYTES))
         documents = [
-            np.append(np.frombuffer(each, np.uint8).astype(int) % vocabulary, vocabulary - 1).astype("<i4")
-            for each in paragraphs
+            np.append(np.frombuffer(paragraph, np.uint8).astype(int) % vocabulary, vocabulary - 1).astype(
+                "<i4"
+            )
+            for paragraph in paragraphs
         ]
         lengths = np.array(list(map(len, documents)), "<i4")
         offsets = (4 * (lengths.cumsum() - lengths)).astype("<i8")

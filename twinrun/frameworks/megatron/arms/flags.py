@@ -150,9 +150,11 @@ def alternatives(name: str) -> set[str]:
 
 
 def _overlaid(flags: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    own = {normal(name): value for name, value in layer.items()}
-    replaced = {rival for names in _ALTERNATIVES if names & without_unset(own).keys() for rival in names}
-    return {**{name: value for name, value in flags.items() if name not in replaced}, **own}
+    normalised = {normal(name): value for name, value in layer.items()}
+    replaced = {
+        rival for names in _ALTERNATIVES if names & without_unset(normalised).keys() for rival in names
+    }
+    return {**{name: value for name, value in flags.items() if name not in replaced}, **normalised}
 
 
 def _shorthands(config: Config, flags: Mapping[str, Any]) -> dict[str, int]:

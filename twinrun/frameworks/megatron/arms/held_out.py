@@ -30,11 +30,13 @@ def with_held_out_files(config: Config) -> Config:
     """Turn `data-path` into `train-data-path` beside a `valid-data-path`, since Megatron takes no mix."""
 
     def split_up(arm: Arm) -> Arm:
-        own = flags.layered(config, arm)
-        if not own.keys() >= {"valid-data-path", "data-path"}:
+        arm_flags = flags.layered(config, arm)
+        if not arm_flags.keys() >= {"valid-data-path", "data-path"}:
             return arm
         kept = {name: value for name, value in arm.flags.items() if flags.normal(name) != "data-path"}
-        return dataclasses.replace(arm, flags=kept | {"train-data-path": own["data-path"], "split": None})
+        return dataclasses.replace(
+            arm, flags=kept | {"train-data-path": arm_flags["data-path"], "split": None}
+        )
 
     return dataclasses.replace(config, baseline=split_up(config.baseline), arm=split_up(config.arm))
 
@@ -60,17 +62,19 @@ def _has_own_length(arm: Arm) -> bool:
     return any(flags.normal(name) in _LENGTHS and value for name, value in arm.flags.items())
 
 
-def _tokens(own: Flags, steps: int) -> int:
-    has_schedule = batch_schedule.FLAG in own
-    samples = flags.schedule(own).samples_in(steps) if has_schedule else steps * flags.first_batch(own)
-    return samples * flags.count(own, "seq-length")
+def _tokens(arm_flags: Flags, steps: int) -> int:
+    has_schedule = batch_schedule.FLAG in arm_flags
+    samples = (
+        flags.schedule(arm_flags).samples_in(steps) if has_schedule else steps * flags.first_batch(arm_flags)
+    )
+    return samples * flags.count(arm_flags, "seq-length")
 
 
-def _steps_for(own: Flags, tokens: int) -> int:
-    samples = tokens / flags.count(own, "seq-length")
-    if batch_schedule.FLAG in own:
-        return flags.schedule(own).steps_for(round(samples))
-    return max(1, round(samples / flags.first_batch(own)))
+def _steps_for(arm_flags: Flags, tokens: int) -> int:
+    samples = tokens / flags.count(arm_flags, "seq-length")
+    if batch_schedule.FLAG in arm_flags:
+        return flags.schedule(arm_flags).steps_for(round(samples))
+    return max(1, round(samples / flags.first_batch(arm_flags)))
 
 
 def _with_tokens(run: RunSpec, tokens: int, tuned: Values, *, is_own_length: bool) -> RunSpec:
@@ -105,7 +109,7 @@ def _evaluating_built_in(runs: list[RunSpec], untuned: list[Flags], config: Conf
     else:
         text, training_bytes = _own_end(texts[0])
     # The arm with the longer context is evaluated on the other's.
-    length = min(flags.count(own, "seq-length") for own in untuned)
+    length = min(flags.count(arm_flags, "seq-length") for arm_flags in untuned)
     whole = (Path(text.path).stat().st_size - 1) // length
     sequences = min(
         whole, max(_FEWEST_TOKENS // length, equal_tokens.DEFAULT_BATCHES * flags.first_batch(untuned[0]))
@@ -179,21 +183,21 @@ def _evaluating_scripts(runs: list[RunSpec], untuned: list[Flags], config: Confi
         int(str(untuned[0].get("eval-iters", 0))), list(map(_evaluation_batch, untuned))
     )
     tokens = _tokens(runs[0].flags, runs[0].last_step)
-    steps = [_steps_for(own, tokens) for own in untuned]
+    steps = [_steps_for(arm_flags, tokens) for arm_flags in untuned]
     evaluating = []
     for run, rate in zip(runs, rates, strict=True):
         evaluation: Flags = {
             "eval-iters": math.ceil(samples / _evaluation_batch(run.flags)),
             "eval-interval": equal_tokens.evaluation_interval(run.last_step, steps),
         }
-        own = {name: value for name, value in run.flags.items() if name != "start-eval-at-iter"}
+        kept_flags = {name: value for name, value in run.flags.items() if name != "start-eval-at-iter"}
         held_out = HeldOut(name=name, bytes_per_token=rate)
-        evaluating.append(dataclasses.replace(run, flags=own | evaluation, held_out=held_out))
+        evaluating.append(dataclasses.replace(run, flags=kept_flags | evaluation, held_out=held_out))
     return evaluating
 
 
-def _evaluation_batch(own: Flags) -> int:
-    return flags.count(own, "eval-global-batch-size", flags.first_batch(own))
+def _evaluation_batch(arm_flags: Flags) -> int:
+    return flags.count(arm_flags, "eval-global-batch-size", flags.first_batch(arm_flags))
 
 
 def _words(run: RunSpec, name: str) -> list[str]:
@@ -248,14 +252,15 @@ def _bytes_per_token(runs: list[RunSpec], config: Config) -> list[float | None]:
         return given
     prefixes = [_words(run, "valid-data-path") for run in runs]
     if is_shared or any(
-        len(own) != 1 or own[0] not in run.inputs for own, run in zip(prefixes, runs, strict=True)
+        len(run_prefixes) != 1 or run_prefixes[0] not in run.inputs
+        for run_prefixes, run in zip(prefixes, runs, strict=True)
     ):
         raise InputError(
             "Bits per byte are for arms with other tokenizers. Each then needs one valid-data-path of its "
             "own: the same held-out text, as its tokenizer reads it. Arms with one tokenizer need only "
             "+flags.valid-data-path=PREFIX."
         )
-    counts = [corpus.documents_and_tokens(own[0]) for own in prefixes]
+    counts = [corpus.documents_and_tokens(run_prefixes[0]) for run_prefixes in prefixes]
     if counts[0][0] != counts[1][0]:
         raise InputError(
             f"{_NO_SHARED_SET}: their valid-data-path hold {counts[0][0]:,} and {counts[1][0]:,} documents."

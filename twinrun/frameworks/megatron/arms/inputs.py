@@ -28,7 +28,7 @@ def script(named: str | None, code: Code) -> Source:
     file = Path(named or f"{code.path}/pretrain_gpt.py").expanduser().resolve()
     if not file.is_file():
         raise InputError(f"There is no training script at {file}. Name yours with trainer.script=FILE.")
-    digests = {str(each.relative_to(file.parent)): file_digest(each) for each in script_files(file)}
+    digests = {str(path.relative_to(file.parent)): file_digest(path) for path in script_files(file)}
     return Source(name=revisions.name_of(file), path=str(file), digest=digest_of(digests))
 
 
@@ -83,7 +83,7 @@ def named_files(run: RunSpec) -> dict[str, list[Path]]:
     """For each flag that names any, the files that the run's id does not cover."""
     named = {}
     for flag, value in run.flags.items():
-        words = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        words = [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str)]
         if flag in ("data-args-path", "per-split-data-args-path"):
             prefixes = [prefix for word in words for prefix in _blend(Path(word))]
             paths = [f"{prefix}.{suffix}" for prefix in prefixes for suffix in ("idx", "bin")]
@@ -109,7 +109,9 @@ def _blend(file: Path) -> list[str]:
         blends = json.loads(text).values()
     except (ValueError, AttributeError):
         return text.split()
-    return [str(word) for each in blends for word in (each if isinstance(each, list) else str(each).split())]
+    return [
+        str(word) for blend in blends for word in (blend if isinstance(blend, list) else str(blend).split())
+    ]
 
 
 def branch(path: str) -> tuple[Source, int]:

@@ -16,7 +16,7 @@ def pairs(config: Config) -> list[ArmPair]:
     """A shrunken recipe has one for each pass over its kinds of parallelism."""
     if not shrink.is_wanted(config, default="false"):
         return [_pair(config)]
-    return [_pair(each.config, each) for each in shrink.passes(config)]
+    return [_pair(shrunken.config, shrunken) for shrunken in shrink.passes(config)]
 
 
 def first_runs(config: Config) -> tuple[RunSpec, RunSpec]:

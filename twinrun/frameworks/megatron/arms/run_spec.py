@@ -52,8 +52,10 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     # A bf16 arm holds the rounding of what an fp32 arm holds.
     rounded = config.trainer.name == "builtin" and ("bf16" in kept[0]) != ("bf16" in kept[1])
     baseline, candidate = (
-        _located(dataclasses.replace(run, flags=own, caveats=caveats, rounded_fingerprint=rounded), config)
-        for run, own in zip(asked, kept, strict=True)
+        _located(
+            dataclasses.replace(run, flags=run_flags, caveats=caveats, rounded_fingerprint=rounded), config
+        )
+        for run, run_flags in zip(asked, kept, strict=True)
     )
     return baseline, candidate
 
@@ -67,10 +69,10 @@ def arms_as_asked(config: Config) -> tuple[RunSpec, RunSpec]:
 def with_flags(config: Config, baseline: Flags, candidate: Flags) -> Config:
     """The config whose arms have these flags, and no others."""
 
-    def having(arm: Arm, own: Flags) -> Arm:
+    def having(arm: Arm, run_flags: Flags) -> Arm:
         return dataclasses.replace(
             arm,
-            flags={**dict.fromkeys(config.trainer.flags), **own},
+            flags={**dict.fromkeys(config.trainer.flags), **run_flags},
             env=config.variables_of(arm),
             model=None,
             optimizer=None,
@@ -99,45 +101,48 @@ def arm_flags(config: Config) -> list[Flags]:
 
 def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
     arms, chosen, needed = (config.baseline, config.arm), arm_flags(config), []
-    for arm, own in zip(arms, chosen, strict=True):
+    for arm, run_flags in zip(arms, chosen, strict=True):
         with about_arm(arm.name):
-            needed.append(flags.fewest_ranks(own))
+            needed.append(flags.fewest_ranks(run_flags))
     # GTP ranks each take their own data, so real arms share a world size. An emulated arm has no use for
     # ranks beyond its own layout, which lets comparisons of several layouts share one baseline.
     shared = config.world_size or math.lcm(*needed)
     world_sizes = [
-        shared if arm.parallel and ranks(config) != "emulated" else own
-        for arm, own in zip(arms, needed, strict=True)
+        shared if arm.parallel and ranks(config) != "emulated" else arm_ranks
+        for arm, arm_ranks in zip(arms, needed, strict=True)
     ]
     chosen = _with_micro_batches(arms, chosen, world_sizes)
-    chosen = [_as_its_model(config, arm, own) for arm, own in zip(arms, chosen, strict=True)]
+    chosen = [_as_its_model(config, arm, run_flags) for arm, run_flags in zip(arms, chosen, strict=True)]
     stand_in, varied = stand_ins.are_needed(config, chosen), _varied(config, chosen)
     baseline, candidate = (
-        dataclasses.replace(_run(config, arm, own, size, varied), stand_in=stand_in)
-        for arm, own, size in zip(arms, chosen, world_sizes, strict=True)
+        dataclasses.replace(_run(config, arm, run_flags, size, varied), stand_in=stand_in)
+        for arm, run_flags, size in zip(arms, chosen, world_sizes, strict=True)
     )
     return baseline, candidate
 
 
-def _as_its_model(config: Config, arm: Arm, own: Flags) -> Flags:
+def _as_its_model(config: Config, arm: Arm, run_flags: Flags) -> Flags:
     if not arm.hybrid:
-        return own
+        return run_flags
     if config.trainer.name != "megatron":
         raise InputError("arm=hybrid needs trainer=megatron, which starts both models from one checkpoint.")
     with about_arm(arm.name):
-        return hybrid.as_hybrid(own)
+        return hybrid.as_hybrid(run_flags)
 
 
 def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: list[int]) -> list[Flags]:
     sized = []
-    for arm, own, size in zip(arms, chosen, world_sizes, strict=True):
+    for arm, run_flags, size in zip(arms, chosen, world_sizes, strict=True):
         with about_arm(arm.name):
-            sized.append(flags.with_micro_batch(own, size))
-    if not any("num-experts" in own for own in chosen):
+            sized.append(flags.with_micro_batch(run_flags, size))
+    if not any("num-experts" in run_flags for run_flags in chosen):
         return sized
     # A router's loss depends on the micro-batch, so sizes of our choosing would be a difference of ours.
-    common = math.gcd(*(flags.count(own, "micro-batch-size") for own in sized))
-    return [{**filled, "micro-batch-size": common, **own} for filled, own in zip(sized, chosen, strict=True)]
+    common = math.gcd(*(flags.count(run_flags, "micro-batch-size") for run_flags in sized))
+    return [
+        {**filled, "micro-batch-size": common, **run_flags}
+        for filled, run_flags in zip(sized, chosen, strict=True)
+    ]
 
 
 def ranks(config: Config) -> str:
@@ -146,7 +151,7 @@ def ranks(config: Config) -> str:
         return config.ranks
     arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
     cuts = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT, parallelism.EXPERT)
-    is_cut = any(own.get(degree, 1) != 1 for own in arms for degree in cuts)
+    is_cut = any(run_flags.get(degree, 1) != 1 for run_flags in arms for degree in cuts)
     is_real = config.trainer.name == "megatron" or (is_cut and stand_ins.exceeds_own_layers(config))
     return "real" if is_real else config.model.ranks
 
@@ -160,7 +165,9 @@ def device(config: Config) -> Device:
 
 def reruns_are_equal(config: Config, *chosen: Flags) -> bool:
     """The built-in trainer varies the order of its sums. A script on the CPU has nothing that varies."""
-    is_deterministic = device(config) == "cpu" or any("deterministic-mode" in each for each in chosen)
+    is_deterministic = device(config) == "cpu" or any(
+        "deterministic-mode" in run_flags for run_flags in chosen
+    )
     return config.trainer.name == "megatron" and is_deterministic
 
 
@@ -172,7 +179,7 @@ def _varied(config: Config, chosen: list[Flags]) -> Literal["rounding", "seed"]:
 
 
 def _run(
-    config: Config, arm: Arm, own: Flags, world_size: int, varied: Literal["rounding", "seed"]
+    config: Config, arm: Arm, run_flags: Flags, world_size: int, varied: Literal["rounding", "seed"]
 ) -> RunSpec:
     versions = sources.package_versions()
     asked, image = revisions.code_of(config, arm), config.cluster.container.image
@@ -183,7 +190,7 @@ def _run(
         run = RunSpec(
             arm=arm.name,
             replicate=0,
-            flags=own,
+            flags=run_flags,
             env=environment(config, arm),
             unset=unset_variables(config, arm),
             trainer="builtin",
@@ -203,7 +210,7 @@ def _run(
         if config.trainer.name == "builtin":
             return dataclasses.replace(run, data=sources.text(arm.data.path or config.data.path))
         named = config.trainer.script and revisions.exported_file(asked, config.trainer.script)
-        named = named or (code.path and str(scripts.of_checkout(Path(code.path), own)))
+        named = named or (code.path and str(scripts.of_checkout(Path(code.path), run_flags)))
         return dataclasses.replace(
             run,
             trainer="megatron",

@@ -15,5 +15,5 @@ def of_checkout(checkout: Path, flags: Flags) -> Path:
 
 
 def of_checkout_or_ours(code: Path, flags: Flags) -> Source:
-    own = of_checkout(code, flags)
-    return inputs.script(str(own) if own.is_file() else None, Code())
+    in_checkout = of_checkout(code, flags)
+    return inputs.script(str(in_checkout) if in_checkout.is_file() else None, Code())

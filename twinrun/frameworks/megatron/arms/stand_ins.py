@@ -58,18 +58,21 @@ def exceeds_own_layers(config: Config) -> bool:
     arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
     if config.baseline.hybrid or config.arm.hybrid:
         return True
-    return any(own.keys() & _BEYOND_OWN_LAYERS or own.get(parallelism.CONTEXT, 1) != 1 for own in arms)
+    return any(
+        arm_flags.keys() & _BEYOND_OWN_LAYERS or arm_flags.get(parallelism.CONTEXT, 1) != 1
+        for arm_flags in arms
+    )
 
 
 def are_needed(config: Config, arms: Iterable[Flags]) -> bool:
     """Tell whether either arm needs the stand-ins. A recipe does, since a real job has those libraries."""
     is_recipe = config.trainer.name == "megatron" and not config.model.own_layers
     return is_recipe or any(
-        own.get("transformer-impl") != "local"
-        or "no-gradient-accumulation-fusion" not in own
+        arm_flags.get("transformer-impl") != "local"
+        or "no-gradient-accumulation-fusion" not in arm_flags
         # Without FusedAdam, the distributed optimizer cannot resume.
-        or own.keys() & {"use-distributed-optimizer", "sequence-parallel"}
-        for own in arms
+        or arm_flags.keys() & {"use-distributed-optimizer", "sequence-parallel"}
+        for arm_flags in arms
     )
 
 
@@ -78,15 +81,15 @@ def still_forced(forced: Mapping[str, Any], run: RunSpec) -> dict[str, Any]:
     return {name: value for name, value in forced.items() if not (run.stand_in and name == _DRAWN_WHOLE)}
 
 
-def for_a_cpu(own: Flags) -> Flags:
-    for name in own.keys() & {"use-megatron-fsdp", "use-torch-fsdp2"}:
+def for_a_cpu(arm_flags: Flags) -> Flags:
+    for name in arm_flags.keys() & {"use-megatron-fsdp", "use-torch-fsdp2"}:
         raise InputError(
             f"--{name} needs FSDP, for which twinrun has no stand-in on the CPU. Launch it with device=cuda, "
             f"or add +flags.{name}=null to ask about the rest of the recipe."
         )
     kept = {
         name: _ON_A_CPU[name].get(str(value), value) if name in _ON_A_CPU else value
-        for name, value in own.items()
+        for name, value in arm_flags.items()
         if not _ONLY_ON_A_GPU.fullmatch(name)
     }
     return kept | _UNFUSED
@@ -105,7 +108,7 @@ def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_si
     """
     names = _differing(*asked) - _differing(*given)
     # The stand-in gathers keys and values in one way.
-    if all(parallelism.CONTEXT in own for own in given):
+    if all(parallelism.CONTEXT in arm_flags for arm_flags in given):
         names |= _differing(*asked) & {"cp-comm-type", "hierarchical-context-parallel-sizes"}
     return sorted(f"--{name}" for name in names if not (has_single and parallelism.goes_with_any(name)))
 

@@ -23,33 +23,33 @@ _SURROUNDINGS = re.compile(
 _DEFAULT_VOCABULARY_STEP = 128
 
 
-def without(own: Flags) -> Flags:
-    kept = {name: value for name, value in own.items() if not _SURROUNDINGS.fullmatch(name)}
-    return kept | ({"seed": flags.MEGATRON_DEFAULT_SEED} if own.get("seed") == flags.UNKNOWN else {})
+def without(arm_flags: Flags) -> Flags:
+    kept = {name: value for name, value in arm_flags.items() if not _SURROUNDINGS.fullmatch(name)}
+    return kept | ({"seed": flags.MEGATRON_DEFAULT_SEED} if arm_flags.get("seed") == flags.UNKNOWN else {})
 
 
 def knows_vocabulary(arms: Sequence[Flags]) -> bool:
-    return all(_vocabulary(own) for own in arms)
+    return all(_vocabulary(arm_flags) for arm_flags in arms)
 
 
 def with_vocabulary(arms: Sequence[Flags]) -> list[Flags]:
     """Where only the tokenizer knows its size, one that neither arm pads."""
     step = math.lcm(*map(vocabulary_step, arms))
     stand_in = -(-STAND_IN_VOCABULARY // step) * step
-    return [{**own, "vocab-size": _vocabulary(own) or stand_in} for own in arms]
+    return [{**arm_flags, "vocab-size": _vocabulary(arm_flags) or stand_in} for arm_flags in arms]
 
 
-def vocabulary_step(own: Flags) -> int:
+def vocabulary_step(arm_flags: Flags) -> int:
     """Megatron pads the vocabulary to a multiple of this."""
-    step = flags.count(own, "make-vocab-size-divisible-by", _DEFAULT_VOCABULARY_STEP)
-    return step * flags.count(own, parallelism.TENSOR)
+    step = flags.count(arm_flags, "make-vocab-size-divisible-by", _DEFAULT_VOCABULARY_STEP)
+    return step * flags.count(arm_flags, parallelism.TENSOR)
 
 
-def on_text(own: Flags, text: Source) -> Flags:
+def on_text(arm_flags: Flags, text: Source) -> Flags:
     """`own` has a `vocab-size`."""
-    return without(own) | {
+    return without(arm_flags) | {
         "tokenizer-type": "NullTokenizer",
-        "data-path": corpus.indexed(text, flags.count(own, "vocab-size")),
+        "data-path": corpus.indexed(text, flags.count(arm_flags, "vocab-size")),
         "split": "100,0,0",
         "num-workers": 0,
         "eval-iters": 0,
@@ -68,8 +68,10 @@ def with_exact_vocabulary(run: RunSpec) -> RunSpec:
     )
 
 
-def _vocabulary(own: Flags) -> int | None:
+def _vocabulary(arm_flags: Flags) -> int | None:
     known = (
-        name for name in ("vocab-size", "padded-vocab-size") if own.get(name, flags.UNKNOWN) != flags.UNKNOWN
+        name
+        for name in ("vocab-size", "padded-vocab-size")
+        if arm_flags.get(name, flags.UNKNOWN) != flags.UNKNOWN
     )
-    return next((flags.count(own, name) for name in known), None)
+    return next((flags.count(arm_flags, name) for name in known), None)

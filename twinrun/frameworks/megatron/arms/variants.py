@@ -31,8 +31,8 @@ def variant(config: Config, values: tuple[Values, Values]) -> ArmPair:
         config, baseline=_with_values(config.baseline, values[0]), arm=_with_values(config.arm, values[1])
     )
     (pair,) = pairs.pairs(tuned)
-    for run, own in zip((pair.baseline, pair.candidate), values, strict=True):
-        _refuse_idle(run, own)
+    for run, arm_values in zip((pair.baseline, pair.candidate), values, strict=True):
+        _refuse_idle(run, arm_values)
     return held_out.as_ablation(pair, config, values) if config.ablation else pair
 
 
@@ -49,8 +49,8 @@ def _refuse_idle(run: RunSpec, values: Values) -> None:
             )
 
 
-def _lacking(name: str, own: Flags) -> str | None:
+def _lacking(name: str, arm_flags: Flags) -> str | None:
     for pattern, (other, wanted) in _ONLY_WITH.items():
-        if re.fullmatch(pattern, name) and not re.fullmatch(wanted, str(own.get(other, ""))):
+        if re.fullmatch(pattern, name) and not re.fullmatch(wanted, str(arm_flags.get(other, ""))):
             return other
     return None

@@ -63,14 +63,14 @@ def is_whole(checkpoint: Path) -> bool:
     """Whether every file is as long as the index says. A crash or a full disk can cut one afterwards."""
     try:
         with (checkpoint / ".metadata").open("rb") as file:
-            places = [each.state for each in _IndexReader(file).load().state["storage_data"].values()]
+            places = [entry.state for entry in _IndexReader(file).load().state["storage_data"].values()]
         sizes = {
-            name: (checkpoint / name).stat().st_size for name in {each["relative_path"] for each in places}
+            name: (checkpoint / name).stat().st_size for name in {place["relative_path"] for place in places}
         }
         json.loads((checkpoint / "metadata.json").read_bytes())
     except (OSError, EOFError, ValueError, pickle.UnpicklingError):
         return False
-    holds_all = all(each["offset"] + each["length"] <= sizes[each["relative_path"]] for each in places)
+    holds_all = all(place["offset"] + place["length"] <= sizes[place["relative_path"]] for place in places)
     described = all(file.stat().st_size for file in checkpoint.glob("*.yaml"))
     return holds_all and described and all(map(zipfile.is_zipfile, checkpoint.glob("*.pt")))
 

@@ -34,11 +34,11 @@ def preflight_command(run: RunSpec, folder: ExperimentFolder) -> Command:
 
 def _needed_paths(run: RunSpec) -> list[str]:
     """One in each folder, since a blend can list thousands."""
-    given = [Path(each if Path(each).exists() else f"{each}.idx") for each in run.inputs]
+    given = [Path(path if Path(path).exists() else f"{path}.idx") for path in run.inputs]
     named = [file for files in inputs.named_files(run).values() for file in files]
     files = {file.parent: file for file in sorted([*given, *named])}.values()
-    stored = [each.path for each in (run.branch, run.data, run.held_out_text) if each]
-    return [str(each) for each in (*files, *own_packages(run), *inputs.cache_folders(run), *stored)]
+    stored = [source.path for source in (run.branch, run.data, run.held_out_text) if source]
+    return [str(path) for path in (*files, *own_packages(run), *inputs.cache_folders(run), *stored)]
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
@@ -111,5 +111,5 @@ def _start(run: RunSpec, folder: ExperimentFolder) -> Flags:
     if run.held_out:
         return {"load": str(folder.run(run.id).checkpoints)}
     assert run.init
-    init, own = str(folder.run(run.init).checkpoints), str(folder.run(run.id).checkpoints)
-    return {"pretrained-checkpoint": init, "load": own}
+    init, run_checkpoints = str(folder.run(run.init).checkpoints), str(folder.run(run.id).checkpoints)
+    return {"pretrained-checkpoint": init, "load": run_checkpoints}

@@ -76,11 +76,11 @@ def plan_diff(config: Config) -> DiffPlan:
 
 def overrides_without_each_parallelism(config: Config) -> Iterator[list[str]]:
     """For each kind of parallelism that the candidate has, the overrides that take it away."""
-    own = flags.merged(config, config.arm)
+    arm_flags = flags.merged(config, config.arm)
     for kind in parallelism.FLAGS:
-        fewer = parallelism.without(own, kind)
-        changed = [name for name, value in own.items() if value and fewer.get(name) != value]
-        if any(str(own[name]) != "1" for name in changed):
+        fewer = parallelism.without(arm_flags, kind)
+        changed = [name for name, value in arm_flags.items() if value and fewer.get(name) != value]
+        if any(str(arm_flags[name]) != "1" for name in changed):
             yield [f"+arm.flags.{name}={repr(fewer[name]) if name in fewer else 'null'}" for name in changed]
 
 
@@ -131,11 +131,11 @@ def steps(runs: Sequence[RunSpec], baseline: Mapping[str, Any]) -> list[dict[str
 
 
 def _parameters(observed: Mapping[str, Any]) -> int:
-    own = sum(math.prod(rule["shape"]) for rule in observed["parameters"].values())
+    on_rank = sum(math.prod(rule["shape"]) for rule in observed["parameters"].values())
     experts = sum(
         math.prod(rule["shape"]) for name, rule in observed["parameters"].items() if ".experts." in name
     )
-    return int(own + experts * (observed["expert_ranks"] - 1))
+    return int(on_rank + experts * (observed["expert_ranks"] - 1))
 
 
 def _fits(run: RunSpec) -> bool:
@@ -173,10 +173,10 @@ def _prepared(runs: Sequence[RunSpec]) -> Portable:
     return Portable(changed, not_checked, arms.erased)
 
 
-def _short_index(own: Flags) -> Flags:
+def _short_index(arm_flags: Flags) -> Flags:
     """Megatron indexes the data of the whole training first. The learning rate keeps its schedule."""
-    unit = "samples" if "train-samples" in own else "iters"
-    length = flags.count(own, f"train-{unit}", _LEAST_SCHEDULE_STEPS)
-    a_step = flags.first_batch(own) if unit == "samples" else 1
+    unit = "samples" if "train-samples" in arm_flags else "iters"
+    length = flags.count(arm_flags, f"train-{unit}", _LEAST_SCHEDULE_STEPS)
+    a_step = flags.first_batch(arm_flags) if unit == "samples" else 1
     kept = min(max(length, _LEAST_SCHEDULE_STEPS * a_step), _MOST_INDEXED_STEPS * a_step)
-    return {f"train-{unit}": kept, f"lr-decay-{unit}": own.get(f"lr-decay-{unit}", max(length, kept))}
+    return {f"train-{unit}": kept, f"lr-decay-{unit}": arm_flags.get(f"lr-decay-{unit}", max(length, kept))}

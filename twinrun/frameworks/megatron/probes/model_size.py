@@ -43,10 +43,10 @@ def _with_its_tokenizer(built: RunSpec, run: RunSpec) -> RunSpec:
     """Undo the stand-in for a script's tokenizer, since that alone knows the size of the vocabulary."""
     if not run.script or run.flags.get("tokenizer-type") == "NullTokenizer":
         return built
-    own = {
+    tokenizer_flags = {
         name: value
         for name, value in run.flags.items()
         if TOKENIZER_FLAG.fullmatch(name) or name == "vocab-size"
     }
     kept = {name: value for name, value in built.flags.items() if name != "vocab-size"}
-    return dataclasses.replace(built, flags=kept | own)
+    return dataclasses.replace(built, flags=kept | tokenizer_flags)

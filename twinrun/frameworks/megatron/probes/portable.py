@@ -42,11 +42,11 @@ class Portable:
 def name_weights_differently(runs: Sequence[RunSpec]) -> bool:
     kinds = {
         (
-            own.get("transformer-impl") == "local",
-            "moe-grouped-gemm" in own,
-            own.keys().isdisjoint(parallelism.PATTERNS),
+            arm_flags.get("transformer-impl") == "local",
+            "moe-grouped-gemm" in arm_flags,
+            arm_flags.keys().isdisjoint(parallelism.PATTERNS),
         )
-        for own in (run.flags for run in runs)
+        for arm_flags in (run.flags for run in runs)
     }
     return len(kinds) > 1
 
@@ -64,14 +64,14 @@ def arms_to_audit(config: Config) -> list[RunSpec]:
     world_size = config.world_size or degrees.world_size(arms)
     # A batch too small for two data ranks says that the recipe has only one.
     if not config.world_size and any(
-        _batch_ranks(own) * flags.model_ranks(own) < world_size for own in arms[1:]
+        _batch_ranks(arm_flags) * flags.model_ranks(arm_flags) < world_size for arm_flags in arms[1:]
     ):
         world_size = math.lcm(*map(flags.fewest_ranks, arms))
     return arms_here(config, ranks="real", device="cpu", world_size=world_size)
 
 
-def _batch_ranks(own: Flags) -> int:
-    return flags.first_batch(own) // flags.count(own, "micro-batch-size")
+def _batch_ranks(arm_flags: Flags) -> int:
+    return flags.first_batch(arm_flags) // flags.count(arm_flags, "micro-batch-size")
 
 
 def portable(runs: Sequence[RunSpec]) -> Portable:
@@ -90,14 +90,17 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
     text = runs[0].data or sources.text(None)
     placed = surroundings.with_vocabulary(asked)
     if any(releases.has_one_kind_of_newton_schulz(Path(run.code.path)) for run in runs):
-        placed = [{name: value for name, value in own.items() if name != _COEFFICIENTS} for own in placed]
+        placed = [
+            {name: value for name, value in placed_flags.items() if name != _COEFFICIENTS}
+            for placed_flags in placed
+        ]
         not_checked += [f"--{_COEFFICIENTS}, which this Megatron lacks."] * (
             _COEFFICIENTS in asked[0] | asked[1]
         )
     if runs[0].ranks == "real":
-        placed = [surroundings.on_text(own, text) | _OBSERVED for own in placed]
+        placed = [surroundings.on_text(placed_flags, text) | _OBSERVED for placed_flags in placed]
     forced = stand_ins.still_forced(_ON_A_CPU, runs[0])
-    given = [stand_ins.for_a_cpu(own) | forced for own in placed] if is_cpu else placed
+    given = [stand_ins.for_a_cpu(placed_flags) | forced for placed_flags in placed] if is_cpu else placed
     erased = stand_ins.erased(asked, given, has_single=any(run.world_size == 1 for run in runs))
     if is_cpu:
         erased += stand_ins.differing_gpu_variables(*runs)
@@ -107,16 +110,16 @@ def portable(runs: Sequence[RunSpec]) -> Portable:
     if erased:
         not_checked.append(f"The arms' difference in {', '.join(erased)}, which had to be left out.")
     moved = []
-    for run, own in zip(runs, given, strict=True):
+    for run, arm_flags in zip(runs, given, strict=True):
         with about_arm(run.arm):
-            flags.refuse_unknown(own)
+            flags.refuse_unknown(arm_flags)
         script = run.script
         if run.script and not run.check_script:
             not_checked.append("Your script, since trainer.check_script=false.")
         if not (run.script and run.check_script):
-            script = scripts.of_checkout_or_ours(Path(run.code.path), own)
+            script = scripts.of_checkout_or_ours(Path(run.code.path), arm_flags)
         env = stand_ins.environment_on_a_cpu(run.env) if is_cpu else run.env
-        here = dataclasses.replace(run, flags=own, script=script, data=text, env=env)
+        here = dataclasses.replace(run, flags=arm_flags, script=script, data=text, env=env)
         # A recipe with this tokenizer of its own keeps the size that it really has.
         is_own = run.script and run.flags.get("tokenizer-type") == "NullTokenizer"
         moved.append(here if is_own else surroundings.with_exact_vocabulary(here))

@@ -131,7 +131,7 @@ def _flattened(value: Any, key: str) -> Iterator[tuple[str, str]]:
             if not field.name.startswith("_"):
                 yield from _flattened(getattr(value, field.name, None), inner)
     elif key == "env_vars":
-        yield from ((f"{key}.{name}", str(own)) for name, own in value.items())
+        yield from ((f"{key}.{name}", str(member)) for name, member in value.items())
     else:
         yield key, _spelled(value)
 

@@ -53,8 +53,8 @@ def _stand_in_for_modelopt() -> None:
         "modelopt.torch.opt": {},
         "modelopt.torch.opt.plugins": dict.fromkeys(no_state, returning()),
     }
-    for name, own in members.items():
-        vars(_empty_package(name, [])).update(own)
+    for name, module_members in members.items():
+        vars(_empty_package(name, [])).update(module_members)
 
 
 def _import_recipes_lazily(folder: Path) -> None:
@@ -77,9 +77,9 @@ def _empty_package(name: str, path: list[str]) -> types.ModuleType:
     assert spec
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
     package.__path__ = path
-    parent, _, own = name.rpartition(".")
+    parent, _, child = name.rpartition(".")
     if parent:
-        setattr(sys.modules[parent], own, package)
+        setattr(sys.modules[parent], child, package)
     return package
 
 

@@ -166,14 +166,14 @@ def _cut(name: str, parameter: Any, axis: int | None, proportions: list[int]) ->
     rank, ranks = (0, 1) if axis is None else _tensor_parallel_place(name)
     if axis is not None and ranks > 1:
         # Each rank holds a slice of every fused part, such as SwiGLU's gate and value.
-        start, own = 0, []
+        start, ranges = 0, []
         for part in proportions:
             size = shape[axis] * part // sum(proportions)
-            own.append(range(start + rank * size, start + (rank + 1) * size))
+            ranges.append(range(start + rank * size, start + (rank + 1) * size))
             start += size * ranks
-        if length(tuple(own)) != shape[axis]:
+        if length(tuple(ranges)) != shape[axis]:
             raise UnplacedError(f"{name}: its fused parts {proportions} do not divide its shard")
-        shape[axis], axes[axis] = start, tuple(own)
+        shape[axis], axes[axis] = start, tuple(ranges)
     if gtp_ranks > 1:
         axes[0] = sliced(axes[0], gtp_rank * rows, (gtp_rank + 1) * rows)
     return Cut(tuple(shape), tuple(axes), rank * gtp_ranks + gtp_rank, padding * (ranks if axis == 0 else 1))

@@ -51,7 +51,9 @@ class MegatronOptimizer:
     def names(self, group: Mapping[str, Any]) -> list[str]:
         with contextlib.suppress(UnplacedError):
             named = {
-                id(own): name for chunk in self.models() for name, own, _ in megatron_shards.placed(chunk)
+                id(parameter): name
+                for chunk in self.models()
+                for name, parameter, _ in megatron_shards.placed(chunk)
             }
             masters = {id(held): named.get(key) for key, (held, _) in self.owned().items()}
             return list(filter(None, (masters.get(id(tensor)) for tensor in group["params"])))
@@ -69,7 +71,11 @@ class MegatronOptimizer:
 
     def owned(self) -> dict[int, tuple[Any, range | None]]:
         """Map each parameter's id to the tensor that is stepped on for it, and that one's span if a slice."""
-        return {id(own): (held, span) for wrapper in self.wrappers for own, held, span in _owned(wrapper)}
+        return {
+            id(parameter): (held, span)
+            for wrapper in self.wrappers
+            for parameter, held, span in _owned(wrapper)
+        }
 
     def begin(self, writer: Writer) -> MegatronStep:
         return MegatronStep(writer, self)
@@ -79,12 +85,12 @@ class MegatronOptimizer:
         for wrapper in self.wrappers:
             for parameter, held, span in _owned(wrapper):
                 if held is not parameter and held.dtype != parameter.dtype:
-                    own = (
+                    weights = (
                         local(parameter)
                         if span is None
                         else local(parameter).view(-1)[span.start : span.stop]
                     )
-                    local(held).add_(own.to(held.dtype) - local(held).to(own.dtype))
+                    local(held).add_(weights.to(held.dtype) - local(held).to(weights.dtype))
 
 
 class MegatronStep:
@@ -119,9 +125,9 @@ class MegatronStep:
 
     def see_clipped(self, optimizer: Any) -> None:
         """Sketch the gradients of one of the torch optimizers inside, as it begins its own step."""
-        own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        stepped = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
         for index, held in enumerate(self._held):
-            if id(held.values) in own and index not in self._clipped:
+            if id(held.values) in stepped and index not in self._clipped:
                 self._clipped[index] = self._stepped_gradient(held)
 
     def sections(self, *_: Any, **__: Any) -> dict[str, list[Sketched]]:
@@ -181,7 +187,9 @@ def _owned(wrapper: Any) -> Iterator[tuple[Any, Any, range | None]]:
         return
     halves = (half for group in getattr(wrapper, "float16_groups", ()) for half in group)
     yield from ((half, half.main_param, None) for half in halves)
-    yield from ((own, own, None) for group in wrapper.optimizer.param_groups for own in group["params"])
+    yield from (
+        (weight, weight, None) for group in wrapper.optimizer.param_groups for weight in group["params"]
+    )
 
 
 def _gradient(parameter: Any, span: range | None) -> Any:

@@ -100,13 +100,13 @@ def sliced(ranges: Ranges, start: int, stop: int) -> Ranges:
 
 def _flattened(axes: Sequence[Ranges], sizes: Sequence[int]) -> Ranges:
     flat: Ranges = (range(1),)
-    for index, own in enumerate(axes):
+    for index, ranges in enumerate(axes):
         size = sizes[index]
-        if own == (range(size),):
+        if ranges == (range(size),):
             flat = tuple(range(run.start * size, run.stop * size) for run in flat)
         else:
             starts = (outer * size for outer in itertools.chain(*flat))
-            flat = tuple(range(start + run.start, start + run.stop) for start in starts for run in own)
+            flat = tuple(range(start + run.start, start + run.stop) for start in starts for run in ranges)
     return flat
 
 
@@ -123,8 +123,10 @@ def is_quantized(tensor: Any) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """Return this rank's values, outside autograd. Those of a quantized tensor are a copy."""
-    own = getattr(tensor, "_local_tensor", tensor)
-    values: torch.Tensor = own.dequantize().detach() if is_quantized(own) else own.data
+    local_tensor = getattr(tensor, "_local_tensor", tensor)
+    values: torch.Tensor = (
+        local_tensor.dequantize().detach() if is_quantized(local_tensor) else local_tensor.data
+    )
     return values
 
 

@@ -55,14 +55,14 @@ def sketch(tensor: torch.Tensor | None, place: Shard, size: int) -> torch.Tensor
             width = length(columns)
             height = max(min(_VALUES_AT_ONCE // width, _ROWS_AT_ONCE), 1)
             for start in range(0, len(rows), height):
-                own = rows[start : start + height]
-                part = values.narrow(0, offset + start * width, len(own) * width).view(-1, width).to(kind)
+                chunk = rows[start : start + height]
+                part = values.narrow(0, offset + start * width, len(chunk) * width).view(-1, width).to(kind)
                 narrow = part if is_vector else part @ _signs(columns, _COLUMNS, size, kind, device)
-                total += narrow.T @ _row_signs(own, place.blocks, size, kind, device)
+                total += narrow.T @ _row_signs(chunk, place.blocks, size, kind, device)
                 if is_vector:
-                    summary[0] += narrow[:, 0] @ _folding(own, size, kind, device)
+                    summary[0] += narrow[:, 0] @ _folding(chunk, size, kind, device)
                 else:
-                    signs = _signs((own,), _COLUMNS, size, kind, device)
+                    signs = _signs((chunk,), _COLUMNS, size, kind, device)
                     summary += torch.stack([narrow.sum(0), narrow[:, 0] @ signs, signs[:, 0] @ narrow])
     return torch.cat([total.flatten(0, 1), summary]).to("cpu").double()
 

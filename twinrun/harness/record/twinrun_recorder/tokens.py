@@ -77,7 +77,7 @@ def summary(passes: Sequence[TrainedTokens]) -> dict[str, Any]:
         "least_weight": weights.min().item(),
         "greatest_weight": weights.max().item(),
         "labels_ahead": {
-            ahead: torch.stack([_labels_ahead(own, labels, ahead) for own, labels, _ in known])
+            ahead: torch.stack([_labels_ahead(tokens, labels, ahead) for tokens, labels, _ in known])
             .sum(0)
             .tolist()
             for ahead in (-1, 0, 1, 2)
