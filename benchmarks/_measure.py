@@ -30,7 +30,7 @@ def observe(arguments: list[str]) -> Observed:
                     process.kill()
                 with contextlib.suppress(psutil.Error):
                     family = [process, *process.children(recursive=True)]
-                    peak = max(peak, sum(each.memory_full_info().pss for each in family))
+                    peak = max(peak, sum(member.memory_full_info().pss for member in family))
                 with contextlib.suppress(psutil.TimeoutExpired):
                     process.wait(0.5)
         seconds = time.perf_counter() - started

@@ -33,14 +33,14 @@ def one_search(random: np.random.Generator, shift: float) -> list[tuple[bool, in
             ours.mark(commit, side_of(tried(commit), ends, ours.most_noisy_trials))
     while commit := plain.next_commit():
         plain.mark(commit, "differs" if tried(commit).verdict == "worse" else "same")
-    return [(str(guilty) in each.candidates, len(each.candidates)) for each in (ours, plain)]
+    return [(str(guilty) in search.candidates, len(search.candidates)) for search in (ours, plain)]
 
 
 def main() -> None:
     print("shift, sd  searches  wrong %  one commit %  median left  plain, wrong %")
     for shift in SHIFTS_IN_SD:
         random = np.random.default_rng(shift)
-        found = np.array([each for _ in range(SEARCHES) if (each := one_search(random, shift * SD))])
+        found = np.array([outcome for _ in range(SEARCHES) if (outcome := one_search(random, shift * SD))])
         (is_right, left), plain_is_right = found[:, 0].T, found[:, 1, 0]
         print(
             f"{shift:9}{len(found):10}{100 - 100 * is_right.mean():9.1f}{100 * np.mean(left == 1):14.1f}"

@@ -64,7 +64,7 @@ def search(clone: Path, good: str, bad: str, arm: list[str], expected: str) -> N
     if not ran.output:
         raise SystemExit(ran.errors)
     found = json.loads(ran.output)
-    skipped = sum(each["outcome"] == "cannot run" for each in found["trials"])
+    skipped = sum(trial["outcome"] == "cannot run" for trial in found["trials"])
     is_right = str(found["first_bad"]).startswith(expected)
     print(
         f"twinrun bisect: {ran.seconds:.0f} s, {ran.megabytes:.0f} MB, {len(found['trials'])} trials by the "

@@ -51,9 +51,9 @@ def main() -> None:
             ours, peer = (
                 pool.apply_async(measure, (peer, points)).get(timeout=300) for peer in (False, True)
             )
-            each = 1e9 * ours[0] / (2 * RUNS_AN_ARM * points)
+            ns = 1e9 * ours[0] / (2 * RUNS_AN_ARM * points)
             print(
-                f"| {points:,} | {ours[0]:.3f} | {each:.0f} | {ours[1]:.0f} | {peer[0]:.3f} | {peer[1]:.0f} |"
+                f"| {points:,} | {ours[0]:.3f} | {ns:.0f} | {ours[1]:.0f} | {peer[0]:.3f} | {peer[1]:.0f} |"
             )
 
 

@@ -50,8 +50,10 @@ def main() -> None:
                 for _ in range(ROUNDS)
             ]
             # The first step plays all 64 ranks, so it is counted apart.
-            first = [statistics.median(each[arm][0] for each in rounds) for arm in (0, 1)]
-            later = [statistics.median(step for each in rounds for step in each[arm][1:]) for arm in (0, 1)]
+            first = [statistics.median(timings[arm][0] for timings in rounds) for arm in (0, 1)]
+            later = [
+                statistics.median(step for timings in rounds for step in timings[arm][1:]) for arm in (0, 1)
+            ]
             whole = (first[1] + 99 * later[1]) / (first[0] + 99 * later[0])
             times = f"{1e3 * later[0]:8.1f}{1e3 * later[1]:10.1f}"
             print(f"{release:<18}{times}{later[1] / later[0]:7.2f}{whole:16.2f}")

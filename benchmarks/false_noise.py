@@ -61,7 +61,9 @@ def interval_means(random: Random, intervals: tuple[int, int], batch_sd: float, 
 
     def arm(every: int) -> list[Run]:
         runs = [run((losses(random) * batches).reshape(-1, every).mean(1), every=every) for _ in range(3)]
-        return [dataclasses.replace(each, sampling="interval_mean" if known else None) for each in runs]
+        return [
+            dataclasses.replace(replicate, sampling="interval_mean" if known else None) for replicate in runs
+        ]
 
     return arm(intervals[0]), arm(intervals[1])
 
@@ -128,7 +130,8 @@ def peer_is_wrong(arms: Arms, missed: bool) -> bool:
     shared = np.intersect1d(arms[0][0].steps, arms[1][0].steps)
     late = shared[shared >= STEPS[-1] / 2]
     ours, theirs = (
-        np.array([np.log(each.values[np.isin(each.steps, late)]).mean() for each in arm]) for arm in arms
+        np.array([np.log(replicate.values[np.isin(replicate.steps, late)]).mean() for replicate in arm])
+        for arm in arms
     )
     delta, df = theirs.mean() - ours.mean(), ours.size + theirs.size - 2
     variance = (ours.var() * ours.size + theirs.var() * theirs.size) / df

@@ -96,23 +96,27 @@ def print_harmless(cases: list[Case], run: Run, seeds: range) -> list[Diff]:
                 print(f"{case.kind}, seed {seed}: {described(result)}", flush=True)
         print(f"Up to seed {seed}:")
         print_row("Change", "Seeds with a finding", "Largest forward tolerance", "Largest gradient tolerance")
-        for kind, own in results.items():
-            alarms = f"{sum(bool(result.findings) for result in own)} of {len(own)}"
+        for kind, kind_results in results.items():
+            alarms = f"{sum(bool(result.findings) for result in kind_results)} of {len(kind_results)}"
             print_row(
-                kind, alarms, *(f"{largest_tolerance(own, stage):.2g}" for stage in ("forward", "gradient"))
+                kind,
+                alarms,
+                *(f"{largest_tolerance(kind_results, stage):.2g}" for stage in ("forward", "gradient")),
             )
-    return [result for own in results.values() for result in own]
+    return [result for of_kind in results.values() for result in of_kind]
 
 
 def largest_tolerance(results: list[Diff], stage: str) -> float:
-    sizes = [each.largest_tolerance for result in results for each in result.stages if each.stage == stage]
+    sizes = [
+        checked.largest_tolerance for result in results for checked in result.stages if checked.stage == stage
+    ]
     return max((math.inf if size is None else size for size in sizes), default=0)
 
 
 def largest_difference(result: Diff) -> float:
-    sizes = [each.relative_difference for each in result.findings]
+    sizes = [finding.relative_difference for finding in result.findings]
     # Two draws of the initial weights differ by design.
-    sizes += [each.largest_within_tolerance for each in result.stages if each.stage != "init"]
+    sizes += [stage.largest_within_tolerance for stage in result.stages if stage.stage != "init"]
     return max(math.inf if size is None else size for size in sizes)
 
 
@@ -121,10 +125,12 @@ def print_beside_peer(faulty: list[Diff], harmless: list[Diff]) -> None:
     print_row("Tolerance", "Planted faults flagged", "Harmless runs flagged")
     print_row(
         "twinrun's",
-        *(f"{sum(bool(each.findings) for each in kind)} of {len(kind)}" for kind in (faulty, harmless)),
+        *(f"{sum(bool(result.findings) for result in kind)} of {len(kind)}" for kind in (faulty, harmless)),
     )
     for tolerance in FIXED_TOLERANCES:
-        flagged = [sum(largest_difference(each) > tolerance for each in kind) for kind in (faulty, harmless)]
+        flagged = [
+            sum(largest_difference(result) > tolerance for result in kind) for kind in (faulty, harmless)
+        ]
         print_row(f"Peer: {tolerance:g} for every tensor", *flagged)
 
 

@@ -38,7 +38,8 @@ def timed(task: str, work: Callable[[], object]) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     work()
     print(
-        f"{task}: {time.perf_counter() - wall:.2f} s ({time.process_time() - cpu:.2f} s of this process's CPU)"
+        f"{task}: {time.perf_counter() - wall:.2f} s "
+        f"({time.process_time() - cpu:.2f} s of this process's CPU)"
     )
 
 

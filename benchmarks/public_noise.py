@@ -35,15 +35,15 @@ def series_of(data: Path) -> dict[str, str]:
 
 def table(sets: list[Reruns], series: dict[str, str]) -> str:
     rows = []
-    for each in sets:
-        curves, name = curves_of(each.runs, parse_window(None)), series[each.name]
+    for run_set in sets:
+        curves, name = curves_of(run_set.runs, parse_window(None)), series[run_set.name]
         levels = (
-            each.means,
+            run_set.means,
             curves.last_tenth.mean(curves.values),
-            np.log([run.values[-1] for run in each.runs]),
+            np.log([run.values[-1] for run in run_set.runs]),
         )
         sds = [f"{100 * level.std(ddof=1):.3g}" for level in levels]
-        rows.append(",".join([name.partition("-")[0], name, each.runs[0].kind, *sds]) + "\n")
+        rows.append(",".join([name.partition("-")[0], name, run_set.runs[0].kind, *sds]) + "\n")
     return HEAD + "".join(sorted(rows))
 
 
@@ -52,16 +52,16 @@ def false_alarms(
 ) -> np.ndarray:
     """(sets, 2), in percent at one run against one: false alarms, and a shift of 5 % found."""
     rates = []
-    for seed, each in enumerate(sets):
-        own = series[each.name] if left_out == "series" else series[each.name].partition("-")[0]
-        others = [other for other in public_sets() if getattr(other, left_out) != own]
-        floor = public_floor(each.runs[0], parse_window(at), others)
+    for seed, run_set in enumerate(sets):
+        group = series[run_set.name] if left_out == "series" else series[run_set.name].partition("-")[0]
+        others = [other for other in public_sets() if getattr(other, left_out) != group]
+        floor = public_floor(run_set.runs[0], parse_window(at), others)
         found = []
-        for first, second in splits_of(range(len(each.runs)), 1, splits, seed):
+        for first, second in splits_of(range(len(run_set.runs)), 1, splits, seed):
             pairs = [
-                (each.shifted(first, 0), each.shifted(second, shift))
+                (run_set.shifted(first, 0), run_set.shifted(second, shift))
                 if at
-                else each.arms(first, second, shift)
+                else run_set.arms(first, second, shift)
                 for shift in (0.0, np.log(1.05))
             ]
             same, shifted = (

@@ -96,8 +96,8 @@ def main(names: list[str]) -> None:
             lines = write_log(path, first, others, megabytes * 10**6)
             readers = {"regex loop": expression, "twinrun": ""} if expression else {"twinrun": ""}
             # In turn, so that a change in the machine's load meets both.
-            rounds = [{reader: measure(path, each) for reader, each in readers.items()} for _ in range(3)]
-            best = {reader: min(each[reader] for each in rounds) for reader in readers}
+            rounds = [{reader: measure(path, read) for reader, read in readers.items()} for _ in range(3)]
+            best = {reader: min(timings[reader] for timings in rounds) for reader in readers}
             for reader, (seconds, points, peak) in best.items():
                 assert points == lines
                 speed = f"{best['regex loop'][0] / seconds:6.2f}x" if expression else ""

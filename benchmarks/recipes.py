@@ -34,9 +34,9 @@ def audit_all(megatron: Path, configs: Path) -> None:
                 print(f"{name}: no answer: {str(error)[:LONGEST_REASON]}", flush=True)
                 continue
             answered += 1
-            for each in findings:
-                rules = f"{each.rule} is {each.candidate}, and {each.baseline} on one rank"
-                print(f"{name}: {each.parameter}: {rules}", flush=True)
+            for finding in findings:
+                rules = f"{finding.rule} is {finding.candidate}, and {finding.baseline} on one rank"
+                print(f"{name}: {finding.parameter}: {rules}", flush=True)
     print(f"audit answered on {answered} of {len(chosen)} recipes, in {time.perf_counter() - started:.0f} s")
 
 
@@ -49,13 +49,13 @@ def diff_a_sample(megatron: Path, configs: Path) -> None:
         if ran.status in (0, 1):
             answers.append(ran)
             result = json.loads(ran.output)
-            named = ", ".join(dict.fromkeys(each["parameter"] for each in result["findings"]))
+            named = ", ".join(dict.fromkeys(finding["parameter"] for finding in result["findings"]))
             blind = sum("too far apart" in gap for gap in result["not_checked"])
             outcome = (
                 f"{result['stage']}: {named}" if named else "no findings" + ", with blind spots" * bool(blind)
             )
         print(f"{name}: {ran.seconds:.0f} s, {ran.megabytes:.0f} MB: {outcome}", flush=True)
-    within = sum(each.seconds <= MOST_SECONDS and each.megabytes <= MOST_MEGABYTES for each in answers)
+    within = sum(answer.seconds <= MOST_SECONDS and answer.megabytes <= MOST_MEGABYTES for answer in answers)
     print(
         f"diff answered on {len(answers)} of {SAMPLE} recipes, {within} of them within {MOST_SECONDS} s and "
         f"{MOST_MEGABYTES} MB"

@@ -21,7 +21,7 @@ def main() -> None:
             for name, scale in (("a", 1.0), ("b", 2.0))
         ]
         ran = observe(["-m", "twinrun", "diff", "--records", *map(str, arms), "--json"])
-        found = [each["parameter"] for each in json.loads(ran.output)["findings"]]
+        found = [finding["parameter"] for finding in json.loads(ran.output)["findings"]]
         assert found == ["layers.99.w2.weight"], found
         cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         print(f"diff --records: {ran.seconds:.1f} s, {cpu:.1f} s of CPU, {ran.megabytes:.0f} MB")

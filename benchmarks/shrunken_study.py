@@ -13,11 +13,13 @@ def main() -> int:
     for release in ("0.19.2", "0.21.0"):
         with tempfile.TemporaryDirectory() as out:
             result = twinrun.run_experiment(*RECIPE, f"code=megatron-{release}", f"out={out}")
-        for each in result.comparisons:
+        for comparison in result.comparisons:
             print(
-                f"{release}: {each.verdict}, {each.delta_pct:+.3f} %, 95 % interval {each.ci_pct}", flush=True
+                f"{release}: {comparison.verdict}, {comparison.delta_pct:+.3f} %, "
+                f"95 % interval {comparison.ci_pct}",
+                flush=True,
             )
-            worse += [release] * (each.verdict == "worse")
+            worse += [release] * (comparison.verdict == "worse")
     return int(set(worse) != {"0.19.2"})
 
 

@@ -94,7 +94,8 @@ def simulated(trials: int) -> Iterator[str]:
         settings.setdefault("margin_pct", NO_MARGIN)
         launches = (draw() for _ in range(trials))
         found = [
-            [counts(judged(each, early=early, **settings)) for early in (True, False)] for each in launches
+            [counts(judged(launch, early=early, **settings)) for early in (True, False)]
+            for launch in launches
         ]
         return f"| {label} | {' | '.join(f'{rate:.1f}' for rate in 100 * np.mean(found, axis=0))} |"
 
@@ -146,7 +147,9 @@ def public(data: Path, splits: int) -> Iterator[str]:
                 [tuple(reruns.arms(*split, 0))]
                 for split in splits_of(range(len(reruns.runs)), size, splits, seed)
             )
-            found = [[judged(each, early=early, **settings) for early in (True, False)] for each in launches]
+            found = [
+                [judged(launch, early=early, **settings) for early in (True, False)] for launch in launches
+            ]
             rates.append(
                 np.mean([[*map(alarmed, both), both[0][0] in ("higher", "lower")] for both in found], axis=0)
             )

@@ -100,9 +100,9 @@ def outcome(baseline: list[Run], candidate: list[Run], options: dict[str, Any]) 
 
 def print_rates(label: str, outcomes: list[tuple[str, list[str]]]) -> None:
     for kind in dict.fromkeys(kind for kind, _ in outcomes if kind.startswith("public")):
-        own = [found for other, found in outcomes if other == kind]
-        rates = {"differs": np.mean([found[0] in ("better", "worse") for found in own])}
-        rates |= {gate: np.mean([gate in found[1:] for found in own]) for gate in GATES}
+        of_kind = [found for other, found in outcomes if other == kind]
+        rates = {"differs": np.mean([found[0] in ("better", "worse") for found in of_kind])}
+        rates |= {gate: np.mean([gate in found[1:] for found in of_kind]) for gate in GATES}
         print(f"{label}, {kind}: " + ", ".join(f"{name} {100 * rate:.1f} %" for name, rate in rates.items()))
 
 

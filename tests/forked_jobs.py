@@ -36,16 +36,18 @@ def forked_jobs(script, folder, env=None):
 
     @functools.cache
     def run(words="", *, nudge=0, steps=3, out=None, **request):
-        own = Path(tempfile.mkdtemp(dir=folder))
-        out = out or own / "recording"
+        job_folder = Path(tempfile.mkdtemp(dir=folder))
+        out = out or job_folder / "recording"
         asked = {} if steps is None else recording_variables(out, steps, nudge, **request)[0]
-        ranks = [{"RANK": rank, "WORLD_SIZE": "2", "RENDEZVOUS": (own / "meet").as_uri()} for rank in "01"]
+        ranks = [
+            {"RANK": rank, "WORLD_SIZE": "2", "RENDEZVOUS": (job_folder / "meet").as_uri()} for rank in "01"
+        ]
         ranks = ranks if TWO_RANKS & set(words.split()) else [{}]
-        calls = [[words.split(), asked | rank, f"{own}/{index}"] for index, rank in enumerate(ranks)]
+        calls = [[words.split(), asked | rank, f"{job_folder}/{index}"] for index, rank in enumerate(ranks)]
         print(json.dumps(calls), file=server.stdin, flush=True)
-        statuses, stderr = json.loads(server.stdout.readline()), (own / "0.err").read_text()
+        statuses, stderr = json.loads(server.stdout.readline()), (job_folder / "0.err").read_text()
         assert not any(statuses), stderr
-        return Job(out, (own / "0.out").read_text().split(), stderr)
+        return Job(out, (job_folder / "0.out").read_text().split(), stderr)
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(

@@ -74,13 +74,13 @@ class OwnLlama(nn.Module):
         self.table = nn.Embedding.from_pretrained(original.model.embed_tokens.weight, freeze=False)
         self.stack = nn.Sequential(*(Layer(config, words if layer is layers[-1] else ()) for layer in layers))
         self.readout = original.lm_head
-        for own, theirs in zip(self.stack, layers, strict=True):
+        for block, theirs in zip(self.stack, layers, strict=True):
             attention, mlp = theirs.self_attn, theirs.mlp
-            own.mixer.fused.weight.data = torch.cat(
+            block.mixer.fused.weight.data = torch.cat(
                 [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
             )
-            own.widen.weight.data = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-            own.mixer.merge.weight, own.narrow.weight = attention.o_proj.weight, mlp.down_proj.weight
+            block.widen.weight.data = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+            block.mixer.merge.weight, block.narrow.weight = attention.o_proj.weight, mlp.down_proj.weight
 
     def forward(self, input_ids, labels, attention_mask=None):
         logits = self.readout(self.last(self.stack(self.table(input_ids))))

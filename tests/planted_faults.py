@@ -278,7 +278,7 @@ class Case:
 
 
 def signatures(result):
-    return " | ".join(dict.fromkeys(filter(None, (each.signature for each in result.findings))))
+    return " | ".join(dict.fromkeys(filter(None, (finding.signature for finding in result.findings))))
 
 
 QKV = r"linear_qkv\.weight"

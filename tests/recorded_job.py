@@ -136,12 +136,14 @@ class Masters:
 
     def take_gradients(self):
         for master, gradient in zip(
-            self.tensors, self.joined([own.grad.float() for own in self.weights]), strict=True
+            self.tensors, self.joined([weight.grad.float() for weight in self.weights]), strict=True
         ):
             master.grad = gradient.clone()
 
     def give_back(self):
-        parts = self.tensors[0].split([own.numel() for own in self.weights]) if self.is_flat else self.tensors
+        parts = (
+            self.tensors[0].split([held.numel() for held in self.weights]) if self.is_flat else self.tensors
+        )
         for weight, part in zip(self.weights, parts, strict=True):
             weight.data.copy_(part.view_as(weight))
 
@@ -149,8 +151,10 @@ class Masters:
 def optimizers_for(model, weights, words):
     rate = 1.2e-2 if "faster" in words else 1e-2
     if "muon" in words:
-        matrices = [own for name, own in model.named_parameters() if "blocks" in name and own.ndim == 2]
-        rest = [own for own in weights if not any(own is other for other in matrices)]
+        matrices = [
+            weight for name, weight in model.named_parameters() if "blocks" in name and weight.ndim == 2
+        ]
+        rest = [weight for weight in weights if not any(weight is other for other in matrices)]
         return [torch.optim.Muon(matrices, lr=rate), torch.optim.AdamW(rest, lr=1e-2)]
     weights = weights[:-1] if "forgotten" in words else weights
     if "lbfgs" in words:
@@ -174,11 +178,11 @@ def collated(rows, words):
         [row[:-1] if "unshifted" in words else row[1:] for row in rows],
     )
     if "masked" in words:
-        labels = [torch.cat([torch.tensor([IGNORED]), own[1:]]) for own in labels]
+        labels = [torch.cat([torch.tensor([IGNORED]), row[1:]]) for row in labels]
     if "packed" not in words:
         padded = nn.utils.rnn.pad_sequence
         return padded(inputs, True), {"labels": padded(labels, True, IGNORED)}
-    documents = torch.cat([torch.full_like(own, index) for index, own in enumerate(inputs)])
+    documents = torch.cat([torch.full_like(tokens, index) for index, tokens in enumerate(inputs)])
     mask = (documents[:, None] == documents).tril()
     return torch.cat(inputs)[None], {
         "labels": torch.cat(labels)[None],
@@ -218,8 +222,12 @@ def train(*words):
     )
 
     def backward(rows):
-        own = rows[share]
-        parts = [own[len(own) // 2 :], own[: len(own) // 2]] if "accumulated" in words else [own]
+        local_rows = rows[share]
+        parts = (
+            [local_rows[len(local_rows) // 2 :], local_rows[: len(local_rows) // 2]]
+            if "accumulated" in words
+            else [local_rows]
+        )
         for part in parts:
             if "erased" in words:
                 model.zero_grad()
@@ -227,7 +235,7 @@ def train(*words):
             tokens, keywords = collated(part, words)
             with autocast, as_a_graph(part is parts[0] and step > 1 and "graphed" in words):
                 loss = model(tokens, **keywords)
-            count = sum(len(row) - 1 for row in rows) * len(own) / len(rows)
+            count = sum(len(row) - 1 for row in rows) * len(local_rows) / len(rows)
             count = len(parts) * sum(len(row) - 1 for row in part) if "mean-of-means" in words else count
             scaler.scale(loss / count * float(options.get("factor", 1))).backward()
         if "halved-keys" in words:

@@ -32,7 +32,7 @@ def train(spec, rendezvous, flags):
 
     def watched(*arguments, **options):
         result = train_step(*arguments, **options)
-        losses.extend(float(each) for each in result[0].values())
+        losses.extend(float(loss) for loss in result[0].values())
         return result
 
     record.install()
@@ -82,7 +82,7 @@ class Recorder:
 
     def compared(self, overrides, reruns=2):
         baseline, candidate = self.arms(overrides)
-        nudged = [self.trained(baseline, nudge=1 + each).folder for each in range(reruns)]
+        nudged = [self.trained(baseline, nudge=1 + index).folder for index in range(reruns)]
         return diff_records(self.trained(baseline).folder, self.trained(candidate).folder, nudged)
 
     def trained(self, run, *, steps=STEPS, nudge=0, saving=None):

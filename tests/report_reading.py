@@ -20,7 +20,7 @@ def as_html(markdown):
 def charts(page):
     """Each SVG in the page, parsed."""
     found = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", page)
-    return [ElementTree.fromstring(base64.b64decode(each)) for each in found]
+    return [ElementTree.fromstring(base64.b64decode(encoded)) for encoded in found]
 
 
 def labels(chart):

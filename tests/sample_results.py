@@ -19,16 +19,16 @@ VERDICTS = ("worse", "equivalent", "inconclusive", "diverged")
 def noisy_arm(prefix, offset=0.0, sd=2e-4, settings=None):
     """Runs that share their batches' noise, as on one data order, and wander a little on their own."""
     batches = np.random.default_rng(0).normal(0, 0.01, STEPS.size)
-    own = np.random.default_rng(list(prefix.encode()))
+    random = np.random.default_rng(list(prefix.encode()))
     return [
         dataclasses.replace(
-            each,
-            values=each.values * np.exp(batches + own.normal(0, 4e-4, STEPS.size)),
-            guards={"grad_norm": own.uniform(0.9, 1.1, STEPS.size)},
-            step_seconds=own.uniform(2.5, 2.55, STEPS.size),
+            run,
+            values=run.values * np.exp(batches + random.normal(0, 4e-4, STEPS.size)),
+            guards={"grad_norm": random.uniform(0.9, 1.1, STEPS.size)},
+            step_seconds=random.uniform(2.5, 2.55, STEPS.size),
             settings=settings or {},
         )
-        for each in arm(prefix, offset, sd=sd, tokens=STEPS * TOKENS_A_STEP)
+        for run in arm(prefix, offset, sd=sd, tokens=STEPS * TOKENS_A_STEP)
     ]
 
 

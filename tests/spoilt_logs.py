@@ -31,12 +31,12 @@ class Printed:
 
 def sound(seed, *, sd=5e-5, timed=False, **fields):
     """A twin of every other seed. `sd` is the offset of the run and its scatter."""
-    own, batches = np.random.default_rng(seed), np.random.default_rng(0).normal(0, 0.02, STEPS + 1)
-    offset, rows = own.normal(0, sd), []
+    random, batches = np.random.default_rng(seed), np.random.default_rng(0).normal(0, 0.02, STEPS + 1)
+    offset, rows = random.normal(0, sd), []
     for step in range(1, STEPS + 1):
-        level = (2 + 8 * step**-0.35) * math.exp((offset + own.normal(0, 2 * sd)) * (step > 1))
-        row = {"step": step, "loss": level * math.exp(batches[step]), "grad_norm": 1 + own.random() / 100}
-        rows.append(row | {"step_time": 1 + own.random()} if timed else row)
+        level = (2 + 8 * step**-0.35) * math.exp((offset + random.normal(0, 2 * sd)) * (step > 1))
+        row = {"step": step, "loss": level * math.exp(batches[step]), "grad_norm": 1 + random.random() / 100}
+        rows.append(row | {"step_time": 1 + random.random()} if timed else row)
         if step % 20 == 0:
             rows.append({"step": step, "val_loss": 1.02 * level})
     return Printed(tuple(rows), **fields)

@@ -36,7 +36,7 @@ def pct(change):
 
 
 def changed(runs, **fields):
-    return [dataclasses.replace(each, **fields) for each in runs]
+    return [dataclasses.replace(replicate, **fields) for replicate in runs]
 
 
 def edited(original, where, value):
@@ -51,8 +51,8 @@ def shortened(original, points):
 
 def with_guard(runs, levels, name="grad_norm"):
     return [
-        dataclasses.replace(each, guards={name: np.full(each.steps.size, float(level))})
-        for each, level in zip(runs, levels, strict=True)
+        dataclasses.replace(replicate, guards={name: np.full(replicate.steps.size, float(level))})
+        for replicate, level in zip(runs, levels, strict=True)
     ]
 
 
@@ -66,11 +66,11 @@ def as_json(comparison):
 
 def write_csv(folder, runs):
     paths = []
-    for each in runs:
-        columns = {"step": each.steps, each.metric: each.values, **each.guards}
-        if each.tokens is not None:
-            columns["tokens"] = each.tokens
-        path = folder / f"{each.name}.csv"
+    for replicate in runs:
+        columns = {"step": replicate.steps, replicate.metric: replicate.values, **replicate.guards}
+        if replicate.tokens is not None:
+            columns["tokens"] = replicate.tokens
+        path = folder / f"{replicate.name}.csv"
         table = np.transpose(list(columns.values()))
         np.savetxt(path, table, fmt="%.17g", delimiter=",", header=",".join(columns), comments="")
         paths.append(str(path))
@@ -88,6 +88,6 @@ def rerun(prefix, offset=0.0, *, runs=3, **fields):
 def twin(name, shift=0.0, *, scatter=1e-4, steps=STEPS, **fields):
     """One of the runs that share a first loss and their batches. `shift` grows in over the first tenth."""
     batches = np.random.default_rng(0).normal(0, 0.02, steps.size)
-    own = np.random.default_rng(list(name.encode())).normal(0, scatter, steps.size)
+    noise = np.random.default_rng(list(name.encode())).normal(0, scatter, steps.size)
     grown = (10 * np.arange(steps.size) / steps.size).clip(max=1)
-    return run(name, batches + grown * (own + shift), steps=steps, **fields)
+    return run(name, batches + grown * (noise + shift), steps=steps, **fields)

@@ -40,15 +40,18 @@ PROMISED_MEMBERS = {
 def python_names():
     for name in twinrun.__all__:
         public = getattr(twinrun, name)
-        members = {f"{name}.{each}": getattr(public, each, None) for each in PROMISED_MEMBERS.get(name, [])}
-        fields = {f"{name}.{each}" for each in getattr(public, "__dataclass_fields__", ())}
+        members = {
+            f"{name}.{attribute}": getattr(public, attribute, None)
+            for attribute in PROMISED_MEMBERS.get(name, [])
+        }
+        fields = {f"{name}.{field}" for field in getattr(public, "__dataclass_fields__", ())}
         for label, member in {name: public, **members}.items():
             if member is not None or label in fields:
                 yield f"python {label}"
             if inspect.isroutine(member):
-                for place, each in enumerate(inspect.signature(member).parameters.values()):
-                    position = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
-                    yield f"python {label}({position}{each.name})"
+                for place, parameter in enumerate(inspect.signature(member).parameters.values()):
+                    position = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place}: "
+                    yield f"python {label}({position}{parameter.name})"
 
 
 def flags():
@@ -97,8 +100,8 @@ def printed_keys(folder, capsys):
 
 def ablation_keys():
     result = as_json(Result.load(FROZEN / "ablation-result-v1.json"))
-    own = {key: result["comparisons"][0][key] for key in ("size", "ablation", "tuned", "tuning")}
-    return json_keys({"comparisons": [own], "trend": result["trend"], "other_trends": None}, "result")
+    of_ablation = {key: result["comparisons"][0][key] for key in ("size", "ablation", "tuned", "tuning")}
+    return json_keys({"comparisons": [of_ablation], "trend": result["trend"], "other_trends": None}, "result")
 
 
 def assert_frozen(current, tmp_path, *, of_tensors):

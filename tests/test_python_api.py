@@ -48,7 +48,7 @@ def test_a_dry_run_is_refused_since_it_has_no_result(tmp_path):
 def test_the_guard_in_the_docs_passes_on_sound_code_and_fails_on_the_fault(workers, monkeypatch):
     page = (Path(__file__).parents[1] / "docs/reference.md").read_text()
     exec(re.search(r"```python\n(import twinrun\n\n+def test_.*?)```", page, re.DOTALL)[1], names := {})
-    (guard,) = (each for name, each in names.items() if name.startswith("test_"))
+    (guard,) = (value for name, value in names.items() if name.startswith("test_"))
     diff = twinrun.diff
     monkeypatch.setattr(
         twinrun, "diff", lambda *words: diff(*words, SMALL, *code, workers=workers), raising=False

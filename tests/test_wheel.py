@@ -23,17 +23,17 @@ def files_of(package):
 
 @pytest.mark.slow
 def test_the_wheel_has_every_file_and_ignores_the_users_modules(tmp_path):
-    installed, own = tmp_path / "installed", tmp_path / "own"
+    installed, users_folder = tmp_path / "installed", tmp_path / "own"
     python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", installed, ROOT)
     assert files_of(installed / "twinrun") == files_of(ROOT / "twinrun")
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bin", "twinrun"}
 
-    (own / "configs").mkdir(parents=True)
+    (users_folder / "configs").mkdir(parents=True)
     for module in ("analysis.py", "launch.py", "harness.py", "configs/__init__.py"):
-        (own / module).write_text("raise SystemExit('a module of the user was imported')")
-    old, new = (write_csv(own, runs) for runs in (arm("old"), arm("new", 0.01)))
-    there = {"cwd": own, "env": os.environ | {"PYTHONPATH": str(installed)}}
+        (users_folder / module).write_text("raise SystemExit('a module of the user was imported')")
+    old, new = (write_csv(users_folder, runs) for runs in (arm("old"), arm("new", 0.01)))
+    there = {"cwd": users_folder, "env": os.environ | {"PYTHONPATH": str(installed)}}
     assert python("-c", "import twinrun; print(twinrun.__file__)", **there).startswith(str(installed))
     printed = python("-m", "twinrun", "compare", "-a", *old, "-b", *new, "--report", "out", "--json", **there)
     assert json.loads(printed)["comparisons"][0]["verdict"] == "worse"
-    assert (own / "out/report.html").is_file()
+    assert (users_folder / "out/report.html").is_file()

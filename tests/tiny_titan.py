@@ -63,4 +63,4 @@ class Troubled(Trainer):
 
 def troubled():
     config = tiny()
-    return Troubled.Config(**{each.name: getattr(config, each.name) for each in fields(config)})
+    return Troubled.Config(**{field.name: getattr(config, field.name) for field in fields(config)})

@@ -24,7 +24,9 @@ def offline_records(out, run_id):
 
 
 def offline_history(out, run_id):
-    return [each["history"]["item"] for each in offline_records(out, run_id) if each["type"] == "history"]
+    return [
+        record["history"]["item"] for record in offline_records(out, run_id) if record["type"] == "history"
+    ]
 
 
 def have_ended(processes):

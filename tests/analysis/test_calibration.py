@@ -13,7 +13,7 @@ def test_the_rates_are_those_of_compare():
     rates = calibrate(runs).rates[-1]
 
     def share(verdicts, shift, margin):
-        moved = [changed([each], values=each.values * math.exp(shift))[0] for each in runs]
+        moved = [changed([replicate], values=replicate.values * math.exp(shift))[0] for replicate in runs]
         found = [
             compare([runs[i] for i in first], [moved[i] for i in second], margin_pct=margin).verdict
             in verdicts

@@ -8,13 +8,16 @@ CALM = [0.0, 1, -1, 0.5, -0.5, 1.2, -1.2, 0, 0.3, -0.3, 0.8, -0.8]
 
 
 def states(sds, accepted=None):
-    nights = [Night({"window": 1 + SD * each}, index == accepted) for index, each in enumerate([*CALM, *sds])]
+    nights = [
+        Night({"window": 1 + SD * deviation}, index == accepted)
+        for index, deviation in enumerate([*CALM, *sds])
+    ]
     return [reading.state for reading in replay(nights)][len(CALM) :]
 
 
 def test_it_learns_for_8_nights_and_is_then_steady():
-    readings = replay([Night({"window": SD * each}) for each in CALM])
-    assert [each.state for each in readings] == ["learning"] * 8 + ["steady"] * 4
+    readings = replay([Night({"window": SD * deviation}) for deviation in CALM])
+    assert [reading.state for reading in readings] == ["learning"] * 8 + ["steady"] * 4
 
 
 @pytest.mark.parametrize("size", [6, -6])
@@ -30,13 +33,13 @@ def test_a_slow_drift_is_found_before_any_night_is_a_jump():
 
 
 def test_a_gross_change_alarms_while_it_learns_and_does_not_pass_for_noise():
-    readings = replay([Night({"window": SD * each}) for each in [*CALM[:4], 100, *CALM[4:], 6]])
-    assert [index for index, each in enumerate(readings) if each.alarms] == [4, 13]
+    readings = replay([Night({"window": SD * deviation}) for deviation in [*CALM[:4], 100, *CALM[4:], 6]])
+    assert [index for index, reading in enumerate(readings) if reading.alarms] == [4, 13]
 
 
 @pytest.mark.parametrize(("norm", "state"), [(0.05, "steady"), (0.7, "jump")])
 def test_a_guard_alarms_where_the_loss_does_not(norm, state):
-    nights = [Night({"window": SD * each, "grad_norm": SD * each}) for each in CALM]
+    nights = [Night({"window": SD * deviation, "grad_norm": SD * deviation}) for deviation in CALM]
     assert replay([*nights, Night({"window": 0, "grad_norm": norm})])[-1].state == state
 
 

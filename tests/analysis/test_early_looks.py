@@ -76,7 +76,7 @@ def test_a_stop_says_nothing_of_the_last_tenth():
     candidate = changed(
         arm("b", np.where(late, pct(-1), pct(1))), guards={"grad_norm": np.where(late, 1.55, 1.0)}
     )
-    assert len([each for each in compare(baseline, candidate).warnings if "last 10 %" in each]) == 2
+    assert len([warning for warning in compare(baseline, candidate).warnings if "last 10 %" in warning]) == 2
     assert not warned(look(baseline, candidate), "last 10 %")
 
 

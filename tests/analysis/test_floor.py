@@ -115,7 +115,7 @@ def test_a_paired_floor_is_of_the_differences():
 
 
 def test_a_floors_own_run_is_known_under_another_name_and_after_more_training():
-    early = noise_floor([[shortened(each, 900) for each in RERUNS]])
+    early = noise_floor([[shortened(rerun, 900) for rerun in RERUNS]])
     for floor in (FLOOR, early):
         with pytest.raises(InputError, match="'copy' is one of the floor's own reruns"):
             compare(changed(RERUNS[:1], name="copy"), [run("b")], floor=floor)

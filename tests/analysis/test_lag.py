@@ -31,6 +31,6 @@ def test_a_lag_is_not_extrapolated():
 def test_a_bump_in_the_curve_does_not_turn_the_lag_around():
     bump = np.where((STEPS > 600) & (STEPS < 650), 0.02, 0)
     smooth, bumpy = (
-        as_json(compare(arm("a", own), arm("b", own + 0.002)))["lag"]["value"] for own in (0, bump)
+        as_json(compare(arm("a", added), arm("b", added + 0.002)))["lag"]["value"] for added in (0, bump)
     )
     assert bumpy == pytest.approx(smooth, rel=0.25)

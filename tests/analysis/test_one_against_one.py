@@ -88,5 +88,5 @@ def test_other_metrics_that_moved_are_listed_from_the_earliest():
     moved = movements(
         [(run("a", metric=name), run("b", change, metric=name)) for name, change in changes.items()]
     )
-    assert [(each.metric, each.first_step) for each in moved] == [("memory", 1), ("norm", 901)]
+    assert [(movement.metric, movement.first_step) for movement in moved] == [("memory", 1), ("norm", 901)]
     assert moved[1].delta_pct == pytest.approx(100)

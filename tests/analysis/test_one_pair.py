@@ -57,12 +57,12 @@ SHIFTED = twin("a"), twin("b", pct(0.3))
     [
         ((SHIFTED[0], from_other_weights(SHIFTED[1])), {}, "twins"),
         (map(with_a_uniform_start, (SHIFTED[0], from_other_weights(SHIFTED[1]))), {}, "twins"),
-        ((changed([own], settings={"seed": own.name})[0] for own in SHIFTED), {}, "twins"),
+        ((changed([shifted], settings={"seed": shifted.name})[0] for shifted in SHIFTED), {}, "twins"),
         (changed(SHIFTED, metric="val_loss", kind="validation_loss"), {}, "training_loss"),
         (changed(SHIFTED, metric="load_balancing_loss"), {}, "training_loss"),
         (SHIFTED, {"window": "982:1000"}, "points"),
         (SHIFTED, {"at": "end"}, "points"),
-        ((smoothed(own, 0.9) for own in SHIFTED), {}, "jitter"),
+        ((smoothed(shifted, 0.9) for shifted in SHIFTED), {}, "jitter"),
         ((run("a"), run("b", pct(0.3) * (STEPS > 1))), {}, "jitter"),
     ],
 )

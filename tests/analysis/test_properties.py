@@ -53,7 +53,9 @@ def assert_same(first, second):
 @quick
 @given(arms(), st.floats(1e-6, 1e6))
 def test_scaling_every_loss_changes_nothing(both, factor):
-    scaled = ([changed([each], values=each.values * factor)[0] for each in runs] for runs in both)
+    scaled = (
+        [changed([replicate], values=replicate.values * factor)[0] for replicate in runs] for runs in both
+    )
     assert_same(compare(*both), compare(*scaled))
 
 

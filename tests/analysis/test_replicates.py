@@ -32,7 +32,7 @@ def test_copies_do_not_narrow_the_interval():
     padded = compare(baseline + changed(baseline), candidate + changed(candidate))
     assert padded.ci_pct == honest.ci_pct
     assert (warned(padded, "count as one run"), honest.warnings) == (True, [])
-    assert [each["counted"] for each in as_json(padded)["baseline"]] == [True] * 3 + [False] * 3
+    assert [replicate["counted"] for replicate in as_json(padded)["baseline"]] == [True] * 3 + [False] * 3
 
 
 def test_a_shorter_copy_is_the_same_run():
@@ -76,7 +76,8 @@ def test_the_runs_own_warnings_and_settings_are_carried():
 def seeded(prefix, seeds, key="seed", **more):
     runs = arm(prefix, runs=len(seeds))
     return [
-        changed([each], settings={key: str(seed), **more})[0] for each, seed in zip(runs, seeds, strict=True)
+        changed([replicate], settings={key: str(seed), **more})[0]
+        for replicate, seed in zip(runs, seeds, strict=True)
     ]
 
 

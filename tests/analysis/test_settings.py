@@ -15,7 +15,7 @@ BASE = {
 
 
 def compared(baseline, candidate):
-    return compare_settings(*([BASE | each for each in arm] for arm in (baseline, candidate)))
+    return compare_settings(*([BASE | settings for settings in arm] for arm in (baseline, candidate)))
 
 
 def test_change_under_test_is_listed_without_noise_or_alarm():

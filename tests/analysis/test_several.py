@@ -67,7 +67,7 @@ def test_the_end_needs_its_own_floor_and_no_window():
 
 def test_candidates_are_ranked_and_corrected():
     candidates = {
-        "broken": [[edited(each, 5, np.nan) for each in arm("x")]],
+        "broken": [[edited(replicate, 5, np.nan) for replicate in arm("x")]],
         "marginal": [arm("m", 2.5 * SD)],
         "crashed": [arm("c", -0.1, steps=STEPS[:500])],
         "best": [arm("b", -20 * SD)],
@@ -109,9 +109,9 @@ def test_several_metrics_with_one_that_never_varies(memory, verdict):
         lambda apart: [*arm("p", runs=4), *arm("q", 50 * SD * apart, runs=4)],
         lambda apart: [*arm("p", planned_steps=1000), *arm("q", planned_steps=1000 + 10 * apart)],
         lambda apart: [
-            changed([each], location=f"/{name}/{each.name}")[0]
+            changed([replicate], location=f"/{name}/{replicate.name}")[0]
             for name, shift in (("p", 0), ("q", 4 * SD), ("r", 8 * SD))
-            for each in arm(name, shift * apart)
+            for replicate in arm(name, shift * apart)
         ],
     ],
 )
@@ -127,7 +127,7 @@ def test_an_arm_that_looks_like_several(groups, apart):
         ([run("a")], [run("b", pct(0.1))], True),
         (arm("a"), arm("b", pct(0.2)), False),
         (arm("a"), arm("b", np.where(STEPS < 900, pct(-1), pct(1))), False),
-        (arm("a"), [edited(each, 5, np.nan) for each in arm("b")], False),
+        (arm("a"), [edited(replicate, 5, np.nan) for replicate in arm("b")], False),
         (arm("a"), arm("b", steps=STEPS[:900]), False),
         (with_guard(arm("a"), [1, 1.01, 1]), with_guard(arm("b"), [2, 2, 2]), False),
         ([run("a")], [run("b", pct(30))], False),

@@ -7,8 +7,8 @@ from twinrun import compare
 
 def timed(runs, seconds, warm_up=30.0, **fields):
     return [
-        changed([each], step_seconds=np.where(STEPS <= 100, warm_up, seconds + 0.002 * i), **fields)[0]
-        for i, each in enumerate(runs)
+        changed([replicate], step_seconds=np.where(STEPS <= 100, warm_up, seconds + 0.002 * i), **fields)[0]
+        for i, replicate in enumerate(runs)
     ]
 
 

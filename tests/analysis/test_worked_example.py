@@ -14,7 +14,7 @@ def test_the_worked_example_prints_what_the_page_shows(tmp_path, monkeypatch, ca
     exec(script, {})
 
     words = command.removeprefix("$ twinrun ").split()
-    assert main([str(each) for word in words for each in sorted(Path().glob(word)) or [word]]) == 0
+    assert main([str(path) for word in words for path in sorted(Path().glob(word)) or [word]]) == 0
     assert capsys.readouterr().out.split() == expected.split()
     exec(api, {})
     assert capsys.readouterr().out.startswith("worse 0.1733")

@@ -20,7 +20,7 @@ def passed(result):
 
 
 def cut(runs, points):
-    return [shortened(each, points) for each in runs]
+    return [shortened(replicate, points) for replicate in runs]
 
 
 def advised_window(result):
@@ -214,7 +214,7 @@ def test_forks_are_replicates_only_where_both_arms_share_the_history():
 @pytest.mark.parametrize("means", [True, False])
 def test_logs_on_two_grids_that_may_hold_interval_means(means):
     def logged(runs, every):
-        rows = [each.values.reshape(-1, every) for each in runs]
+        rows = [replicate.values.reshape(-1, every) for replicate in runs]
         return [Run.from_arrays(STEPS[every - 1 :: every], r.mean(1) if means else r[:, -1]) for r in rows]
 
     assert compare(logged(arm("a"), 10), logged(arm("b"), 50)).verdict == (
@@ -240,7 +240,7 @@ def test_curves_that_are_equal_as_printed(digits, verdict):
 def test_rounding_widens_the_interval(digits, verdict):
     def printed(name):
         runs = arm(name, steps=STEPS[99::100], sd=3e-4)
-        return [written(each, each.values.round(digits)) for each in runs]
+        return [written(replicate, replicate.values.round(digits)) for replicate in runs]
 
     assert compare(printed("a"), printed("b")).verdict == verdict
 

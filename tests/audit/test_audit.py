@@ -15,7 +15,10 @@ NO_SPLIT = "+flags.muon-no-split-qkv=true"
 
 def rules(answer):
     found = answer.json["findings"]
-    return {(each["parameter"], each["rule"]): (each["baseline"], each["candidate"]) for each in found}
+    return {
+        (finding["parameter"], finding["rule"]): (finding["baseline"], finding["candidate"])
+        for finding in found
+    }
 
 
 def test_the_study_fault_is_named_at_full_size(command):

@@ -14,7 +14,7 @@ BREAK, MEND = ("train.py", "import time", "import tme"), ("train.py", "import tm
 
 
 def outcomes(answer):
-    return [each["outcome"] for each in answer.json["checks"]]
+    return [check["outcome"] for check in answer.json["checks"]]
 
 
 def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
@@ -57,7 +57,7 @@ def test_bisect_resumes_skips_a_broken_commit_and_names_the_guilty_one(history, 
 
     stopped = command(*search, "--max-trials", 1, "--json")
     assert (stopped.status, stopped.json["first_bad"]) == (1, None)
-    assert [each["subject"] for each in stopped.json["candidates"]] == ["Harmless", "Lower the <b>rate"]
+    assert [commit["subject"] for commit in stopped.json["candidates"]] == ["Harmless", "Lower the <b>rate"]
     assert "budget of 1 trial" in stopped.json["unfinished"]
 
     ran = command(*search, "--max-trials", 1, "--json", "--report", "outputs/evidence")
@@ -89,7 +89,7 @@ def test_a_commit_behind_a_broken_one_is_given_as_a_range(history, project, comm
 
     ran = command("bisect", "--good", good, "--bad", bad, *project, "--json", "--report", "outputs/range")
     assert (ran.status, ran.json["first_bad"]) == (1, None)
-    assert [each["hash"] for each in ran.json["candidates"]] == [broken, bad]
+    assert [commit["hash"] for commit in ran.json["candidates"]] == [broken, bad]
     (skipped,) = [
         row for row in Path("outputs/range/report.md").read_text().splitlines() if "| cannot run |" in row
     ]

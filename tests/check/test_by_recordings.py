@@ -51,9 +51,11 @@ def test_accumulation_passes_within_noise_though_only_its_last_loss_is_logged(lo
 def test_logging_noise_hides_no_drift_and_excuses_no_twins():
     random = np.random.default_rng(0)
     loss, noise = np.linspace(4, 2, 200), np.exp(random.normal(0, 0.02, (200, 200)))
-    bounds = [bound_within_logging_noise(loss, loss * own) for own in noise]
+    bounds = [bound_within_logging_noise(loss, loss * factor) for factor in noise]
     assert sum(bound is not None for bound in bounds) >= 180
-    assert not any(bound_within_logging_noise(loss, loss * own * np.linspace(1, 1.02, 200)) for own in noise)
+    assert not any(
+        bound_within_logging_noise(loss, loss * factor * np.linspace(1, 1.02, 200)) for factor in noise
+    )
     late = np.where(np.arange(200) < 50, 1, noise[0])
     assert bound_within_logging_noise(loss, loss * late) is None
 

@@ -30,7 +30,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def outcomes(answer):
-    return [each["outcome"] for each in answer.json["checks"]]
+    return [check["outcome"] for check in answer.json["checks"]]
 
 
 def test_the_studys_fault_fails_at_the_audit_and_nothing_trains(command):

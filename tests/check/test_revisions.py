@@ -124,6 +124,6 @@ def test_a_check_says_what_it_did_not_test(history, project, command):
 )
 def test_what_cannot_be_trained_as_asked_is_refused(overrides, said, history, project, launch):
     Path("untracked").mkdir()
-    ran = launch(*project, *(each.format(here=Path.cwd()) for each in overrides))
+    ran = launch(*project, *(override.format(here=Path.cwd()) for override in overrides))
     assert (ran.status, said in ran.stderr) == (2, True), ran.stderr
     assert not ran.out.exists()

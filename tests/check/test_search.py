@@ -24,8 +24,8 @@ quick = settings(max_examples=150, derandomize=True, deadline=None)
 
 def searched(parents, first_bad, broken=()):
     has_it = {first_bad}
-    for commit, own in parents.items():
-        has_it |= {commit} if has_it.intersection(own) else set()
+    for commit, commit_parents in parents.items():
+        has_it |= {commit} if has_it.intersection(commit_parents) else set()
     search, tried = CommitSearch(parents), []
     while commit := search.next_commit():
         tried.append(commit)
@@ -44,7 +44,7 @@ def histories(draw):
         parents[str(number)] = list(
             map(str, draw(st.sets(st.integers(0, number - 1), min_size=1, max_size=2)))
         )
-    tips = parents.keys() - {parent for own in parents.values() for parent in own}
+    tips = parents.keys() - {parent for commit_parents in parents.values() for parent in commit_parents}
     return {**parents, "merge": sorted(tips)}
 
 

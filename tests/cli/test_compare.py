@@ -83,21 +83,21 @@ def test_bad_input_is_one_line_and_status_2(twinrun, candidate, flags, words):
 
 def test_run_folders(tmp_path, capsys):
     def folders(name, offset):
-        for i, each in enumerate(arm(name, offset, steps=STEPS[:50])):
-            folder = store.RunFolder(tmp_path / each.name)
+        for i, replicate in enumerate(arm(name, offset, steps=STEPS[:50])):
+            folder = store.RunFolder(tmp_path / replicate.name)
             config = {"ranks": "emulated", "varied": "rounding"}
             folder.create(
                 store.Manifest(
-                    id=each.name,
+                    id=replicate.name,
                     arm=name,
                     replicate=i,
                     config=config,
                     first_step=0,
-                    last_step=each.steps.size,
+                    last_step=replicate.steps.size,
                 )
             )
             with folder.recorder(folder.begin_attempt()) as record:
-                for step, loss in zip(each.steps, each.values, strict=True):
+                for step, loss in zip(replicate.steps, replicate.values, strict=True):
                     record({"step": int(step), "loss": loss, "step_seconds": 0.1})
             folder.update(state="finished")
             yield str(folder.path)

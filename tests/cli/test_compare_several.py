@@ -71,7 +71,9 @@ def test_other_metrics_on_request_and_for_one_run_against_one(tmp_path, compare)
     both = compare("-a", *old, "-b", *new, "--metric", "loss", "--metric", "memory")[1]
     assert [(c["metric"], c["verdict"]) for c in both] == [("loss", "equivalent"), ("memory", "higher")]
     [single] = compare("-a", old[0], "-b", new[0])[1]
-    assert [(each["metric"], each["delta_pct"]) for each in single["also_moved"]] == [("memory", 12.5)]
+    assert [(movement["metric"], movement["delta_pct"]) for movement in single["also_moved"]] == [
+        ("memory", 12.5)
+    ]
 
 
 @needs_public_data

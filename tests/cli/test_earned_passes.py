@@ -308,8 +308,8 @@ def test_a_copy_that_lacks_a_line_is_still_a_copy(compared, second, passes):
 @pytest.mark.parametrize(("rises", "passes"), [((1.03, 1.06), False), ((0.995, 1.01), True)])
 def test_two_noisy_runs_do_not_pass_what_one_would_fail(compared, rises, passes):
     arms = (
-        [scaled(rise)(sound(seed)) for seed, rise in enumerate(own, 9 * at)]
-        for at, own in enumerate([(0.993, 1.007), rises])
+        [scaled(rise)(sound(seed)) for seed, rise in enumerate(arm_rises, 9 * at)]
+        for at, arm_rises in enumerate([(0.993, 1.007), rises])
     )
     assert ("no-regression" in compared(*arms)[0]) == passes
 

@@ -5,7 +5,7 @@ SMALL = ("--rows", 192, 6, 6, "--columns", 84)
 
 
 def factors(answer):
-    return [each["factor"] for each in answer.json["amplification"]]
+    return [row["factor"] for row in answer.json["amplification"]]
 
 
 def test_the_studys_tables_reappear(command):
@@ -18,7 +18,8 @@ def test_the_studys_tables_reappear(command):
 
 def test_the_precision_decides_the_amplification(command):
     fp32, tf32 = (
-        factors(command("newton-schulz", *SMALL, "--precision", each, "--json")) for each in ("fp32", "tf32")
+        factors(command("newton-schulz", *SMALL, "--precision", precision, "--json"))
+        for precision in ("fp32", "tf32")
     )
     assert fp32[0] < 100 < tf32[0]
 

@@ -64,7 +64,7 @@ def segment(folder, name, first, last, offset=0.0, **arguments):
 
 
 def test_stitch_orders_segments_by_step_and_takes_the_last_value(tmp_path, capsys):
-    paths = [segment(tmp_path, *each) for each in (("a", 6, 20, 1), ("b", 1, 8), ("c", 6, 9, 2))]
+    paths = [segment(tmp_path, *arguments) for arguments in (("a", 6, 20, 1), ("b", 1, 8), ("c", 6, 9, 2))]
     [run] = read_json(capsys, *paths, "--stitch")["runs"]
     [whole] = read_json(capsys, segment(tmp_path, "whole", 1, 20))["runs"]
     assert run["samples"] == whole["samples"]

@@ -40,7 +40,7 @@ def track(tmp_path, capsys, monkeypatch):
 def test_a_history_of_format_1_is_what_its_nights_give(folder, track, tmp_path):
     states = [track(tmp_path / "new", night)[1]["state"] for night in NIGHTS]
     assert states == ["learning"] * 8 + ["steady"] * 2
-    stored, fresh = (track(each)[1]["nights"] for each in (folder, tmp_path / "new"))
+    stored, fresh = (track(tracked)[1]["nights"] for tracked in (folder, tmp_path / "new"))
     assert [night["value"] for night in stored] == pytest.approx([night["value"] for night in fresh])
 
 

@@ -14,8 +14,10 @@ ONE_PAIR = "replicates=1"
 def test_a_spoiled_learning_rate_is_worse_and_a_harmless_change_is_not(project, launch):
     spoiled = launch(*project, "+arm.args=[--lr,1]", "metric=[loss,validation_loss]")
     assert spoiled.status == 0, spoiled.stderr
-    assert [each["verdict"] for each in spoiled.result["comparisons"]] == ["worse", "worse"]
-    assert any("Nothing checked that the arms start from" in each for each in spoiled.comparison["warnings"])
+    assert [comparison["verdict"] for comparison in spoiled.result["comparisons"]] == ["worse", "worse"]
+    assert any(
+        "Nothing checked that the arms start from" in warning for warning in spoiled.comparison["warnings"]
+    )
     assert "starts again from its first step" in spoiled.stdout
     assert [row["step"] for row in spoiled.runs()[0].metrics()] == list(range(0, 61, 2))
 

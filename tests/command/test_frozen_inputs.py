@@ -69,7 +69,7 @@ class Project:
 
 
 @pytest.fixture
-def own(tmp_path, workers, monkeypatch):
+def scratch(tmp_path, workers, monkeypatch):
     # One run after the other.
     monkeypatch.setattr("twinrun.processes.machine.cores", lambda: 1)
     (made := Project(tmp_path, workers)).outside.mkdir()
@@ -176,15 +176,15 @@ def test_nothing_else_trains_again_and_the_users_folder_is_untouched(trained):
     assert sorted(kept) == ["shell.log", "train.log"]
 
 
-def test_without_access_times_all_that_is_linked_counts(own, monkeypatch):
+def test_without_access_times_all_that_is_linked_counts(scratch, monkeypatch):
     monkeypatch.setattr("twinrun.frameworks.frozen.workspace.Workspace._was_accessed", lambda *_: False)
-    own.write("train.py", f"level = 3\n{LOSSES}")
-    own.write("corpus.bin", "0" * LARGE)
-    own.train()
-    own.write("train.log")
-    assert own.reused() == [True, True]
-    with changed(own, "corpus.bin"):
-        assert own.reused() == [False, False]
+    scratch.write("train.py", f"level = 3\n{LOSSES}")
+    scratch.write("corpus.bin", "0" * LARGE)
+    scratch.train()
+    scratch.write("train.log")
+    assert scratch.reused() == [True, True]
+    with changed(scratch, "corpus.bin"):
+        assert scratch.reused() == [False, False]
 
 
 CACHING = """import os, sys
@@ -196,48 +196,47 @@ level = float(open(cache).read())
 
 
 @pytest.mark.parametrize("cache", ["cache.txt", "ignored/empty.txt", "ignored/new.txt", "../new.txt"])
-def test_a_cache_that_one_arm_writes_in_the_code_folder_is_its_own(own, cache):
-    own.write("train.py", CACHING + LOSSES)
-    own.write("ignored/empty.txt", "")
-    own.write(".gitignore", "ignored")
-    History(own.folder).commit("Start")
+def test_a_cache_that_one_arm_writes_in_the_code_folder_is_its_own(scratch, cache):
+    scratch.write("train.py", CACHING + LOSSES)
+    scratch.write("ignored/empty.txt", "")
+    scratch.write(".gitignore", "ignored")
+    History(scratch.folder).commit("Start")
     arms = f"+baseline.args=[{cache},3]", f"+arm.args=[{cache},4]"
-    assert own.train(*arms).delta_pct > 20
-    assert (own.folder / "ignored/empty.txt").read_text() == "" and own.reused(*arms) == [True, True]
+    assert scratch.train(*arms).delta_pct > 20
+    assert (scratch.folder / "ignored/empty.txt").read_text() == "" and scratch.reused(*arms) == [True, True]
 
 
-def test_a_cache_that_the_arms_share_elsewhere_gets_no_verdict(own):
-    own.write("train.py", CACHING + LOSSES)
-    arms = f"args=[{own.outside}/cache]", "+baseline.args=[3]", "+arm.args=[4]"
+def test_a_cache_that_the_arms_share_elsewhere_gets_no_verdict(scratch):
+    scratch.write("train.py", CACHING + LOSSES)
+    arms = f"args=[{scratch.outside}/cache]", "+baseline.args=[3]", "+arm.args=[4]"
     with pytest.raises(InputError, match=r"candidate-0 read .*/cache, which baseline-0 wrote"):
-        own.train(*arms)
+        scratch.train(*arms)
     with pytest.raises(InputError, match=r"both arms read .*/cache, which an earlier run wrote"):
-        own.train(*arms, "fresh=true")
-    assert own.train(*arms, f"cluster.ignore_changes=[{own.outside}/cache]").delta_pct == 0
-    own.write("../outside/cache", "5")
-    assert own.train(*arms).delta_pct == 0
+        scratch.train(*arms, "fresh=true")
+    assert scratch.train(*arms, f"cluster.ignore_changes=[{scratch.outside}/cache]").delta_pct == 0
+    scratch.write("../outside/cache", "5")
+    assert scratch.train(*arms).delta_pct == 0
 
 
 @pytest.mark.parametrize("way", ["relative", "absolute", "on the path"])
-def test_an_edit_while_runs_wait_does_not_reach_them(own, monkeypatch, way):
-    edits = (
-        f"import os\nos.system('echo level = 9 | tee {own.root}/my*/train.py {own.root}/my*/lib/chosen.py')\n"
-    )
-    own.write("lib/chosen.py", "level = 3")
+def test_an_edit_while_runs_wait_does_not_reach_them(scratch, monkeypatch, way):
+    sources = f"{scratch.root}/my*/train.py {scratch.root}/my*/lib/chosen.py"
+    edits = f"import os\nos.system('echo level = 9 | tee {sources}')\n"
+    scratch.write("lib/chosen.py", "level = 3")
     start = "from chosen import level\n" if way == "on the path" else "level = 3\n"
-    own.write("train.py", start + LOSSES + edits)
-    monkeypatch.setenv("PYTHONPATH", str(own.folder / "lib"))
+    scratch.write("train.py", start + LOSSES + edits)
+    monkeypatch.setenv("PYTHONPATH", str(scratch.folder / "lib"))
     if way == "absolute":
-        own.command = f"{sys.executable} '{own.folder}/train.py'"
-    assert own.train().delta_pct == 0
-    assert (own.folder / "train.py").read_text() == "level = 9\n"
+        scratch.command = f"{sys.executable} '{scratch.folder}/train.py'"
+    assert scratch.train().delta_pct == 0
+    assert (scratch.folder / "train.py").read_text() == "level = 9\n"
 
 
-def test_a_shard_that_arrives_between_the_arms_gets_no_verdict(own):
-    adds = f"import os\nos.listdir('{own.outside}'), os.system('cd {own.outside}; touch shard-$$')\n"
-    own.write("train.py", f"{adds}level = 3\n{LOSSES}")
+def test_a_shard_that_arrives_between_the_arms_gets_no_verdict(scratch):
+    adds = f"import os\nos.listdir('{scratch.outside}'), os.system('cd {scratch.outside}; touch shard-$$')\n"
+    scratch.write("train.py", f"{adds}level = 3\n{LOSSES}")
     with pytest.raises(InputError, match=r"shard-\d+ changed between baseline-0 and candidate"):
-        own.train()
+        scratch.train()
 
 
 @pytest.mark.parametrize(
@@ -248,37 +247,37 @@ def test_a_shard_that_arrives_between_the_arms_gets_no_verdict(own):
         ('. "$(echo /dev/null)"\n{python} train.py', "only known when it runs"),
     ],
 )
-def test_a_run_that_could_not_be_watched_only_resumes_its_own_experiment(own, monkeypatch, wrapper, why):
-    own.write("train.py", f"level = 3\n{LOSSES}")
-    own.write("run.sh", f'[ "$1" = "$FAILING" ] && exit 1\n{wrapper.format(python=sys.executable)}')
-    own.command, arms = (
+def test_a_run_that_could_not_be_watched_only_resumes_its_own_experiment(scratch, monkeypatch, wrapper, why):
+    scratch.write("train.py", f"level = 3\n{LOSSES}")
+    scratch.write("run.sh", f'[ "$1" = "$FAILING" ] && exit 1\n{wrapper.format(python=sys.executable)}')
+    scratch.command, arms = (
         "sh run.sh",
         ("+baseline.args=[a]", "+arm.args=[b]", "cluster.ignore_changes=[FAILING]"),
     )
     monkeypatch.setenv("FAILING", "b")
     with pytest.raises(RunFailedError):
-        own.train(*arms)
+        scratch.train(*arms)
     monkeypatch.delenv("FAILING")
-    assert own.reused(*arms) == [True, False]
-    assert own.reused(arms[0], "+arm.args=[c]", arms[2]) == [False, False]
-    assert any(why in warning for warning in own.train(*arms).warnings)
-    request = own.plan(*arms).request
+    assert scratch.reused(*arms) == [True, False]
+    assert scratch.reused(arms[0], "+arm.args=[c]", arms[2]) == [False, False]
+    assert any(why in warning for warning in scratch.train(*arms).warnings)
+    request = scratch.plan(*arms).request
     assert [why in stale.why for stale in reuse.stale_runs(request.experiment, request.folder)] == [
         True,
         True,
     ]
 
 
-def test_a_file_that_only_the_nodes_have_is_not_gone(own):
-    own.write("../outside/libnode.so")
-    own.write("train.py", f"open('{own.outside}/libnode.so').close()\nlevel = 3\n{LOSSES}")
-    own.train()
-    (own.outside / "libnode.so").unlink()
+def test_a_file_that_only_the_nodes_have_is_not_gone(scratch):
+    scratch.write("../outside/libnode.so")
+    scratch.write("train.py", f"open('{scratch.outside}/libnode.so').close()\nlevel = 3\n{LOSSES}")
+    scratch.train()
+    (scratch.outside / "libnode.so").unlink()
 
     def reused_if(**as_recorded):
-        for stored in own.runs():
+        for stored in scratch.runs():
             Ingredients(**{**vars(Ingredients.load(stored)), **as_recorded}).save(stored)
-        return own.reused()
+        return scratch.reused()
 
     assert reused_if(host="node7") == [False, False]
     # As on a login node whose folders have not changed since before the runs.
@@ -286,10 +285,10 @@ def test_a_file_that_only_the_nodes_have_is_not_gone(own):
 
 
 @pytest.mark.slow
-def test_compiling_leaves_a_run_reusable_and_a_saved_model_stays_in_its_run(own, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(own.root / "triton"))
-    own.write("model.pt", "0" * LARGE)
-    own.write(
+def test_compiling_leaves_a_run_reusable_and_a_saved_model_stays_in_its_run(scratch, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(scratch.root / "triton"))
+    scratch.write("model.pt", "0" * LARGE)
+    scratch.write(
         "train.py",
         f"""import os, sys
 if sys.argv[1:]:
@@ -308,30 +307,32 @@ if sys.argv[1:]:
 level = 3
 {LOSSES}""",
     )
-    own.train("+arm.args=[compile]")
-    assert own.reused("+arm.args=[compile]") == [True, True]
-    assert (own.folder / "model.pt").stat().st_size == LARGE
+    scratch.train("+arm.args=[compile]")
+    assert scratch.reused("+arm.args=[compile]") == [True, True]
+    assert (scratch.folder / "model.pt").stat().st_size == LARGE
     monkeypatch.setenv("SCALE", "3")
-    assert own.reused("+arm.args=[compile]") == [True, False]
+    assert scratch.reused("+arm.args=[compile]") == [True, False]
 
 
-def test_no_secret_in_the_code_folder_is_copied(own, monkeypatch):
+def test_no_secret_in_the_code_folder_is_copied(scratch, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", exported := "correct-horse-battery-staple")
     secrets = {".env": "PASSWORD=tr0ub4dor", "config.yaml": exported, "hub.txt": f"hf_{'a' * 34}"}
     for name, secret in secrets.items():
-        own.write(name, secret)
-    own.write("train.py", f"level = len([open(name).read() for name in {list(secrets)}])\n{LOSSES}")
-    own.train()
-    files = (file for file in (own.folder / "outputs").rglob("*") if file.is_file() and not file.is_symlink())
+        scratch.write(name, secret)
+    scratch.write("train.py", f"level = len([open(name).read() for name in {list(secrets)}])\n{LOSSES}")
+    scratch.train()
+    files = (
+        file for file in (scratch.folder / "outputs").rglob("*") if file.is_file() and not file.is_symlink()
+    )
     stored = b"".join(file.read_bytes() for file in files)
     assert not any(secret.encode() in stored for secret in secrets.values())
 
 
-def test_an_edited_export_or_frozen_copy_is_noticed(own, monkeypatch):
-    monkeypatch.setenv("TWINRUN_CACHE", str(own.root / "cache"))
-    own.write("train.py", script := f"level = 3\n{LOSSES}")
-    History(own.folder).commit("Start")
-    code = Code(path=str(own.folder), rev="HEAD")
+def test_an_edited_export_or_frozen_copy_is_noticed(scratch, monkeypatch):
+    monkeypatch.setenv("TWINRUN_CACHE", str(scratch.root / "cache"))
+    scratch.write("train.py", script := f"level = 3\n{LOSSES}")
+    History(scratch.folder).commit("Start")
+    code = Code(path=str(scratch.folder), rev="HEAD")
     export = Path(revisions.exported(code).path)
     first = (export / "train.py").stat().st_ino
     (export / "__pycache__").mkdir()
@@ -341,35 +342,39 @@ def test_an_edited_export_or_frozen_copy_is_noticed(own, monkeypatch):
         revisions.exported(code)
         assert (export / "train.py").read_text() == script and not (export / "added.py").exists()
 
-    own.train()
-    (frozen,) = own.folder.glob("outputs/snapshots/code-*/train.py")
+    scratch.train()
+    (frozen,) = scratch.folder.glob("outputs/snapshots/code-*/train.py")
     frozen.write_text(script.replace("3", "4"))
     with pytest.raises(InputError, match="frozen copy that has changed"):
-        own.train("fresh=true")
+        scratch.train("fresh=true")
 
 
-def test_data_is_linked_and_a_folder_past_the_limit_is_refused(own, monkeypatch):
+def test_data_is_linked_and_a_folder_past_the_limit_is_refused(scratch, monkeypatch):
     for name, limit in {"_MOST_MIRRORED": 3, "_DATA_FILES": 3}.items():
         monkeypatch.setattr(code_folder, name, limit)
     for index in range(5):
-        own.write(f"texts/{index}.txt"), own.write(f"../outside/{index}.txt"), own.write(f"lib/{index}.py")
-    own.write(".venv/pyvenv.cfg")
-    own.write("result.json", json.dumps({"format_version": 1}))
-    for name, target in {"data": own.outside, "alias": "lib", "up": ".."}.items():
-        (own.folder / name).symlink_to(target)
-    own.write("train.py", f"import alias\nlevel = len(open('data/0.txt').read())\n{LOSSES}")
-    contents = code_folder.scan(own.folder, own.folder / "outputs")
+        (
+            scratch.write(f"texts/{index}.txt"),
+            scratch.write(f"../outside/{index}.txt"),
+            scratch.write(f"lib/{index}.py"),
+        )
+    scratch.write(".venv/pyvenv.cfg")
+    scratch.write("result.json", json.dumps({"format_version": 1}))
+    for name, target in {"data": scratch.outside, "alias": "lib", "up": ".."}.items():
+        (scratch.folder / name).symlink_to(target)
+    scratch.write("train.py", f"import alias\nlevel = len(open('data/0.txt').read())\n{LOSSES}")
+    contents = code_folder.scan(scratch.folder, scratch.folder / "outputs")
     assert (len(contents.frozen), len(contents.linked), contents.trees) == (6, 6, ["data"])
     assert (contents.aliases, sorted(contents.tools)) == ({"alias": "lib"}, [".venv", "up"])
 
-    own.train()
-    with changed(own, "texts/0.txt"):
-        assert own.reused() == [True, True]
-    with changed(own, "data/3.txt"):
-        assert own.reused() == [False, False]
+    scratch.train()
+    with changed(scratch, "texts/0.txt"):
+        assert scratch.reused() == [True, True]
+    with changed(scratch, "data/3.txt"):
+        assert scratch.reused() == [False, False]
     monkeypatch.setattr(code_folder, "MOST_ENTRIES", 10)
     with pytest.raises(InputError, match="too large to copy"):
-        own.plan()
+        scratch.plan()
 
 
 def test_a_wrapper_is_read_for_its_files_and_variables(tmp_path):

@@ -38,7 +38,7 @@ def test_a_script_with_fixed_seeds_gets_verdicts_with_the_guilty_tensor_beside_t
     spoiled, harmless = Result.load(next(ran.out.glob("experiments/*/result.json"))).comparisons
     assert (spoiled.verdict, spoiled.diff.stage, spoiled.diff.parameters) == ("worse", "update", ["2.weight"])
     assert (harmless.verdict, harmless.diff.findings) == ("equivalent", [])
-    assert not any("Nothing checked" in each for each in spoiled.warnings)
+    assert not any("Nothing checked" in warning for warning in spoiled.warnings)
     assert "first differ in the update of 2.weight" in ran.stdout
     assert "first differ in the update" in next(ran.out.glob("experiments/*/report.html")).read_text()
 
@@ -70,5 +70,5 @@ def test_megatrons_own_ranks_are_recorded(launch, release, is_faulty):
     arms = ("arm=gtp2", "ranks=real", "+flags.num-layers=1", "steps=4", "replicates=2", "record=3")
     ran = launch(*arms, f"code=megatron-{release}")
     assert ran.status == 0, ran.stderr
-    named = {each["parameter"] for each in ran.comparison["diff"]["findings"]}
+    named = {finding["parameter"] for finding in ran.comparison["diff"]["findings"]}
     assert named == ({"decoder.layers.0.self_attention.linear_qkv.weight"} if is_faulty else set())

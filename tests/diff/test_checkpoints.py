@@ -34,7 +34,7 @@ def diff(command, tmp_path):
 
 
 def found(answer):
-    return [(each["parameter"], each["block"]) for each in answer.json["findings"]]
+    return [(finding["parameter"], finding["block"]) for finding in answer.json["findings"]]
 
 
 def test_padding_is_no_difference(diff):
@@ -108,8 +108,8 @@ def test_megatrons_checkpoints_of_two_layouts(launch, command, more, differs):
     layout = ("arm=tp2", "+arm.flags.tensor-parallel-num-weight-shards=4", "ranks=real", "+flags.swiglu=true")
     runs = launch(*layout, "steps=2", "replicates=1", "+flags.lr-warmup-fraction=0", more).runs()
     findings = command("diff", "--checkpoints", *(run.path for run in runs), "--json").json["findings"]
-    weights = [each for each in findings if each["block"] in (None, "q", "k", "v")]
+    weights = [finding for finding in findings if finding["block"] in (None, "q", "k", "v")]
     assert bool(weights) == differs
     if differs:
         assert weights[0]["parameter"].endswith("linear_qkv.weight")
-        assert [each["block"] for each in weights[:4]] == [None, "q", "k", "v"]
+        assert [finding["block"] for finding in weights[:4]] == [None, "q", "k", "v"]

@@ -23,15 +23,15 @@ def test_the_split_that_tensor_parallelism_loses_is_named(command, tmp_path):
     answer = command("diff", "arm=tp2", "optimizer=muon", "--json", "--report", tmp_path)
     result = answer.json
     assert (answer.status, result["stage"]) == (1, "update")
-    assert {each["parameter"] for each in result["findings"]} == {
+    assert {finding["parameter"] for finding in result["findings"]} == {
         f"decoder.layers.{n}.self_attention.linear_qkv.weight" for n in (0, 1)
     }
-    assert {"q", "k", "v"} <= {each["block"] for each in result["findings"]}
+    assert {"q", "k", "v"} <= {finding["block"] for finding in result["findings"]}
     (update,) = (stage for stage in result["stages"] if stage["stage"] == "update")
     assert update["bitwise_equal"] == update["tensors"] - 2
-    assert [(each["stage"], each["layer"]) for each in result["layers"] if each["differing"]][:2] == [
-        ("update", f"decoder.layers.{n}") for n in (0, 1)
-    ]
+    assert [(finding["stage"], finding["layer"]) for finding in result["layers"] if finding["differing"]][
+        :2
+    ] == [("update", f"decoder.layers.{n}") for n in (0, 1)]
     assert result["reproduce"] == "twinrun diff arm=tp2 optimizer=muon"
     assert json.loads((tmp_path / "diff.json").read_text()) == result
     assert "linear_qkv.weight" in (tmp_path / "report.html").read_text()
@@ -78,7 +78,7 @@ def test_a_harmless_change_has_no_finding(workers, copy, kind):
     result = CASES[kind].run(workers, copy)
     assert result.findings == []
     assert not any("resuming" in gap or "too far apart" in gap for gap in result.not_checked)
-    assert all(each.largest_tolerance < 0.03 for each in result.stages if each.stage == "gradient")
+    assert all(stage.largest_tolerance < 0.03 for stage in result.stages if stage.stage == "gradient")
 
 
 @pytest.mark.slow

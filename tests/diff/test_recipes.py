@@ -16,7 +16,7 @@ def difference(workers, both, candidate, *more):
 
 def assert_equal_to_rounding(result):
     assert result.findings == []
-    stages = {each.stage: each for each in result.stages}
+    stages = {stage.stage: stage for stage in result.stages}
     assert stages["forward"].tensors >= 7
     assert max(stages[stage].largest_within_tolerance for stage in ("forward", "gradient")) < 2e-5
     assert any("stand-ins in plain torch" in gap for gap in result.not_checked)
@@ -103,4 +103,4 @@ def test_auxiliary_losses_are_tensors_of_their_own(workers):
 def test_older_releases_and_two_releases_are_compared(workers, codes):
     result = difference(workers, "", "tensor-model-parallel-size=2", *codes.split())
     assert result.findings == []
-    assert all(each.tensors for each in result.stages)
+    assert all(stage.tensors for stage in result.stages)

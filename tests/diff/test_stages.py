@@ -25,10 +25,14 @@ def record(
             for name in names:
                 tensor = np.random.default_rng([index, len(name)]).standard_normal(SHAPE).astype(np.float32)
                 values = edit(stage, name, tensor, rank).astype(np.float32).ravel()
-                own = np.arange(values.size) if replicated else np.split(np.arange(values.size), 2)[rank]
+                positions = (
+                    np.arange(values.size) if replicated else np.split(np.arange(values.size), 2)[rank]
+                )
                 shard = 0 if replicated else rank
                 dtype = "bfloat16" if stage == narrow else "float32"
-                piece = Piece(shape=SHAPE, positions=own, values=values[own], dtype=dtype, shard=shard)
+                piece = Piece(
+                    shape=SHAPE, positions=positions, values=values[positions], dtype=dtype, shard=shard
+                )
                 pieces.append((name, piece))
             trace.write(Section(int(stage != "init"), stage), rank, pieces)
     return trace
@@ -51,7 +55,7 @@ def compare(tmp_path):
     def run(edit, *, reruns=(), is_drawn_alike=True, **layout):
         baseline, candidate = record(tmp_path / "a"), record(tmp_path / "b", edit, **layout)
         arms = Arms(baseline=baseline, candidate=candidate, facts=FACTS, is_drawn_alike=is_drawn_alike)
-        return compare_stages(arms, 1, (record(tmp_path / "rerun", each) for each in reruns))
+        return compare_stages(arms, 1, (record(tmp_path / "rerun", rerun) for rerun in reruns))
 
     return run
 
@@ -69,7 +73,7 @@ def test_the_reruns_decide_whether_one_difference_is_a_finding(compare, rerun_no
 
 def test_one_tensors_noise_does_not_excuse_another(compare):
     result = compare(only("update", FC1, lambda tensor, _: tensor * 1.01), reruns=[noisy(0.01, 1)])
-    assert {each.parameter for each in result.findings} == {FC1}
+    assert {finding.parameter for finding in result.findings} == {FC1}
 
 
 def test_a_tolerance_that_could_hide_a_fault_is_listed_as_not_checked(compare):
@@ -82,20 +86,20 @@ def test_only_the_first_stage_is_named(compare):
     result = compare(
         lambda stage, name, tensor, rank: tensor * 2 if stage in ("gradient", "update") else tensor
     )
-    assert {each.stage for each in result.findings} == {"gradient"}
+    assert {finding.stage for finding in result.findings} == {"gradient"}
     assert result.findings[0].signature == "same direction, 2.00x the size, equal to the GTP degree"
 
 
 def test_the_block_is_named_across_query_groups(compare):
     in_k = np.isin(np.arange(SHAPE[0]), K_ROWS)[:, None]
     result = compare(only("update", QKV, lambda tensor, _: tensor + in_k), replicated=True)
-    assert [each.block for each in result.findings] == [None, "k"]
+    assert [finding.block for finding in result.findings] == [None, "k"]
     assert result.findings[0].signature is None
 
 
 def test_the_shard_is_named(compare):
     result = compare(only("update", FC1, lambda tensor, rank: tensor + rank))
-    assert [each.block for each in result.findings] == [None, "shard 1"]
+    assert [finding.block for finding in result.findings] == [None, "shard 1"]
 
 
 def test_one_wrong_replica_is_found_though_the_other_is_right(compare):
@@ -141,7 +145,7 @@ def test_a_layer_that_one_arm_lacks_is_named_before_what_else_differs(compare):
     other = FC1.replace(".0.", ".1.")
     result = compare(only("init", QKV, lambda tensor, _: tensor * 2), names=(QKV, other))
     assert (result.stage, result.parameters, result.following) == ("init", [FC1, other], [QKV])
-    assert ["a layer with this number" in each.signature for each in result.findings] == [False, True]
+    assert ["a layer with this number" in finding.signature for finding in result.findings] == [False, True]
 
 
 @pytest.mark.parametrize(("factor", "stage"), [(1, "gradient"), (2, "update")])

@@ -42,8 +42,11 @@ def observed(kind, sizes, options, shapes, device):
     ]
     output = layer(*inputs)
     output.backward(drawn(output.shape, 200).to(device))
-    tensors = [output, *(each.grad for each in (*inputs, *parameters.values()) if torch.is_tensor(each))]
-    tags = [[name, *(getattr(each, tag, None) or 0 for tag in TAGS)] for name, each in parameters.items()]
+    tensors = [
+        output,
+        *(tensor.grad for tensor in (*inputs, *parameters.values()) if torch.is_tensor(tensor)),
+    ]
+    tags = [[name, *(getattr(weight, tag, None) or 0 for tag in TAGS)] for name, weight in parameters.items()]
     return tensors, tags
 
 
@@ -58,7 +61,7 @@ def updates(kind, device):
 
 
 def distance(ours, theirs):
-    pairs = zip(ours[0], (each.cpu() for each in theirs[0]), strict=True)
+    pairs = zip(ours[0], (tensor.cpu() for tensor in theirs[0]), strict=True)
     return {"error": max(((a - b).norm() / b.norm()).item() for a, b in pairs), "tags": [ours[1], theirs[1]]}
 
 

@@ -27,7 +27,7 @@ def losses(launched):
 
 def test_the_built_in_trainer_gives_the_cpus_losses_under_muon_and_adam(launch, tmp_path):
     arms = (*SMALL, "optimizer=muon", "+arm.flags.optimizer=adam")
-    on_gpu, on_cpu = (launch(*arms, f"device={each}", out=tmp_path / each) for each in ("cuda", "cpu"))
+    on_gpu, on_cpu = (launch(*arms, f"device={device}", out=tmp_path / device) for device in ("cuda", "cpu"))
     assert on_gpu.comparison["arms"]["candidate"]["device"] == "cuda"
     for ours, expected in zip(losses(on_gpu), losses(on_cpu), strict=True):
         assert ours == pytest.approx(expected, rel=5e-3)
@@ -67,5 +67,7 @@ def test_the_stand_ins_give_transformer_engines_numbers_and_tags(has_transformer
     found = json.loads(printed.splitlines()[-1])
 
     assert found.pop("planted")["error"] > 1e-2
-    assert {name: each["error"] for name, each in found.items() if not each["error"] < 1e-4} == {}
-    assert {name: each["tags"] for name, each in found.items() if each["tags"][0] != each["tags"][1]} == {}
+    assert {name: layer["error"] for name, layer in found.items() if not layer["error"] < 1e-4} == {}
+    assert {
+        name: layer["tags"] for name, layer in found.items() if layer["tags"][0] != layer["tags"][1]
+    } == {}

@@ -31,7 +31,7 @@ def qkv(queries, keys, batch=2):
 
 
 def by_torch(query, key, value, visible):
-    heads_first = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+    heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
     output = functional.scaled_dot_product_attention(*heads_first, visible, enable_gqa=True)
     return output.permute(2, 0, 1, 3).flatten(2)
 
@@ -39,7 +39,7 @@ def by_torch(query, key, value, visible):
 def assert_same_with_gradients(ours, expected, inputs):
     torch.testing.assert_close(ours, expected)
     outer = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, outer) for each in (ours, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(tensor, inputs, outer) for tensor in (ours, expected)))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_attention_under_an_arbitrary_mask_and_under_padding():
 
     padding = torch.arange(6) >= torch.tensor([4, 6]).view(2, 1, 1, 1)
     padded = attention(*inputs, padding, attn_mask_type="padding")
-    torch.testing.assert_close(padded[:4, :1], by_torch(*(each[:4, :1] for each in inputs), None))
+    torch.testing.assert_close(padded[:4, :1], by_torch(*(tensor[:4, :1] for tensor in inputs), None))
     assert not padded[4:, 0].any()
 
 
@@ -76,7 +76,7 @@ def test_packed_sequences_attend_as_they_would_alone():
     inputs, attention = qkv(10, 10, batch=1), DotProductAttention(HEADS, CHANNELS, GROUPS)
     ends, padded_ends = torch.tensor([0, 3, 9]), torch.tensor([0, 4, 10])
     packed = attention(
-        *(each[:, 0] for each in inputs),
+        *(tensor[:, 0] for tensor in inputs),
         qkv_format="thd",
         attn_mask_type="padding_causal",
         **{f"cu_seqlens_{side}": ends for side in ("q", "kv")},
@@ -84,7 +84,7 @@ def test_packed_sequences_attend_as_they_would_alone():
     )
     for start, end in ((0, 3), (4, 10)):
         alone = by_torch(
-            *(each[start:end] for each in inputs), torch.ones(end - start, end - start).bool().tril()
+            *(tensor[start:end] for tensor in inputs), torch.ones(end - start, end - start).bool().tril()
         )
         torch.testing.assert_close(packed[start:end], alone[:, 0])
 
@@ -92,7 +92,7 @@ def test_packed_sequences_attend_as_they_would_alone():
 def test_an_offset_in_the_softmax_is_a_key_of_zeros_with_no_value():
     query, key, value = qkv(5, 5)
     ours = DotProductAttention(HEADS, CHANNELS, GROUPS, attn_mask_type="no_mask", softmax_type="off-by-one")
-    longer = (functional.pad(each, (0, 0, 0, 0, 0, 0, 0, 1)) for each in (key, value))
+    longer = (functional.pad(tensor, (0, 0, 0, 0, 0, 0, 0, 1)) for tensor in (key, value))
     torch.testing.assert_close(ours(query, key, value), by_torch(query, *longer, None))
 
 
@@ -110,7 +110,7 @@ def test_a_weights_gradient_arrives_whichever_way_it_is_handed_over(fused, delay
     for weight in weights:
         weight.main_grad = torch.ones(5, 3)
     parts = zip(hidden.split([3, 4]), weights, [layer.bias0, layer.bias1], strict=True)
-    expected = torch.cat([functional.linear(*each) for each in parts])
+    expected = torch.cat([functional.linear(*operands) for operands in parts])
     gradients = torch.autograd.grad(expected.square().sum(), [hidden, *weights])
 
     layer(hidden, [3, 4]).square().sum().backward()
@@ -173,7 +173,7 @@ def test_mambas_scan_is_its_recurrence():
     state, outputs = torch.zeros(2, 4, 3, 5), []
     for token in range(6):
         step = dt[:, token, :, None, None]
-        written, read = (each[:, token].repeat_interleave(2, 1)[:, :, None] for each in (into, out_of))
+        written, read = (tensor[:, token].repeat_interleave(2, 1)[:, :, None] for tensor in (into, out_of))
         state = (
             state * (token != 4) * (step * decay[:, None, None]).exp()
             + step * x[:, token, ..., None] * written
@@ -244,7 +244,7 @@ def test_the_tags_are_those_that_transformer_engines_own_source_sets(mode):
     def definition(file, *names):
         node = ast.parse((source / file).read_text())
         for name in names:
-            node = next(each for each in node.body if getattr(each, "name", None) == name)
+            node = next(child for child in node.body if getattr(child, "name", None) == name)
         return ast.unparse(node)
 
     for file, layer in layers(mode):

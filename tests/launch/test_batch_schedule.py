@@ -38,7 +38,7 @@ def test_the_length_the_micro_batch_and_the_windows_tokens_follow_the_schedule()
         (planned,) = plan(compose([*GROWING, f"window='{window}'"]), []).comparisons
         run = planned.baseline[0]
         check_declared(
-            planned, {each.id: {"global_batch_size": "4", "seq_length": "8"} for each in planned.runs(1)}
+            planned, {spec.id: {"global_batch_size": "4", "seq_length": "8"} for spec in planned.runs(1)}
         )
         return run.last_step, run.flags["micro-batch-size"]
 

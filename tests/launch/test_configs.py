@@ -61,7 +61,7 @@ def test_real_arms_share_a_world_size_and_a_global_batch():
 
 def test_a_sweep_names_its_comparisons_and_shares_baselines():
     experiment = planned("arm=gtp8,gtp64", "optimizer=muon,adam", sweep=True)
-    assert [each.name for each in experiment.comparisons] == [
+    assert [comparison.name for comparison in experiment.comparisons] == [
         f"arm={arm} optimizer={optimizer}" for arm in ("gtp8", "gtp64") for optimizer in ("muon", "adam")
     ]
     runs = experiment.runs()
@@ -71,7 +71,7 @@ def test_a_sweep_names_its_comparisons_and_shares_baselines():
 
 def test_the_study_has_its_five_comparisons_and_a_real_adam_control():
     experiment = planned("experiment=muon_qkv")
-    by_name = {each.name: each for each in experiment.comparisons}
+    by_name = {comparison.name: comparison for comparison in experiment.comparisons}
     assert list(by_name) == ["before", "after", "no_split_control", "adam_control", "no_split_cost"]
     assert by_name["adam_control"].candidate[0].ranks == "real"
     assert by_name["no_split_cost"].baseline[0].id == by_name["before"].baseline[0].id

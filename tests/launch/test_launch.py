@@ -55,7 +55,7 @@ def test_a_later_change_to_the_analysis_is_marked(launch):
 
 def test_a_sweep_trains_its_shared_baseline_once(launch):
     ran = launch("-m", *SHORT[1:], "arm=gtp2,gtp8", "replicates=1")
-    assert [each["name"] for each in ran.result["comparisons"]] == ["arm=gtp2", "arm=gtp8"]
+    assert [comparison["name"] for comparison in ran.result["comparisons"]] == ["arm=gtp2", "arm=gtp8"]
     assert [run.manifest().arm for run in ran.runs()] == ["gtp2", "gtp8", "tp1"]
 
 
@@ -66,8 +66,8 @@ def test_an_experiment_of_ones_own_can_have_contrasts(launch, tmp_path):
         "contrasts:\n  gap: [tenth, half]\n"
     )
     result = launch("--config-dir", str(tmp_path), "experiment=rates", *SHORT).result
-    half, tenth = (1 + each["delta_pct"] / 100 for each in result["comparisons"])
-    assert [each["verdict"] for each in result["comparisons"]] == ["worse", "worse"]
+    half, tenth = (1 + comparison["delta_pct"] / 100 for comparison in result["comparisons"])
+    assert [comparison["verdict"] for comparison in result["comparisons"]] == ["worse", "worse"]
     assert result["contrasts"][0]["delta_pct"] == pytest.approx(100 * (tenth / half - 1))
 
 
@@ -105,10 +105,10 @@ def test_runs_that_saw_other_data_are_refused(launch):
 
 def test_the_users_text_is_what_trains(launch, tmp_path):
     (text := tmp_path / "my text.txt").write_text("ab" * 100)
-    own = launch(*SHORT, "replicates=1", f"data.path={text}", out=tmp_path / "own").runs()[0]
+    on_text = launch(*SHORT, "replicates=1", f"data.path={text}", out=tmp_path / "own").runs()[0]
     embedded = launch(*SHORT, "replicates=1").runs()[0]
-    assert own.manifest().fingerprints["data"] != embedded.manifest().fingerprints["data"]
-    assert own.metrics()[-1]["loss"] < embedded.metrics()[-1]["loss"]
+    assert on_text.manifest().fingerprints["data"] != embedded.manifest().fingerprints["data"]
+    assert on_text.metrics()[-1]["loss"] < embedded.metrics()[-1]["loss"]
     text.write_text("short")
     assert "Use a longer text" in launch(*SHORT, f"data.path={text}").stderr
 

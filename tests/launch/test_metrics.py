@@ -67,5 +67,5 @@ def test_a_launch_gives_a_verdict_for_each_metric(launch):
     slower = ("arm=tp1", "+arm.flags.lr=1e-3", "shrink=true", "vary=rounding", "steps=20", "replicates=2")
     ran = launch(*slower, "metric=[validation_loss,loss]")
     assert ran.status == 0, ran.stderr
-    judged = [(each["metric"], each["verdict"]) for each in ran.result["comparisons"]]
+    judged = [(comparison["metric"], comparison["verdict"]) for comparison in ran.result["comparisons"]]
     assert judged == [("validation_loss", "worse"), ("lm loss", "worse")]

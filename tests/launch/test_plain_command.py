@@ -44,8 +44,8 @@ def test_a_dry_run_shows_a_stale_run_as_one_to_train_with_all_its_variables(tmp_
         experiment, folder = bench.plan()
         config = compose(["dry_run=true"]).shared
         cluster = LocalCluster(Request(config=config, experiment=experiment, folder=folder, **options))
-        (own,) = (each for each in cluster.dry_run().commands if f"({run.id})" in each.title)
-        return f"{own.title.partition('): ')[2]} {own.command}"
+        (found,) = (command for command in cluster.dry_run().commands if f"({run.id})" in command.title)
+        return f"{found.title.partition('): ')[2]} {found.command}"
 
     assert shown().startswith("finished")
     assert shown(stale={run.id}).startswith("1 GPU")

@@ -45,7 +45,7 @@ def on_a_gpu(monkeypatch, tmp_path):
     ],
 )
 def test_the_login_node_refuses_nothing_for_want_of_transformer_engine(on_the_login_node, flags):
-    overrides = [f"+arm.flags.{each}" for each in flags.split()]
+    overrides = [f"+arm.flags.{flag}" for flag in flags.split()]
     assert on_the_login_node("arm=tp1", *overrides) != on_the_login_node("arm=tp1")
 
 
@@ -64,9 +64,9 @@ def test_it_refuses_what_no_gpu_would_take(on_the_login_node, flag, message):
 
 def test_a_script_that_needs_the_images_packages_is_left_to_the_gpus(on_the_login_node, on_a_gpu, tmp_path):
     (tmp_path / "train.py").write_text("import only_in_the_image")
-    own = ("arm=tp1", f"trainer.script={tmp_path}/train.py", "+arm.flags.its-own-flag=1")
-    assert on_the_login_node(*own)["seq_length"] == "8"
-    assert "No module named 'only_in_the_image'" in on_a_gpu(*SCRIPTED, *own)
+    overrides = ("arm=tp1", f"trainer.script={tmp_path}/train.py", "+arm.flags.its-own-flag=1")
+    assert on_the_login_node(*overrides)["seq_length"] == "8"
+    assert "No module named 'only_in_the_image'" in on_a_gpu(*SCRIPTED, *overrides)
 
 
 def test_blackwells_settings_are_refused_only_by_an_older_gpu(on_the_login_node, on_a_gpu):

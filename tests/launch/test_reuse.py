@@ -58,7 +58,7 @@ def bench(tmp_path, monkeypatch):
 
 
 def reasons(bench):
-    return [each.why for each in reuse.stale_runs(*bench.plan())]
+    return [stale.why for stale in reuse.stale_runs(*bench.plan())]
 
 
 def test_each_change_to_what_a_plain_command_took_in_makes_it_stale_and_no_other(bench, monkeypatch):
@@ -200,7 +200,7 @@ def test_a_floor_counts_by_its_contents(launch, tmp_path):
     def changes(name):
         ran = launch("arm=gtp2", *SHORT, "replicates=1", "window=3:4", f"floor={tmp_path / name}")
         assert ran.status == 0, ran.stderr
-        return [each for each in ran.comparison["warnings"] if "analysis was changed" in each]
+        return [warning for warning in ran.comparison["warnings"] if "analysis was changed" in warning]
 
     def save_floor(sd):
         reruns = [
@@ -245,5 +245,5 @@ def test_a_paired_contrast_with_added_runs_has_a_result(launch, tmp_path):
     looks = ("vary=seed", "replicates=3", "max_replicates=4", "margin=1e-9")
     ran = launch("--config-dir", str(tmp_path), "experiment=two", "arm=tp1", *SHORT, *looks)
     assert ran.status == 0, ran.stderr
-    assert [len(each["candidate"]) for each in ran.result["comparisons"]] == [4, 4]
+    assert [len(comparison["candidate"]) for comparison in ran.result["comparisons"]] == [4, 4]
     assert ran.result["contrasts"][0]["verdict"] == "higher"

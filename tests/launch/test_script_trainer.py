@@ -202,7 +202,7 @@ def test_what_a_script_imports_beside_it_is_part_of_the_id(script):
 )
 def test_deterministic_settings_are_announced_and_get_paired_seeds(overrides, varied, note):
     comparison = plan(compose([*ONE_RANK, *overrides.split()]), []).comparisons[0]
-    said = [each for each in comparison.notes if "bitwise equal" in each]
+    said = [text for text in comparison.notes if "bitwise equal" in text]
     assert comparison.baseline[0].varied == varied
     assert note in said[0] if note else not said
 

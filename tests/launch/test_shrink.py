@@ -65,7 +65,7 @@ def configs(tmp_path):
 def shrunken(configs):
     def pairs(*overrides):
         planned = plan(compose([*AGAINST_ONE_RANK, "shrink=true", *overrides], config_dir=configs), [])
-        return [tuple(each.runs(1)) for each in planned.comparisons]
+        return [tuple(comparison.runs(1)) for comparison in planned.comparisons]
 
     return pairs
 
@@ -155,7 +155,7 @@ def test_a_launch_needs_the_paths_that_diff_and_shrink_do_not(configs):
     composed = compose([*AGAINST_ONE_RANK, "device=cpu"], config_dir=configs)
     with pytest.raises(InputError, match=r"model\.flags\.data-path=VALUE"):
         plan(composed, [])
-    assert [each.shrunken.layout for each in plan_diffs(composed.shared)] == ["PP2 x EP2 x DP2"]
+    assert [diff.shrunken.layout for diff in plan_diffs(composed.shared)] == ["PP2 x EP2 x DP2"]
     assert plan_diffs(compose(["arm=tp2", "device=cpu"]).shared)[0].shrunken is None
 
 
@@ -248,5 +248,5 @@ def test_the_study_shrunken_trains_from_nudged_inits_and_its_recording_names_the
     first_losses = [run.metrics()[0]["loss"] for run in ran.runs("tp1")]
     assert len(set(first_losses)) == 2 and max(first_losses) == pytest.approx(min(first_losses), rel=1e-3)
     assert any("nudged" in warning for warning in ran.comparison["warnings"])
-    named = [each["parameter"] for each in ran.comparison["diff"]["findings"]]
-    assert named and all("linear_qkv" in each for each in named)
+    named = [finding["parameter"] for finding in ran.comparison["diff"]["findings"]]
+    assert named and all("linear_qkv" in name for name in named)

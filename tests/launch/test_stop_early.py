@@ -88,9 +88,9 @@ class Formula(Trainer):
 
     def arms(self, config):
         def first_run(name, arm):
-            own = {flag: value for flag, value in arm.flags.items() if value is not None}
+            arm_flags = {flag: value for flag, value in arm.flags.items() if value is not None}
             return RunSpec(
-                **{"arm": name, "replicate": 0, "flags": {"seed": 1, **own}, "env": {}, "versions": {}},
+                **{"arm": name, "replicate": 0, "flags": {"seed": 1, **arm_flags}, "env": {}, "versions": {}},
                 **{"trainer": self.name, "ranks": "real", "device": "cpu", "world_size": 1},
                 **{"varied": config.vary or "rounding", "pad_for_alignment": None},
                 first_step=config.flags.get("first", 0),
@@ -148,12 +148,12 @@ def looked(monkeypatch, tmp_path):
     monkeypatch.setattr(clusters, "CLUSTERS", [*clusters.CLUSTERS, Desk])
 
     def run(*overrides, early=True):
-        own = ["trainer.name=formula", "cluster.name=desk", f"out={tmp_path}", f"stop_early={early}"]
-        cluster = planned_launch([*own, "arm=tp1", *overrides], sweep=True)
+        fixed = ["trainer.name=formula", "cluster.name=desk", f"out={tmp_path}", f"stop_early={early}"]
+        cluster = planned_launch([*fixed, "arm=tp1", *overrides], sweep=True)
         with checked_launch(cluster) as launch:
             comparisons = launch.start().comparisons
-        stored = (launch.folder.run(each.id) for each in cluster.request.experiment.runs())
-        return comparisons, [each.last_step() for each in stored]
+        stored = (launch.folder.run(spec.id) for spec in cluster.request.experiment.runs())
+        return comparisons, [run_folder.last_step() for run_folder in stored]
 
     return run
 
@@ -186,7 +186,7 @@ def test_a_nan_stops_the_other_runs_at_the_next_look(looked):
 
 def test_one_comparison_stops_and_another_trains_their_baseline_on(looked):
     (stopped, other, validation), reached = looked("+arm.flags.gap=1,0.01", "metric=[loss,validation_loss]")
-    assert [outcome(each) for each in (stopped, other)] == [("higher", 10), ("equivalent", None)]
+    assert [outcome(comparison) for comparison in (stopped, other)] == [("higher", 10), ("equivalent", None)]
     assert reached == [100, 10, 100] * 3
     assert (stopped.stopped_early.level, other.family_size) == (
         0.005 / 2 / 2,
@@ -201,7 +201,7 @@ def test_finished_runs_are_read_up_to_the_look(looked):
     (comparison,), reached = looked("+arm.flags.gap=1")
     assert (outcome(comparison), reached) == (("higher", 10), [100, 10] * 3)
     assert comparison.window.ends == (6, 10) and comparison.curves.baseline[0].x[-1] == 10
-    assert not any("planned" in each or "finished" in each for each in comparison.warnings)
+    assert not any("planned" in warning or "finished" in warning for warning in comparison.warnings)
     assert comparison.settings == []
 
 

@@ -9,7 +9,7 @@ FROM_ONE_PAIR = "replicates=1", "max_replicates=3"
 def test_the_study_finds_the_fault_clears_the_fix_and_passes_its_controls(launch):
     study = launch("experiment=muon_qkv", *FROM_ONE_PAIR)
     assert study.status == 0, study.stderr
-    verdicts = {each["name"]: each["verdict"] for each in study.result["comparisons"]}
+    verdicts = {comparison["name"]: comparison["verdict"] for comparison in study.result["comparisons"]}
     assert verdicts.pop("adam_control") in ("equivalent", "identical")
     assert verdicts == {
         "before": "worse",

@@ -46,12 +46,12 @@ def test_transformer_engines_products_of_fp32_count_as_tf32():
     class OnGpu(torch.nn.Parameter):
         is_cuda = True
 
-    own, plain = (
+    of_engine, plain = (
         type("Linear", (torch.nn.Linear,), {"__module__": "transformer_engine.pytorch"})(2, 2),
         torch.nn.Linear(2, 2),
     )
-    own.weight, plain.weight = OnGpu(torch.ones(2, 2)), OnGpu(torch.ones(2, 2))
-    assert (computing_bits([own]), computing_bits([plain])) == (10, 23)
+    of_engine.weight, plain.weight = OnGpu(torch.ones(2, 2)), OnGpu(torch.ones(2, 2))
+    assert (computing_bits([of_engine]), computing_bits([plain])) == (10, 23)
 
 
 def test_passes_that_a_cuda_graph_captures_and_replays_change_no_answer(job):

@@ -18,8 +18,8 @@ EXPERTS = "num-experts=4 moe-token-dispatcher-type=alltoall moe-aux-loss-coeff=0
 
 def small(both, candidate):
     shared = (f"+flags.{flag}" for flag in f"{SIZES} swiglu=true {both}".split())
-    own = (f"+arm.flags.{flag}" for flag in candidate.split())
-    return ["arm=recipe", "baseline=single", "optimizer=adam", *shared, *own]
+    arm_flags = (f"+arm.flags.{flag}" for flag in candidate.split())
+    return ["arm=recipe", "baseline=single", "optimizer=adam", *shared, *arm_flags]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def test_the_lost_split_of_0_19_2_is_named_and_0_21_0_has_no_finding(recorder):
     assert faulty.parameters == [
         f"decoder.layers.{layer}.self_attention.linear_qkv.weight" for layer in (0, 1)
     ]
-    assert {each.block for each in faulty.findings} == {None, "q", "k", "v"}
+    assert {finding.block for finding in faulty.findings} == {None, "q", "k", "v"}
     fixed = recorder.compared(["arm=gtp2", "optimizer=muon"], reruns=1)
     assert (fixed.findings, fixed.reruns) == ([], 1)
 

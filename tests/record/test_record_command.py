@@ -38,7 +38,7 @@ def test_a_script_runs_unchanged_without_twinrun_or_numpy(record, job, tmp_path,
     assert "Recorded 4 steps of 22 tensors on 1 rank" in stderr
     assert "ended before step 9" in stderr
     out = tmp_path / "my recording"
-    assert sorted(each.name for each in out.iterdir()) == [
+    assert sorted(path.name for path in out.iterdir()) == [
         "facts-000000-1.jsonl",
         "rank-000000.f32",
         "rank-000000.jsonl",

@@ -169,7 +169,7 @@ def checkpoint(job, tmp_path_factory):
 def test_a_resumed_job_is_aligned_with_the_whole_one(job, checkpoint, window, lost, expected):
     whole, resumed = job("dropout steps=6", **window), job(f"dropout steps=6 load={checkpoint} lost={lost}")
     result = diff_records(whole.folder, resumed.folder)
-    assert [(own.stage, own.step, own.cause) for own in result.findings[:1]] == expected
+    assert [(finding.stage, finding.step, finding.cause) for finding in result.findings[:1]] == expected
     assert result.incomplete is None
 
 
@@ -228,9 +228,9 @@ def test_the_facts_of_running_jobs_are_compared_as_they_grow(job, tmp_path):
     (tmp_path / source.name).write_bytes(b"\n".join(content.split(b"\n")[:6])[:-9])
     assert compare_batches(baseline, growing.refresh()) == (4, None)
     (tmp_path / source.name).write_bytes(content)
-    assert [(own.stage, own.step) for own in compare_facts(baseline, growing.refresh()).findings] == [
-        ("batch", 6)
-    ]
+    assert [
+        (finding.stage, finding.step) for finding in compare_facts(baseline, growing.refresh()).findings
+    ] == [("batch", 6)]
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,10 @@ def test_a_nudge_is_as_small_as_rounding_and_alike_in_every_layout(job, words):
 def test_gradients_that_fsdp_keeps_after_an_evaluation_are_found(job, compared):
     """The root then holds gathered copies, and `model.zero_grad()` misses its shards."""
     assert job("fsdp2 evaluated", steps=None).losses != job("fsdp2", steps=None).losses
-    found = {(own.stage, own.step, own.parameter) for own in compared("fsdp2", "evaluated").findings}
+    found = {
+        (finding.stage, finding.step, finding.parameter)
+        for finding in compared("fsdp2", "evaluated").findings
+    }
     assert found == {("gradient", 2, "embedding.weight"), ("gradient", 2, "head.weight")}
 
 

@@ -33,7 +33,9 @@ def test_the_command_needs_no_torch_and_prints_the_keys_of_diff(arms):
     ran = subprocess.run(words, capture_output=True, timeout=60, check=False)
     result = json.loads(ran.stdout)
     assert (ran.returncode, result["stage"]) == (1, "update")
-    assert [(each["parameter"], each["step"]) for each in result["findings"]] == [("layers.0.w2.weight", 3)]
+    assert [(finding["parameter"], finding["step"]) for finding in result["findings"]] == [
+        ("layers.0.w2.weight", 3)
+    ]
     promised = (FROZEN / "interface.txt").read_text().splitlines()
     assert {f"json diff.{key}" for key in result} == {
         line for line in promised if line.startswith("json diff.") and line.count(".") == 1
@@ -117,7 +119,7 @@ def test_recordings_of_format_1_open_and_give_their_finding():
     (finding,) = result.findings
     assert (finding.stage, finding.parameter) == ("update", "0.weight")
     assert finding.signature.startswith("same direction, 2.00x")
-    assert [each.stage for each in result.stages] == ["init", "batch", "gradient", "clip", "update"]
+    assert [stage.stage for stage in result.stages] == ["init", "batch", "gradient", "clip", "update"]
 
 
 def test_recordings_of_format_2_open_and_give_their_finding():

@@ -95,7 +95,7 @@ def test_a_percent_sign_stays_with_its_number(browser, tmp_path):
 def test_long_and_hostile_names_keep_the_layout(browser, tmp_path):
     name = "<img src=x onerror=alert(1)>" + "long_name" * 30
     family = holm([comparison(verdict, name=name + verdict) for verdict in VERDICTS])
-    result = stored([dataclasses.replace(each, runs=()).with_warnings(name) for each in family])
+    result = stored([dataclasses.replace(member, runs=()).with_warnings(name) for member in family])
     result.comparisons[0].settings.append(SettingDifference(name, name, name))
     write_report(result, tmp_path)
     for width in WIDTHS:

@@ -103,7 +103,7 @@ def test_markdown_mentions_nobody_and_leaves_plain_words_alone():
 def test_several_comparisons_share_one_forest_and_one_table(tmp_path):
     family = [comparison(verdict, name=f"{verdict}_one") for verdict in ("worse", "equivalent", "diverged")]
     *family, gap = holm([*family, contrast(*family[:2], name="gap")])
-    result = stored([dataclasses.replace(each, runs=()) for each in family], [gap])
+    result = stored([dataclasses.replace(member, runs=()) for member in family], [gap])
     page, *texts = reports_of(result, tmp_path)
     for forest in charts(page):
         said = " ".join(labels(forest))
@@ -124,7 +124,7 @@ ODD = {
     ),
     "blown up": lambda: compare(arm("a"), [edited(run("b"), slice(800, None), 1e38)]),
     "below zero": lambda: compare(
-        [edited(each, 3, -5) for each in arm("a", metric="reward")],
+        [edited(replicate, 3, -5) for replicate in arm("a", metric="reward")],
         arm("b", pct(3), metric="reward"),
         margin_abs=0.01,
         paired=True,
@@ -146,7 +146,10 @@ def test_odd_results_get_a_whole_report(case, tmp_path):
 
 @pytest.mark.parametrize("swing", [0, 30])
 def test_a_swing_in_warm_up_is_marked_and_does_not_flatten_the_delta(swing):
-    candidate = [edited(each, slice(20), each.values[:20] * (1 + swing / 100)) for each in arm("b", pct(0.2))]
+    candidate = [
+        edited(replicate, slice(20), replicate.values[:20] * (1 + swing / 100))
+        for replicate in arm("b", pct(0.2))
+    ]
     [c], limits = stored([compare(arm("a"), candidate)]).comparisons, []
 
     def chart(axes):
@@ -180,8 +183,10 @@ def test_a_spike_of_one_step_is_drawn_at_its_full_height(spike):
         Figure().subplots(),
     )
     run_curves(axes, c, window_only=True)
-    lines = [each for each in axes.collections if isinstance(each, LineCollection)]
-    assert [segment[1, 1] for each in lines for segment in each.get_segments()] == [6.0] * len(spike)
+    lines = [collection for collection in axes.collections if isinstance(collection, LineCollection)]
+    assert [segment[1, 1] for collection in lines for segment in collection.get_segments()] == [6.0] * len(
+        spike
+    )
 
 
 def test_a_chart_is_what_savefig_would_write():
@@ -198,7 +203,7 @@ def test_a_chart_is_what_savefig_would_write():
 def test_fixed_margins_leave_room_for_long_labels_and_the_legend(chart, scale):
     def scaled(prefix):
         runs = arm(prefix, metric="a metric with a very long name", tokens=STEPS * 16.8e6)
-        return [dataclasses.replace(each, values=each.values * scale) for each in runs]
+        return [dataclasses.replace(replicate, values=replicate.values * scale) for replicate in runs]
 
     made = compare(scaled("a"), scaled("b"), margin_abs=scale / 1000)
     [c] = stored([dataclasses.replace(made, arm_names=("a" * 40, "b" * 40))]).comparisons

@@ -48,7 +48,7 @@ def test_a_shared_baseline_is_read_once(tmp_path, monkeypatch):
     [planned], opened, metrics = experiment.comparisons, [], RunFolder.metrics
     twice = dataclasses.replace(experiment, comparisons=[planned, dataclasses.replace(planned, name="again")])
     monkeypatch.setattr(RunFolder, "metrics", lambda run: opened.append(run.path.name) or metrics(run))
-    assert [each.name for each in judge(twice, folder).result.comparisons] == ["before", "again"]
+    assert [member.name for member in judge(twice, folder).result.comparisons] == ["before", "again"]
     assert sorted(opened) == sorted(run.id for run in experiment.runs())
 
 

@@ -51,7 +51,7 @@ def test_a_divergence_is_placed_on_the_axis_and_ends_the_delta():
         edited(run("b", tokens=STEPS * 10), slice(600, None), math.inf),
     )
     curves = thinned_curves(compare([baseline], [broken]))
-    assert [curves.of(each)[0].diverged_at for each in ("baseline", "candidate")] == [None, 6010]
+    assert [curves.of(role)[0].diverged_at for role in ("baseline", "candidate")] == [None, 6010]
     assert (curves.axis, curves.delta.end) == ("tokens", 6000)
 
 

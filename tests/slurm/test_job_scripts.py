@@ -140,8 +140,8 @@ def test_an_arms_environment_wins_over_the_images_and_stays_text(tmp_path):
         f"#!{sys.executable}\nimport json, os\nprint(json.dumps(dict(os.environ)))"
     )
     (tmp_path / "python").chmod(0o755)
-    own = (f"+arm.env.NCCL_ALGO={json.dumps(HOSTILE)}", "+arm.env.PYTHONPATH=/arms/own")
-    printed = dry_run(*ON_GPUS, IMAGE, f"cluster.container.python={tmp_path}/python", *own)
+    overrides = (f"+arm.env.NCCL_ALGO={json.dumps(HOSTILE)}", "+arm.env.PYTHONPATH=/arms/own")
+    printed = dry_run(*ON_GPUS, IMAGE, f"cluster.container.python={tmp_path}/python", *overrides)
     # What pyxis hands a task.
     image = {
         "NCCL_ALGO": "Tree",
@@ -332,7 +332,7 @@ def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(
 
 
 @pytest.mark.parametrize(
-    ("own", "asked"),
+    ("sbatch_option", "asked"),
     [
         ("gres=gpu:h100:8", ["--gres=gpu:h100:8"]),
         ("gpus_per_node=h100:8", ["--gpus-per-node=h100:8"]),
@@ -340,13 +340,13 @@ def test_only_ranks_that_were_killed_or_cut_off_deserve_another_start(
         ("gres=scratch:1", ["--gpus-per-node=8", "--gres=scratch:1"]),
     ],
 )
-def test_a_request_for_gpus_of_the_users_own_replaces_ours(own, asked):
-    printed = dry_run(*ON_GPUS, f"+cluster.sbatch.{own}")
+def test_a_request_for_gpus_of_the_users_own_replaces_ours(sbatch_option, asked):
+    printed = dry_run(*ON_GPUS, f"+cluster.sbatch.{sbatch_option}")
     script = printed.split("#!/bin/bash\n")[1]
     assert [
         line[8:] for line in script.splitlines() if line.startswith(("#SBATCH --gpus", "#SBATCH --gres"))
     ] == asked
-    assert ("--gpus-per-node=8" in srun_words(printed, "gtp8-0")) == ("scratch" in own)
+    assert ("--gpus-per-node=8" in srun_words(printed, "gtp8-0")) == ("scratch" in sbatch_option)
 
 
 def test_all_that_the_flags_name_is_mounted(tmp_path_factory):
@@ -356,7 +356,7 @@ def test_all_that_the_flags_name_is_mounted(tmp_path_factory):
     flags = f"+flags.data-cache-path={cache}/new", f"+flags.per-split-data-args-path={lists}/blend.json"
     words = srun_words(dry_run(*ON_GPUS[:2], *ON_GPUS[3:], IMAGE, *flags), "gtp8-0")
     (mounts,) = (word.partition("=")[2].split(",") for word in words if "--container-mounts" in word)
-    assert {f"{each}:{each}" for each in (cache / "new", corpus, lists)} < set(mounts)
+    assert {f"{path}:{path}" for path in (cache / "new", corpus, lists)} < set(mounts)
 
 
 @pytest.mark.parametrize(("name", "connections"), [("tp1-0", "1"), ("gtp8-0", "8")])
@@ -375,7 +375,7 @@ def test_a_variable_that_an_arm_unsets_is_neither_inherited_nor_given_a_default(
         return set(subprocess.check_output(task, env={"NCCL_ALGO": "Tree"}, text=True, timeout=60).split())
 
     assert {"NCCL_ALGO=Tree", "CUDA_DEVICE_MAX_CONNECTIONS=1"} < seen_by("tp1-0")
-    assert not any(each.startswith(("NCCL", "CUDA")) for each in seen_by("gtp8-0"))
+    assert not any(variable.startswith(("NCCL", "CUDA")) for variable in seen_by("gtp8-0"))
 
 
 def test_only_a_check_job_saves_in_the_foreground():

@@ -59,7 +59,7 @@ def test_a_run_outlasts_a_change_of_batch_size_a_grace_time_and_a_hang(slurm, la
     slurm.drain()
 
     assert [candidate.last_step(attempt) for attempt in candidate.attempts()] == [2, 4, 5, 6]
-    assert [(each.was_planned, each.has_crashed) for each in Usage.of(candidate)[:3]] == [
+    assert [(usage.was_planned, usage.has_crashed) for usage in Usage.of(candidate)[:3]] == [
         (True, False),
         (False, False),
         (False, True),

@@ -70,8 +70,8 @@ def test_it_refuses_before_anything_is_written(titan, overrides, message):
 @pytest.mark.slow
 def test_the_users_own_assets_replace_the_default_ones(titan, tmp_path):
     assets.write(tmp_path)
-    own = f"+args=[--hf_assets_path,{tmp_path}/tokenizer,--dataloader.dataset_path,{tmp_path}/text]"
-    planned = titan(own, "dry_run=true")
+    override = f"+args=[--hf_assets_path,{tmp_path}/tokenizer,--dataloader.dataset_path,{tmp_path}/text]"
+    planned = titan(override, "dry_run=true")
     assert planned.status == 0, planned.stderr
     assert "byte-level" not in planned.stdout + planned.stderr and "data-cache" not in planned.stdout
 
@@ -103,4 +103,4 @@ def test_a_run_resumes_from_no_checkpoint_that_is_cut_off_or_ahead_of_its_record
             (checkpoints.of_step(tmp_path, step) / name).touch()
     assert checkpoints.saved_step(tmp_path) == 12
     checkpoints.repair(tmp_path, recorded_until=10)
-    assert [each.name for each in tmp_path.iterdir()] == ["step-4"]
+    assert [path.name for path in tmp_path.iterdir()] == ["step-4"]

@@ -36,13 +36,13 @@ def result_of(launched, arm):
 
 
 def diff_of_recordings(launched, arm, capsys):
-    recordings = [str(launched.runs(each)[0].recording) for each in ("baseline", arm)]
+    recordings = [str(launched.runs(name)[0].recording) for name in ("baseline", arm)]
     return main(["diff", "--json", "--records", *recordings]), json.loads(capsys.readouterr().out)
 
 
 def with_trouble(titan, shared, trouble, *more):
-    own = f"+arm.args=[--config,troubled,--trouble,{trouble}]"
-    return titan(own, f"arm.name={trouble}", "replicates=1", *more, out=shared)
+    override = f"+arm.args=[--config,troubled,--trouble,{trouble}]"
+    return titan(override, f"arm.name={trouble}", "replicates=1", *more, out=shared)
 
 
 def named_log(failed):
@@ -54,9 +54,9 @@ def test_tp2_is_equivalent_to_one_rank_from_the_same_weights_and_data(titan, sha
     launched = titan(TP2, "arm.name=tp2", "record=3", out=shared)
     comparison = result_of(launched, "tp2")
     assert comparison.verdict == "equivalent"
-    assert not any("matched" in each.lower() for each in comparison.warnings)
+    assert not any("matched" in warning.lower() for warning in comparison.warnings)
     one, two = ([run.manifest().fingerprints for run in launched.runs(arm)] for arm in ("baseline", "tp2"))
-    assert one == two and len({each["init"] for each in one}) == 3
+    assert one == two and len({manifest["init"] for manifest in one}) == 3
     curve = losses(launched.runs("tp2")[0])
     assert all(loss == float(np.float32(loss)) != round(loss, 5) for loss in curve) and len(curve) == 12
 

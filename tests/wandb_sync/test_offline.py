@@ -61,7 +61,7 @@ def test_a_paused_run_has_not_failed_and_is_not_taken_for_whole(tmp_path):
     with syncing(experiment, folder, [spec]):
         record_attempt(experiment, folder, spec, last=2)
         folder.run(spec.id).update(state="paused")
-    (ending,) = (each["exit"] for each in offline_records(tmp_path, spec.id) if each["type"] == "exit")
+    (ending,) = (record["exit"] for record in offline_records(tmp_path, spec.id) if record["type"] == "exit")
     assert not ending.get("exit_code", ending.get("exitCode"))
     assert not Outbox(tmp_path, experiment.wandb).has_sent(run_name(folder.run(spec.id)))
 

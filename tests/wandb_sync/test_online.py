@@ -34,7 +34,7 @@ def test_sync_sends_runs_summary_and_workspace_and_no_secret(server, tmp_path, m
     assert groups["tp1-0"] == groups["tp1-1"] != groups["gtp64-0"] == groups["gtp64-1"]
     # The client stores `define_metric` by field number: 1 is a name, and 5 counts to the axis from 1.
     metrics = by_name["tp1-0"].config["_wandb"]["m"]
-    assert {metrics[each["5"] - 1]["1"] for each in metrics if "5" in each} == {"tokens"}
+    assert {metrics[metric["5"] - 1]["1"] for metric in metrics if "5" in metric} == {"tokens"}
 
     [comparison] = json.loads(folder.result.read_text())["comparisons"]
     assert [row["delta_pct/before"] for row in summary.history[:-1]] == comparison["curves"]["delta"]["mean"]
@@ -47,7 +47,7 @@ def test_sync_sends_runs_summary_and_workspace_and_no_secret(server, tmp_path, m
     assert by_name["tp1-0"].config["env"] == {"LABEL": "by ***"}
     stored = [path.read_bytes() for path in (tmp_path / "out" / "wandb").rglob("*") if path.is_file()]
     for leak in (SECRET, "0" * 40, "notes of another run"):
-        assert not any(leak.encode() in each for each in [*server.bodies, *stored])
+        assert not any(leak.encode() in content for content in [*server.bodies, *stored])
 
 
 @pytest.mark.slow

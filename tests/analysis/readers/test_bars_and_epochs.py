@@ -97,7 +97,9 @@ def test_the_epoch_may_stand_on_lines_of_its_own(tmp_path, above):
 )
 def test_bars_that_name_no_epoch_are_one_run_only_if_the_loss_goes_on(tmp_path, second, runs):
     passes = [[7.91, 7.22, 6.84, 5.55, 4.63, 4.27], second]
-    text = "".join(bar("train", at, 6, f", loss={loss}") for own in passes for at, loss in enumerate(own, 1))
+    text = "".join(
+        bar("train", at, 6, f", loss={loss}") for losses in passes for at, loss in enumerate(losses, 1)
+    )
     found = read(write(tmp_path, text + "\n"))
     assert len(found) == runs and warned(found[0], "taken for an epoch") == (runs == 1)
 

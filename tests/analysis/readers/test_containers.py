@@ -41,7 +41,7 @@ def stream(*texts):
 
 def notebook(folder, *outputs):
     cells = [{"cell_type": "markdown", "source": ["step 1 loss 9.5\n", "step 2 loss 8.5\n"]}]
-    cells += [{"cell_type": "code", "source": ["loss = 0.0"], "outputs": own} for own in outputs]
+    cells += [{"cell_type": "code", "source": ["loss = 0.0"], "outputs": output} for output in outputs]
     return write(folder, json.dumps({"cells": cells, "metadata": {}, "nbformat": 4}, indent=1), "train.ipynb")
 
 

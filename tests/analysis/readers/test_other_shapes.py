@@ -126,7 +126,7 @@ STEADY = {
 def test_steady_names(tmp_path, style):
     tags = {"lm loss": 5.5, "lm loss validation": 3.5, "lm loss validation ppl": 33, "throughput": 400}
     tags |= {"mem-allocated-bytes": 10, "mem-max-allocated-bytes": 70, "mem-allocated-count": 5}
-    path = write_events(tmp_path / "events", [(1, scalar(*each)) for each in tags.items()])
+    path = write_events(tmp_path / "events", [(1, scalar(*tag)) for tag in tags.items()])
     path = write(tmp_path, STEADY[style]) if style in STEADY else path
     found = [read(path, name)[0].values[-1] for name in ("loss", "validation_loss", "throughput", "memory")]
     assert found == [5.5, 3.5, 400, 70]
