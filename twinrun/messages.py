@@ -16,7 +16,7 @@ class _ToStandardError(logging.Handler):
 
 @contextlib.contextmanager
 def showing_messages() -> Iterator[None]:
-    """Workflows print nothing. They log under `twinrun`, and this shows that."""
+    """Show on standard error what is logged under `twinrun`. Workflows print nothing themselves."""
     logger, handler = logging.getLogger("twinrun"), _ToStandardError()
     if any(isinstance(existing, _ToStandardError) for existing in logger.handlers):
         yield

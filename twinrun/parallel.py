@@ -16,7 +16,9 @@ _Answer = TypeVar("_Answer")
 def mapped(
     function: Callable[[_Item], _Answer], items: Sequence[_Item], *, in_parallel: bool
 ) -> Iterator[Iterator[_Answer]]:
-    """As `map`: the answers come in order, and an item's exception is raised when its turn comes.
+    """Apply a function to each item, on several cores if `in_parallel`.
+
+    As `map`: the answers come in order, and an item's exception is raised when its turn comes.
 
     Starting the workers takes about a second, so the caller says whether the work is worth that.
     """

@@ -13,7 +13,7 @@ def printable(content: object) -> str:
 
 
 def count(value: float, axis: str) -> str:
-    """Tokens as `16.8B`; steps and samples in full."""
+    """Format a count: tokens as `16.8B`, and steps and samples in full."""
     if axis == "tokens":
         for suffix, size in MULTIPLIERS.items():
             if abs(value) >= size:
@@ -27,7 +27,7 @@ def place(value: float, axis: str) -> str:
 
 
 def amount(value: float | None, unit: str = "%") -> str:
-    """A signed delta, with enough digits that a small one does not read as 0."""
+    """Format a signed delta, with enough digits that a small one does not read as 0."""
     if value is None:
         return "unbounded"
     if unit != "%":

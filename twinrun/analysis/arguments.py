@@ -8,7 +8,10 @@ from twinrun.errors import InputError
 
 
 def require_between(what: str, value: object, low: float, high: float = math.inf, *, noun: str = "") -> None:
-    """Both ends are excluded. `noun` says what kind of number it is, such as "a percentage"."""
+    """Raise an error unless the value is a number between `low` and `high`.
+
+    Both ends are excluded. `noun` says what kind of number it is, such as "a percentage".
+    """
     if isinstance(value, Real) and low < float(value) < high:
         return
     limits = f"{noun} above {low:g}".strip() + (f" and below {high:g}" if high < math.inf else "")

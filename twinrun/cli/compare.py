@@ -130,7 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _candidates(arguments: argparse.Namespace) -> list[str] | dict[str, list[str]]:
-    """The logs after -b, or those of each --candidate under its name."""
+    """Return the logs after -b, or those of each --candidate under its name."""
     if bool(arguments.candidate) == bool(arguments.named):
         raise InputError("Give one candidate with -b RUN..., or each of several with --candidate NAME RUN...")
     candidates: dict[str, list[str]] = {}
@@ -143,7 +143,7 @@ def _candidates(arguments: argparse.Namespace) -> list[str] | dict[str, list[str
 
 
 def _command(arguments: argparse.Namespace) -> list[str]:
-    """The words that give this result again."""
+    """Return the words that give this result again."""
     words = [
         "compare",
         "-a",

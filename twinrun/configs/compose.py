@@ -171,7 +171,10 @@ def _with_own_configs(arm: Arm, overrides: list[str]) -> Arm:
 
 @contextlib.contextmanager
 def _our_own_hydra() -> Iterator[None]:
-    """Hydra has one state for the whole process. A caller that uses it too gets its own back."""
+    """Give the block a Hydra of its own.
+
+    Hydra has one state for the whole process. A caller that uses it too gets its own back.
+    """
     theirs, base, job = (
         GlobalHydra.instance().hydra,
         VersionBase.instance().getbase(),
@@ -198,7 +201,10 @@ def _config(overrides: list[str]) -> Config:
 
 
 def _dotted(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Hydra reads the dot in a trainer's own name for a setting, such as `optimizer.lr`, as nesting."""
+    """Yield each grid under its dotted name.
+
+    Hydra reads the dot in a trainer's own name for a setting, such as `optimizer.lr`, as nesting.
+    """
     for name, values in grids.items():
         if isinstance(values, dict):
             yield from _dotted(values, f"{prefix}{name}.")
@@ -207,7 +213,7 @@ def _dotted(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
-    """The overrides of each point of a sweep, under a label that names what was swept."""
+    """Return the overrides of each point of a sweep, under a label that names what was swept."""
     axes = []
     for typed in overrides:
         override = OverridesParser.create().parse_overrides([_for_hydra(typed)])[0]
@@ -230,7 +236,7 @@ def _expand(overrides: Sequence[str], *, sweep: bool) -> dict[str, list[str]]:
 
 
 def _label(key: str, value: str) -> str:
-    """Without the quotes that keep arguments text."""
+    """Label a swept value as `key=value`, without the quotes that keep arguments text."""
     return f"{key}=" + (value.replace("'", "") if _ARGS_KEY.fullmatch(key) else value)
 
 

@@ -9,7 +9,7 @@ _KNOWN = (LOSS, VALIDATION_LOSS, *OF_A_GPU)
 
 
 def declared(config: Config) -> list[str]:
-    """The first is the primary one."""
+    """Return the metrics that the config asks for, with the primary one first."""
     asked = config.metric if isinstance(config.metric, list) else [config.metric]
     names = list(dict.fromkeys(str(name).lower().replace(" ", "_").replace("-", "_") for name in asked))
     if not names or not set(names) <= set(_KNOWN):

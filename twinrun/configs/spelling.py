@@ -18,7 +18,7 @@ def key_of(override: str) -> str:
 
 
 def without(overrides: Sequence[str], *keys: str) -> list[str]:
-    """Less those that set one of these keys, or anything under it."""
+    """Drop the overrides that set one of these keys, or anything under it."""
     dropped = re.compile(rf"({'|'.join(map(re.escape, keys))})(\..*)?")
     return [override for override in overrides if not dropped.fullmatch(key_of(override))]
 
@@ -32,7 +32,7 @@ def spelled(value: object) -> str:
 
 
 def arm_overrides(key: ArmKey, arm: Arm) -> Iterator[str]:
-    """They start from `recipe`, the arm that sets nothing."""
+    """Yield the overrides that spell this arm. They start from `recipe`, the arm that sets nothing."""
     yield from (f"{key}=recipe", f"{key}.name={spelled(arm.name)}")
     for mapping in ("flags", "env"):
         for name, value in getattr(arm, mapping).items():

@@ -48,7 +48,7 @@ class EventFile:
                     unwanted.add(signature)
 
     def _records(self, unwanted: set[bytes]) -> Iterator[tuple[bytes, bytes | None]]:
-        """Each record's data, checked against its CRC, and its signature, unless that is `unwanted`."""
+        """Yield each record's data, checked against its CRC, and its signature, unless that is `unwanted`."""
         unpack_header, match_signature = HEADER.unpack_from, _SIGNATURE.match
         buffer, needed, stream = b"", 0, self._stream
         while more := stream.read(max(_MIB, needed)):
@@ -86,6 +86,6 @@ class EventFile:
 
 
 def _checksum(data: bytes) -> int:
-    """The masked CRC-32C of the TFRecord format."""
+    """Return the masked CRC-32C of the TFRecord format."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

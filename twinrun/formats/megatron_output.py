@@ -39,7 +39,7 @@ class Iteration:
         return not any(name in self.fields for name in (LOSS, *_FIELDS_AFTER_LOSS))
 
     def loss(self, name: str = LOSS, interval: int = 1) -> float | None:
-        """The mean over the `interval` steps that the line covers; None where it has no real loss.
+        """Return the mean over the `interval` steps that the line covers; None where it has no real loss.
 
         Megatron hides a NaN: it leaves the field out, and counts it only if it also skipped the step.
         """
@@ -55,7 +55,7 @@ class Iteration:
         return math.nan if unscaled and not math.isfinite(self.fields.get("grad norm", 0)) else value
 
     def metrics(self) -> dict[str, float]:
-        """The line under a run folder's names, with only what it gives: a skipped step has no `loss`."""
+        """Return the line as a run folder's row, with only what it gives: a skipped step has no `loss`."""
         milliseconds = self.fields.get("elapsed time per iteration (ms)")
         row = {
             "step": self.step,
@@ -77,7 +77,7 @@ def strip_colours(text: str) -> str:
 
 
 def field_name(printed: str) -> str:
-    """Megatron-DeepSpeed spells the loss with a hyphen."""
+    """Return a field's usual name. Megatron-DeepSpeed spells the loss with a hyphen."""
     return LOSS if printed == "lm-loss" else printed
 
 
@@ -99,14 +99,14 @@ def parse_iteration(line: str) -> Iteration | None:
 
 
 def parse_evaluation(line: str) -> dict[str, float] | None:
-    """The line under a run folder's names, if it gives a validation loss."""
+    """Parse a line with a validation loss into a run folder's row. None for any other line."""
     found = _EVALUATION.search(line)
     is_number = found and _NUMBER.fullmatch(found[2])
     return {"step": int(found[1]), "validation_loss": float(found[2])} if found and is_number else None
 
 
 def parse_peak_memory(line: str) -> float:
-    """One rank's, in MB. 0 for any other line."""
+    """Parse one rank's peak memory, in MB. 0 for any other line."""
     return float(found[1]) if (found := _MEMORY.search(line)) else 0.0
 
 

@@ -433,7 +433,10 @@ class _ResultFile(Result):
 
 
 def _complete_audits(content: dict[str, Any]) -> None:
-    """The first results hold only an audit's findings and what it did not check."""
+    """Fill in the fields that an old result's audits lack.
+
+    The first results hold only an audit's findings and what it did not check.
+    """
     match content:
         case {"comparisons": list(comparisons)}:
             for comparison in comparisons:
@@ -452,7 +455,7 @@ def _complete_audits(content: dict[str, Any]) -> None:
 
 
 def _contradictions(c: ComparisonResult) -> Iterator[str]:
-    """What the types alone cannot rule out."""
+    """Yield each inconsistency of a stored comparison that its types alone cannot rule out."""
     if c.margin <= 0:
         yield "the margin is not above 0"
     counts = [c.floor.df if c.floor else 0, c.first_difference.step if c.first_difference else 0]

@@ -136,7 +136,7 @@ class RunSpec:
         return dataclasses.asdict(self)
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the result. Names, paths and the checkpoint interval do not."""
+        """Return all that decides the result. Names, paths and the checkpoint interval do not."""
 
         def by_content(value: Any) -> Any:
             return list(map(by_content, value)) if isinstance(value, list) else self.inputs.get(value, value)
@@ -178,7 +178,10 @@ class RunSpec:
         return [self.first_recorded_step, self.recorded_steps, self.rerun, self.without_dropout]
 
     def _held_out_identity(self) -> dict[str, Any]:
-        """Other trainers than the built-in one have their evaluation among their flags or words."""
+        """Return what the held-out text adds to the run's id.
+
+        Other trainers than the built-in one have their evaluation among their flags or words.
+        """
         if not ((held_out := self.held_out) and self.held_out_text):
             return {}
         return {
@@ -250,12 +253,18 @@ class RunSpec:
 
 
 def _stand_in_revision(flags: Flags) -> int:
-    """The first stand-ins never overwrote `main_grad`, which alters only the losses of a repeated layer."""
+    """Return the stand-ins' revision for a run's id.
+
+    The first stand-ins never overwrote `main_grad`, which alters only the losses of a repeated layer.
+    """
     return 2 if "mtp-use-repeated-layer" in flags else True
 
 
 def named_apart(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
-    """Two arms of one name would be confused in every message."""
+    """Rename the candidate if it has the baseline's name.
+
+    Two arms of one name would be confused in every message.
+    """
     if baseline.arm == candidate.arm:
         suffix = "again" if baseline.id == candidate.id else "changed"
         candidate = dataclasses.replace(candidate, arm=f"{candidate.arm}-{suffix}")
@@ -267,7 +276,7 @@ def spelled_values(values: Values) -> str:
 
 
 def digest_of(content: object) -> str:
-    """A short, stable hash of anything that JSON can hold."""
+    """Return a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -277,7 +286,10 @@ def file_digest(path: Path) -> str:
 
 
 def sampled_digest(path: Path) -> str:
-    """Of each file's size, first and last megabyte. Datasets and checkpoints are too large to read whole."""
+    """Hash each file's size, first and last megabyte.
+
+    Datasets and checkpoints are too large to read whole.
+    """
     digest = hashlib.sha256()
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         if file.is_file():
@@ -290,7 +302,7 @@ def sampled_digest(path: Path) -> str:
 
 
 def command_line(flags: Flags) -> list[str]:
-    """Flags as the words of Megatron's command line."""
+    """Spell flags as the words of Megatron's command line."""
     words: list[str] = []
     for name, value in flags.items():
         words.append(f"--{name}")

@@ -143,14 +143,14 @@ class RunFolder:
         return self.path / "ingredients.json"
 
     def notes_prefix(self, attempt: int) -> Path:
-        """With a rank's number added, where it notes what it reads. That then goes into `ingredients`."""
+        """Return how the ranks' files of what they read begin. Their notes then go into `ingredients`."""
         return self.path / f".notes-{attempt:03d}-"
 
     def notes(self) -> list[Path]:
         return sorted(self.path.glob(".notes-*"))
 
     def claim(self) -> FileLock:
-        """The lock to hold while writing this run. The system frees it when its holder dies."""
+        """Return the lock to hold while writing this run. The system frees it when its holder dies."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self.path.with_name(f".{self.path.name}.lock"))
 
@@ -185,7 +185,7 @@ class RunFolder:
         return self.path / f"attempt-{attempt:03d}.log"
 
     def call(self, attempt: int) -> Path:
-        """What the ranks that a scheduler starts are to call."""
+        """Return the file that says what the ranks that a scheduler starts are to call."""
         return self.path / f"attempt-{attempt:03d}.json"
 
     def usage(self, attempt: int) -> Path:
@@ -211,12 +211,12 @@ class RunFolder:
         self.flush(attempt)
 
     def replace_metrics(self, attempt: int, rows: Iterable[Mapping[str, float]]) -> None:
-        """For a log that is read whole each time."""
+        """Overwrite an attempt's metrics, for a log that is read whole each time."""
         lines = map(_metric_line, [{"format_version": FORMAT_VERSION}, *rows])
         write_whole(self._metrics_path(attempt), "".join(lines).encode())
 
     def forget_metrics(self) -> None:
-        """For a run that starts again. Its logs stay."""
+        """Delete the metrics of a run that starts again. Its logs stay."""
         for attempt in self._recorded_attempts():
             self._metrics_path(attempt).unlink()
 
@@ -226,7 +226,7 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def metrics(self) -> list[dict[str, float]]:
-        """One row a step, in order. A later attempt replaces all from the step at which it resumed.
+        """Return one row a step, in order. A later attempt replaces all from the step at which it resumed.
 
         Keys: `step`, `loss` and, where measured, `tokens`, `samples`, `grad_norm`, `param_norm`,
         `learning_rate`, `step_seconds`, `validation_loss`, `peak_memory_mb` and `batch_hash`.
@@ -246,7 +246,7 @@ class RunFolder:
         return rows
 
     def unbroken_until(self) -> int:
-        """The step up to which every step is recorded."""
+        """Return the step up to which every step is recorded."""
         reached = self.manifest().first_step
         for row in self.metrics():
             if row["step"] != reached + 1:
@@ -255,7 +255,10 @@ class RunFolder:
         return reached
 
     def last_step(self, attempt: int | None = None) -> int:
-        """The step that an attempt, by default the latest with any, recorded last. 0 if there is none."""
+        """Return the step that an attempt, by default the latest with any, recorded last.
+
+        0 if there is none.
+        """
         return int(self.last_row(attempt).get("step", 0))
 
     def last_row(self, attempt: int | None = None) -> dict[str, float]:
@@ -321,7 +324,7 @@ class ExperimentFolder:
         return self.path / "audit.json"
 
     def floor(self, digest: str) -> Path:
-        """The copy of a floor that a launch declared."""
+        """Return the copy of a floor that a launch declared."""
         return self.path / f"floor-{digest}.json"
 
     @property
@@ -345,7 +348,10 @@ class ExperimentFolder:
         return self.path / "slurm" / "jobs"
 
     def submitting(self) -> FileLock:
-        """The lock to hold while submitting or cancelling. It is one for all experiments that share runs."""
+        """Return the lock to hold while submitting or cancelling.
+
+        It is one for all experiments that share runs.
+        """
         self.out.mkdir(parents=True, exist_ok=True)
         return FileLock(self.out / ".submitting.lock")
 
@@ -360,7 +366,7 @@ def count_recordings(out: Path) -> int:
 
 
 def floor_file(named: Path) -> Path:
-    """A history of `twinrun track` stands for the floor that it keeps."""
+    """Return the file of a named floor. A history of `twinrun track` stands for the floor that it keeps."""
     return named / FLOOR_FILE if named.is_dir() else named
 
 

@@ -88,19 +88,19 @@ def read_as(
 
 @functools.cache
 def _validator(kind: Any) -> Any:
-    """Kept, since building one takes far longer than using it."""
+    """Return a type's validator. Cached, since building one takes far longer than using it."""
     import pydantic
 
     return pydantic.TypeAdapter(kind)
 
 
 def only_with(*fields: str) -> dict[str, tuple[str, ...]]:
-    """As a field's metadata: `as_json` leaves its key out unless one of these fields is set."""
+    """Make a field's metadata by which `as_json` leaves its key out unless one of these fields is set."""
     return {"only_with": fields}
 
 
 def as_json(record: Any) -> Any:
-    """A dataclass, and all inside it, in JSON's own types."""
+    """Convert a dataclass, and all inside it, to JSON's own types."""
     if isinstance(record, list | tuple):
         return [item if isinstance(item, float) else as_json(item) for item in record]
     if isinstance(record, dict):
@@ -116,7 +116,7 @@ def as_json(record: Any) -> Any:
 
 
 def with_json_numbers(record: Any) -> Any:
-    """A copy with Python's floats for NumPy's, and None for a number that is not finite."""
+    """Return a copy with Python's floats for NumPy's, and None for a number that is not finite."""
     if isinstance(record, float):
         return float(record) if math.isfinite(record) else None
     if isinstance(record, list | tuple):

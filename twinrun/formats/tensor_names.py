@@ -8,18 +8,18 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)|(?<=\.weight)\d+$|(?<=\.bias)\d+$")
 
 
 def pattern(name: str) -> str:
-    """The name without its layer and expert numbers."""
+    """Return the name without its layer and expert numbers."""
     return _NUMBER.sub("*", name)
 
 
 def layer_of(name: str) -> str | None:
-    """Such as `decoder.layers.3`."""
+    """Return the layer in a tensor's name, such as `decoder.layers.3`."""
     found = re.match(r"\w+\.layers\.\d+(?=\.|#|$)", name)
     return found[0] if found else None
 
 
 def grouped(names: Iterable[str]) -> dict[str, list[str]]:
-    """Names under headings such as `decoder.layers.[0-11].mlp.linear_fc1.weight`."""
+    """Group names under headings such as `decoder.layers.[0-11].mlp.linear_fc1.weight`."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(pattern(name), []).append(name)

@@ -54,7 +54,7 @@ class Piece:
 
 
 def whole(pieces: list[Piece]) -> np.ndarray:
-    """The flattened tensor, with zeros where no rank has a piece. The last replica wins."""
+    """Return the flattened tensor, with zeros where no rank has a piece. The last replica wins."""
     tensor = np.zeros(math.prod(pieces[0].shape), pieces[0].values.dtype)
     for piece in pieces:
         tensor[piece.index] = piece.values
@@ -62,7 +62,7 @@ def whole(pieces: list[Piece]) -> np.ndarray:
 
 
 def qkv_rows(arguments: Mapping[str, Any]) -> dict[str, int]:
-    """The rows of each block in one query group of a fused QKV weight, from Megatron's arguments."""
+    """Return the rows of each block in one query group of a fused QKV weight, from Megatron's arguments."""
     heads, channels = arguments["num_attention_heads"], arguments["kv_channels"]
     query = (
         heads // (arguments["num_query_groups"] if arguments["group_query_attention"] else heads) * channels
@@ -78,7 +78,7 @@ class Trace:
     folder: Path
 
     def write(self, section: Section, rank: int, pieces: list[tuple[str, Piece]]) -> None:
-        """A rank may add to a section that it has written."""
+        """Store one rank's pieces of a section. A rank may add to a section that it has written."""
         folder = self._folder(section)
         folder.mkdir(parents=True, exist_ok=True)
         index, scattered = [], [np.zeros(0, np.int64)]
@@ -98,7 +98,7 @@ class Trace:
         return self._folder(section).exists()
 
     def read(self, section: Section) -> Mapping[str, list[Piece]]:
-        """Each tensor's pieces, in the order in which the ranks recorded them."""
+        """Return each tensor's pieces, in the order in which the ranks recorded them."""
         pieces: dict[str, list[Piece]] = {}
         for index in sorted(self._folder(section).glob("*.json")):
             values = np.fromfile(index.with_suffix(".values"), np.float32)
@@ -127,5 +127,8 @@ class Trace:
 
 @functools.cache
 def _counting(bits: int) -> np.ndarray:
-    """Pieces share these numbers, which would otherwise take twice the memory of their values."""
+    """Return the numbers below 2**bits.
+
+    Pieces share these numbers, which would otherwise take twice the memory of their values.
+    """
     return np.arange(1 << bits)

@@ -37,13 +37,13 @@ def refuse_secret(name: str, value: str) -> None:
 
 
 def python_path(run: RunSpec, first: Sequence[str]) -> str:
-    """These folders, and then the arm's own PYTHONPATH or else the shell's."""
+    """Make a PYTHONPATH of these folders, and then the arm's own or else the shell's."""
     inherited = None if "PYTHONPATH" in run.unset else os.environ.get("PYTHONPATH")
     return os.pathsep.join(dict.fromkeys(filter(None, [*first, run.env.get("PYTHONPATH", inherited)])))
 
 
 def witnessed(command: Command) -> Command:
-    """With the witness on its path, which notes what the ranks import and read."""
+    """Put the witness on a command's path, to note what the ranks import and read."""
     env = {
         **command.env,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_WITNESS), command.env["PYTHONPATH"]])),
@@ -63,7 +63,10 @@ def data_cache(run: RunSpec, folder: ExperimentFolder) -> Path:
 
 
 def container(config: Config) -> Source | None:
-    """As pyxis tells them apart, an image is a file or else a name in a registry."""
+    """Identify the container's image.
+
+    As pyxis tells them apart, an image is a file or else a name in a registry.
+    """
     if not (image := config.cluster.container.image):
         return None
     if not image.startswith(("/", "./", "../", "~")) and not image.endswith(".sqsh"):
@@ -75,7 +78,7 @@ def container(config: Config) -> Source | None:
 
 
 def megatrons_keys(config: Config) -> list[str]:
-    """What a config sets that only Megatron's trainers can act on."""
+    """List what a config sets that only Megatron's trainers can act on."""
     arms = (config.baseline, config.arm)
     given = {
         "Megatron's flags": config.flags

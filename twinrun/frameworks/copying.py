@@ -10,7 +10,10 @@ from twinrun.errors import InputError
 
 
 def copy_whole(root: Path, files: Iterable[Path], target: Path, is_intact: Callable[[Path], bool]) -> None:
-    """Does nothing if `target` exists. The caller holds the submission lock."""
+    """Copy the files to `target` atomically.
+
+    Does nothing if `target` exists. The caller holds the submission lock.
+    """
     if target.is_dir():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +29,7 @@ def copy_whole(root: Path, files: Iterable[Path], target: Path, is_intact: Calla
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Also those behind links to folders, which `rglob` passes over and an import does not."""
+    """Yield a folder's files, also those behind links, which `rglob` passes over and an import does not."""
     for parent, inner, names in os.walk(folder, followlinks=True):
         if links := [name for name in inner if Path(parent, name).is_symlink()]:
             above = {ancestor.resolve() for ancestor in Path(parent, "_").parents}

@@ -65,7 +65,7 @@ def differences(config: Config) -> dict[str, Difference]:
 
 
 def between(config: Config, taken: Collection[str], name: str) -> Arm:
-    """The baseline, with the candidate's value for each difference that is taken."""
+    """Return the baseline, with the candidate's value for each difference that is taken."""
     arm = dataclasses.replace(config.baseline, name=name)
     if "resume_at" in taken:
         arm = dataclasses.replace(arm, resume_args=config.arm.resume_args)

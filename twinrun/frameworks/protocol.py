@@ -251,11 +251,11 @@ class Trainer(Checkpointing, ABC):
     # Queued jobs run copies of the code, so that editing it meanwhile changes nothing.
 
     def digest_beside_code(self, run: RunSpec) -> str:
-        """Of the files that lie among `run.code`, and that its digest leaves out."""
+        """Hash the files that lie among `run.code`, and that its digest leaves out."""
         return ""
 
     def relocated(self, run: RunSpec, snapshots: Path, beside_code: str) -> RunSpec:
-        """The same run, with the same id, reading copies under `snapshots`."""
+        """Return the same run, with the same id, reading copies under `snapshots`."""
         return run
 
     def copy_code(self, run: RunSpec, relocated: RunSpec) -> None:

@@ -21,7 +21,10 @@ _BUILT = (".pyc", ".so", ".o")
 
 
 def code_of(config: Config, arm: Arm) -> Code:
-    """An arm with a folder or a release of its own takes nothing from the launch's `code`."""
+    """Return the code that an arm runs.
+
+    An arm with a folder or a release of its own takes nothing from the launch's `code`.
+    """
     given = {key: value for key, value in vars(arm.code).items() if value is not None}
     return arm.code if arm.code.release or arm.code.path else dataclasses.replace(config.code, **given)
 
@@ -37,7 +40,7 @@ def commit_of(code: Code) -> str | None:
 
 
 def exported(code: Code) -> Code:
-    """The same code as a plain folder."""
+    """Return the same code as a plain folder."""
     if (commit := commit_of(code)) is None:
         return code
     source, target = repository(code), _exports() / commit
@@ -49,7 +52,7 @@ def exported(code: Code) -> Code:
 
 
 def exported_file(code: Code, named: str) -> str:
-    """The commit's own version of a file in the repository. Any other file stays as it is named."""
+    """Return the commit's own version of a file in the repository. Any other file stays as it is named."""
     file = Path(named).expanduser().resolve()
     if code.rev is None or not file.is_relative_to(source := repository(code).folder):
         return named
@@ -66,7 +69,7 @@ def commit_in(path: Path) -> str | None:
 
 
 def version_in(export: Path, file: Path) -> Path | None:
-    """Of a file in a working tree, the one at the same place in an exported commit, if it has one."""
+    """Return an exported commit's version of a file in a working tree, if it has one."""
     commit, top = commit_in(export), next((up for up in file.parents if (up / ".git").exists()), None)
     if not (commit and top) or commit_in(file):
         return None
@@ -75,7 +78,7 @@ def version_in(export: Path, file: Path) -> Path | None:
 
 
 def name_of(path: Path) -> str:
-    """How reports call a folder or file of code."""
+    """Name a folder or file of code as reports do."""
     if not (commit := commit_in(path)):
         return str(path)
     inside = path.relative_to(_top_of(path))

@@ -25,7 +25,7 @@ class Text:
         return cls(np.memmap(source.path, dtype=np.uint8, mode="r"))
 
     def batch(self, *, seed: int, step: int, sequences: int, length: int, order: int) -> torch.Tensor:
-        """One global batch, of shape (sequences, length + 1): the labels are the tokens moved by one.
+        """Return one global batch, of shape (sequences, length + 1): the labels are the tokens moved by one.
 
         `order` shuffles the rows and nothing else. That changes the order of the gradient's sum, and so its
         rounding, as a rerun on a cluster does.
@@ -50,6 +50,6 @@ class Text:
 
 
 def rows_hash(rows: torch.Tensor) -> int:
-    """A hash of some sequences that ignores their order, and adds up across ranks."""
+    """Return a hash of some sequences that ignores their order, and adds up across ranks."""
     digests = (hashlib.blake2b(row.tobytes(), digest_size=_HASH_BYTES).digest() for row in rows.numpy())
     return sum(map(int.from_bytes, digests))

@@ -25,12 +25,12 @@ class Handover:
     gradients: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def replace_output(self, name: str, piece: Piece, tensor: torch.Tensor) -> None:
-        """In place, and unseen by autograd. `own` was recorded from `tensor`."""
+        """Overwrite an output with the baseline's, unseen by autograd. `piece` was recorded from `tensor`."""
         if (theirs := _share(self.outputs, name, piece)) is not None:
             tensor.data.copy_(torch.from_numpy(theirs).view(tensor.shape))
 
     def replace_gradient(self, name: str, piece: Piece, gradient: torch.Tensor) -> torch.Tensor:
-        """The baseline's direction at this run's scale, if the two differ only by rounding.
+        """Return the baseline's direction at this run's scale, if the two differ only by rounding.
 
         Each layout scales its loss in its own way, so the scale cannot be judged here. A wrong scale and a
         wrong direction both flow on into the weights' gradients, which are compared.

@@ -73,7 +73,7 @@ class MetaValues(TorchDispatchMode):
         return self[tensor].clone() if tensor.is_meta else tensor
 
     def _joined(self, parts: list[torch.Tensor]) -> torch.Tensor:
-        """In each lane, the number of the part that is largest there."""
+        """Return, in each lane, the number of the part that is largest there."""
         values = torch.stack([_lanes(math.nan), *(self[part] for part in parts)])
         return values.gather(0, values.abs().nan_to_num(-1).argmax(0, keepdim=True))[0]
 

@@ -24,5 +24,5 @@ def replace(owner: Any, name: str, value: Any) -> None:
 
 
 def returning(value: Any = None) -> Callable[..., Any]:
-    """A function that takes anything and returns `value`."""
+    """Return a function that takes anything and returns `value`."""
     return lambda *_, **__: value

@@ -36,7 +36,9 @@ class RerunNoise:
     def of_clipped_gradient(
         self, name: str, shape: tuple[int, ...], optimizer: torch.optim.Optimizer, *, is_coarse: bool
     ) -> np.ndarray:
-        """Newton-Schulz in bf16 ignores a change until some value rounds the other way, then amplifies it.
+        """Draw the noise for a clipped gradient.
+
+        Newton-Schulz in bf16 ignores a change until some value rounds the other way, then amplifies it.
 
         A nudge must be sure to tip several values, or a rerun would show no noise where there is much.
         """

@@ -85,14 +85,14 @@ class SavedTensors(dcp.FileSystemReader):
         ]
 
     def tensor(self, key: str, layer: int | None = None) -> torch.Tensor:
-        """The whole tensor, or one entry of its first axis."""
+        """Return the whole tensor, or one entry of its first axis."""
         box = [range(size) for size in self.described[key].size]
         return (
             self.part(key, box) if layer is None else self.part(key, [range(layer, layer + 1), *box[1:]])[0]
         )
 
     def part(self, key: str, box: Sequence[range]) -> torch.Tensor:
-        """Reads no more than is asked for, where torch's own reader loads each saved chunk whole."""
+        """Read one box of a tensor. torch's own reader would load each saved chunk whole."""
         entry = self.described[key]
         with self._readable():
             tensor = torch.zeros([len(span) for span in box], dtype=entry.properties.dtype)
@@ -113,7 +113,7 @@ class SavedTensors(dcp.FileSystemReader):
         return starts, starts + np.array([list(chunk.sizes) for chunk in chunks], dtype=int)
 
     def _mapped(self, key: str, chunk: ChunkStorageMetadata) -> torch.Tensor:
-        """A chunk is a file of `torch.save` within a larger one."""
+        """Map a saved chunk into memory. A chunk is a file of `torch.save` within a larger one."""
         place = self.storage_data[MetadataIndex(key, chunk.offsets)]
         with (self.folder / place.relative_path).open("rb") as file:
             layout = torch.load(self._slice_file(file, place), map_location="meta", weights_only=True)
@@ -125,7 +125,10 @@ class SavedTensors(dcp.FileSystemReader):
         return flat.as_strided(layout.size(), layout.stride(), layout.storage_offset())
 
     def arguments(self) -> dict[str, Any]:
-        """Megatron's arguments and `iteration`, as far as they were saved. Only plain values are whole."""
+        """Return Megatron's arguments and `iteration`, as far as they were saved.
+
+        Only plain values are whole.
+        """
         try:
             with zipfile.ZipFile(io.BytesIO(self._common_state())) as archive:
                 (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -26,7 +26,7 @@ _FP4_RELATIVE_NORM = 0.25
 
 
 def loaded_fingerprint(folder: str, source: str, quantized: str | None = None) -> str:
-    """The fingerprint of `source` if `folder` holds its weights as well as it can, and else its own.
+    """Return the fingerprint of `source` if `folder` holds its weights as well as it can, and else its own.
 
     `quantized` is `fp8` or `fp4` for a model that kept its matrices so, and saved them widened.
     """
@@ -57,7 +57,7 @@ def _holds_as_a_hybrid(hybrid: SavedTensors, gpt: SavedTensors) -> bool:
 
 
 def fingerprint(folder: str) -> str:
-    """A hash of the model's whole weights that does not depend on the layout that saved them."""
+    """Return a hash of the model's whole weights that does not depend on the layout that saved them."""
     saved = SavedTensors(Path(folder))
     digests = {}
     for key in saved.weight_keys():
@@ -95,7 +95,7 @@ def _is_rounded(loaded: torch.Tensor, given: torch.Tensor, quantized: str | None
 
 
 def _unpadded_shape(saved: SavedTensors, key: str) -> list[int]:
-    """Without the rows of zeros that end every matrix in the tensor."""
+    """Return a tensor's shape without the rows of zeros that end every matrix in it."""
     shape = list(saved.described[key].size)
     if len(shape) < 2:
         return shape
@@ -112,7 +112,7 @@ def _unpadded_shape(saved: SavedTensors, key: str) -> list[int]:
 
 
 def _pieces(shape: Sequence[int]) -> Iterator[list[range]]:
-    """Boxes that cover a tensor in the order of its elements."""
+    """Yield boxes that cover a tensor in the order of its elements."""
     if not math.prod(shape):
         return
     if math.prod(shape) <= _PIECE_ELEMENTS:

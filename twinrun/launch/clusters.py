@@ -13,7 +13,7 @@ CLUSTERS: list[type[Cluster]] = [LocalCluster, SlurmCluster]
 
 
 def checked_cluster(composed: Composed) -> type[Cluster]:
-    """The kind that a launch names, once it has accepted every comparison's keys."""
+    """Return the kind of cluster that a launch names, once it has accepted every comparison's keys."""
     shared, kinds = composed.shared, {kind.name: kind for kind in CLUSTERS}
     if (kind := kinds.get(shared.cluster.name)) is None:
         raise InputError(f"cluster.name must be {' or '.join(kinds)}, not {shared.cluster.name!r}.")

@@ -59,11 +59,11 @@ class Runner(ABC):
         self.experiment, self.folder = experiment, folder
 
     def first(self, needed: list[RunSpec]) -> list[RunSpec]:
-        """What to train now: these runs, or short ones that try them."""
+        """Choose what to train now: these runs, or short ones that try them."""
         return needed
 
     def refusal(self, needed: Sequence[RunSpec]) -> str | None:
-        """Why the budget does not allow these runs, if it does not."""
+        """Say why the budget does not allow these runs, if it does not."""
         return None
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Cluster(ABC):
     """Whether its ranks start through `Start.workers`. Otherwise those are ended, to free their memory."""
 
     def __init__(self, request: Request) -> None:
-        """Refuses all that can be refused before the trainer is asked about the arms, and writes nothing."""
+        """Refuse all that can be refused before the trainer is asked about the arms, and write nothing."""
         self.request = request
 
     @classmethod  # noqa: B027
@@ -86,7 +86,7 @@ class Cluster(ABC):
         """Refuse the `cluster` and `budget` keys that would be ignored or misread."""
 
     def cost(self) -> list[str]:
-        """Sentences for the preview."""
+        """Return the preview's sentences on what the launch will cost."""
         return []
 
     @abstractmethod
@@ -96,4 +96,4 @@ class Cluster(ABC):
     def start(self, start: Start) -> contextlib.AbstractContextManager[Runner]: ...
 
     def wait(self) -> None:  # noqa: B027
-        """Where a runner returned False: return once the result is stored, or raise why none will be."""
+        """Wait, after a runner returned False, until the result is stored, or raise why none will be."""

@@ -50,7 +50,7 @@ def _outlook(
 def _listed(
     experiment: Experiment, folder: ExperimentFolder, submission: Submission | None
 ) -> Sequence[RunSpec]:
-    """Those of the first look, and any other that has a folder."""
+    """Return the runs of the first look, and any other that has a folder."""
     first = experiment.first_look()
     certain = {run.id for run in itertools.chain(*experiment.preparations(first), experiment.fewest_runs())}
     smoke_steps = submission.setup.cluster.smoke_steps if submission else 0

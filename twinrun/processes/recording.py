@@ -75,7 +75,10 @@ def run_aloud(words: Sequence[str], env: Mapping[str, str], log: Path, seconds: 
 
 
 def _copy(descriptor: int, pipe: IO[bytes], log: Path) -> None:
-    """Neither a full disk nor a closed terminal may stop the reading, or the job would block."""
+    """Copy a command's output to the terminal and to its log.
+
+    Neither a full disk nor a closed terminal may stop the reading, or the job would block.
+    """
     hide, unfinished = redactor(), b""
     with pipe:
         while (received := os.read(pipe.fileno(), 1 << 16)) or unfinished:

@@ -68,7 +68,7 @@ class Workers:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[Self]:
-        """Within this block, `started(None)` gives these workers, as to a trainer that plans its arms."""
+        """Have `started(None)` give these workers within this block, as to a trainer that plans its arms."""
         earlier = _lent.set(self)
         try:
             yield self

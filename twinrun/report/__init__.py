@@ -28,7 +28,7 @@ def write_report(result: Result, folder: Path) -> None:
 
 
 def is_current(result: Result, folder: Path) -> bool:
-    """Whether the folder holds the reports of this very result."""
+    """Tell whether the folder holds the reports of this very result."""
     if not all((folder / name).is_file() for name in (PAGE, MARKDOWN, FIGURE)):
         return False
     with (folder / PAGE).open("rb") as file:

@@ -11,7 +11,10 @@ from twinrun.report.terminal import print_line, print_result
 
 
 def print_outcome(console: Console, result: Result, stored: Path, publish: Callable[[], Published]) -> None:
-    """The verdict comes first, since `publish` takes seconds."""
+    """Print a launch's verdict, and then publish its reports.
+
+    The verdict comes first, since `publish` takes seconds.
+    """
     try:
         print_result(result, console)
         print_line(console, f"Stored in {stored}", "dim")

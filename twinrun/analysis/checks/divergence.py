@@ -112,7 +112,7 @@ def _blow_up(run: Run, factor: float, step: float) -> Divergence:
 
 
 def restarts(runs: Sequence[Run]) -> list[Divergence]:
-    """The runs whose curve is finite only because a restart replaced a part of it."""
+    """Return the runs whose curve is finite only because a restart replaced a part of it."""
     return [
         Divergence(run.name, min(steps), "had to be restarted after it went non-finite")
         for run in runs
@@ -121,7 +121,7 @@ def restarts(runs: Sequence[Run]) -> list[Divergence]:
 
 
 def _lasting_rise(run: Run) -> tuple[float, float] | None:
-    """The factor over its best level that the run's end stays above, and the step at which it rose."""
+    """Return the factor over its best level that the run's end stays above, and the step at which it rose."""
     values, steps = run.values, run.steps
     lasting = int((steps > steps[-1] - _LASTING_SHARE * (steps[-1] - steps[0])).sum())
     # One training batch can be an outlier; one validation is already a mean of many.

@@ -65,7 +65,10 @@ def final_gap_of_one_pair(curves: Curves, delta: Floats, limit: float, *, twins:
 
 
 def _every_run_is_beyond(baseline: Floats, candidate: Floats, limit: float) -> bool:
-    """By the baseline's noise alone: runs that climb apart would inflate the noise that judges them."""
+    """Tell whether every candidate run lies beyond `limit` from the baseline's mean, allowing for noise.
+
+    By the baseline's noise alone: runs that climb apart would inflate the noise that judges them.
+    """
     if min(baseline.size, candidate.size) < 2:
         return False
     noise = spread(baseline)

@@ -82,7 +82,7 @@ def without_guards(runs: list[Run], skipped: Sequence[str]) -> list[Run]:
 def guard_levels(
     runs: Sequence[Run], curves: Curves, span: Span | None = None
 ) -> tuple[dict[str, Floats], dict[str, str]]:
-    """Each run's mean logarithm of each guard over the window, and which run lacks each of the others."""
+    """Return each guard's mean logarithm over the window by run, and which run lacks each other guard."""
     levels, lacking = {}, {}
     for name in sorted({name for run in runs for name in run.guards}):
         means, ends, holes = np.transpose([_level(run, name, curves, span or curves.window) for run in runs])
@@ -134,7 +134,7 @@ def with_late_moves(guards: Sequence[Guard], in_last_tenth: Sequence[Guard]) -> 
 
 
 def _level(run: Run, name: str, curves: Curves, span: Span) -> tuple[float, float, float]:
-    """The mean logarithm, and the shares of the window before its last value and in its holes."""
+    """Return the mean logarithm, and the shares of the window before its last value and in its holes."""
     if name not in run.guards:
         return math.nan, math.nan, math.nan
     positions = getattr(run, curves.axis)

@@ -70,7 +70,10 @@ def shared_values(first: Run, second: Run, *columns: Floats) -> tuple[Floats, Fl
 
 
 def _refuse_runs_of_one_file(arm: Sequence[Run]) -> None:
-    """Runs that follow each other in a file may be two arms, or an old run and a new one."""
+    """Refuse runs that were all read from one file.
+
+    Runs that follow each other in a file may be two arms, or an old run and a new one.
+    """
     unchosen = [run for run in arm if run.runs_in_file > 1]
     for file, count in Counter((run.location or "").rpartition("#")[0] for run in unchosen).items():
         if count > 1:
@@ -89,7 +92,10 @@ class _RankSign(Enum):
 
 
 def _refuse_ranks(runs: Sequence[Run]) -> None:
-    """Ranks that log one all-reduced loss give equal curves, which count as one run anyway."""
+    """Refuse logs that look like ranks of one run.
+
+    Ranks that log one all-reduced loss give equal curves, which count as one run anyway.
+    """
     seen: dict[object, Run] = {}
     for run in runs:
         for mark, sign in _shared_by_ranks(run):
@@ -125,7 +131,7 @@ def _are_ranks(first: Run, second: Run, sign: _RankSign) -> bool:
 
 
 def _unit(run: Run) -> float:
-    """The smallest difference that the log's number format can show, late in the run."""
+    """Return the smallest difference that the log's number format can show, late in the run."""
     late = run.values[-_POINTS_SAMPLED:]
     late = late[np.isfinite(late)]
     if late.size < _FEWEST_POINTS:

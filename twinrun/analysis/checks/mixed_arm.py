@@ -37,7 +37,7 @@ def mixed_arm(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> l
 
 
 def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:
-    """A one-way analysis of variance."""
+    """Describe a difference between the runs' folders, if a one-way analysis of variance finds one."""
     folders = defaultdict(list)
     for run, mean in zip(runs, means, strict=True):
         folders[PurePath(run.location or "").parent].append(mean)
@@ -52,7 +52,7 @@ def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:
 
 
 def _two_groups(runs: Sequence[Run], means: Floats, margin: Margin) -> str | None:
-    """A t-test across the widest gap, corrected for every way of splitting the runs in two."""
+    """Describe two groups of runs, if a t-test across their widest gap holds for all ways to split them."""
     if len(runs) < 4:
         return None
     order = means.argsort()

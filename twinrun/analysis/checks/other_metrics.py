@@ -28,7 +28,7 @@ class Movement:
 
 
 def movements(pairs: Sequence[tuple[Run, Run]]) -> list[Movement]:
-    """The metrics that are more than 1 % apart, those that parted first before the others."""
+    """Return the metrics that are more than 1 % apart, those that parted first before the others."""
     moved = []
     for baseline, candidate in pairs:
         steps, ours, theirs = shared_values(baseline, candidate)

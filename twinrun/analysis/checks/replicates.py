@@ -36,7 +36,10 @@ def refuse_repeats(runs: Sequence[Run]) -> None:
 
 
 def with_distinct_names(baseline: list[Run], candidate: list[Run]) -> tuple[list[Run], list[Run]]:
-    """Both arms often hold a `train.log`, and a message must say which one it means."""
+    """Add the arm to each run's name that both arms have.
+
+    Both arms often hold a `train.log`, and a message must say which one it means.
+    """
     shared = {run.name for run in baseline} & {run.name for run in candidate}
 
     def renamed(runs: list[Run], arm: str) -> list[Run]:
@@ -49,7 +52,7 @@ def with_distinct_names(baseline: list[Run], candidate: list[Run]) -> tuple[list
 
 
 def implied_name(arm: Sequence[Run]) -> str | None:
-    """What to call an arm: its only run, its runs' name less their number, or the folder that holds them."""
+    """Name an arm after its only run, its runs' name less their number, or the folder that holds them."""
     if len(arm) == 1:
         return arm[0].name
     stems = {re.sub(r"[\W_]*\d*$", "", PurePath(run.name).stem) for run in arm}
@@ -82,7 +85,7 @@ def check_metrics(runs: Sequence[Run]) -> list[str]:
 
 
 def first_with_equal_curve(runs: Sequence[Run], curves: Curves) -> list[int]:
-    """For each run, the first whose curve equals it. Two final values alone can tie by chance."""
+    """Index, for each run, the first whose curve equals it. Two final values alone can tie by chance."""
     rows = [run.values for run in runs] if curves.at_end else list(curves.values)
     probes = [row[:: 1 + row.size // 256].tolist() for row in rows]
     return [
@@ -108,7 +111,7 @@ def half_repeated_pair(runs: Sequence[Run], labels: Sequence[int]) -> str | None
 def distinct(
     runs: Sequence[Run], labels: Sequence[int], groups: Sequence[range], *, paired: bool
 ) -> tuple[list[list[int]], list[str]]:
-    """Each group's rows, less those that repeat a curve. A pair is dropped if either run repeats."""
+    """Return each group's rows without repeated curves, and warnings. A pair goes if either run repeats."""
     warnings, repeated = [], set()
     for group in groups:
         firsts: dict[int, int] = {}

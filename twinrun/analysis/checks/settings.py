@@ -97,7 +97,7 @@ def compare_settings(
 
 
 def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """The settings that matter, and that one run changed between two of its attempts."""
+    """Return the settings that matter, and that one run changed between two of its attempts."""
     return [
         name
         for name, value in without_secrets(after).items()
@@ -108,7 +108,7 @@ def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> lis
 
 
 def _values(runs: Sequence[Settings]) -> dict[str, set[str]]:
-    """For each setting that matters, the values that it takes in these runs."""
+    """Return for each setting that matters, the values that it takes in these runs."""
     values: dict[str, set[str]] = {}
     for index, settings in enumerate(runs):
         if index and settings == runs[index - 1]:
@@ -134,7 +134,7 @@ def _mixed_arm(arm: str, values: dict[str, set[str]]) -> list[str]:
 
 
 def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) -> list[SettingDifference]:
-    """Settings that one arm alone has. Two releases differ by hundreds, which are only counted."""
+    """List the settings that only one arm has. Two releases differ by hundreds, which are only counted."""
     off = {"None", "False"}
     only_baseline, only_candidate = (
         sorted(

@@ -23,7 +23,10 @@ _MARGIN_SHARE = 0.05
 def spike_warnings(
     curves: Curves, rows: Sequence[int], names: Sequence[str], window: Estimate, margin: Margin
 ) -> list[str]:
-    """A spike is far above the other runs, brief, and in sum matters beside the noise and the margin."""
+    """Warn of each run whose spike moves its window mean.
+
+    A spike is far above the other runs, brief, and in sum matters beside the noise and the margin.
+    """
     span = curves.window
     values = curves.values[:, span.points]
     total = sum((values[row] for row in rows), start=np.zeros(values.shape[1]))

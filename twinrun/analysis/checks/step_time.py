@@ -26,7 +26,10 @@ class StepTime:
 def compare_step_time(
     baseline: Sequence[Run], candidate: Sequence[Run], *, interleaved: bool, emulated: bool
 ) -> StepTime | None:
-    """Every run counts here: reruns with equal losses still differ in time."""
+    """Compare the arms' median step times.
+
+    Every run counts here: reruns with equal losses still differ in time.
+    """
     ours, theirs = (np.log([_median_seconds(run) for run in arm]) for arm in (baseline, candidate))
     if np.isnan(ours).any() or np.isnan(theirs).any():
         return None

@@ -22,12 +22,15 @@ def emulated(runs: Sequence[Run]) -> bool:
 
 
 def seeds_of(run: Run) -> dict[str, str]:
-    """The run's seeds or, if twinrun trained it, the fingerprints of its init and data."""
+    """Return the run's seeds or, if twinrun trained it, the fingerprints of its init and data."""
     return {key: run.settings[key] for key in _seed_settings([run])}
 
 
 def what_varied(groups: Sequence[Sequence[Run]], declared: str | None) -> Varied:
-    """What was declared, checked against what run folders record; failing both, what the logs' seeds say."""
+    """Work out whether the replicates differ by seed or by rounding.
+
+    What was declared, checked against what run folders record; failing both, what the logs' seeds say.
+    """
     if declared is not None:
         require_one_of("What varied", declared, get_args(Varied))
     claims = {} if declared in (None, "unknown") else {declared: "it was declared"}
@@ -83,7 +86,7 @@ def check_matching(
 
 
 def _seed_settings(runs: Sequence[Run]) -> dict[str, str]:
-    """The seeds or fingerprints that all of these runs record, each with its name in words."""
+    """Return the seeds or fingerprints that all of these runs record, each with its name in words."""
     shared = sorted(key for key in runs[0].settings if all(run.settings.get(key) for run in runs))
     measured = {key: words for key, words in _FINGERPRINTS.items() if key in shared}
     return measured or {key: repr(key) for key in shared if _SEED.fullmatch(key)}

@@ -101,7 +101,7 @@ def calibrate(
 
 
 def splits_of(rows: Sequence[int], size: int, most: int, seed: int = 0) -> list[Split]:
-    """Every way to draw a baseline and a candidate of `size` runs, or `most` ways at random."""
+    """Return every way to draw a baseline and a candidate of `size` runs, or `most` ways at random."""
     if math.comb(len(rows), size) * math.comb(len(rows) - size, size) <= most:
         return [
             (list(first), list(second))

@@ -19,7 +19,7 @@ Part = Literal["window", "last_tenth"]
 
 
 def contrast(first: Comparison, second: Comparison, *, name: str | None = None) -> Comparison:
-    """The delta of `first` less that of `second`, which is `higher`, `lower` or `equivalent`."""
+    """Return the delta of `first` less that of `second`, which is `higher`, `lower` or `equivalent`."""
     _refuse_unlike(first, second)
     declared = Comparison(
         name=name or f"{first.name} less {second.name}",
@@ -115,7 +115,10 @@ def _agree(comparison: Comparison) -> bool:
 
 
 def _shared_pairs(first: Comparison, second: Comparison) -> list[int]:
-    """Where runs are added until the answer is clear, one comparison can stop before the other."""
+    """List the rows of the pairs that count in both comparisons.
+
+    Where runs are added until the answer is clear, one comparison can stop before the other.
+    """
     pairs = zip(first.baseline, second.baseline, strict=False)
     return [row for row, (ours, theirs) in enumerate(pairs) if ours.counted and theirs.counted]
 
@@ -135,7 +138,10 @@ def _deltas(comparison: Comparison, rows: list[int], part: Part) -> Floats:
 
 
 def _errors_with_shared_runs(first: Comparison, second: Comparison, part: Part) -> list[Noise]:
-    """Each run gets its net weight in the contrast, so a shared baseline cancels."""
+    """Return the independent standard errors that make up a contrast.
+
+    Each run gets its net weight in the contrast, so a shared baseline cancels.
+    """
     weights: dict[str | Run, float] = defaultdict(float)
     arms: list[dict[str | Run, float]] = []
     signed = (first.candidate, 1), (first.baseline, -1), (second.candidate, -1), (second.baseline, 1)

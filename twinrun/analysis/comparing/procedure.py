@@ -210,7 +210,7 @@ def _described(comparison: Comparison, arms: Arms, interleaved: bool) -> Compari
 
 
 def _parting(comparison: Comparison) -> Parting | None:
-    """Where the curves first differ, if a run diverged or only the final values were compared."""
+    """Find where the curves first differ, if a run diverged or only the final values were compared."""
     runs, absolute = comparison.runs, comparison.margin.absolute
     curves = whole_curves(comparison)
     parting = first_difference(curves, runs, len(comparison.baseline), absolute=absolute) if curves else None

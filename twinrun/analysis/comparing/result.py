@@ -24,7 +24,10 @@ from twinrun.formats.stored_files import with_json_numbers
 def result_of(
     comparisons: Sequence[Comparison], contrasts: Sequence[Comparison] = (), *, curves: bool = False
 ) -> Result:
-    """The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers."""
+    """Turn comparisons into the result that is stored.
+
+    The primary comparison comes first. `curves` adds what the plots need, some thousands of numbers.
+    """
     return Result(
         comparisons=[_comparison(comparison, curves=curves) for comparison in comparisons],
         contrasts=[_comparison(contrast, curves=False) for contrast in contrasts],

@@ -38,7 +38,10 @@ def _lacks(condition: Condition) -> Test:
 
 
 def _is_beyond_the_margin_early(c: "Comparison") -> bool:
-    """Reruns have almost no noise at first, so any difference at all would be significant."""
+    """Tell whether an early look's whole interval lies beyond the margin.
+
+    Reruns have almost no noise at first, so any difference at all would be significant.
+    """
     if not (c.early_look and c.early_look.level) or any(bar.kind == "cut_short" for bar in c.evidence.bars):
         return False
     low, high = c.evidence.window.interval(c.early_look.level)

@@ -24,7 +24,7 @@ def compare_metrics(
     floor: Floor | str | None = None,
     **options: Any,
 ) -> list[Comparison]:
-    """One comparison for each metric, with the options of `measured`. `holm` corrects them as a family.
+    """Compare the arms on each metric, with the options of `measured`. `holm` corrects them as a family.
 
     The first is called `name`, and the others `name: metric`. The floor serves the metrics that it fits.
     """
@@ -56,7 +56,7 @@ def compare_metrics(
 
 
 def compare_candidates(baseline: Arm, candidates: Mapping[str, Arm], **options: Any) -> list[Comparison]:
-    """Each candidate against one baseline, with Holm's correction, from the lowest delta to the highest."""
+    """Compare each candidate with one baseline, with Holm's correction, and rank them by rising delta."""
     replicates.refuse_repeats([run for arm in (baseline, *candidates.values()) for run in arm[0]])
     groups = [compare_metrics(baseline, arm, name=name, **options) for name, arm in candidates.items()]
     groups.sort(key=lambda group: _rank_key(group[0]))
@@ -69,7 +69,7 @@ def compare_candidates(baseline: Arm, candidates: Mapping[str, Arm], **options: 
 
 
 def _rank_key(comparison: Comparison) -> tuple[int, float]:
-    """The sort key: by delta, then the candidates that were cut short, then those that diverged."""
+    """Return the sort key: by delta, then the candidates that were cut short, then those that diverged."""
     if comparison.measurement is None:
         return 2, 0.0
     evidence = comparison.measurement.evidence

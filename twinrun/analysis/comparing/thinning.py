@@ -21,7 +21,7 @@ _DIGITS = 7
 
 
 def thinned_curves(comparison: Comparison) -> PlotCurves | None:
-    """Each run's own curve, and the delta. None for a contrast, which has no runs of its own."""
+    """Return each run's own curve, and the delta. None for a contrast, which has no runs of its own."""
     if not (runs := comparison.runs):
         return None
     axis = _axis(runs)
@@ -37,7 +37,7 @@ def thinned_curves(comparison: Comparison) -> PlotCurves | None:
 
 
 def whole_curves(comparison: Comparison) -> Curves | None:
-    """All that the runs share, up to the first divergence."""
+    """Align the runs over all that they share, up to the first divergence. None if they cannot be."""
     runs = _before_divergence(comparison, _axis(comparison.runs))
     if not all(run.steps.size for run in runs):
         return None
@@ -53,7 +53,7 @@ def _axis(runs: Sequence[Run]) -> Axis:
 
 
 def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
-    """The mean of each stretch, with its extremes: a mean alone would hide a spike of one step."""
+    """Thin a run to each stretch's mean and extremes: a mean alone would hide a spike of one step."""
     positions, values = getattr(run, axis), run.values
     diverged_at = None if diverged_step is None else float(np.interp(diverged_step, run.steps, positions))
     if not (finite := np.isfinite(values)).all():
@@ -72,7 +72,7 @@ def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
 
 
 def _delta(comparison: Comparison) -> DeltaCurve | None:
-    """Each run against the baseline's mean, or against its partner; averaged as the verdict averages."""
+    """Subtract the baseline's mean, or its partner, from each run; averaged as the verdict averages."""
     if (curves := whole_curves(comparison)) is None:
         return None
     starts = _stretches(curves.positions, DELTA_POINTS)
@@ -125,7 +125,7 @@ def _before_divergence(comparison: Comparison, axis: Axis) -> Sequence[Run]:
 
 
 def _stretches(positions: Floats, most: int) -> NDArray[np.intp]:
-    """The first point of each of `most` equal stretches of the axis, less the empty ones."""
+    """Return the first point of each of `most` equal stretches of the axis, less the empty ones."""
     if positions.size <= most:
         return np.arange(positions.size)
     return np.unique(positions.searchsorted(np.linspace(positions[0], positions[-1], most, endpoint=False)))

@@ -34,7 +34,7 @@ class Aligned:
 
 
 def positions_on(run: Run, axis: Axis) -> Floats | None:
-    """The run's positions on an axis, if it has them and they can serve as one."""
+    """Return the run's positions on an axis, if it has them and they can serve as one."""
     positions: Floats | None = getattr(run, axis)
     if positions is None or not (np.isfinite(positions).all() and (positions[1:] > positions[:-1]).all()):
         return None
@@ -101,7 +101,7 @@ def align(runs: Sequence[Run]) -> Aligned:
 
 
 def align_ends(runs: Sequence[Run]) -> Aligned:
-    """Each run's last value, as one point at the end of the longest run."""
+    """Return each run's last value, as one point at the end of the longest run."""
     axis, positions, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
     unknown = [run for run in runs if run.sampling != "single_step" and not _every_step(run)]
@@ -186,12 +186,12 @@ def _same_pace(runs: Sequence[Run], run_positions: Sequence[Floats]) -> bool:
 
 
 def _inside(key: Floats, ends: Floats) -> Floats:
-    """The part of `key` from the first of `ends` to the last."""
+    """Return the part of `key` from the first of `ends` to the last."""
     return key[key.searchsorted(ends[0]) : key.searchsorted(ends[-1], "right")] if ends.size else ends
 
 
 def _shared_points(keys: Sequence[Floats]) -> tuple[Floats, Floats]:
-    """The points that every run has, and the sparsest run's points where all of them overlap."""
+    """Return the points that every run has, and the sparsest run's points where all of them overlap."""
     overlap = np.array([max(key[0] for key in keys), min(key[-1] for key in keys)])
     grids = [_inside(key, overlap) for key in keys]
     # The sum breaks ties, so that the order of the runs does not matter.
@@ -203,7 +203,7 @@ def _shared_points(keys: Sequence[Floats]) -> tuple[Floats, Floats]:
 
 
 def _enough(shared: Floats, coarsest: Floats, share: float) -> bool:
-    """Whether the shared points are that share of the sparsest run's, and reach its last tenth."""
+    """Tell whether the shared points are that share of the sparsest run's, and reach its last tenth."""
     return bool(shared.size >= max(1, share * coarsest.size) and shared[-1] >= 0.9 * coarsest[-1])
 
 
@@ -243,7 +243,7 @@ def _every_step(run: Run) -> bool:
 
 
 def _complete(run: Run) -> bool:
-    """Whether every step's loss is in the log, alone or in a mean."""
+    """Tell whether every step's loss is in the log, alone or in a mean."""
     if run.sampling == "interval_mean":
         return bool((np.diff(run.steps) <= _gap(run.steps)).all())
     return _every_step(run)
@@ -307,7 +307,7 @@ def _check_subsample(runs: Sequence[Run], keys: Sequence[Floats], values: Floats
 def _if_interval_means(
     runs: Sequence[Run], keys: Sequence[Floats], shared: Floats, values: Floats
 ) -> Floats | None:
-    """How far the values would move if logs that do not say what they hold were means over intervals."""
+    """Return how far the values would move if logs of unknown sampling held means over intervals."""
     unknown = any(run.sampling is None and not _every_step(run) for run in runs)
     if not unknown or runs[0].kind == "validation_loss" or shared.size < 2 or not _gaps_differ(keys):
         return None

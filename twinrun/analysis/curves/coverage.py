@@ -28,7 +28,7 @@ class Shortfall:
 
 
 def unfinished(runs: Sequence[Run]) -> Shortfall | None:
-    """The run that stopped furthest from the length that its own log planned."""
+    """Return the run that stopped furthest from the length that its own log planned."""
     share, run = min(((_planned_share(run), run) for run in runs), key=lambda pair: pair[0])
     if share >= 1 or run.planned_steps is None:
         return None
@@ -39,7 +39,7 @@ def unfinished(runs: Sequence[Run]) -> Shortfall | None:
 
 
 def missing_end(runs: Sequence[Run], aligned: Aligned, start: float) -> Shortfall | None:
-    """Why the end of training is left out, with the window from `start` that asks for the rest."""
+    """Say why the end of training is left out, with the window from `start` that asks for the rest."""
     last, longest = float(aligned.positions[-1]), max(aligned.ends)
     share, stopped = last / longest if longest > 0 else 1.0, unfinished(runs)
     if stopped:
@@ -148,7 +148,7 @@ def _unexplained_lengths(runs: Sequence[Run]) -> Shortfall | None:
 
 
 def uneven_lengths(arm: Sequence[Run]) -> Shortfall | None:
-    """A run that is much shorter than its replicates. Only different arms may differ in length by design."""
+    """Find a run that is much shorter than its replicates. Only different arms may differ so by design."""
     short, long = (pick(arm, key=lambda run: run.steps[-1]) for pick in (min, max))
     if short.steps[-1] >= SHORTEST_SHARE * long.steps[-1]:
         return None

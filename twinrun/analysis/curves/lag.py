@@ -59,7 +59,7 @@ def lag_of(curves: Curves, baseline: Floats, candidate: Floats, window: Estimate
 
 
 def _falling_fit(curve: Floats, weights: Floats) -> Floats:
-    """The nearest curve that never rises."""
+    """Return the nearest curve that never rises."""
     if (np.diff(curve) <= 0).all():
         return curve
     # Only here, since this import takes a fifth as long as a whole `twinrun compare`.
@@ -69,7 +69,7 @@ def _falling_fit(curve: Floats, weights: Floats) -> Floats:
 
 
 def _smooth(curves: Curves, *arms: Floats) -> tuple[Floats, Floats, list[Floats]]:
-    """Each arm's mean curve, averaged over at most _MOST_KNOTS bins of positive positions."""
+    """Return each arm's mean curve, averaged over at most _MOST_KNOTS bins of positive positions."""
     first = int(curves.positions.searchsorted(0, "right"))
     size = curves.positions.size - first
     starts = np.linspace(0, size, min(size, _MOST_KNOTS), endpoint=False).astype(int)
@@ -87,7 +87,7 @@ def _smooth(curves: Curves, *arms: Floats) -> tuple[Floats, Floats, list[Floats]
 
 
 def _falls(curve: Floats) -> bool:
-    """Whether the first half is above the second by more than the curve's own jitter explains."""
+    """Tell whether the first half is above the second by more than the curve's own jitter explains."""
     half = curve.size // 2
     fall = curve[:half].mean() - curve[-half:].mean()
     # A second difference has 6 times the variance of a point, and next to none of the trend.

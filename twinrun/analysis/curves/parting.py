@@ -62,7 +62,7 @@ class Parting:
 
 
 def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolute: bool) -> Parting | None:
-    """The first point at which the arms' means differ by more than their printed digits explain."""
+    """Return the first point at which the arms' means differ by more than their printed digits explain."""
     ours, theirs = curves.values[:split].mean(axis=0), curves.values[split:].mean(axis=0)
     delta, levels = theirs - ours, np.abs(ours) if absolute else np.exp(ours)
     unit = _units(runs, levels) / (1 if absolute else levels)
@@ -109,7 +109,7 @@ def _about_a_factor(factor: float) -> str:
 
 
 def _units(runs: Sequence[Run], levels: Floats) -> Floats:
-    """One unit of the coarsest log's last digit, at each point."""
+    """Return one unit of the coarsest log's last digit, at each point."""
     resolutions = [run.resolution or 0.0 for run in runs]
     units = np.full(levels.size, max(resolutions))
     if min(resolutions) == max(resolutions) or not levels.all():
@@ -131,7 +131,7 @@ def _pattern(runs: Sequence[Run], steps: Floats, at: int, size: float) -> Patter
 
 
 def _resumes(runs: Sequence[Run]) -> list[float]:
-    """The first step of each attempt that began at a checkpoint."""
+    """Return the first step of each attempt that began at a checkpoint."""
     early, late = sorted(runs, key=lambda run: run.steps[0])
     interval = late.steps[1] - late.steps[0] if late.steps.size > 1 else 1
     steps = [float(late.steps[0])] if late.steps[0] - early.steps[0] > interval else []
@@ -140,7 +140,10 @@ def _resumes(runs: Sequence[Run]) -> list[float]:
 
 
 def _mean_of_two(values: Floats, steps: Floats, at: int) -> str:
-    """A running sum that is not reset after the first step of an attempt gives this."""
+    """Say so if a loss is the mean of the other run's last two.
+
+    A running sum that is not reset after the first step of an attempt gives this.
+    """
     for odd, sound in (values, values[::-1]) if at else ():
         if math.isclose(odd[at], sound[at - 1 : at + 1].mean(), abs_tol=0.01 * abs(odd[at] - sound[at])):
             return f": the value is the mean of steps {steps[at - 1]:.15g} and {steps[at]:.15g}"

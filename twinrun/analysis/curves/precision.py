@@ -14,7 +14,7 @@ _MISSED = 0.01
 
 
 def rounding_error(curves: Curves, span: Span, *arms: Floats) -> float:
-    """The standard error that rounding adds to a delta, for arms of shape (runs, points).
+    """Return the standard error that rounding adds to a delta, for arms of shape (runs, points).
 
     Replicates that print the same digits share their rounding error, so their spread does not show it.
     """
@@ -29,7 +29,7 @@ def rounding_error(curves: Curves, span: Span, *arms: Floats) -> float:
 
 
 def hidden_by_rounding(curves: Curves) -> float:
-    """The largest shift that could plausibly leave every printed value of the window as it is."""
+    """Return the largest shift that could plausibly leave every printed value of the window as it is."""
     if not curves.resolution:
         return 0.0
     levels = _level_weights(curves.values[0, curves.window.points], curves.window).size
@@ -51,5 +51,5 @@ def agree_closely(curves: Curves, arms: Sequence[Floats], margin: Margin, *, pai
 
 
 def _level_weights(values: Floats, span: Span) -> Floats:
-    """The weight of each stretch of equal values. Such a stretch shares one rounding error."""
+    """Return the weight of each stretch of equal values. Such a stretch shares one rounding error."""
     return np.add.reduceat(span.weights, np.flatnonzero(np.append(True, values[1:] != values[:-1])))

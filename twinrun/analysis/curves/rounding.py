@@ -8,7 +8,7 @@ _POINTS_SAMPLED = 1000
 
 
 def resolution_of(values: NDArray[np.float64], digits: int | None = None) -> float | None:
-    """One unit of the last digit, in the second half of a curve; None for numbers that were not rounded.
+    """Return one unit of the last digit in a curve's second half; None if the numbers were not rounded.
 
     `digits` are the significant digits, where the format fixes them. Otherwise the numbers show it.
     """

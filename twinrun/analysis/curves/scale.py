@@ -39,7 +39,7 @@ class Margin:
         return math.log1p(-self.size / 100), math.log1p(self.size / 100)
 
     def shown(self, delta: float) -> float:
-        """A delta in the unit in which it is reported."""
+        """Return a delta in the unit in which it is reported."""
         return delta if self.absolute else percent(delta)
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ class Span:
     """They sum to 1."""
 
     def mean(self, values: Floats) -> Floats:
-        """(..., all points) to (...)."""
+        """Take the weighted mean over this span, along the last axis of `values`."""
         # Not a matrix product, whose rounding depends on a row's place: equal curves must give equal means.
         return np.einsum("...i,i->...", values[..., self.points], self.weights)
 
@@ -55,7 +55,7 @@ class Curves:
     """The one point is each run's own last, and the window spans the places where the runs end."""
 
     def endings(self) -> list[Span]:
-        """The last point, the last 2 % and the last 10 %."""
+        """Return the last point, the last 2 % and the last 10 %."""
         if self.at_end:
             return [self.window]
         last, length = self.last_tenth.end, 10 * (self.last_tenth.end - self.last_tenth.start)
@@ -63,7 +63,7 @@ class Curves:
         return [*filter(None, spans), self.last_tenth]
 
     def bins(self, most: int) -> list[Span]:
-        """Equal stretches of the whole axis, less those with no points."""
+        """Return equal stretches of the whole axis, less those with no points."""
         edges = np.linspace(self.positions[0] - self.weights[0], self.positions[-1], most + 1)
         stops = self.positions.searchsorted(edges * (1 + _ROUNDING), "right")
         return [

@@ -48,7 +48,7 @@ def parse_window(text: str | None) -> Window:
 
 
 def window_or_end(window: str | None, at: str | None) -> str | None:
-    """The window that `--window` and `--at` ask for between them."""
+    """Return the window that `--window` and `--at` ask for between them."""
     if at is not None:
         require_one_of("`at`", at, [END], "For a stretch of training, give a window.")
     if at and window is not None:

@@ -144,7 +144,10 @@ class History:
         return (extended.accepting(at) if accept else extended)._with_few_samples()
 
     def _refuse_an_old_log(self, run: Run) -> None:
-        """A job that never started leaves the last night's log in place, and that must not pass again."""
+        """Refuse a log that is unchanged since it was tracked.
+
+        A job that never started leaves the last night's log in place, and that must not pass again.
+        """
         modified = _modified(run)
         for number, entry in enumerate(self.nights, 1):
             # The first histories knew a log by its place and its times, and not by when it was written.
@@ -172,7 +175,7 @@ class History:
         return replace(self, nights=tuple(nights))
 
     def accepting(self, at: int) -> "History":
-        """The history with that night's level as the normal one from then on."""
+        """Return the history with that night's level as the normal one from then on."""
         if diverged := self.nights[at].diverged:
             raise InputError(f"{diverged} A run that diverged has no level to accept.")
         nights = [
@@ -181,7 +184,7 @@ class History:
         return replace(self, nights=tuple(nights))
 
     def floor(self, without: Sequence[Run] = ()) -> Floor:
-        """The noise of the nights that did not alarm, pooled over the levels."""
+        """Return the noise of the nights that did not alarm, pooled over the levels."""
         references: dict[str, Reference] = {}
         members: list[Entry] = []
         for entry, reading in zip(self.nights, self.readings(), strict=True):

@@ -15,7 +15,10 @@ _LARGEST_LOGARITHM = 700
 
 
 def state_on(kept: History, at: int, run: Run | None, *, known: bool) -> HistoryResult:
-    """`at` is the night's index. `known` says that the history held `run` before it was given."""
+    """Report the history's state on one night.
+
+    `at` is the night's index. `known` says that the history held `run` before it was given.
+    """
     readings = kept.readings()
     nights = [_night(entry, reading) for entry, reading in zip(kept.nights, readings, strict=True)]
     warnings = [f"{run.name}: {warning}" for warning in run.warnings] if run else []

@@ -12,7 +12,7 @@ class CommitSearch:
     """A set of commits is an integer with one bit for each."""
 
     def __init__(self, parents: Mapping[str, Sequence[str]]) -> None:
-        """The commits after the good one, oldest first. The last is known to differ."""
+        """Take the commits after the good one, oldest first. The last is known to differ."""
         self._places = {commit: place for place, commit in enumerate(parents)}
         self._lineage: dict[str, int] = {}
         for commit, commit_parents in parents.items():
@@ -31,7 +31,7 @@ class CommitSearch:
         return [commit for commit, place in self._places.items() if self._left >> place & 1]
 
     def next_commit(self) -> str | None:
-        """The one that best halves the candidates. None if none is left to try."""
+        """Pick the commit that best halves the candidates. None if none is left to try."""
         candidates = self.candidates
         skipped = [self._places[commit] for commit in self._skipped.intersection(candidates)]
         # A broken commit is usually one of a stretch, so each further one widens the berth.

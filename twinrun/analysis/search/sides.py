@@ -47,7 +47,10 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> S
 
 
 def _from(end: list[RunResult], tried: ComparisonResult, sign: float, scatter: float = 0.0) -> Estimate:
-    """The trial's distance from one end, counted towards the bad one. `scatter` is that end's, in percent."""
+    """Return the trial's distance from one end, counted towards the bad one.
+
+    `scatter` is that end's, in percent.
+    """
     ours, theirs = (
         sign * np.log(np.array([run.window_mean for run in runs], dtype=float))
         for runs in (end, tried.candidate)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 
 def needed_among(names: Sequence[str], differs: Callable[[frozenset[str]], bool]) -> list[str]:
-    """All of `names` together must differ. Each name that is needed costs about log2(len(names)) trials.
+    """Find a minimal subset of `names` that still differs.
+
+    All of `names` together must differ. Each name that is needed costs about log2(len(names)) trials.
 
     The shortest start of the list that differs ends with a needed name. That is kept, and the search goes on
     among those before it.

@@ -64,7 +64,10 @@ class Estimate:
         return min(1.0, 2 * min(self.p_below(0), self.p_above(0)))
 
     def p_below(self, limit: float) -> float:
-        """Small when the true delta is shown to be below `limit`."""
+        """Return the one-sided p-value against a delta of `limit` or more.
+
+        Small when the true delta is shown to be below `limit`.
+        """
         return self._one_sided(self.delta - limit)
 
     def p_above(self, limit: float) -> float:
@@ -137,14 +140,17 @@ def _t_test_error(baseline: Floats, candidate: Floats, method: Method) -> Noise:
 
 
 def _two_against_more(two: Floats, more: Floats) -> Noise:
-    """Two noisy runs often land close together, and Welch's test then takes them for a quiet arm."""
+    """Return the delta's standard error where one arm has only two runs.
+
+    Two noisy runs often land close together, and Welch's test then takes them for a quiet arm.
+    """
     errors = [standard_error(two), standard_error(more)]
     sd = max(spread(two).sd, spread(more).sd)
     return Noise(math.hypot(sd / math.sqrt(2), errors[1].sd), min(2.0, satterthwaite(errors).df))
 
 
 def spread(values: Floats, less: Floats | None = None) -> Noise:
-    """The sample sd of `values`, or of `values - less`."""
+    """Return the sample sd of `values`, or of `values - less`."""
     if values.size < 2:
         return Noise(0.0, 0)
     sd = float(np.std(values if less is None else values - less, ddof=1))
@@ -163,13 +169,13 @@ def pool(noises: Sequence[Noise]) -> Noise:
 
 
 def satterthwaite(errors: Sequence[Noise]) -> Noise:
-    """The standard error of a sum of independent terms whose variances may differ."""
+    """Return the standard error of a sum of independent terms whose variances may differ."""
     total = math.hypot(*(error.sd for error in errors))
     return Noise(total, 1 / sum((error.sd / total) ** 4 / error.df for error in errors if error.sd))
 
 
 def noisier(measured: Noise, floor: Noise) -> bool:
-    """One-sided F-test."""
+    """Tell whether the measured noise exceeds the floor, by a one-sided F-test."""
     return measured.df > 0 and bool(
         special.fdtrc(measured.df, floor.df, (measured.sd / floor.sd) ** 2) < FLOOR_CHECK_ALPHA
     )

@@ -179,7 +179,7 @@ def noise_floor(
 def _measure(
     arms: Sequence[list[Run]], window: Window, absolute: bool
 ) -> tuple[dict[str, Noise], Curves, list[str]]:
-    """The noise of one set, or of the differences between two paired sets."""
+    """Return the noise of one set, or of the differences between two paired sets."""
     runs = [run for arm in arms for run in arm]
     if len(arms[0]) < 2:
         raise InputError(f"Run {runs[0].name!r} is alone in its set. A floor needs 2 or more reruns a set.")

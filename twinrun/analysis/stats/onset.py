@@ -17,7 +17,7 @@ class Bin:
 
 
 def bins_of(curves: Curves, baseline: Floats, candidate: Floats, *, paired: bool) -> tuple[Bin, ...]:
-    """A run-level test in each bin. No floor is used: noise early in training is not the window's."""
+    """Test the delta in each bin of training. No floor is used: early noise is not the window's."""
     return tuple(
         Bin(span.start, span.end, estimate(span.mean(baseline), span.mean(candidate), paired=paired))
         for span in curves.bins(MOST_BINS)
@@ -25,5 +25,5 @@ def bins_of(curves: Curves, baseline: Floats, candidate: Floats, *, paired: bool
 
 
 def first_detectable(bins: tuple[Bin, ...], level: float = ALPHA) -> float | None:
-    """The end of the first bin that differs, after Bonferroni's correction."""
+    """Return the end of the first bin that differs, after Bonferroni's correction."""
     return next((part.end for part in bins if part.estimate.p_value < level / len(bins)), None)

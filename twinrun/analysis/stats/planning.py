@@ -32,7 +32,7 @@ class Design:
         return 1 if self.floor_df else 2
 
     def power_to_find(self, effect: float, runs: int) -> float:
-        """The chance that the two-sided test rejects, by the noncentral t."""
+        """Return the chance that the two-sided test rejects, by the noncentral t."""
         # Imported here, since it takes longer than a whole comparison.
         from statsmodels.stats.power import ttest_power
 
@@ -44,14 +44,17 @@ class Design:
         return 1.0 if math.isnan(power) else power
 
     def power_to_show(self, limits: tuple[float, float], runs: int, effect: float = 0.0) -> float:
-        """The chance that both one-sided tests reject. Their shared estimate of sd is integrated out."""
+        """Return the chance that both one-sided tests reject.
+
+        Their shared estimate of sd is integrated out.
+        """
         se, df = self._error(runs)
         reach = special.stdtrit(df, 1 - self.alpha) * _estimated_sds(df)
         low, high = ((limit - effect) / se for limit in limits)
         return float(np.maximum(special.ndtr(high - reach) - special.ndtr(low + reach), 0).mean())
 
     def runs_to_find(self, effect: float, power: float = POWER) -> int | None:
-        """Runs an arm; None if more than MOST_RUNS."""
+        """Count the runs an arm that find this effect with this power. None if more than MOST_RUNS."""
         return _fewest(lambda runs: self.power_to_find(effect, runs) >= power, self.fewest_runs)
 
     def runs_to_show(
@@ -71,7 +74,10 @@ class Design:
 
 @functools.lru_cache(maxsize=1024)
 def _estimated_sds(df: float) -> Floats:
-    """Evenly likely estimates of an sd of 1. Kept, since every search for a number of runs tries the same."""
+    """Return evenly likely estimates of an sd of 1.
+
+    Cached, since every search for a number of runs needs them.
+    """
     return np.sqrt(special.chdtri(df, _QUANTILES) / df)
 
 

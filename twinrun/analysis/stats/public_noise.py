@@ -74,7 +74,7 @@ def public_sets() -> tuple[PublicSet, ...]:
 
 
 def public_scale_of(delta: float, kind: str, window: Window, jitter_error: float = 0.0) -> PublicScale | None:
-    """None for a metric that is no loss."""
+    """Place a delta among the gaps between public reruns. None for a metric that is no loss."""
     if kind == "other":
         return None
     # Window means are about as noisy for either loss. A last training loss is one batch's, and far noisier.
@@ -105,7 +105,7 @@ def _cautious(sets: Sequence[PublicSet], part: str) -> Noise:
 
 
 def public_floor(run: Run, window: Window, sets: Sequence[PublicSet] | None = None) -> Floor:
-    """A floor for runs like this one: the 90th percentile of the noisiest family of recipes."""
+    """Return a floor for runs like this one: the 90th percentile of the noisiest family of recipes."""
     alike = [run_set for run_set in (public_sets() if sets is None else sets) if run_set.kind == run.kind]
     if not alike:
         raise InputError(

@@ -59,7 +59,7 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
 
 
 def _check_same_model(baseline: Saved, candidate: Saved) -> Mapping[str, int]:
-    """Returns the rows of each QKV block, where the checkpoints say."""
+    """Refuse checkpoints of two models, and return the rows of each QKV block where they are known."""
     for name in sorted({**baseline.shapes, **candidate.shapes}):
         old, new = baseline.shapes.get(name), candidate.shapes.get(name)
         if PART not in name and (old is None or new is None or old[1:] != new[1:]):

@@ -29,7 +29,7 @@ _NEVER_CHECKED = (
 
 
 def compare_rules(baseline: Json, candidate: Json) -> Audit:
-    """The audit of two arms, each as the harness observed it."""
+    """Audit two arms' update rules, as the harness observed them."""
     arms: dict[Role, Json] = {"baseline": baseline, "candidate": candidate}
     ours, theirs = baseline["parameters"], candidate["parameters"]
     if baseline["expert_ranks"] != candidate["expert_ranks"]:
@@ -55,7 +55,10 @@ def compare_rules(baseline: Json, candidate: Json) -> Audit:
 
 
 def _with_experts_of(rules: Json, other: Json) -> Json:
-    """An expert on another rank is taken to follow the rule of this rank's first."""
+    """Add a rule for each expert that only the `other` arm's rank holds.
+
+    An expert on another rank is taken to follow the rule of this rank's first.
+    """
     firsts = {name: _EXPERT.sub(r"\g<1>0", name) for name in other}
     return {**{name: rules[first] for name, first in firsts.items() if first in rules}, **rules}
 
@@ -99,7 +102,7 @@ def _settings(rule: Json) -> dict[str, str]:
 
 
 def _matrices(rule: Json) -> Counter[tuple[int, int]]:
-    """How many matrices of each shape all the ranks orthogonalize. Rows of padding are not counted."""
+    """Count the matrices of each shape that all the ranks orthogonalize. Rows of padding are not counted."""
     seen: Counter[tuple[int, int]] = Counter()
     for matrix in rule["matrices"]:
         rows, columns = matrix["shape"]

@@ -133,7 +133,7 @@ def causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]
 
 
 def _with_missing_layers(lone: Sequence[Compared], compared: Sequence[Compared]) -> list[Compared]:
-    """Of tensors that only one arm has, say which belong to a layer that the other arm lacks altogether."""
+    """Mark each tensor of only one arm that belongs to a layer which the other arm lacks altogether."""
     shared = {layer_of(tensor.name) for tensor in compared if tensor.is_in_both}
     words = "no rank of the other arm has a layer with this number"
     return [

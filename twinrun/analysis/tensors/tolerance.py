@@ -33,7 +33,7 @@ class Tolerances:
                     self._farthest[key] = max(self._farthest.get(key, 0), distance)
 
     def of(self, section: Section, name: str, block: str | None = None) -> float:
-        """0 for a stage that rounding does not touch."""
+        """Return the tolerance that the reruns give a tensor. 0 for a stage that rounding does not touch."""
         return MARGIN * self._farthest.get(_key(section, name, block), 0)
 
 

@@ -202,7 +202,10 @@ def _first_run(config: Config, arm: Arm, command: list[str]) -> RunSpec:
 
 
 def _refuse_the_working_tree(given: list[str], repository: Path, export: Path) -> None:
-    """Every commit would run the same file. A folder without code may hold data that git does not track."""
+    """Refuse a command that names code in the working tree by its absolute path.
+
+    Every commit would run the same file. A folder without code may hold data that git does not track.
+    """
     for path in (Path(word.rpartition("=")[2]) for word in given):
         if path.is_absolute() and path.is_relative_to(repository):
             exported = export / path.relative_to(repository)

@@ -178,7 +178,10 @@ class Workspace:
         return self._is_as_placed(path) and path.lstat().st_atime_ns != _LONG_AGO_NS
 
     def _find_followed_links(self) -> None:
-        """A link's access time shows reads that Python never sees, as by a shell or by compiled code."""
+        """Count as used each link that the run followed.
+
+        A link's access time shows reads that Python never sees, as by a shell or by compiled code.
+        """
         self._link(probe := self._root / ".probe", self._root)
         probe.stat()
         if not self._was_accessed(probe):

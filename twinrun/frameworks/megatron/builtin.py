@@ -77,7 +77,10 @@ class BuiltinTrainer(MegatronTrainer):
 
 
 def _refuse_ignored_flags(baseline: RunSpec, candidate: RunSpec, workers: Workers) -> None:
-    """The built-in loop would train two such arms alike, and call them equivalent."""
+    """Refuse arms that differ in a flag on which the built-in trainer does not act.
+
+    The built-in loop would train two such arms alike, and call them equivalent.
+    """
     others = {
         name: baseline.flags.get(name)
         for name in baseline.flags | candidate.flags

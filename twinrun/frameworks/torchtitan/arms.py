@@ -140,7 +140,7 @@ def _data_degree(run: RunSpec) -> int:
 
 
 def _as_asked(config: Config, arm: Arm) -> RunSpec:
-    """Enough of a run for its words to be resolved."""
+    """Build just enough of a run for its words to be resolved."""
     code = sources.torchtitan(revisions.exported(revisions.code_of(config, arm)).path)
     if not (config.trainer.module and config.trainer.config):
         raise InputError("Give trainer.module and trainer.config, as torchtitan's --module and --config.")
@@ -172,7 +172,10 @@ def _as_asked(config: Config, arm: Arm) -> RunSpec:
 
 
 def _joined(shared: list[str], arm_words: list[str]) -> list[str]:
-    """All that follows a subcommand belongs to it, so that goes last. An arm's own replaces a shared one."""
+    """Join the shared arguments and an arm's own.
+
+    All that follows a subcommand belongs to it, so that goes last. An arm's own replaces a shared one.
+    """
 
     def parted(words: list[str]) -> tuple[list[str], list[str]]:
         start = next((index for index, word in enumerate(words) if _SUBCOMMAND.match(word)), len(words))
@@ -206,7 +209,7 @@ def _completed(run: RunSpec, settings: Settings, config: Config, arm: Arm) -> Ru
 
 
 def _layout(settings: Settings, world_size: int | None) -> tuple[int, int]:
-    """The number of ranks, by default the fewest that fit, and the data-parallel degree on them."""
+    """Return the number of ranks, by default the fewest that fit, and the data-parallel degree on them."""
 
     def degree(kind: str) -> int:
         given = int(settings[f"parallelism.{kind}_degree"])
@@ -274,7 +277,7 @@ def _check_alike(runs: list[RunSpec]) -> None:
 
 
 def _varying(config: Config, runs: list[RunSpec], settings: list[Settings]) -> list[RunSpec]:
-    """With what differs between their replicates, and their caveats."""
+    """Give the runs what differs between their replicates, and their caveats."""
     is_cpu = runs[0].device == "cpu"
     reruns_are_equal = is_cpu or any(
         arm_settings["debug.deterministic"] == "True" for arm_settings in settings

@@ -14,7 +14,7 @@ _HELD_OUT_SHARE = 0.05
 
 
 def digest() -> str:
-    """The text changes with Python's version."""
+    """Hash the built-in tokenizer and text. The text changes with Python's version."""
     return digest_of(_contents())
 
 

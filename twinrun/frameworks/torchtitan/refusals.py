@@ -42,7 +42,10 @@ def check_keys(config: Config) -> None:
 
 
 def options(words: Sequence[str]) -> set[str]:
-    """Their names as in the settings. The parser takes `-` for `_`, and `no-` to switch one off."""
+    """Return the options' names as in the settings.
+
+    The parser takes `-` for `_`, and `no-` to switch one off.
+    """
     typed = (word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
     return {name.replace(".no_", ".") for name in typed}
 

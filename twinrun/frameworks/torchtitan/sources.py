@@ -23,7 +23,7 @@ def installed(package: str) -> importlib.metadata.Distribution:
 
 
 def torchtitan(path: str | None) -> Source:
-    """A checkout, or else the installed release."""
+    """Identify the torchtitan to run: a checkout, or else the installed release."""
     if path:
         folder = Path(path).expanduser().resolve()
         name = revisions.name_of(folder)

@@ -157,7 +157,7 @@ def _own_assets(run: RunSpec, folder: ExperimentFolder) -> Path | None:
 
 
 def _torchtitans_words(run: RunSpec, folder: ExperimentFolder) -> list[str]:
-    """They are the same on a CPU and on GPUs."""
+    """Return torchtitan's arguments for a run. They are the same on a CPU and on GPUs."""
     stored, assets_folder = folder.run(run.id), _own_assets(run, folder)
     options = {
         "dump_folder": stored.outputs,

@@ -26,7 +26,7 @@ _MASKS = (
 def thd_get_partitioned_indices(
     cu_seqlens: torch.Tensor, total_tokens: int, world_size: int, rank: int
 ) -> torch.Tensor:
-    """The packed tokens that a context-parallel rank holds: chunks r and 2n-1-r of each sequence."""
+    """Return the packed tokens that a context-parallel rank holds: chunks r and 2n-1-r of each sequence."""
     if world_size == 1:
         return torch.arange(total_tokens)
     lengths = cu_seqlens.diff().tolist()
@@ -205,14 +205,14 @@ class DotProductAttention(Module):
 
 
 def _tokens_first(tensor: torch.Tensor, layout: str) -> torch.Tensor:
-    """As (tokens, sequences side by side, heads, channels)."""
+    """Lay a tensor out as (tokens, sequences side by side, heads, channels)."""
     if layout not in ("sbhd", "bshd", "thd"):
         lacks(f"{_NAME} on tensors laid out as {layout}")
     return tensor[:, None] if layout == "thd" else tensor.transpose(0, int(layout == "bshd"))
 
 
 def _visible(queries: _Tokens, keys: _Tokens, kind: str, window: tuple[int, int] | None) -> torch.Tensor:
-    """Of shape (sequences side by side, 1, queries, keys)."""
+    """Mask the keys that each query sees, in the shape (sequences side by side, 1, queries, keys)."""
     query = _Tokens(*(column[:, :, None] for column in vars(queries).values()))
     key = _Tokens(*(column[:, None, :] for column in vars(keys).values()))
     visible = (query.sequence == key.sequence) & (query.place < query.length) & (key.place < key.length)

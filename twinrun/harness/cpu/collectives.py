@@ -37,7 +37,10 @@ class Finished:
 
 
 def shared(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank uses all of `tensor`, so their gradients add up."""
+    """Return the tensor, and sum its gradient over the group.
+
+    Every rank uses all of `tensor`, so their gradients add up.
+    """
     return _exchanged(tensor, group, _kept, _summed)
 
 
@@ -46,7 +49,7 @@ def summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
 
 def gathered(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """The ranks' tensors, joined along the first axis."""
+    """Return the ranks' tensors, joined along the first axis."""
     return _exchanged(tensor, group, _gathered, _scattered)
 
 

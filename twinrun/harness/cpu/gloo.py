@@ -11,7 +11,7 @@ from twinrun.harness.cpu.collectives import Finished
 
 
 def fill_gaps() -> None:
-    """Collectives among pieces of unequal size. Experts under TP need them."""
+    """Give gloo collectives among pieces of unequal size. Experts under TP need them."""
     dist.all_gather = _gathering_any_sizes(dist.all_gather)
     dist.reduce_scatter = _scattering_any_sizes(dist.reduce_scatter)
 

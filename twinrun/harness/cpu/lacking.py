@@ -13,14 +13,14 @@ def lacks(what: str) -> NoReturn:
 
 
 def refuse_options(owner: str, **options: object) -> None:
-    """For the options of the real library that must be left off."""
+    """Raise an error if any of these options of the real library is on."""
     for name, value in options.items():
         if value is not None and value is not False:
             lacks(f"the option `{name}` of {owner}")
 
 
 def placeholder(name: str) -> type:
-    """A name that Megatron imports, subclasses or tests with isinstance. Calling it is an error."""
+    """Return a name that Megatron imports, subclasses or tests with isinstance. Calling it is an error."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         lacks(name)

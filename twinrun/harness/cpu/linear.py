@@ -81,7 +81,10 @@ class _LinearLayer(Module):
         self._after_delayed_gradients.append(hook)
 
     def _add_leading_parameters(self, dtype: torch.dtype | None, device: str) -> None:
-        """The order of a layer's parameters decides their places in Megatron's buffers."""
+        """Register the parameters that come before the weight.
+
+        The order of a layer's parameters decides their places in Megatron's buffers.
+        """
 
     def _tag(self) -> None:
         weight, bias = self.get_parameter("weight"), getattr(self, self.bias_names[0])

@@ -31,19 +31,22 @@ class WeightGradients:
 def products(
     hidden: torch.Tensor, weights: Sequence[torch.Tensor], rows: Sequence[int], handover: WeightGradients
 ) -> torch.Tensor:
-    """In fp32, the next `rows[i]` rows of `hidden` times the transpose of `weights[i]`, for each i."""
+    """Multiply, in fp32, the next `rows[i]` rows of `hidden` by the transpose of `weights[i]`, for each i."""
     flat = hidden.reshape(-1, hidden.size(-1))
     result: torch.Tensor = _Products.apply(flat, rows, handover, *weights)
     return result.view(*hidden.shape[:-1], result.size(-1))
 
 
 def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> torch.Tensor:
-    """The real gradient has gone to `main_grad`; autograd only needs something of the right shape."""
+    """Return zeros in place of a weight's gradient.
+
+    The real gradient has gone to `main_grad`; autograd only needs something of the right shape.
+    """
     return torch.zeros(tuple(shape), dtype=dtype)
 
 
 def accumulate(hidden: torch.Tensor, gradient: torch.Tensor, main_grad: torch.Tensor) -> None:
-    """Apex's fused weight gradient, which Megatron's own output layer calls."""
+    """Add to `main_grad` as Apex's fused weight gradient does, which Megatron's own output layer calls."""
     main_grad.copy_(main_grad.float().addmm(gradient.float().T, hidden.float()))
 
 
@@ -103,7 +106,10 @@ def _store(pairs: Sequence[tuple[Any, torch.Tensor]], handover: WeightGradients)
 
 
 def _stand_by(weight: Any) -> torch.Tensor | None:
-    """Megatron's DDP starts a reduction from autograd's hook, which fires only if there is a gradient."""
+    """Return a gradient of zeros for a weight whose real one went to `main_grad`.
+
+    Megatron's DDP starts a reduction from autograd's hook, which fires only if there is a gradient.
+    """
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     weight.grad_added_to_main_grad = True

@@ -26,7 +26,7 @@ class Module(torch.nn.Module):
             lacks("the fp8 scales that this checkpoint holds")
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
-        """Megatron calls this on every load, with or without fp8."""
+        """Do nothing. Megatron calls this on every load, with or without fp8."""
 
 
 def forked(get_tracker: Callable[[], Any] | None, name: str | None = None) -> Any:

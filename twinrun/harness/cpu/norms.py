@@ -9,7 +9,7 @@ from twinrun.harness.cpu.module import Module
 def normalized(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, is_zero_centred: bool
 ) -> torch.Tensor:
-    """LayerNorm where there is a bias, and otherwise RMSNorm."""
+    """Apply LayerNorm where there is a bias, and otherwise RMSNorm."""
     gain = weight.float() + is_zero_centred
     if bias is None:
         return functional.rms_norm(hidden.float(), gain.shape, gain, eps).to(hidden.dtype)

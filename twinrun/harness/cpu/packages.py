@@ -38,7 +38,10 @@ _NEED_A_GPU = (
 
 
 def hide_gpu_packages() -> None:
-    """Where they are installed, Megatron would import them and hand them CPU tensors."""
+    """Make the packages that need a GPU fail to import.
+
+    Where they are installed, Megatron would import them and hand them CPU tensors.
+    """
     for name in _NEED_A_GPU:
         sys.modules[name] = None  # type: ignore[assignment]
 

@@ -18,7 +18,7 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def reset() -> None:
-        """There is nothing to forget."""
+        """Do nothing, since there is no state to forget."""
 
 
 @contextlib.contextmanager
@@ -40,5 +40,8 @@ def activation_recompute_forward(
 
 
 def in_fp8_activation_recompute_phase() -> bool:
-    """In any precision, despite its name. GTP prefetches its weights in another order there."""
+    """Tell whether activations are being recomputed.
+
+    In any precision, despite its name. GTP prefetches its weights in another order there.
+    """
     return bool(_pass.is_recomputing)

@@ -23,7 +23,10 @@ def causal_conv1d_fn(
     activation: str | None = None,
     **others: object,
 ) -> torch.Tensor:
-    """`x` is (batch, channels, tokens), and `seq_idx` (batch, tokens) tells packed sequences apart."""
+    """Apply a causal depthwise convolution.
+
+    `x` is (batch, channels, tokens), and `seq_idx` (batch, tokens) tells packed sequences apart.
+    """
     refuse_options("causal_conv1d_fn", **others)
     if activation not in (None, "silu", "swish") or not (seq_idx is None or initial_states is None):
         lacks(f"causal_conv1d_fn with the activation {activation}, or with both seq_idx and initial_states")
@@ -53,7 +56,10 @@ def mamba_chunk_scan_combined(
     dt_softplus: bool = False,
     **others: object,
 ) -> torch.Tensor:
-    """`x` is (batch, tokens, heads, channels); `B` and `C` are (batch, tokens, groups, state)."""
+    """Compute Mamba-2's state-space scan.
+
+    `x` is (batch, tokens, heads, channels); `B` and `C` are (batch, tokens, groups, state).
+    """
     refuse_options("mamba_chunk_scan_combined", **others)
     tokens, heads = x.shape[1:3]
     step = dt.float() if dt_bias is None else dt.float() + dt_bias.float()
@@ -88,7 +94,7 @@ def mamba_split_conv1d_scan_combined(
     norm_before_gate: bool = True,
     **others: object,
 ) -> torch.Tensor:
-    """Megatron applies the norm and the output projection itself."""
+    """Compute Mamba-2's convolution and scan. Megatron applies the norm and the output projection itself."""
     refuse_options("mamba_split_conv1d_scan_combined", **others)
     heads = A.numel()
     inner = heads * (headdim or D.size(1))
@@ -134,7 +140,7 @@ def causal_conv1d(
     cu_seqlens: torch.Tensor | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    """`x` is (batch, tokens, channels)."""
+    """Apply flash-linear-attention's causal convolution. `x` is (batch, tokens, channels)."""
     refuse_options("flash-linear-attention's causal_conv1d", **others)
     sequences = None
     if cu_seqlens is not None:
@@ -157,7 +163,10 @@ def chunk_gated_delta_rule(
     cu_seqlens: torch.Tensor | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    """`q`, `k` and `v` are (batch, tokens, heads, channels); `g` is the logarithm of each token's decay."""
+    """Compute the gated delta rule, token by token.
+
+    `q`, `k` and `v` are (batch, tokens, heads, channels); `g` is the logarithm of each token's decay.
+    """
     refuse_options("chunk_gated_delta_rule", **others)
     if use_qk_l2norm_in_kernel:
         q, k = l2norm(q), l2norm(k)

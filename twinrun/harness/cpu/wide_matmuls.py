@@ -43,7 +43,10 @@ class _WideMatmuls(TorchFunctionMode):
         return func(*matrices, **options).bfloat16()
 
     def _wide(self, matrix: torch.Tensor) -> torch.Tensor:
-        """A step multiplies each matrix up to three times. Holding it keeps its id from being reused."""
+        """Return the matrix in fp32, converting it only once.
+
+        A step multiplies each matrix up to three times. Holding it keeps its id from being reused.
+        """
         if (key := (id(matrix), matrix._version)) not in self._known:
             self._known[key] = matrix, matrix.float()
         return self._known[key][1]
@@ -60,7 +63,9 @@ def _by_blas(product: _Product, matrices: Sequence[torch.Tensor], options: dict[
 
 @functools.cache
 def _blas_rounds_alike(product: _Product, layouts: Sequence[_Layout], **options: Any) -> bool:
-    """At Muon's matmul precision torch may call oneDNN, whose set-up takes longer than a small product.
+    """Tell whether BLAS gives this product the same bits as torch's default.
+
+    At Muon's matmul precision torch may call oneDNN, whose set-up takes longer than a small product.
 
     Whether BLAS sums in the same order depends on the shapes and the CPU, so try both on random matrices.
     """

@@ -21,7 +21,7 @@ from twinrun.harness.megatron.scripts.pretrain_gpt import model_config
 
 
 def has_typed_models() -> bool:
-    """Whether Megatron builds a model from its flags alone, as the built-in trainer needs. 0.19 does."""
+    """Tell whether Megatron builds a model from its flags alone, as the built-in trainer needs. 0.19 does."""
     return "cfg_container" in inspect.signature(training.setup_model_and_optimizer).parameters
 
 
@@ -45,7 +45,7 @@ def configure(arguments: Namespace) -> Any:
 
 
 def settings(arguments: Namespace) -> dict[str, str]:
-    """The resolved arguments, as Megatron prints them at the top of a log."""
+    """Return the resolved arguments, as Megatron prints them at the top of a log."""
     return {name: str(value) for name, value in sorted(vars(arguments).items()) if not name.startswith("_")}
 
 
@@ -66,7 +66,7 @@ def refusals_as_errors() -> Iterator[None]:
 
 
 def described(error: BaseException) -> str:
-    """An error that is not Megatron's objection to a setting, with its place."""
+    """Describe an error that is not Megatron's objection to a setting, with its place."""
     frames = traceback.extract_tb(error.__traceback__)
     place = next((frame for frame in reversed(frames) if "/megatron/core/" in frame.filename), frames[-1])
     return f"{type(error).__name__} in {Path(place.filename).name}, at `{place.line}`: {error}"

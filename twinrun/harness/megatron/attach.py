@@ -38,7 +38,7 @@ class _Totals(dict[str, Any]):
 
 
 def build(run: RunSpec, flags: Flags, around: Callable[[], Any]) -> TrainingState:
-    """The script's model and optimizer, made inside the context that `around` returns."""
+    """Have the script build its model and optimizer, inside the context that `around` returns."""
     setup, built = training.setup_model_and_optimizer, []
 
     def stop(*arguments: Any, **options: Any) -> None:
@@ -59,7 +59,9 @@ def train(
     each_step: Callable[[TrainingState, int, TakeStep], None],
     each_log: Callable[[dict[str, float]], None],
 ) -> None:
-    """`each_step` is told how many steps are done, and takes the next one.
+    """Run the arm's script with hooks on its steps and logs.
+
+    `each_step` is told how many steps are done, and takes the next one.
 
     `each_log` then gets the losses that this rank would log for it, and may raise `Enough`.
     """

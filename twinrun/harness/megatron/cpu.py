@@ -14,7 +14,10 @@ from twinrun.harness.patching import replace, returning, wrap
 
 
 def adapt(*, stand_in: bool) -> None:
-    """`stand_in` gives Megatron a Transformer Engine. Otherwise it finds none, and uses its own layers."""
+    """Patch Megatron and torch to train on a CPU.
+
+    `stand_in` gives Megatron a Transformer Engine. Otherwise it finds none, and uses its own layers.
+    """
     packages.hide_gpu_packages()
     cpu_torch.adapt()
     if stand_in:
@@ -36,7 +39,10 @@ def adapt(*, stand_in: bool) -> None:
 
 
 def _keep_random_streams_on_the_cpu() -> None:
-    """Each rank draws its own experts, Mamba heads and dropout masks from Megatron's named streams."""
+    """Have Megatron's CUDA random streams use the CPU's generator.
+
+    Each rank draws its own experts, Mamba heads and dropout masks from Megatron's named streams.
+    """
     from megatron.core.tensor_parallel import random
 
     for owner in (torch.cuda, torch.cuda.random):

@@ -44,7 +44,10 @@ def stand_in_for_the_device() -> None:
 
 
 def supply_dataset_helpers(cache: Path) -> None:
-    """A release holds the index builder compiled. A checkout holds only its source."""
+    """Compile and import Megatron's index builder, if it is missing.
+
+    A release holds the index builder compiled. A checkout holds only its source.
+    """
     if importlib.util.find_spec(_HELPERS) is None:
         _import_helpers(_compiled_helpers(cache))
 

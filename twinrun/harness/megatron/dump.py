@@ -35,7 +35,10 @@ _DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "
 
 
 def flags_of(logged: dict[str, str], ignored_flags: list[str]) -> dict[str, list[str]]:
-    """Returns the command line's `words`, and the settings that were `derived`, `unknown` or `unmatched`."""
+    """Turn the settings that Megatron logged back into flags.
+
+    Returns the command line's `words`, and the settings that were `derived`, `unknown` or `unmatched`.
+    """
     os.environ["WORLD_SIZE"] = logged.get("world_size", "1")
     parser = megatron_arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
     given = _candidates(parser, logged)

@@ -32,7 +32,10 @@ def assume_the_best() -> None:
 
 
 def flags_of_absent_packages() -> set[str]:
-    """Megatron-LM's scripts take ModelOpt's flags only where that is installed."""
+    """Return the flags that a script would take if ModelOpt were installed.
+
+    Megatron-LM's scripts take ModelOpt's flags only where that is installed.
+    """
     if importlib.util.find_spec("modelopt"):
         return set()
     try:

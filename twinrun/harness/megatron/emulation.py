@@ -32,7 +32,7 @@ class Assignment:
     group: dict[str, Any]
 
     def rule(self) -> dict[str, Any]:
-        """The hyperparameters, less the two that the schedule moves."""
+        """Return the hyperparameters, less the two that the schedule moves."""
         fixed = {
             key: value for key, value in self.group.items() if key not in ("params", "lr", "weight_decay")
         }
@@ -64,7 +64,7 @@ def _obstacles(arguments: Namespace) -> Iterator[str]:
 
 
 def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Trainer:
-    """A trainer of whole weights that follows the update rule of `flags` at `world_size` ranks."""
+    """Build a trainer of whole weights that follows the update rule of `flags` at `world_size` ranks."""
     if world_size == 1:
         return _alone(flags)
     layout = one_rank_of(flags, world_size, pad_for_alignment=pad_for_alignment)
@@ -99,7 +99,10 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
 
 
 def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None, rank: int = 0) -> Trainer:
-    """One rank's real model and optimizer at any world size. Collectives do nothing, so it cannot train."""
+    """Return one rank's real model and optimizer at any world size.
+
+    Collectives do nothing, so it cannot train.
+    """
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     kept = {name: value for name, value in flags.items() if name not in _STORAGE}
     # A gloo group would wait for ranks that do not exist.
@@ -107,7 +110,7 @@ def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None,
 
 
 def assignments(trainer: Trainer) -> dict[str, Assignment]:
-    """For each parameter's name, the torch optimizer that updates it."""
+    """Map each parameter's name to the torch optimizer that updates it."""
     held = {
         parameter: Assignment(wrapper.optimizer, parameter, group)
         for wrapper in trainer.optimizer.chained_optimizers

@@ -50,13 +50,16 @@ class ForwardWatch:
                     module.routing = functools.partial(self._routing, name, module.routing)
 
     def begin(self, rows: np.ndarray, batch_size: int, handover: Handover) -> None:
-        """`rows` says, for each of this rank's micro-batches, which sequences of the global batch it has."""
+        """Start to watch a step.
+
+        `rows` says, for each of this rank's micro-batches, which sequences of the global batch it has.
+        """
         self._rows, self._batch_size, self._handover = rows, batch_size, handover
         self._calls: collections.Counter[int] = collections.Counter()
         self._micro_batches, self._first_seen, self.gradients = [], {}, []
 
     def counting(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps the function that takes one micro-batch through one chunk of the model."""
+        """Wrap the function that takes one micro-batch through one chunk of the model, to count its calls."""
 
         def counted(data: Any, model: Any, *arguments: Any, **options: Any) -> Any:
             rows = self._rows[self._calls[id(model)] % len(self._rows)]
@@ -134,7 +137,10 @@ class ForwardWatch:
     def _routing(
         self, name: str, route: Callable[..., Any], logits: torch.Tensor, *more: Any, **options: Any
     ) -> Any:
-        """The choices are made from the baseline's logits, so rounding cannot tip one."""
+        """Record a router's logits and choices.
+
+        The choices are made from the baseline's logits, so rounding cannot tip one.
+        """
         if logits.ndim != 3:
             return route(logits, *more, **options)
         self._record_and_replace(f"{name}{PART}logits", logits)
@@ -179,7 +185,7 @@ class _MicroBatch:
         self._places = self._context_share(self._all_places, torch.tensor([0, length]))
 
     def next_name(self, name: str) -> str:
-        """For a module that may be called again, such as a repeated MTP layer."""
+        """Number the name of a module that is called again, such as a repeated MTP layer."""
         names = itertools.chain([name], (f"{name}, call {call}" for call in itertools.count(2)))
         return next(numbered for numbered in names if numbered not in self.returned)
 
@@ -187,7 +193,10 @@ class _MicroBatch:
         self._places = self._context_share(self._all_places.reshape(1, -1), ends.cpu())
 
     def places_of(self, by_sequence: torch.Tensor) -> np.ndarray | None:
-        """Under sequence parallelism, a tensor-parallel rank has only its run of this rank's tokens."""
+        """Return the places in the global batch of a tensor's tokens.
+
+        Under sequence parallelism, a tensor-parallel rank has only its run of this rank's tokens.
+        """
         runs = np.array_split(self._places, parallel_state.get_tensor_model_parallel_world_size(), 1)
         choices = self._places, runs[parallel_state.get_tensor_model_parallel_rank()]
         return next((places for places in choices if places.shape == by_sequence.shape[:2]), None)

@@ -37,7 +37,10 @@ class Place:
         )
 
     def overwrite(self, tensor: torch.Tensor, whole: np.ndarray) -> None:
-        """Padding, and rows of a vocabulary that `whole` lacks, stay as they are."""
+        """Copy this rank's part of `whole` into `tensor`.
+
+        Padding, and rows of a vocabulary that `whole` lacks, stay as they are.
+        """
         values = _flat(tensor).copy()
         known = (self.positions != PADDING) & (self.positions < whole.size)
         values[known] = whole[self.positions[known]]
@@ -69,7 +72,10 @@ class Holding:
 def holdings(
     trainer: TrainingState, shapes: Mapping[str, tuple[int, ...]], *, fused_names: bool
 ) -> list[Holding]:
-    """`shapes` are the baseline's, of whole tensors."""
+    """List the part of each parameter that this rank holds and updates.
+
+    `shapes` are the baseline's, of whole tensors.
+    """
     found = {}
     for wrapper in _leaves(trainer.optimizer):
         owned = {held for group in wrapper.optimizer.param_groups for held in group["params"]}
@@ -100,7 +106,7 @@ def holdings(
 def state(
     trainer: TrainingState, shares: list[Holding], *, has_stepped: bool, as_gpt: bool
 ) -> Iterator[tuple[str, Place, torch.Tensor]]:
-    """All that a step leaves for the next: weights, masters, optimizer state and saved buffers."""
+    """Yield all that a step leaves for the next: weights, masters, optimizer state and saved buffers."""
     # Then the other ranks' parts of a weight are stale until the next forward pass.
     is_gathered_late = has_stepped and trainer.arguments.overlap_param_gather and trainer.shards_its_optimizer
     for share in shares:
@@ -131,7 +137,7 @@ def _leaves(optimizer: Any) -> Iterator[Any]:
 
 
 def _candidates(trainer: TrainingState, wrapper: Any) -> Iterator[tuple[Any, Any, slice]]:
-    """Each parameter with the tensor that `wrapper` would update for it."""
+    """Yield each parameter with the tensor that `wrapper` would update for it."""
     if not hasattr(wrapper, "shard_fp32_groups"):
         for chunk in trainer.model:
             yield from (

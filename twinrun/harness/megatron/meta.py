@@ -26,7 +26,7 @@ _FALLBACK = re.compile(r"skip|fall(s|ing)? ?back|disabl|ignor|instead|not suppor
 
 @contextlib.contextmanager
 def rank_on_meta(run: RunSpec, rank: int) -> Iterator[TrainingState]:
-    """Collectives do nothing, so it cannot train."""
+    """Build one rank's model and optimizer on the meta device. Collectives do nothing, so it cannot train."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=run.world_size)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(run.world_size))
     # Megatron would draw each whole weight in the CPU's memory first.
@@ -55,7 +55,7 @@ def _is_a_refusal(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def fallback_records() -> Iterator[list[dict[str, str]]]:
-    """The warnings of Megatron's optimizer, and its records of any level that speak of a fallback."""
+    """Collect the warnings of Megatron's optimizer, and its records of any level that speak of a fallback."""
     records: list[dict[str, str]] = []
 
     class Collector(logging.Handler):

@@ -26,7 +26,10 @@ def measure(
     conditions: list[float],
     change: float,
 ) -> dict[str, Any]:
-    """`rows` are those of q, k and v. `options` go to Megatron's Muon."""
+    """Measure what splitting QKV does to Muon's update, and how it amplifies rounding.
+
+    `rows` are those of q, k and v. `options` go to Megatron's Muon.
+    """
     torch.manual_seed(0)
     shape = (sum(rows), columns)
     left, right = (torch.linalg.qr(torch.randn(size, min(shape), dtype=torch.float64)).Q for size in shape)

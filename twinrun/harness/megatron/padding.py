@@ -9,7 +9,7 @@ _GTP = "megatron.core.tensor_parallel.generalized_tensor_parallelism"
 
 
 def gtp_padding(rows: int | None) -> contextlib.AbstractContextManager[Any]:
-    """Wraps the building of a model. None leaves it to Megatron, which may be older than GTP."""
+    """Pin GTP's padding while a model is built. None leaves it to Megatron, which may be older than GTP."""
     if rows is None or importlib.util.find_spec(_GTP) is None:
         return contextlib.nullcontext()
     from megatron.core.tensor_parallel import generalized_tensor_parallelism as gtp

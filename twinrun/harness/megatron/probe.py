@@ -97,7 +97,7 @@ def _in_megatrons_loop(
 def _in_our_loop(
     run: RunSpec, trainer: Trainer, planned: list[Step], start: "_Start", *, save: bool
 ) -> dict[str, Any]:
-    """Emulated ranks cannot go through `pretrain()`."""
+    """Record the steps in the built-in trainer's loop. Emulated ranks cannot go through `pretrain()`."""
     assert run.data
     arguments, text = trainer.arguments, Text.open(run.data)
     probe, size = start(trainer, trainer.steps_done, planned[0].number - 1), arguments.global_batch_size
@@ -147,7 +147,7 @@ class _Probe:
         self._overwrite(tensors, self._of_baseline(section._replace(resumed=False)))
 
     def take(self, step: Step, rows: np.ndarray, batch_size: int, take_step: attach.TakeStep) -> None:
-        """`rows` are this rank's sequences of the global batch, by micro-batch."""
+        """Take and record one step. `rows` are this rank's sequences of the global batch, by micro-batch."""
         trainer, self._step = self._trainer, step
         trainer.scheduler.step(step.skipped_samples)
         self._noise = RerunNoise(self._rerun, step.number)
@@ -185,13 +185,13 @@ class _Probe:
         self._record_state(Section(step.number, "state"))
 
     def record_auxiliary_losses(self, losses: dict[str, float]) -> None:
-        """Of the step just taken. Megatron prints those of its last rank."""
+        """Record the auxiliary losses of the step just taken. Megatron prints those of its last rank."""
         if dist.get_rank() == dist.get_world_size() - 1:
             named = (_scalar(REPORTED + name, loss) for name, loss in losses.items() if name != "lm loss")
             self._record("forward", [piece for pieces in named for piece in pieces])
 
     def _whole_step(self, step: Callable[[], Any]) -> Any:
-        """Megatron's step, which starts with reduced gradients and clips them."""
+        """Wrap Megatron's step, which starts with reduced gradients and clips them."""
         for parameter, exact in self._exact:
             parameter.data.copy_(exact)
         loss_scale = float(self._trainer.optimizer.get_loss_scale())
@@ -212,7 +212,7 @@ class _Probe:
         return step()
 
     def _gradient(self, share: Holding, loss_scale: float) -> Piece:
-        """Its dtype is the narrowest in which it was summed."""
+        """Return this rank's piece of a gradient, with the narrowest dtype in which it was summed."""
         buffer = share.parameter.main_grad
         piece = share.held_place.piece(buffer.view(-1)[share.span] / loss_scale)
         sent = self._reduced_in.get(share.parameter, buffer.dtype)
@@ -220,7 +220,7 @@ class _Probe:
         return replace(piece, dtype=str(narrowest).removeprefix("torch."))
 
     def _inner_step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
-        """The step of one torch optimizer, which starts with clipped gradients."""
+        """Wrap the step of one torch optimizer, which starts with clipped gradients."""
         shares = [share for share in self._held if share.optimizer is optimizer]
         self._note_clipped(shares)
         gradients = [

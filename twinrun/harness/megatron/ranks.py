@@ -13,7 +13,10 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=10)
 
 
 def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
-    """`rendezvous` is torch's `init_method`. Real ranks read RANK and LOCAL_RANK from the environment."""
+    """Build this rank's trainer.
+
+    `rendezvous` is torch's `init_method`. Real ranks read RANK and LOCAL_RANK from the environment.
+    """
     flags = {**spec.flags, **more_flags}
     if spec.ranks == "emulated":
         # It needs emerging-optimizers, which an image for Adam need not have.

@@ -15,7 +15,7 @@ from twinrun.harness.megatron.weights import Model
 
 
 def watch(model: Model) -> dict[torch.Tensor, torch.dtype]:
-    """The result fills as the model trains.
+    """Map each weight to the dtype in which its gradient is reduced. The result fills as the model trains.
 
     Only Megatron's own linear layers are watched. Its embedding always sends the activations' dtype, and what
     Transformer Engine's layers send is not Megatron's choice.

@@ -125,7 +125,7 @@ def _ranks_in_turn() -> Iterator[None]:
         return all_gather(received, sent, group, **options)
 
     def remembered(matrix: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        """Every rank orthogonalizes the same gathered matrix, so compute it once."""
+        """Cache Newton-Schulz, since every rank orthogonalizes the same gathered matrix."""
         for seen, call, result in known:
             if call == (arguments, options) and torch.equal(seen, matrix):
                 return result

@@ -28,7 +28,7 @@ def load(code: str, device: Device, *, stand_in: bool = False) -> None:
 
 
 def load_unadapted(code: str) -> None:
-    """For reading flags and checkpoints, also of a Megatron that the CPU adaptations do not fit."""
+    """Import Megatron without the CPU adaptations, which may not fit it, to read flags and checkpoints."""
     _choose(Path(code), has_gpu=False)
     from twinrun.harness.cpu import packages
 

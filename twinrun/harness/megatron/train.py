@@ -78,7 +78,7 @@ def _is_evaluated(step: int, last_step: int) -> bool:
 
 
 def _is_out_of_time(minutes: int | None, started: float) -> bool:
-    """Each rank has its own clock, and all must stop at the same step."""
+    """Tell whether any rank's time is up. Each rank has its own clock, and all must stop at the same step."""
     if not minutes:
         return False
     is_late = torch.tensor(

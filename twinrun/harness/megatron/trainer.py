@@ -49,7 +49,7 @@ class Trainer(TrainingState):
             chunk.train()
 
     def share_of(self, batch: torch.Tensor) -> torch.Tensor:
-        """The rows of a global batch that this rank trains on. GTP ranks each take their own."""
+        """Return the rows of a global batch that this rank trains on. GTP ranks each take their own."""
         return batch.chunk(parallel_state.get_data_parallel_world_size())[
             parallel_state.get_data_parallel_rank()
         ]

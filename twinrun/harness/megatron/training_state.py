@@ -54,7 +54,7 @@ class TrainingState:
         return int(unwrap_model(self.model[0]).vocab_size)
 
     def dealt_rows(self) -> tuple[np.ndarray, int]:
-        """This rank's sequences of the next global batch, by micro-batch, and the size of that batch.
+        """Return this rank's sequences of the next global batch, by micro-batch, and the size of that batch.
 
         Megatron's sampler deals out each round of micro-batches in the order of the data ranks.
         """

@@ -29,7 +29,7 @@ _NOT_RULES = ("foreach", "fused", "capturable", "differentiable", "fp32_matmul_p
 
 
 def observe(spec: dict[str, Any], fused_names: bool = False) -> dict[str, Any]:
-    """The rules on the first rank of each pipeline stage, and what Megatron logged while making them."""
+    """Return the update rules on each pipeline stage's first rank, and what Megatron logged on the way."""
     run = RunSpec.from_json(spec)
     rules: dict[str, Any] = {}
     ranks = [0]
@@ -89,7 +89,7 @@ def _rules(trainer: TrainingState, owners: Owners, fused_names: bool) -> Iterato
 
 
 def _held(parameter: torch.Tensor, updated: set[torch.Tensor]) -> torch.Tensor:
-    """The tensor that the optimizer updates, or a stand-in where other ranks hold all or part of it."""
+    """Return the tensor that the optimizer updates, or a stand-in where other ranks hold some of it."""
     master = getattr(parameter, "main_param", None)
     held = parameter if master is None else master
     if held in updated and held.shape == parameter.shape:
@@ -124,7 +124,7 @@ def _rule(
 
 
 def _library_options(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Options such as `nesterov`. Megatron's own, such as `tp_mode`, count only by what they do."""
+    """Return options such as `nesterov`. Megatron's own, such as `tp_mode`, count only by what they do."""
     libraries = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("megatron.")]
     names = {name for kind in libraries for name in inspect.signature(kind).parameters}
     return {

@@ -22,7 +22,7 @@ _FUSED_NORMS = {"input_layernorm": "self_attention.linear_qkv", "pre_mlp_layerno
 
 
 def named_parameters(model: Model, *, fused_names: bool = False) -> dict[str, torch.nn.Parameter]:
-    """This rank's parameters. Layers and experts are numbered across all ranks.
+    """Return this rank's parameters. Layers and experts are numbered across all ranks.
 
     With `fused_names`, Megatron's own layers and its separate experts take the names that the same weights
     have in Transformer Engine's fused layers and grouped experts, so that two such arms can be compared.
@@ -56,7 +56,10 @@ def with_global_names(
 
 
 def is_tied_copy(model: Model, name: str) -> bool:
-    """A pipeline's last stage keeps its own copy of a tied embedding."""
+    """Tell whether this weight is the output layer's copy of the embedding.
+
+    A pipeline's last stage keeps its own copy of a tied embedding.
+    """
     return name == "output_layer.weight" and unwrap_model(model[0]).share_embeddings_and_output_weights
 
 
@@ -75,7 +78,7 @@ def whole(parameter: torch.nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(model: Model, *, rounded: bool = False) -> str:
-    """A hash of the whole weights as every rank sees them, so replicas that disagree change it too."""
+    """Return a hash of the whole weights as every rank sees them, so replicas that disagree change it too."""
     local_digests = list(_digests(model, torch.bfloat16 if rounded else torch.float32))
     everyone: list[list[tuple[str, str]]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(everyone, local_digests)

@@ -47,7 +47,10 @@ def dense_attention(
     return_aux: flex.AuxRequest,
     **_: Any,
 ) -> tuple[torch.Tensor, flex.AuxOutput]:
-    """FlexAttention has no backward pass on a CPU. Shapes are (batch, heads, tokens, width)."""
+    """Stand in for FlexAttention.
+
+    FlexAttention has no backward pass on a CPU. Shapes are (batch, heads, tokens, width).
+    """
     if score_mod is not None:
         raise NotImplementedError("The stand-in for FlexAttention has no score_mod. Use device=cuda.")
     batch, heads, queries, width = q.shape
@@ -63,7 +66,10 @@ def dense_attention(
 
 
 def _with_plain_sums(set_factor: Any) -> Any:
-    """With a factor, FSDP reduces by PREMUL_SUM, which gloo lacks."""
+    """Wrap FSDP's setter of the divide factor, so that it reduces by plain sums.
+
+    With a factor, FSDP reduces by PREMUL_SUM, which gloo lacks.
+    """
 
     def set_both(module: FSDPModule, factor: float) -> None:
         set_factor(module, factor)

@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def train(words: list[str]) -> None:
-    """The same, in a process that has loaded torchtitan."""
+    """Train in a process that has loaded torchtitan."""
     from twinrun.harness.torchtitan import training
 
     given = _parse(words)

@@ -20,7 +20,7 @@ _HELP = re.compile(r" (?:Perhaps you meant|For full help)")
 
 
 def resolve(words: list[str]) -> Settings:
-    """Every setting, under a dotted name such as `training.steps`."""
+    """Return every setting, under a dotted name such as `training.steps`."""
     # Its warnings would pass for part of the complaint.
     logging.disable(logging.WARNING)
     printed = io.StringIO()
@@ -53,7 +53,7 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, str]]:
 
 
 def _text(value: Any) -> str:
-    """The same in every process, since it becomes part of a run's id."""
+    """Spell a setting alike in every process, since it becomes part of a run's id."""
     if isinstance(value, functools.partial):
         given = [
             *map(_text, value.args),

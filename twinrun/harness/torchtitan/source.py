@@ -13,7 +13,7 @@ from twinrun.formats.spec import Device
 
 
 def load(code: str | None, device: Device) -> None:
-    """`code` is the folder that holds `torchtitan/`. None leaves that to Python's path."""
+    """Import torchtitan. `code` is the folder that holds `torchtitan/`. None leaves that to Python's path."""
     if device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
     # `datasets` would otherwise call a server to count each load, even of a local folder.
@@ -39,7 +39,10 @@ def load(code: str | None, device: Device) -> None:
 
 
 def _pin(code: str) -> None:
-    """Putting the folder on the path would also let its other packages replace an image's."""
+    """Import torchtitan from this folder, and nothing else.
+
+    Putting the folder on the path would also let its other packages replace an image's.
+    """
     for name in ("torchtitan", "torchtitan_recipes"):
         if (spec := importlib.machinery.PathFinder.find_spec(name, [code])) and spec.loader:
             sys.modules[name] = module = importlib.util.module_from_spec(spec)

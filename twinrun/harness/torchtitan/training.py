@@ -38,7 +38,7 @@ class Orders:
 
 
 def train(words: list[str], orders: Orders | None, data_streams: int | None = None) -> None:
-    """`words` are those of `python -m torchtitan.train`."""
+    """Run torchtitan's training with twinrun's hooks. `words` are those of `python -m torchtitan.train`."""
 
     def building(build: Any) -> Any:
         def built(config: Any) -> Any:
@@ -117,7 +117,10 @@ class _Follower:
         return keep_training
 
     def _is_out_of_time(self) -> bool:
-        """Each rank has its own clock, and all must stop at the same step."""
+        """Tell whether any rank's time is up.
+
+        Each rank has its own clock, and all must stop at the same step.
+        """
         deadline = self._orders.deadline
         return bool(deadline and self._sum(int(time.monotonic() > deadline), None))
 

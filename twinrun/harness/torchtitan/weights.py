@@ -11,7 +11,7 @@ from twinrun.formats.spec import digest_of
 
 @torch.no_grad()
 def fingerprint(parts: Sequence[torch.nn.Module]) -> str:
-    """Every rank calls this. It is of the weights in bf16, which is all that an arm may hold of them."""
+    """Hash the weights in bf16, which is all that an arm may hold of them. Every rank must call this."""
     local_digests = {}
     for name, tensor in (item for part in parts for item in part.state_dict().items()):
         rounded = tensor.bfloat16()

@@ -133,7 +133,10 @@ class Witness:
                 self._handlers[event](*arguments)
 
     def _watch_variables(self) -> None:
-        """Python raises no audit event when a variable is read."""
+        """Patch `os.environ` to report each variable that is read.
+
+        Python raises no audit event when a variable is read.
+        """
         kind = type(os.environ)
         get, iterate, hear = kind.__getitem__, kind.__iter__, self._hear
 
@@ -156,7 +159,10 @@ class Witness:
         kind.__getitem__, kind.__iter__ = watched_get, watched_iterate  # type: ignore[method-assign]
 
     def _watch_probes(self) -> None:
-        """Python raises no audit event for a test of whether a path exists."""
+        """Patch `exists` and its like to report each path that is tested.
+
+        Python raises no audit event for a test of whether a path exists.
+        """
 
         def watched(test: Callable[..., bool]) -> Callable[..., bool]:
             @functools.wraps(test)
@@ -347,7 +353,10 @@ def _unshare(link: Path, copy: str, *, is_emptied: bool) -> None:
 
 
 def _run_the_hidden_sitecustomize() -> None:
-    """Python runs only the first on its path, and the user or the image may have one too."""
+    """Run the `sitecustomize` that this one hides.
+
+    Python runs only the first on its path, and the user or the image may have one too.
+    """
     others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
     if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others)) and spec.loader:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)

@@ -30,8 +30,11 @@ def install() -> None:
 
 
 def shield_the_saver() -> None:
-    """SLURM's notice of preemption reaches every process of a step. It would end the one that saves in the
-    background, and the rank would wait for that through all its grace time. Call before any thread starts."""
+    """Keep the process that saves a checkpoint alive through SIGTERM.
+
+    SLURM's notice of preemption reaches every process of a step. It would end the one that saves in the
+    background, and the rank would wait for that through all its grace time. Call before any thread starts.
+    """
     if "--exit-signal-handler" in sys.argv:
         os.environ[_SAVES_ON_SIGTERM] = "1"
     elif "--multiprocessing-fork" in sys.argv and _SAVES_ON_SIGTERM in os.environ:
@@ -60,18 +63,27 @@ class _SoapAlias:
 
 
 def _skip_make(utils: ModuleType) -> None:
-    """A release holds the dataset index builder compiled, and no Makefile."""
+    """Keep Megatron from running `make` where there is no Makefile.
+
+    A release holds the dataset index builder compiled, and no Makefile.
+    """
     if not Path(str(utils.__file__)).with_name("Makefile").exists():
         vars(utils)["compile_helpers"] = lambda: None
 
 
 def _allow_jit_script(jit: ModuleType) -> None:
-    """Releases before 0.21 decorate functions with this, and torch 2.16 no longer has it."""
+    """Supply a `torch.jit.script` that does nothing, if there is none.
+
+    Releases before 0.21 decorate functions with this, and torch 2.16 no longer has it.
+    """
     vars(jit).setdefault("script", lambda function: function)
 
 
 def _count_scheduled_steps(container: ModuleType) -> None:
-    """0.21.0 turns `train-samples` into steps with a batch-size calculator that it has not made yet."""
+    """Give `update_train_iters` the batch-size calculator that it needs.
+
+    0.21.0 turns `train-samples` into steps with a batch-size calculator that it has not made yet.
+    """
     if (count := vars(container).get("update_train_iters")) is None:
         return
 

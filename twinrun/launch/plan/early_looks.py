@@ -47,7 +47,7 @@ def check_launch(composed: Composed) -> None:
 
 
 def declared(config: Config, baseline: RunSpec) -> tuple[list[EarlyLook], list[str]]:
-    """The looks that fit this comparison, and what the user should know of them."""
+    """Return the looks that fit this comparison, and what the user should know of them."""
     if not config.stop_early:
         return [], []
     if not trainer_of(baseline).can_pause:

@@ -64,7 +64,7 @@ class PlannedComparison:
             raise ValueError("the arms do not hold the declared number of runs")
 
     def runs(self, replicates: int) -> Iterator[RunSpec]:
-        """The first runs of both arms, in pairs."""
+        """Yield the first runs of both arms, in pairs."""
         for pair in zip(self.baseline[:replicates], self.candidate, strict=False):
             yield from pair
 
@@ -182,20 +182,23 @@ class Experiment:
         return dataclasses.replace(self, comparisons=list(map(pruned, self.comparisons)))
 
     def early_looks(self) -> list[EarlyLook]:
-        """In their order. A comparison may lack one that would come too soon for it."""
+        """List all early looks in order. A comparison may lack one that would come too soon for it."""
         return sorted({look for comparison in self.comparisons for look in comparison.analysis.early_looks})
 
     def level_spent_early(self) -> float:
-        """Of the 5 %. Looks that the first launch declared count too, since the runs may have had them."""
+        """Sum the share of the 5 % level that early looks spend.
+
+        Of the 5 %. Looks that the first launch declared count too, since the runs may have had them.
+        """
         firsts = {look for comparison in self.comparisons for look in comparison.first_declared.early_looks}
         return sum(look.level for look in firsts.union(self.early_looks()))
 
     def first_look(self) -> dict[str, int]:
-        """Each comparison's runs an arm, before any are added."""
+        """Return each comparison's runs an arm, before any are added."""
         return {comparison.name: comparison.analysis.replicates for comparison in self.comparisons}
 
     def next_look(self, replicates: Mapping[str, int], unclear: Collection[str]) -> dict[str, int]:
-        """One more pair for each unclear comparison, and for those that a contrast pairs with it by seed."""
+        """Add a pair to each unclear comparison, and to those that a contrast pairs with it by seed."""
         paired = {
             comparison.name for comparison in self.comparisons if comparison.baseline[0].varied == "seed"
         }
@@ -229,7 +232,7 @@ class Experiment:
                     )
 
     def runs_and_preparations(self, smoke_steps: int = 0) -> list[RunSpec]:
-        """All that may be needed, in the order in which they start."""
+        """Return all that may be needed, in the order in which they start."""
         return [*itertools.chain(*self.preparations()), *smoke_runs(self.arms(), smoke_steps), *self.runs()]
 
     def preparations(self, replicates: Mapping[str, int] | None = None) -> list[list[RunSpec]]:
@@ -244,7 +247,10 @@ class Experiment:
         )
 
     def folder(self, out: Path) -> ExperimentFolder:
-        """Launches of the same arms share a folder, whatever analysis they declare."""
+        """Return the experiment's folder.
+
+        Launches of the same arms share a folder, whatever analysis they declare.
+        """
         arms = [[planned.name, *_first_ids(planned)] for planned in self.comparisons]
         return ExperimentFolder.under(
             out, f"{re.sub(r'[^A-Za-z0-9_-]+', '_', self.name)[:80]}-{digest_of(arms)[:8]}"
@@ -275,7 +281,7 @@ class Experiment:
 
 
 def smoke_runs(runs: Iterable[RunSpec], steps: int) -> list[RunSpec]:
-    """Each run cut short, to try it on a cluster. None for 0 steps."""
+    """Return each run cut short, to try it on a cluster. None for 0 steps."""
     return [trainer_of(run).smoke(run, steps) for run in runs if steps]
 
 

@@ -90,7 +90,7 @@ class Inheritance:
         return {name: value for name, value in self.variables.items() if name not in run.variables}
 
     def package(self, name: str, run: RunSpec) -> str:
-        """What `import name` would give this run. Of an image's own packages, nothing can be seen here."""
+        """Describe what `import name` would give this run. An image's own packages cannot be seen here."""
         inherited, installed = ("", []) if run.container else (self.python_path, self.site_folders)
         inherited = "" if "PYTHONPATH" in run.unset else inherited
         run_folders = run.env.get("PYTHONPATH", inherited).split(os.pathsep)
@@ -119,7 +119,7 @@ def _package(name: str, folders: tuple[str, ...]) -> str:
 
 
 def _describe(package: Path) -> str:
-    """An installed package's version and build, with any edit since. Another is known by its place."""
+    """Describe an installed package by its version, build and later edits, and any other by its place."""
     owners = _installed(package.parent).get(package.name)
     if not owners:
         return f"in {package.parent}"
@@ -134,7 +134,7 @@ def _describe(package: Path) -> str:
 
 
 def _python_files(package: Path) -> Iterator[str]:
-    """As text: torch has thousands, and every launch looks at them all."""
+    """Yield a package's source files as text: torch has thousands, and every launch looks at them all."""
     if package.is_file():
         yield str(package)
     for folder, inner, names in os.walk(package):
@@ -144,7 +144,7 @@ def _python_files(package: Path) -> Iterator[str]:
 
 @functools.cache
 def _installed(folder: Path) -> dict[str, list[tuple[Path, str]]]:
-    """For each entry of a folder, the installers' records that list it, with a digest of their hashes."""
+    """Map each entry of a folder to the installers' records that list it, with a digest of their hashes."""
     owners = defaultdict(list)
     for record in sorted(folder.glob("*.dist-info/RECORD")):
         listed = defaultdict(list)

@@ -34,7 +34,7 @@ def next_phase(
     replicates: Mapping[str, int],
     look: EarlyLook | None = None,
 ) -> list[RunSpec]:
-    """The runs that can all start now, for this many runs an arm in each comparison. Empty at the end.
+    """Return the runs that can all start now, for this many runs an arm in each comparison. Empty at the end.
 
     For an early look, that end is the look's step, and the runs pause there.
 
@@ -67,7 +67,10 @@ def tuning_phase(
 def smoke_phase(
     needed: Sequence[RunSpec], experiment: Experiment, folder: ExperimentFolder, steps: int
 ) -> list[RunSpec]:
-    """The smoke runs that must end before these runs start. An arm whose first run has ended needs none."""
+    """Return the smoke runs that must end before these runs start.
+
+    An arm whose first run has ended needs none.
+    """
     arms = {arm.id: arm for arm in experiment.arms()}
     smokes = smoke_runs([arms[run.id] for run in needed if run.id in arms], steps)
     # A value that diverges is for tuning to pass over.

@@ -103,7 +103,7 @@ def code_settings(run: RunSpec) -> Settings:
 
 
 def _own_settings(run: RunSpec) -> Settings:
-    """What an arm can change beside its trainer's flags, and what its replicates can."""
+    """Return what an arm can change beside its trainer's flags, and what its replicates can."""
     return {
         **run.seed_setting,
         **code_settings(run),

@@ -50,7 +50,7 @@ class Attempt:
         return self.stored.log(self.number)
 
     def command(self) -> Command:
-        """The program as a command, for ranks that a scheduler starts."""
+        """Return the program as a command, for ranks that a scheduler starts."""
         if isinstance(program := self.started.program, Call):
             write_json(self.stored.call(self.number), {**vars(program), "spec": self.run.to_json()})
         return self.started.as_command(self.run, self.stored, self.number)
@@ -155,7 +155,7 @@ def begin_attempt(
 
 
 def _last_exception(log: Path) -> str | None:
-    """The ranks' own words. A rank that only lost its peer is not the cause."""
+    """Return the last exception in the ranks' log. A rank that only lost its peer is not the cause."""
     _, _, tracebacks = log_tail(log).partition("Traceback (most recent call last)")
     causes = [cause for cause in _EXCEPTION.findall(tracebacks) if "by peer" not in cause]
     return causes[-1].strip().removeprefix("UnfitError: ") if causes else None

@@ -24,19 +24,19 @@ HOW_TO_RESUME = "The other runs are kept. Repeat the command to resume what fail
 
 
 def has_ended(stored: RunFolder) -> bool:
-    """Whether the run has its result. One that diverged would only diverge again."""
+    """Tell whether the run has its result. One that diverged would only diverge again."""
     return stored.exists() and stored.manifest().state in ("finished", "diverged")
 
 
 def has_saved(run: RunSpec, stored: RunFolder, step: int | None) -> bool:
-    """Whether its steps up to this one are recorded, and would not be trained again if it resumed."""
+    """Tell whether its steps up to this one are recorded, and would not be trained again if it resumed."""
     if step is None or (trainer_of(run).saved_step(stored.checkpoints) or 0) < step:
         return False
     return stored.exists() and stored.unbroken_until() >= step
 
 
 def has_arrived(run: RunSpec, stored: RunFolder) -> bool:
-    """Whether it has come as far as it is asked to: to its pause, or else to its end."""
+    """Tell whether it has come as far as it is asked to: to its pause, or else to its end."""
     return has_ended(stored) or has_saved(run, stored, run.pause_at)
 
 

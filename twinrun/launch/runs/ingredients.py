@@ -132,7 +132,10 @@ class Present:
         return self._code_folders[origin].stamp(name.removeprefix(f"{origin}/")) or ABSENT
 
     def _is_another_machines(self, path: Path, recorded: Ingredients) -> bool:
-        """A file that differs here, though nothing on its way has changed since the run, was never shared."""
+        """Tell whether a recorded file belongs to another machine.
+
+        A file that differs here, though nothing on its way has changed since the run, was never shared.
+        """
         if recorded.host in ("", socket.gethostname()) or path.name == "*":
             return False
         real = path.resolve()

@@ -211,7 +211,10 @@ def _listing_changes(
 
 
 def _differ(value: str, other: str) -> bool:
-    """Runs of 75bac48 know a large file without the time that follows its digest."""
+    """Tell whether two stamps of a file differ.
+
+    Runs of 75bac48 know a large file without the time that follows its digest.
+    """
     return value not in (other, other.partition("@")[0]) and value.partition("@")[0] != other
 
 

@@ -137,7 +137,10 @@ class SlurmCluster(Cluster):
         raise RunFailedError(f"The analysis job ended without a result. {where}\n{folders.HOW_TO_RESUME}")
 
     def _inherits_other_variables(self) -> bool:
-        """A job in the queue has the environment of the launch that submitted it."""
+        """Tell whether the stored plan inherited other variables than this launch.
+
+        A job in the queue has the environment of the launch that submitted it.
+        """
         if not self._folder.plan.exists():
             return False
         then, now = Experiment.load(self._folder).inheritance, self._experiment.inheritance

@@ -32,7 +32,10 @@ def main() -> None:
 
 
 def _watch_launch(finish: threading.Event) -> None:
-    """The input ends when the launch does, however it dies. W&B's own service ends with this process."""
+    """Set `finish` when the launch says so, and exit when it ends.
+
+    The input ends when the launch does, however it dies. W&B's own service ends with this process.
+    """
     for _ in sys.stdin:
         finish.set()
     os._exit(1)

@@ -21,7 +21,10 @@ _ROWS_LOST = re.compile(r'"filestream: fatal error: (?:filestream: )?([^"]*?)(?:
 
 
 def open_run(outbox: Outbox, known_as: str, **described: Any) -> wandb.Run:
-    """Its `step` is the first that W&B does not have yet. A run that was deleted there gets a new id."""
+    """Open or resume a W&B run.
+
+    Its `step` is the first that W&B does not have yet. A run that was deleted there gets a new id.
+    """
     while True:
         run_id = outbox.run_id(known_as)
         try:
@@ -88,7 +91,7 @@ def close_run(run: wandb.Run, *, failed: bool = False) -> None:
 
 @contextlib.contextmanager
 def deadline(seconds: int) -> Iterator[None]:
-    """The client retries a dead server for days."""
+    """Raise `NoAnswer` if the block takes longer than this. The client retries a dead server for days."""
 
     def give_up(*_: object) -> None:
         raise NoAnswer(f"no answer in {seconds} s")

@@ -87,7 +87,7 @@ class RunHistory:
         return latest, stored.last_step(latest), state
 
     def _open(self) -> wandb.Run | None:
-        """None while another process is sending this run."""
+        """Open the W&B run. None while another process is sending it."""
         spec, manifest, name = self._spec, self._stored.manifest(), run_name(self._stored)
         try:
             self._claim.enter_context(self._outbox.claim(name))

@@ -33,7 +33,10 @@ class Outbox:
         return self.out / "wandb"
 
     def claim(self, name: str) -> FileLock:
-        """Two launches may follow one run, and only one may send it."""
+        """Return the lock to hold while sending a run.
+
+        Two launches may follow one run, and only one may send it.
+        """
         self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self._receipt(name).with_suffix(".lock"), blocking=False)
 
@@ -50,7 +53,7 @@ class Outbox:
         write_json(self._receipt(name), dataclasses.asdict(_Receipt(url)))
 
     def run_id(self, name: str) -> str:
-        """W&B never takes the id of a deleted run again."""
+        """Return a run's present W&B id. W&B never takes the id of a deleted run again."""
         return f"{name}-{count}" if (count := len(self._retired(name))) else name
 
     def retire(self, name: str) -> bool:
@@ -71,13 +74,16 @@ class Outbox:
 
 
 def run_name(stored: RunFolder) -> str:
-    """The W&B id: one across requeues and resumes, and a new one when `fresh=true` trains the run again."""
+    """Name a run for W&B: alike across requeues and resumes, and anew when `fresh=true` trains it again."""
     manifest = stored.manifest()
     return f"{manifest.id}-{digest_of(manifest.launched_at)[:6]}"
 
 
 def group_name(run: RunSpec) -> str:
-    """W&B averages a group, and one arm's name can stand for several recipes, such as two releases."""
+    """Name a run's W&B group after its arm and recipe.
+
+    W&B averages a group, and one arm's name can stand for several recipes, such as two releases.
+    """
     recipe = run.identity()
     recipe.update(replicate=None, init=None)
     if run.varied == "seed":
@@ -86,7 +92,10 @@ def group_name(run: RunSpec) -> str:
 
 
 def summary_name(folder: ExperimentFolder) -> str:
-    """W&B cannot take a curve back, so another result is another run. Another command is no other result."""
+    """Name the W&B run of a result after its content.
+
+    W&B cannot take a curve back, so another result is another run. Another command is no other result.
+    """
     result = read_json(folder.result)
     return f"summary-{digest_of([folder.path.name, result['comparisons'], result['contrasts']])}"
 

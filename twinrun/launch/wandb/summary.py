@@ -58,7 +58,10 @@ def summary_group(folder: ExperimentFolder) -> str:
 
 
 def delta_keys(names: list[str]) -> list[str]:
-    """W&B reads dots and stars in a key, so those go; a number keeps apart the names that then meet."""
+    """Make a W&B key for each comparison's delta.
+
+    W&B reads dots and stars in a key, so those go; a number keeps apart the names that then meet.
+    """
     keys = [re.sub(r"[^\w-]", "_", name) for name in names]
     return [f"delta_pct/{key}{f'-{i}' * (keys.count(key) > 1)}" for i, key in enumerate(keys, 1)]
 

@@ -33,7 +33,7 @@ _given_up: set[tuple[Path, str]] = set()
 
 @contextlib.contextmanager
 def syncing(experiment: Experiment, folder: ExperimentFolder, runs: Sequence[RunSpec]) -> Iterator[None]:
-    """Wraps the training of `runs`."""
+    """Send `runs` to W&B while the block trains them."""
     trained = [run.id for run in runs if run.purpose == "train"]
     if not (trained and _is_on(experiment, folder)):
         yield
@@ -105,7 +105,10 @@ def _warn(experiment: Experiment, folder: ExperimentFolder, reason: str) -> None
 
 @contextlib.contextmanager
 def _sending(request: SyncRequest, patience: float | None, failed: Callable[[str], None]) -> Iterator[None]:
-    """`failed` is called at most once, as soon as there is a reason."""
+    """Run the process that sends to W&B for the length of the block.
+
+    `failed` is called at most once, as soon as there is a reason.
+    """
     dropped = {f"WANDB_{name}" for name in _NOT_INHERITED}
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "twinrun.launch.wandb"],

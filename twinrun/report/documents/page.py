@@ -25,7 +25,7 @@ class Picture:
 
 
 def drawing_pictures(result: Result) -> AbstractContextManager[Iterator[list[Picture]]]:
-    """Each comparison's pictures in turn. Many are drawn on several cores, while the caller goes on."""
+    """Draw each comparison's pictures in turn. Many are drawn on several cores, while the caller goes on."""
     comparisons = result.comparisons_and_contrasts
     with_charts = sum(bool(c.curves) for c in comparisons)
     draw = partial(_pictures, svg=figures.quick_svg if with_charts >= FIXED_MARGINS_FROM else figures.svg)

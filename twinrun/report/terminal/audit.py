@@ -12,7 +12,10 @@ _MOST_NAMES = 4
 
 
 def print_audit(console: Console, result: Audit, *, brief: bool = False) -> None:
-    """`brief` leaves out the notes and what was not checked, unless that is everything."""
+    """Print an audit's findings.
+
+    `brief` leaves out the notes and what was not checked, unless that is everything.
+    """
     title = f"Audit of {result.candidate} against {result.baseline}"
     findings, compared = result.findings, plural(result.parameters_compared, "parameter")
     if not result.parameters_compared:

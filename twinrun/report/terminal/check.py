@@ -12,7 +12,10 @@ from twinrun.report.words import bisection, check
 
 
 def print_check(console: Console, result: Check) -> None:
-    """The answer comes last, where the eye is when a long command ends."""
+    """Print a check's evidence and answer.
+
+    The answer comes last, where the eye is when a long command ends.
+    """
     _print_evidence(console, result)
     print_table(console, check.HEADINGS, check.rows(result))
     console.print()

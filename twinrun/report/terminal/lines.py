@@ -11,7 +11,10 @@ from twinrun.wording import printable
 
 
 def text(content: object, style: str = "") -> Text:
-    """Names come from users' files: neither markup nor escape codes in them may act on the terminal."""
+    """Make text that is safe to print.
+
+    Names come from users' files: neither markup nor escape codes in them may act on the terminal.
+    """
     return Text(printable(content), style=style)
 
 
@@ -20,7 +23,7 @@ def print_line(console: Console, content: str, style: str = "") -> None:
 
 
 def print_plain(console: Console, lines: Iterable[str]) -> None:
-    """For thousands of lines, which rich would take seconds to lay out."""
+    """Print lines without rich, which would take seconds to lay out thousands."""
     console.file.writelines(f"{printable(line)}\n" for line in lines)
 
 

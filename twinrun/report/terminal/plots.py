@@ -52,7 +52,10 @@ def forest_plot(comparisons: Sequence[ComparisonResult], console: Console) -> Pl
 
 
 def delta_plot(comparison: ComparisonResult, console: Console) -> Plot | None:
-    """None where there is no curve, or the terminal has no room or no characters for one."""
+    """Plot the delta over training in characters.
+
+    None where there is no curve, or the terminal has no room or no characters for one.
+    """
     curves, columns = comparison.curves, min(_MOST_COLUMNS, console.width - _GUTTER - 2)
     if not (curves and curves.delta) or columns < _FEWEST_COLUMNS or console.options.ascii_only:
         return None

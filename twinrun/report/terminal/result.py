@@ -18,7 +18,7 @@ _MOST_SETTINGS = 12
 
 
 def print_result(result: Result, console: Console | None = None) -> None:
-    """One comparison in full, or several as a table."""
+    """Print one comparison in full, or several as a table."""
     console = console or Console()
     comparisons = result.comparisons_and_contrasts
     if len(comparisons) == 1:

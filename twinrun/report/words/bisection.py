@@ -26,7 +26,7 @@ def headline(result: Found) -> str:
 
 
 def answer(result: Found) -> tuple[list[str], list[list[str]]]:
-    """A table's headings and rows."""
+    """Return a table's headings and rows."""
     if isinstance(result, SettingsBisection):
         return ["setting", "baseline", "candidate"], [
             [name, *result.values[name]] for name in result.candidates

@@ -57,7 +57,7 @@ def arm_label(c: ComparisonResult, arm: Role) -> str:
 
 
 def matchup(c: ComparisonResult, primary: ComparisonResult) -> str:
-    """The arms, their Megatron, and what else sets this comparison apart from the primary one."""
+    """Name the arms, their Megatron, and what else sets this comparison apart from the primary one."""
     if not c.arms:
         return f"rank {c.rank}, against {arm_name(c, 'baseline')}" if c.rank else ""
     ours, theirs = c.arms.baseline.flags, c.arms.candidate.flags
@@ -76,7 +76,7 @@ def _code(arms: LaunchedArms) -> str:
 
 
 def headline(result: Result) -> str:
-    """The verdict in a sentence."""
+    """Put the verdict into one sentence."""
     comparisons = result.comparisons_and_contrasts
     if len(comparisons) == 1:
         return claim(comparisons[0])
@@ -110,7 +110,7 @@ def claim(c: ComparisonResult) -> str:
 
 
 def numbers(c: ComparisonResult) -> dict[str, str]:
-    """One row of the table of verdicts, by heading."""
+    """Return one row of the table of verdicts, by heading."""
     lag = ""
     if (shown := statements.shown_lag(c)) and shown.value and c.axis:
         lag = f"{count(abs(shown.value), c.axis)} {c.axis} {'behind' if shown.value > 0 else 'ahead'}"
@@ -124,7 +124,7 @@ def numbers(c: ComparisonResult) -> dict[str, str]:
 
 
 def differences(c: ComparisonResult) -> list[tuple[str, str, str]]:
-    """A name and its value in each arm: first the code and the environment, then the settings."""
+    """List what differs, with each arm's value: first the code and the environment, then the settings."""
     rows = []
     if c.arms:
         ours, theirs = (
@@ -151,7 +151,10 @@ def setup(c: ComparisonResult) -> str:
 
 
 def audit_summary(c: ComparisonResult) -> str | None:
-    """None where no audit was asked for. One that could not be made must not read as a clean one."""
+    """Sum up the audit in a sentence.
+
+    None where no audit was asked for. One that could not be made must not read as a clean one.
+    """
     if not (audit := c.audit):
         return None
     if audit.findings:
@@ -172,7 +175,7 @@ def rule_rows(audit: Audit) -> list[tuple[str, ...]]:
 
 
 def runs(c: ComparisonResult) -> list[tuple[str, str, str]]:
-    """Each run's name, its arm, and its mean in the window or why it has none."""
+    """Return each run's name, its arm, and its mean in the window or why it has none."""
     causes = {
         divergence.run: f"{divergence.cause} at {place(divergence.step, c.step_unit)}"
         for divergence in c.diverged
@@ -195,7 +198,7 @@ def command(result: Result) -> str:
 
 
 def versions(result: Result) -> dict[str, str]:
-    """Of what trained the runs, and of what analysed them."""
+    """List the versions of what trained the runs, and of what analysed them."""
     arms = [c.arms.of(arm) for c in result.comparisons if c.arms for arm in ROLES]
     uses = {
         "Trained with": _merged([arm.versions for arm in arms]),

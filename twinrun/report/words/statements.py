@@ -32,7 +32,7 @@ _VARIED = {
 
 
 def objection(c: ComparisonResult) -> str:
-    """Such as ", but grad_norm moved", to follow the verdict. Empty if nothing speaks against it."""
+    """Word what speaks against the verdict, such as ", but grad_norm moved". Empty if nothing does."""
     failed = [guard.name for guard in c.guards if guard.fails]
     signs = [f"{' and '.join(failed)} moved"] if failed else []
     if lacking := c.guards_in_some_runs:
@@ -43,12 +43,12 @@ def objection(c: ComparisonResult) -> str:
 
 
 def when(c: ComparisonResult) -> str:
-    """Such as " by step 10 of 100", to follow the verdict of an early stop. Otherwise empty."""
+    """Word when an early stop came, such as " by step 10 of 100". Empty without one."""
     return f" by step {stop.step:,} of {stop.last_step:,}" if (stop := c.stopped_early) else ""
 
 
 def short_objection(c: ComparisonResult) -> str:
-    """For a table's cell. A warning names the guard."""
+    """Word what speaks against the verdict for a table's cell. A warning names the guard."""
     if any(guard.fails for guard in c.guards):
         return "guard moved"
     if c.guards_in_some_runs:
@@ -57,7 +57,7 @@ def short_objection(c: ComparisonResult) -> str:
 
 
 def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
-    """Each measurement under its label."""
+    """Yield each measurement under its label."""
     unit, axis, window = c.unit, c.axis, c.window
     if c.delta is not None:
         yield "delta", f"{with_interval(c, unit, interval_name(c))} in {c.metric}"
@@ -129,18 +129,18 @@ def _one_against_one(c: ComparisonResult) -> Iterator[tuple[str, str]]:
 
 
 def given_name(c: ComparisonResult, arm: Role) -> str | None:
-    """A launched arm's name, or the one that the command line gave or implied."""
+    """Return a launched arm's name, or the one that the command line gave or implied."""
     return c.arms.of(arm).name if c.arms else c.names.of(arm)
 
 
 def final(c: ComparisonResult, arm: Role) -> str:
-    """The mean of the arm's last values; empty where there is none."""
+    """Return the mean of the arm's last values; empty where there is none."""
     value = c.final.of(arm)
     return "" if value is None else f"{value:.6g}"
 
 
 def shown_lag(c: ComparisonResult) -> LagResult | None:
-    """A lag is shown only for a difference that was found."""
+    """Return the lag, but only for a difference that was found."""
     return c.lag if c.verdict in ("better", "worse") else None
 
 
@@ -208,7 +208,7 @@ def warnings(comparisons: Sequence[ComparisonResult]) -> list[str]:
 
 
 def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
-    """The reason for each `inconclusive`, `diverged` or early stop. A table of verdicts lacks it."""
+    """Yield the reason for each `inconclusive`, `diverged` or early stop. A table of verdicts lacks it."""
     for c in comparisons:
         if c.verdict in ("inconclusive", "diverged") or c.stopped_early:
             more = f" To settle it: {ways}." if (ways := _ways_to_settle(c)) else ""
@@ -216,7 +216,7 @@ def open_questions(comparisons: Sequence[ComparisonResult]) -> Iterator[str]:
 
 
 def grouped(comparisons: Sequence[ComparisonResult], remarks: Sequence[Sequence[str]]) -> list[str]:
-    """Each remark once, with the comparisons that it is about unless it is about all."""
+    """Return each remark once, with the comparisons that it is about unless it is about all."""
     lines = []
     for remark in dict.fromkeys(remark for comparison_remarks in remarks for remark in comparison_remarks):
         names = [

@@ -33,7 +33,7 @@ class BatchSchedule:
         return self._walk(steps, math.inf)[1]
 
     def steps_for(self, samples: int) -> int:
-        """As Megatron turns `train-samples` into steps."""
+        """Count the steps for so many samples, as Megatron does for `train-samples`."""
         return self._walk(math.inf, samples)[0]
 
     def _walk(self, most_steps: float, most_samples: float) -> tuple[int, int]:

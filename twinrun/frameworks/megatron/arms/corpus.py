@@ -17,7 +17,10 @@ _HEADER = struct.Struct("<QBQQ")
 
 
 def indexed(text: Source, vocabulary: int) -> str:
-    """The prefix of the `.bin` and `.idx` files, in the cache. The last token ends each document."""
+    """Write the text as one of Megatron's indexed datasets.
+
+    The prefix of the `.bin` and `.idx` files, in the cache. The last token ends each document.
+    """
     prefix = sources.cache() / f"corpus-{text.digest}-{vocabulary}"
     if not Path(f"{prefix}.idx").is_file():
         with Path(text.path).open("rb") as file:

@@ -23,7 +23,7 @@ _ALTERNATIVES = (
 
 
 def layered(config: Config, arm: Arm) -> Flags:
-    """The arm's flags, unchecked. Each layer wins over those before it."""
+    """Return the arm's flags, unchecked. Each layer wins over those before it."""
     model, optimizer = config.model_of(arm), config.optimizer_of(arm)
     layers: list[Mapping[str, Any]] = [
         config.trainer.flags,
@@ -68,7 +68,7 @@ def without_unset(flags: Mapping[str, Any]) -> Flags:
 
 
 def fewest_ranks(flags: Flags) -> int:
-    """The smallest world size that holds this layout."""
+    """Return the smallest world size that holds this layout."""
     tensor = count(flags, "tensor-model-parallel-size")
     dense = count(flags, SHARDS, tensor) * count(flags, "context-parallel-size")
     expert_tensor = count(flags, "expert-tensor-parallel-size", tensor)
@@ -78,7 +78,7 @@ def fewest_ranks(flags: Flags) -> int:
 
 
 def model_ranks(flags: Flags) -> int:
-    """How many ranks work on the same sequences."""
+    """Count the ranks that work on the same sequences."""
     degrees = (parallelism.TENSOR, parallelism.PIPELINE, parallelism.CONTEXT)
     return math.prod(count(flags, degree) for degree in degrees)
 
@@ -88,7 +88,7 @@ def schedule(flags: Flags) -> batch_schedule.BatchSchedule:
 
 
 def first_batch(flags: Flags) -> int:
-    """The global batch size of the first step."""
+    """Return the global batch size of the first step."""
     return (
         count(flags, "global-batch-size") if "global-batch-size" in flags else schedule(flags).periods[0][1]
     )
@@ -118,7 +118,7 @@ def seed(flags: Flags) -> int:
 
 
 def last_step(flags: Flags, first_step: int) -> int:
-    """Where Megatron will stop."""
+    """Return the step at which Megatron will stop."""
     ends = []
     if "exit-interval" in flags:
         interval = count(flags, "exit-interval")
@@ -145,7 +145,7 @@ def _length(flags: Flags) -> int | None:
 
 
 def alternatives(name: str) -> set[str]:
-    """The flag, and those that it replaces."""
+    """Return the flag, and those that it replaces."""
     return next((names for names in _ALTERNATIVES if name in names), {name})
 
 
@@ -175,7 +175,7 @@ def _shorthands(config: Config, flags: Mapping[str, Any]) -> dict[str, int]:
 
 
 def normal(name: object) -> str:
-    """`num_layers` is `num-layers`. A name with its dashes is taken as it stands."""
+    """Spell a flag's name with dashes, as `num-layers`. One that starts with `--` only loses those."""
     return str(name)[2:] if str(name).startswith("--") else str(name).replace("_", "-")
 
 

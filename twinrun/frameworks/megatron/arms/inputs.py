@@ -21,7 +21,7 @@ _CACHE_FLAGS = ("data-cache-path", "object-storage-cache-path")
 
 
 def script(named: str | None, code: Code) -> Source:
-    """The named script, else the checkout's `pretrain_gpt.py`, else ours: a release has none."""
+    """Return the named script, else the checkout's `pretrain_gpt.py`, else ours: a release has none."""
     if named is None and code.path is None:
         ours = Path(str(importlib.resources.files("twinrun"))) / "harness/megatron/scripts/pretrain_gpt.py"
         return Source(name=BUNDLED_SCRIPT, path=str(ours), digest=file_digest(ours))
@@ -33,7 +33,7 @@ def script(named: str | None, code: Code) -> Source:
 
 
 def script_files(file: Path) -> set[Path]:
-    """A script, and the modules and packages beside it that it imports, other than Megatron."""
+    """Return a script, and the modules and packages beside it that it imports, other than Megatron."""
     found, unread = set(), [file]
     while unread:
         if (module := unread.pop()) in found:
@@ -57,7 +57,7 @@ def _imported(module: Path) -> Iterator[str]:
 
 
 def located(flags: Flags) -> tuple[Flags, dict[str, str]]:
-    """The flags with absolute paths, and a digest for each of those paths."""
+    """Return the flags with absolute paths, and a digest for each of those paths."""
     digests: dict[str, str] = {}
 
     def locate(flag: str, value: Scalar) -> Scalar:
@@ -80,7 +80,7 @@ def located(flags: Flags) -> tuple[Flags, dict[str, str]]:
 
 
 def named_files(run: RunSpec) -> dict[str, list[Path]]:
-    """For each flag that names any, the files that the run's id does not cover."""
+    """Map each flag that names any to the files that the run's id does not cover."""
     named = {}
     for flag, value in run.flags.items():
         words = [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str)]
@@ -98,12 +98,12 @@ def named_files(run: RunSpec) -> dict[str, list[Path]]:
 
 
 def cache_folders(run: RunSpec) -> list[Path]:
-    """Where the recipe has Megatron keep the indexes of its data."""
+    """List the folders in which the recipe has Megatron keep the indexes of its data."""
     return [Path(str(run.flags[flag])).absolute() for flag in _CACHE_FLAGS if flag in run.flags]
 
 
 def _blend(file: Path) -> list[str]:
-    """The datasets and weights in a file of words, or in a JSON object with a blend for each split."""
+    """Return the datasets and weights in a file of words, or in a JSON object with a blend for each split."""
     text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
     try:
         blends = json.loads(text).values()
@@ -115,7 +115,7 @@ def _blend(file: Path) -> list[str]:
 
 
 def branch(path: str) -> tuple[Source, int]:
-    """A folder of checkpoints, or one `iter_*` in it, and the step at which it was saved."""
+    """Identify a folder of checkpoints, or one `iter_*` in it, and the step at which it was saved."""
     folder = Path(path).expanduser().resolve()
     step = checkpoints.saved_step(folder)
     if step is None and (number := folder.name.removeprefix("iter_")).isdecimal():

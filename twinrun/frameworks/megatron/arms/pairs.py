@@ -13,14 +13,14 @@ _LENGTHS = {"train-iters", "train-samples"}
 
 
 def pairs(config: Config) -> list[ArmPair]:
-    """A shrunken recipe has one for each pass over its kinds of parallelism."""
+    """Return the config's pair of arms or, for a shrunken recipe, one for each pass over its parallelism."""
     if not shrink.is_wanted(config, default="false"):
         return [_pair(config)]
     return [_pair(shrunken.config, shrunken) for shrunken in shrink.passes(config)]
 
 
 def first_runs(config: Config) -> tuple[RunSpec, RunSpec]:
-    """The first replicate of the baseline and of the candidate."""
+    """Return the first replicate of the baseline and of the candidate."""
     return named_apart(*run_spec.arm_runs(config))
 
 

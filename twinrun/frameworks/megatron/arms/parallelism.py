@@ -51,6 +51,6 @@ def goes_with_any(name: str) -> bool:
 
 
 def needs_data_ranks(flags: Mapping[str, Any]) -> bool:
-    """Whether the flags ask for something that a single data rank would not exercise."""
+    """Tell whether the flags ask for something that a single data rank would not exercise."""
     asking = ("use-distributed-optimizer", "overlap-grad-reduce", "use-megatron-fsdp", "use-torch-fsdp2")
     return any(map(flags.get, asking)) or str(flags.get("optimizer")).startswith("dist_")

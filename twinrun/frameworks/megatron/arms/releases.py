@@ -32,14 +32,17 @@ def check(code: Code) -> None:
 
 
 def counts_a_token_more(code: Path) -> bool:
-    """Before 0.18, the null tokenizer adds its end-of-document token to the size that it is given."""
+    """Tell whether this Megatron's null tokenizer has one token more than `vocab-size`.
+
+    Before 0.18, the null tokenizer adds its end-of-document token to the size that it is given.
+    """
     return "_vocab_size_without_eod" in _text(
         code / "megatron/core/tokenizers/text/libraries/null_tokenizer.py"
     )
 
 
 def has_one_kind_of_newton_schulz(code: Path) -> bool:
-    """0.16 has Muon, and no flag for its coefficients."""
+    """Tell whether this Megatron has Muon and no flag for its coefficients, as 0.16 does."""
     flags = _text(code / "megatron/training/arguments.py")
     return "--muon-num-ns-steps" in flags and "--muon-coefficient-type" not in flags
 

@@ -26,7 +26,7 @@ from twinrun.processes import machine
 
 
 def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
-    """The arms as they train: with the flags that their device forces, and their files found."""
+    """Return the arms as they train: with the flags that their device forces, and their files found."""
     _check(config)
     asked = _arms(config)
     forced, is_cpu = flags.forced(config, device(config)), device(config) == "cpu"
@@ -61,13 +61,13 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
 
 
 def arms_as_asked(config: Config) -> tuple[RunSpec, RunSpec]:
-    """The arms with their own flags, for commands that need neither their data nor their length."""
+    """Return the arms with their own flags, for commands that need neither their data nor their length."""
     _check(config)
     return _arms(config)
 
 
 def with_flags(config: Config, baseline: Flags, candidate: Flags) -> Config:
-    """The config whose arms have these flags, and no others."""
+    """Return the config whose arms have these flags, and no others."""
 
     def having(arm: Arm, run_flags: Flags) -> Arm:
         return dataclasses.replace(
@@ -146,7 +146,10 @@ def _with_micro_batches(arms: Sequence[Arm], chosen: list[Flags], world_sizes: l
 
 
 def ranks(config: Config) -> str:
-    """A script has no emulated ranks, whatever the model's default is. Nor has context parallelism."""
+    """Choose between real and emulated ranks.
+
+    A script has no emulated ranks, whatever the model's default is. Nor has context parallelism.
+    """
     if config.ranks:
         return config.ranks
     arms = [flags.layered(config, arm) for arm in (config.baseline, config.arm)]
@@ -164,7 +167,10 @@ def device(config: Config) -> Device:
 
 
 def reruns_are_equal(config: Config, *chosen: Flags) -> bool:
-    """The built-in trainer varies the order of its sums. A script on the CPU has nothing that varies."""
+    """Tell whether two runs of these flags would give the same losses.
+
+    The built-in trainer varies the order of its sums. A script on the CPU has nothing that varies.
+    """
     is_deterministic = device(config) == "cpu" or any(
         "deterministic-mode" in run_flags for run_flags in chosen
     )

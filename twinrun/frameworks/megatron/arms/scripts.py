@@ -8,7 +8,10 @@ from twinrun.frameworks.megatron.arms import inputs, parallelism
 
 
 def of_checkout(checkout: Path, flags: Flags) -> Path:
-    """Megatron-LM trains hybrid models with a script of their own, which has had two names."""
+    """Return the checkout's training script for these flags.
+
+    Megatron-LM trains hybrid models with a script of their own, which has had two names.
+    """
     is_hybrid = flags.keys() & {*parallelism.PATTERNS, "is-hybrid-model"}
     names = ["pretrain_hybrid.py", "pretrain_mamba.py"] if is_hybrid else ["pretrain_gpt.py"]
     return next((checkout / name for name in names if (checkout / name).is_file()), checkout / names[0])

@@ -44,7 +44,7 @@ _UNFUSED: Flags = {"no-rope-fusion": True, "no-masked-softmax-fusion": True, "no
 
 
 def with_fitting_layers(config: Config, device: Device) -> Config:
-    """Megatron's own layers where the trainer or the model asks for them, unless an arm's flags need more."""
+    """Use Megatron's own layers if the trainer or the model asks for them, unless an arm needs more."""
     trainer, wanted = config.trainer, {}
     if not exceeds_own_layers(config):
         if trainer.name == "builtin" or not (config.model.own_layers and device == "cpu"):
@@ -77,7 +77,10 @@ def are_needed(config: Config, arms: Iterable[Flags]) -> bool:
 
 
 def still_forced(forced: Mapping[str, Any], run: RunSpec) -> dict[str, Any]:
-    """Under the stand-ins each rank has random streams of its own, and draws its weights as on a GPU."""
+    """Drop the forced flag that the stand-ins make needless.
+
+    Under the stand-ins each rank has random streams of its own, and draws its weights as on a GPU.
+    """
     return {name: value for name, value in forced.items() if not (run.stand_in and name == _DRAWN_WHOLE)}
 
 
@@ -96,13 +99,13 @@ def for_a_cpu(arm_flags: Flags) -> Flags:
 
 
 def environment_on_a_cpu(env: Mapping[str, str]) -> dict[str, str]:
-    """Without the variables that Megatron would hold to a generation of GPUs or to a choice of kernel."""
+    """Drop the variables that Megatron would hold to a generation of GPUs or to a choice of kernel."""
     held = ("CUDA_DEVICE_MAX_CONNECTIONS", "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
     return {name: value for name, value in env.items() if name not in held}
 
 
 def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_single: bool) -> list[str]:
-    """The flags in which two arms were to differ, and on a CPU do not.
+    """Return the flags in which two arms were to differ, and on a CPU do not.
 
     Against one rank, the question is the parallelism, and not which kernels carry it.
     """
@@ -118,7 +121,7 @@ def differing_gpu_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
 
 
 def idle_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
-    """The GPU libraries' variables in which the arms differ, if they differ in nothing else."""
+    """Return the GPU libraries' variables in which the arms differ, if they differ in nothing else."""
     names = differing_gpu_variables(baseline, candidate)
     is_all = len(names) == len(_differing(baseline.variables, candidate.variables))
     return (
@@ -129,7 +132,7 @@ def idle_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
 
 
 def left_out(asked: Sequence[Flags], given: Sequence[Flags]) -> list[str]:
-    """The flags that were dropped or given another value, as a user would type them."""
+    """Return the flags that were dropped or given another value, as a user would type them."""
     return sorted(
         {
             f"--{name}" if name not in new else f"--{name} {value}"

@@ -33,20 +33,20 @@ def knows_vocabulary(arms: Sequence[Flags]) -> bool:
 
 
 def with_vocabulary(arms: Sequence[Flags]) -> list[Flags]:
-    """Where only the tokenizer knows its size, one that neither arm pads."""
+    """Give each arm a `vocab-size`. Where only the tokenizer knows it, take one that neither arm pads."""
     step = math.lcm(*map(vocabulary_step, arms))
     stand_in = -(-STAND_IN_VOCABULARY // step) * step
     return [{**arm_flags, "vocab-size": _vocabulary(arm_flags) or stand_in} for arm_flags in arms]
 
 
 def vocabulary_step(arm_flags: Flags) -> int:
-    """Megatron pads the vocabulary to a multiple of this."""
+    """Return the number to a multiple of which Megatron pads the vocabulary."""
     step = flags.count(arm_flags, "make-vocab-size-divisible-by", _DEFAULT_VOCABULARY_STEP)
     return step * flags.count(arm_flags, parallelism.TENSOR)
 
 
 def on_text(arm_flags: Flags, text: Source) -> Flags:
-    """`own` has a `vocab-size`."""
+    """Return the flags that train on this text in place of the arm's data. The arm needs a `vocab-size`."""
     return without(arm_flags) | {
         "tokenizer-type": "NullTokenizer",
         "data-path": corpus.indexed(text, flags.count(arm_flags, "vocab-size")),
@@ -60,7 +60,7 @@ def on_text(arm_flags: Flags, text: Source) -> Flags:
 
 
 def with_exact_vocabulary(run: RunSpec) -> RunSpec:
-    """For a run whose tokenizer is of our choosing, so that `vocab-size` is the size that it gets."""
+    """Correct `vocab-size` for the null tokenizer's extra token, where we chose the run's tokenizer."""
     if not releases.counts_a_token_more(Path(run.code.path)):
         return run
     return dataclasses.replace(

@@ -14,7 +14,7 @@ _TRAIN_STATE = "train_state.pt"
 
 
 def saved_step(folder: Path) -> int | None:
-    """The step of the last complete checkpoint. Megatron names it only once it is whole."""
+    """Return the step of the last complete checkpoint. Megatron names it only once it is whole."""
     tracker = folder / _TRACKER
     named = tracker.read_bytes().strip() if tracker.is_file() else b""
     return int(named) if named.isdigit() else None
@@ -60,7 +60,7 @@ def last_is_whole(folder: Path) -> bool:
 
 
 def is_whole(checkpoint: Path) -> bool:
-    """Whether every file is as long as the index says. A crash or a full disk can cut one afterwards."""
+    """Tell whether every file is as long as the index says. A crash or a full disk can cut one afterwards."""
     try:
         with (checkpoint / ".metadata").open("rb") as file:
             places = [entry.state for entry in _IndexReader(file).load().state["storage_data"].values()]

@@ -33,7 +33,7 @@ def preflight_command(run: RunSpec, folder: ExperimentFolder) -> Command:
 
 
 def _needed_paths(run: RunSpec) -> list[str]:
-    """One in each folder, since a blend can list thousands."""
+    """List the paths that the run needs, with one file in each folder, since a blend can list thousands."""
     given = [Path(path if Path(path).exists() else f"{path}.idx") for path in run.inputs]
     named = [file for files in inputs.named_files(run).values() for file in files]
     files = {file.parent: file for file in sorted([*given, *named])}.values()
@@ -42,7 +42,10 @@ def _needed_paths(run: RunSpec) -> list[str]:
 
 
 def script_command(run: RunSpec, flags: Flags) -> Command:
-    """The built-in trainer has no script, and ours then stands for it."""
+    """Build the command that runs the arm's script with these flags.
+
+    The built-in trainer has no script, and ours then stands for it.
+    """
     script = run.script.path if run.script else str(_SCRIPTS / "pretrain_gpt.py")
     needed = [run.code.path, *([str(Path(run.script.path).parent)] if run.script else [])]
     env = {
@@ -57,7 +60,7 @@ def script_command(run: RunSpec, flags: Flags) -> Command:
 
 
 def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
-    """The run's flags, with those that say where it starts and what it writes."""
+    """Return the run's flags, with those that say where it starts and what it writes."""
     stored = folder.run(run.id)
     cache = data_cache(run, folder)
     flags: Flags = {"data-cache-path": str(cache), **run.flags, "save": str(stored.checkpoints)}
@@ -91,12 +94,12 @@ def script_flags(run: RunSpec, folder: ExperimentFolder, attempt: int) -> Flags:
 
 
 def resaved(checks: Path) -> Path:
-    """Where a check leaves what it loaded."""
+    """Return the folder in which a check leaves the weights that it loaded."""
     return checks / "torch_dist"
 
 
 def starting_point(run: RunSpec, folder: ExperimentFolder) -> Path:
-    """The checkpoint whose weights a script's run starts from."""
+    """Return the checkpoint whose weights a script's run starts from."""
     if run.branch:
         return checkpoints.of_step(Path(run.branch.path), run.first_step)
     assert run.init

@@ -13,7 +13,7 @@ from twinrun.formats.spec import RunSpec
 
 
 def preflight(run: RunSpec) -> RunSpec:
-    """One for all of an arm's runs."""
+    """Return the preflight of a run, which is the same for all of an arm's runs."""
     flags = {name: value for name, value in run.flags.items() if name != "seed"}
     return dataclasses.replace(run, purpose="preflight", flags=flags, replicate=0, init=None, nudged=False)
 

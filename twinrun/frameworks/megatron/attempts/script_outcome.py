@@ -81,7 +81,10 @@ class ScriptWatch(Watch):
         return self._after_the_check() if self.run.purpose == "check" else self._after_the_init()
 
     def _after_a_nan(self, check: NanCheck) -> str | None:
-        """Only a NaN that the GPU did not cause is a result."""
+        """Store a NaN as a divergence, or return why it was the GPU's fault.
+
+        Only a NaN that the GPU did not cause is a result.
+        """
         step = max(self.stored.last_step(), self.run.first_step) + 1
         if check.finding == "real" or (check.finding == "repeats" and not has_gpus(self.run)):
             self.stored.update(state="diverged", doubted_step=None)

@@ -84,13 +84,16 @@ class Transcript:
         self._evaluations.clear()
 
     def record_final_skips(self) -> None:
-        """For ranks that ended well."""
+        """Record the skipped steps at the end of a run whose ranks ended well."""
         for step in self._skipped_before(self._run.last_step + 1):
             with self._stored.recorder(self._attempt) as record:
                 record({"step": step})
 
     def _skipped_before(self, step: int) -> range:
-        """Megatron prints nothing for `iterations-to-skip`. Each gets a row without a loss."""
+        """Return the skipped steps just before this one.
+
+        Megatron prints nothing for `iterations-to-skip`. Each gets a row without a loss.
+        """
         first = step = min(step, self._run.last_step + 1)
         while first - 1 in self._skips and first - 1 > max(self._recorded, self._run.first_step):
             first -= 1

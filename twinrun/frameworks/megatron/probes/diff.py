@@ -134,7 +134,10 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
 
 
 def _with_the_resume(result: Diff, first_resumed_step: int) -> Diff:
-    """A finding at `state` says for itself whether it is of a resume."""
+    """Mark the findings that follow the candidate's resume.
+
+    A finding at `state` says for itself whether it is of a resume.
+    """
     findings = [
         _also_signed(finding, "the candidate was resumed just before this step")
         if finding.stage != "state" and (finding.step or 0) >= first_resumed_step
@@ -145,7 +148,7 @@ def _with_the_resume(result: Diff, first_resumed_step: int) -> Diff:
 
 
 def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
-    """An arm failed, and the audit knows at which weights."""
+    """Build a diff for an arm that failed in its first step, from the weights that the audit names."""
     return Diff(
         stage="update",
         findings=[
@@ -160,7 +163,10 @@ def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
 
 
 def _with_communication(emulated: Diff, real: Diff, ranks: int) -> Diff:
-    """The update rule is that of the full layout. The stages before it also count on fewer, real ranks."""
+    """Merge the diff on emulated ranks with that on real ones.
+
+    The update rule is that of the full layout. The stages before it also count on fewer, real ranks.
+    """
 
     def place(result: Diff) -> int:
         return STAGES.index(result.stage) if result.stage else len(STAGES)

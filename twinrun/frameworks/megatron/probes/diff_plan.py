@@ -33,12 +33,12 @@ class DiffPlan:
     shrunken: shrink.Pass | None = None
 
     def to_audit(self) -> list[RunSpec]:
-        """The audit runs on the CPU, whatever the arms do."""
+        """Return the runs to audit. The audit runs on the CPU, whatever the arms do."""
         return portable([dataclasses.replace(run, device="cpu", ranks="real") for run in self.arms.runs]).runs
 
 
 def plan_diffs(config: Config) -> list[DiffPlan]:
-    """One plan, or one for each pass over a shrunken recipe's kinds of parallelism."""
+    """Return one plan, or one for each pass over a shrunken recipe's kinds of parallelism."""
     # A short schedule would end within the steps taken, and leave nothing to compare at a rate of 0.
     config = dataclasses.replace(config, steps=config.steps and max(config.steps, _LEAST_SCHEDULE_STEPS))
     if not shrink.is_wanted(config, default="false" if config.ranks == "emulated" else "auto"):
@@ -53,7 +53,7 @@ def plan_diffs(config: Config) -> list[DiffPlan]:
 
 
 def plan_diff(config: Config) -> DiffPlan:
-    """Real ranks, unless emulated ones are asked for or the layout has too many for this machine."""
+    """Plan a diff on real ranks, unless emulated ones are asked for or this machine cannot hold them."""
     if config.ranks not in (None, "real"):
         return DiffPlan(_prepared(arms_here(config)))
     device = config.device if machine.gpus() or config.trainer.name == "builtin" else "cpu"
@@ -75,7 +75,7 @@ def plan_diff(config: Config) -> DiffPlan:
 
 
 def overrides_without_each_parallelism(config: Config) -> Iterator[list[str]]:
-    """For each kind of parallelism that the candidate has, the overrides that take it away."""
+    """Yield, for each kind of parallelism that the candidate has, the overrides that take it away."""
     arm_flags = flags.merged(config, config.arm)
     for kind in parallelism.FLAGS:
         fewer = parallelism.without(arm_flags, kind)
@@ -108,7 +108,7 @@ def check_size(run: RunSpec, observed: Mapping[str, Any]) -> None:
 
 
 def steps(runs: Sequence[RunSpec], baseline: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Four or five steps, from what the audit observed of the baseline.
+    """Plan the diff's four or five steps, from what the audit observed of the baseline.
 
     A first update under warm-up is 0, so the schedule jumps into the warm-up, and later into the decay.
     The two random gradients lie on either side of the clipping threshold.
@@ -174,7 +174,10 @@ def _prepared(runs: Sequence[RunSpec]) -> Portable:
 
 
 def _short_index(arm_flags: Flags) -> Flags:
-    """Megatron indexes the data of the whole training first. The learning rate keeps its schedule."""
+    """Return the flags that cut the training's length.
+
+    Megatron indexes the data of the whole training first. The learning rate keeps its schedule.
+    """
     unit = "samples" if "train-samples" in arm_flags else "iters"
     length = flags.count(arm_flags, f"train-{unit}", _LEAST_SCHEDULE_STEPS)
     a_step = flags.first_batch(arm_flags) if unit == "samples" else 1

@@ -42,7 +42,7 @@ class Tracer:
         return self._trace("baseline"), self._record(run, "baseline", self.steps)
 
     def reruns(self, run: RunSpec) -> Iterator[Trace]:
-        """The baseline with other rounding. The first often suffices, so only the others run side by side."""
+        """Yield traces of the baseline with other rounding. The first often suffices, so it runs alone."""
         is_light = run.device == "cpu" and run.processes == 1
         for numbers in _RERUNS if is_light else [[number] for together in _RERUNS for number in together]:
             started = [self._start(run, f"rerun-{number}", self.steps, rerun=number) for number in numbers]
@@ -53,7 +53,7 @@ class Tracer:
                 shutil.rmtree(trace.folder)
 
     def candidate(self, run: RunSpec) -> tuple[Trace, dict[str, Any]]:
-        """Stopped and resumed before each of its last two steps: some faults need a second resume."""
+        """Record the candidate, resumed before each of its last two steps: some faults need two resumes."""
         checkpoints = str(self._folder / "checkpoints")
         try:
             self._record(run, "candidate", self.steps[:-2], checkpoints=checkpoints, save=True)

@@ -52,14 +52,14 @@ def name_weights_differently(runs: Sequence[RunSpec]) -> bool:
 
 
 def arms_here(config: Config, **changes: Any) -> list[RunSpec]:
-    """Both arms with `changes` to the config, whether or not their data is on this machine."""
+    """Return both arms with `changes` to the config, whether or not their data is on this machine."""
     if config.trainer.name == "megatron":
         changes |= {"branch_from": None, "steps": None}
     return list(named_apart(*run_spec.arms_as_asked(dataclasses.replace(config, **changes))))
 
 
 def arms_to_audit(config: Config) -> list[RunSpec]:
-    """At full size whatever `shrink` says, since the audit needs no memory for the tensors."""
+    """Return the arms at full size whatever `shrink` says: the audit needs no memory for the tensors."""
     arms = run_spec.arm_flags(config)
     world_size = config.world_size or degrees.world_size(arms)
     # A batch too small for two data ranks says that the recipe has only one.
@@ -75,7 +75,10 @@ def _batch_ranks(arm_flags: Flags) -> int:
 
 
 def portable(runs: Sequence[RunSpec]) -> Portable:
-    """Real ranks get a script and a corpus, since they are watched inside Megatron's own `pretrain()`."""
+    """Adapt the runs to this machine.
+
+    Real ranks get a script and a corpus, since they are watched inside Megatron's own `pretrain()`.
+    """
     asked = [run.flags for run in runs]
     not_checked, is_cpu = [], runs[0].device == "cpu"
     if runs[0].id == runs[1].id:

@@ -54,7 +54,10 @@ def recipe_in_file(path: Path) -> Recipe:
 
 
 def recipe_in_command(words: Sequence[str], environment: Mapping[str, str]) -> Recipe:
-    """`words` and `environment` are as a shell hands them to the command."""
+    """Read the recipe in a training command.
+
+    `words` and `environment` are as a shell hands them to the command.
+    """
     exported = {name: value for name, value in environment.items() if is_training_variable(name)}
     if found := training_call(words, exported):
         return Recipe.of(found)
@@ -70,7 +73,7 @@ def recipe_in_command(words: Sequence[str], environment: Mapping[str, str]) -> R
 
 
 def recipe_in_log(head: str, path: Path) -> Recipe:
-    """`head` is the start of the log at `path`."""
+    """Read the recipe in the arguments that Megatron printed. `head` is the start of the log at `path`."""
     printed = parse_arguments(head)
     if "hidden_size" not in printed:
         raise InputError(f"{path} does not hold Megatron's arguments. Rank 0 prints them, at its start.")

@@ -46,7 +46,7 @@ def main(needs: dict[str, Any], command: list[str]) -> None:
 
 
 def start(command: list[str]) -> Namespace | None:
-    """The script's arguments, unless it meets its ranks before it reads any."""
+    """Run the script up to its rendezvous and return its arguments, unless it has read none by then."""
     import torch
     from megatron.training import global_vars, initialize
 
@@ -71,7 +71,10 @@ def start(command: list[str]) -> Namespace | None:
 
 
 def check_packages(arguments: Namespace) -> None:
-    """Megatron would miss these only once all its ranks have started."""
+    """Check that the packages which these arguments need are installed.
+
+    Megatron would miss these only once all its ranks have started.
+    """
     given = vars(arguments)
     if max(given.get("gtp_weight_remat_size") or 1, given.get("expert_gtp_weight_remat_size") or 1) > 1:
         engine = need("transformer_engine", "GTP")
