@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from twinrun.frameworks.command.logs import Progress, places, read_losses
+from twinrun.frameworks.command.logs import StepProgress, places, read_losses
 
 TRAINER = """import sys, torch, transformers
 out, seed, steps, saves = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
@@ -22,7 +22,7 @@ transformers.Trainer(model, settings, train_dataset=data).train()
 
 def reading(tmp_path, lines, taken):
     (log := tmp_path / "log").write_text("".join(f"{line}\n" for line in lines))
-    progress = Progress(planned=100, taken=taken)
+    progress = StepProgress(planned=100, taken=taken)
     losses = read_losses(log, None, progress)
     return losses, losses.reaches_the_end(progress)
 

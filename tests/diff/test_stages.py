@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from twinrun.analysis.tensors.section import Arms
+from twinrun.analysis.tensors.section import TracedArms
 from twinrun.analysis.tensors.stages import compare_stages
 from twinrun.errors import InputError
 from twinrun.formats.trace import STAGES, Piece, Section, Trace
@@ -54,7 +54,7 @@ def noisy(size, seed):
 def compare(tmp_path):
     def run(edit, *, reruns=(), is_drawn_alike=True, **layout):
         baseline, candidate = record(tmp_path / "a"), record(tmp_path / "b", edit, **layout)
-        arms = Arms(baseline=baseline, candidate=candidate, facts=FACTS, is_drawn_alike=is_drawn_alike)
+        arms = TracedArms(baseline=baseline, candidate=candidate, facts=FACTS, is_drawn_alike=is_drawn_alike)
         return compare_stages(arms, 1, (record(tmp_path / "rerun", rerun) for rerun in reruns))
 
     return run
@@ -115,7 +115,7 @@ def test_a_nan_is_a_finding_without_a_size(compare):
 def test_a_baseline_that_is_not_finite_gives_no_answer(tmp_path):
     broken = record(tmp_path, only("forward", FC1, lambda tensor, _: tensor * np.nan))
     with pytest.raises(InputError, match="baseline is not finite"):
-        compare_stages(Arms(baseline=broken, candidate=broken, facts=FACTS, is_drawn_alike=True), 1, [])
+        compare_stages(TracedArms(baseline=broken, candidate=broken, facts=FACTS, is_drawn_alike=True), 1, [])
 
 
 @pytest.mark.parametrize(("factor", "stage"), [(1, None), (2, "init")])
@@ -133,7 +133,9 @@ def test_a_faint_error_before_a_wrong_gradient_only_follows_from_it(compare, ear
 
 def test_updates_of_zero_are_not_taken_for_equal_ones(tmp_path):
     still = record(tmp_path, lambda stage, name, tensor, rank: tensor * (stage != "update"))
-    result = compare_stages(Arms(baseline=still, candidate=still, facts=FACTS, is_drawn_alike=True), 1, [])
+    result = compare_stages(
+        TracedArms(baseline=still, candidate=still, facts=FACTS, is_drawn_alike=True), 1, []
+    )
     assert ["no weight of the baseline moved" in gap for gap in result.not_checked] == [True]
 
 

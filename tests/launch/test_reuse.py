@@ -17,7 +17,7 @@ from twinrun.formats.store import RunFolder
 from twinrun.launch.plan.planner import plan
 from twinrun.launch.runs import folders, reuse
 from twinrun.launch.runs.ingredients import Ingredients
-from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.launch.slurm.snapshot import JobSnapshot
 
 SHORT = ("steps=4", "+flags.num-layers=1")
 READS_MUCH = """import importlib, pathlib, sys
@@ -150,7 +150,7 @@ def test_code_behind_a_link_is_in_the_id_and_a_snapshot_follows_data_files(tmp_p
     for table in ("1", "2"):
         bench.write("linked/table.json", table)
         arms = bench.plan()[0].arms()
-        (snapshot := Snapshot.planned(tmp_path / "snapshots", arms)).take(arms)
+        (snapshot := JobSnapshot.planned(tmp_path / "snapshots", arms)).take(arms)
         assert (
             Path(snapshot.relocated(arms[0]).code.path, "megatron/core/linked/table.json").read_text()
             == table

@@ -19,7 +19,7 @@ from twinrun.launch.plan.planner import plan
 from twinrun.launch.runs import folders
 from twinrun.launch.slurm import endings
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.launch.slurm.snapshot import JobSnapshot
 from twinrun.report.preview import print_dry_run
 from twinrun.workflows.experiment import planned_launch
 
@@ -100,7 +100,7 @@ def test_the_container_line_on_gpus_needs_no_twinrun_in_the_image(tmp_path, tmp_
     words = srun_words(dry_run(*arm, *settings, "+cluster.srun.mpi=pmix"), "gtp8-0")
 
     run = planned(*arm, *settings)[1].comparisons[0].candidate[0]
-    snapshot = Snapshot.planned(tmp_path / "outputs/snapshots", [run])
+    snapshot = JobSnapshot.planned(tmp_path / "outputs/snapshots", [run])
     code, script = snapshot.relocated(run).code.path, f"{snapshot.folder}/script-{run.script.digest}"
     mounts = sorted(f"{folder}:{folder}" for folder in (data, tmp_path))
     harness = f"{snapshot.twinrun}/twinrun/harness"
@@ -295,7 +295,7 @@ def test_a_snapshot_holds_a_scripts_siblings_and_refuses_code_that_changed(tmp_p
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).write_text(text)
     run = planned(*ON_GPUS, f"code.path={checkout}")[1].runs()[0]
-    snapshot = Snapshot.planned(tmp_path / "snapshots")
+    snapshot = JobSnapshot.planned(tmp_path / "snapshots")
     snapshot.take([run])
 
     copy = snapshot.relocated(run)

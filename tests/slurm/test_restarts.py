@@ -16,7 +16,7 @@ from twinrun.launch.slurm import submitting
 from twinrun.launch.slurm.batch import job_log
 from twinrun.launch.slurm.job_step import JobStep
 from twinrun.launch.slurm.records import Setup, Submission, Tries, Usage
-from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.launch.slurm.snapshot import JobSnapshot
 from twinrun.workflows.experiment import planned_launch
 
 ENDED = "slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 {}***\n"
@@ -44,7 +44,7 @@ def after(experiment, tmp_path):
             cluster=ClusterConfig(name="slurm", gpus_per_node=1, max_restarts=2),
             budget=Budget(gpu_hours=gpu_hours, step_seconds=36),
             workdir=str(tmp_path),
-            snapshot=Snapshot(str(tmp_path), "0"),
+            snapshot=JobSnapshot(str(tmp_path), "0"),
         )
         folder.job_logs.mkdir(parents=True)
         tries = {run.id: Tries(earlier_attempts=0, job_ids=["7"])}

@@ -68,8 +68,8 @@ def with_defaults(config: Config) -> Config:
     """Give each pair its own seed, judge an ablation on its final held-out loss, and name the arms."""
     if config.arm.name == config.baseline.name and has_own_change(config):
         baseline, candidate = (
-            _named(config.baseline, "baseline", config),
-            _named(config.arm, "candidate", config),
+            _with_implied_name(config.baseline, "baseline", config),
+            _with_implied_name(config.arm, "candidate", config),
         )
         config = dataclasses.replace(config, baseline=baseline, arm=candidate)
     if asking_key(config):
@@ -81,7 +81,7 @@ def with_defaults(config: Config) -> Config:
     return dataclasses.replace(config, metric=metric, window=config.window or END)
 
 
-def _named(arm: Arm, role: str, config: Config) -> Arm:
+def _with_implied_name(arm: Arm, role: str, config: Config) -> Arm:
     parts = []
     if config.optimizer_of(config.arm) != config.optimizer_of(config.baseline):
         parts.append(config.optimizer_of(arm).name)

@@ -64,7 +64,7 @@ class Composed:
 
 
 def compose(overrides: Sequence[str], *, sweep: bool = False, config_dir: Path | None = None) -> Composed:
-    with _hydra_errors(), _our_own_hydra():
+    with _hydra_errors(), _isolated_hydra():
         points = _expand(overrides, sweep=sweep)
         fixed = [_search_path(config_dir)]
         comparisons: dict[str, Config] = {}
@@ -170,7 +170,7 @@ def _with_own_configs(arm: Arm, overrides: list[str]) -> Arm:
 
 
 @contextlib.contextmanager
-def _our_own_hydra() -> Iterator[None]:
+def _isolated_hydra() -> Iterator[None]:
     """Give the block a Hydra of its own.
 
     Hydra has one state for the whole process. A caller that uses it too gets its own back.
@@ -196,18 +196,18 @@ def _config(overrides: list[str]) -> Config:
     recipe = composed["model"]["flags"]
     recipe |= {name: UNKNOWN for name, value in recipe.items() if value == MISSING}
     for holder in (composed, composed["arm"], composed["baseline"]):
-        holder["tune"] = dict(_dotted(holder["tune"]))
+        holder["tune"] = dict(_flatten_grids(holder["tune"]))
     return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
 
 
-def _dotted(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_grids(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each grid under its dotted name.
 
     Hydra reads the dot in a trainer's own name for a setting, such as `optimizer.lr`, as nesting.
     """
     for name, values in grids.items():
         if isinstance(values, dict):
-            yield from _dotted(values, f"{prefix}{name}.")
+            yield from _flatten_grids(values, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", values
 
@@ -291,10 +291,10 @@ def _hydra_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):
             raise
-        raise InputError(_explained(error)) from None
+        raise InputError(_explain_hydra_error(error)) from None
 
 
-def _explained(error: BaseException) -> str:
+def _explain_hydra_error(error: BaseException) -> str:
     message = str(error).partition("Config search path:")[0].partition("See https://")[0].strip()
     if unknown := re.match(r"(?:Could not override|Key) '([^']*)'(?:\.| not in)", message):
         key = unknown[1]

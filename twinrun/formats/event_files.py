@@ -59,7 +59,7 @@ class EventFile:
                 end = start + length
                 if end + 4 > size:
                     if length_checksum != _checksum(buffer[place : place + 8]):
-                        raise self._damaged()
+                        raise self._checksum_error()
                     if length > RECORD_LIMIT:
                         raise InputError(
                             f"{self._path} has a record over the limit of {RECORD_LIMIT // _MIB} MiB."
@@ -73,7 +73,7 @@ class EventFile:
                     if _CHECKSUM.unpack_from(buffer, end)[0] != _checksum(data):
                         # A crash can leave zeros where the last writes should be.
                         if (buffer[end + 4 :] + stream.read(_MIB)).strip(b"\0"):
-                            raise self._damaged()
+                            raise self._checksum_error()
                         self.is_cut_off = True
                         return
                     yield data, signature
@@ -81,7 +81,7 @@ class EventFile:
             buffer = buffer[place:]
         self.is_cut_off = bool(buffer)
 
-    def _damaged(self) -> InputError:
+    def _checksum_error(self) -> InputError:
         return InputError(f"{self._path} is damaged: a record fails its checksum. Copy the file again.")
 
 

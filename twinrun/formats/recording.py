@@ -181,7 +181,7 @@ def dropout_rates(folder: Path) -> list[float]:
 def read_index(path: Path) -> tuple[Header, list[RecordedStep]]:
     first, *lines = path.read_bytes().splitlines() or [b""]
     versioned(path, first, newest=FORMAT_VERSION)
-    header, steps = _parsed(_HEADER, path, first), list(_steps(path, lines))
+    header, steps = _parse_line(_HEADER, path, first), list(_steps(path, lines))
     tables = sum(len(step.tables) for step in steps)
     if any(stored.table >= tables for step in steps for stored in step.sections.values()):
         raise DamagedError(path, "a section has no table")
@@ -203,12 +203,12 @@ def read_sketches(index: Path, stored: Stored, rows: int, size: int) -> np.ndarr
 def _steps(path: Path, lines: list[bytes]) -> Iterator[RecordedStep]:
     for line in lines:
         if line.startswith(b'{"failure":'):
-            reason = _parsed(TypeAdapter(dict[str, str]), path, line)["failure"]
+            reason = _parse_line(TypeAdapter(dict[str, str]), path, line)["failure"]
             raise InputError(f"The recorder stopped in {path}: {reason}. That recording cannot be compared.")
-        yield _parsed(_STEP, path, line)
+        yield _parse_line(_STEP, path, line)
 
 
-def _parsed(kind: TypeAdapter[_Line], path: Path, line: bytes) -> _Line:
+def _parse_line(kind: TypeAdapter[_Line], path: Path, line: bytes) -> _Line:
     try:
         return kind.validate_json(line, strict=True)
     except ValidationError as error:

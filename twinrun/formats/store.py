@@ -172,7 +172,7 @@ class RunFolder:
         self.path.rename(self.path.with_name(f"{self.path.name}.replaced-{time.time_ns()}"))
 
     def attempts(self) -> list[int]:
-        return self._numbered("attempt-", ".log")
+        return self._file_numbers("attempt-", ".log")
 
     def begin_attempt(self) -> int:
         # Logs may have been cleaned away, and an earlier attempt's metrics must not be added to.
@@ -270,9 +270,9 @@ class RunFolder:
         return {}
 
     def _recorded_attempts(self) -> list[int]:
-        return self._numbered("metrics-", ".jsonl")
+        return self._file_numbers("metrics-", ".jsonl")
 
-    def _numbered(self, prefix: str, suffix: str) -> list[int]:
+    def _file_numbers(self, prefix: str, suffix: str) -> list[int]:
         numbers = (path.stem.removeprefix(prefix) for path in self.path.glob(f"{prefix}*{suffix}"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 

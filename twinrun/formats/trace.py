@@ -108,7 +108,7 @@ class Trace:
                 if start is None:
                     positions, scattered = scattered[:size], scattered[size:]
                 else:
-                    positions = _counting((start + size).bit_length())[start : start + size]
+                    positions = _shared_arange((start + size).bit_length())[start : start + size]
                 piece = Piece(
                     shape=tuple(shape),
                     positions=positions,
@@ -126,7 +126,7 @@ class Trace:
 
 
 @functools.cache
-def _counting(bits: int) -> np.ndarray:
+def _shared_arange(bits: int) -> np.ndarray:
     """Return the numbers below 2**bits.
 
     Pieces share these numbers, which would otherwise take twice the memory of their values.

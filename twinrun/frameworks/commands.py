@@ -42,7 +42,7 @@ def python_path(run: RunSpec, first: Sequence[str]) -> str:
     return os.pathsep.join(dict.fromkeys(filter(None, [*first, run.env.get("PYTHONPATH", inherited)])))
 
 
-def witnessed(command: Command) -> Command:
+def with_witness(command: Command) -> Command:
     """Put the witness on a command's path, to note what the ranks import and read."""
     env = {
         **command.env,

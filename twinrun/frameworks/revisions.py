@@ -73,7 +73,7 @@ def version_in(export: Path, file: Path) -> Path | None:
     commit, top = commit_in(export), next((up for up in file.parents if (up / ".git").exists()), None)
     if not (commit and top) or commit_in(file):
         return None
-    in_export = _top_of(export) / file.relative_to(top)
+    in_export = _export_root(export) / file.relative_to(top)
     return in_export if in_export.is_file() else None
 
 
@@ -81,11 +81,11 @@ def name_of(path: Path) -> str:
     """Name a folder or file of code as reports do."""
     if not (commit := commit_in(path)):
         return str(path)
-    inside = path.relative_to(_top_of(path))
+    inside = path.relative_to(_export_root(path))
     return f"{inside} of commit {commit}" if inside.parts else f"commit {commit}"
 
 
-def _top_of(export: Path) -> Path:
+def _export_root(export: Path) -> Path:
     return next(folder for folder in (export, *export.parents) if not commit_in(folder.parent))
 
 
@@ -100,24 +100,26 @@ def _export(source: Repository, commit: str, target: Path) -> None:
             return
         source.export(commit, whole := Path(scratch, commit))
         if target.is_dir():
-            if _seal_file(target).exists():
+            if _stat_digest_file(target).exists():
                 logging.getLogger(__name__).warning(f"{target} was edited, so its commit is exported again.")
             target.rename(Path(scratch, "edited"))
-        _seal_file(target).write_text(_seal(whole))
+        _stat_digest_file(target).write_text(_stat_digest(whole))
         whole.rename(target)
 
 
 def _is_intact(export: Path) -> bool:
     return (
-        export.is_dir() and _seal_file(export).is_file() and _seal_file(export).read_text() == _seal(export)
+        export.is_dir()
+        and _stat_digest_file(export).is_file()
+        and _stat_digest_file(export).read_text() == _stat_digest(export)
     )
 
 
-def _seal_file(export: Path) -> Path:
+def _stat_digest_file(export: Path) -> Path:
     return export.with_suffix(".seal")
 
 
-def _seal(export: Path) -> str:
+def _stat_digest(export: Path) -> str:
     """Hash each file's name, size and times. No edit can keep the time of its last change of status."""
     stamps = {}
     for parent, folders, names in os.walk(export):

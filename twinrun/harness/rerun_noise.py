@@ -26,11 +26,13 @@ class RerunNoise:
     step: int
 
     def of_weight(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        """Draw the rounding noise that a rerun gives a weight."""
         if dtype == torch.float32:
             return self._uniform(name, shape, _FP32_SUM_ROUNDING)
         return self._last_bit_flips(name, shape, dtype, _FLIPPED_WEIGHTS)
 
     def of_output_gradient(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        """Draw the rounding noise that a rerun gives the gradient of a module's output."""
         return self._last_bit_flips(name, shape, dtype, _FLIPPED_GRADIENTS)
 
     def of_clipped_gradient(

@@ -38,7 +38,9 @@ class SavedModel:
         for key in self._saved.described:
             if state := _STATE.fullmatch(key):
                 names[key] = f"{state[2]}{PART}{MASTER if state[1] == 'fp32_param' else state[1]}"
-        self._entries = {name: entry for key in names for name, entry in self._unstacked(key, names[key])}
+        self._entries = {
+            name: entry for key in names for name, entry in self._unstacked_entries(key, names[key])
+        }
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.has_flat_optimizer_state = any("optimizer.distributed." in key for key in self._saved.described)
 
@@ -47,7 +49,7 @@ class SavedModel:
         tensor = self._load(entry.key, entry.layer)
         return (tensor if entry.expert is None else tensor[entry.expert]).float().numpy()
 
-    def _unstacked(self, key: str, name: str) -> Iterator[tuple[str, _Entry]]:
+    def _unstacked_entries(self, key: str, name: str) -> Iterator[tuple[str, _Entry]]:
         shape = list(self._saved.described[key].size)
         layers = range(shape.pop(0)) if _STACKED_LAYERS.search(name) and len(shape) > 1 else [None]
         experts = range(shape.pop(0)) if _STACKED_EXPERTS in name and len(shape) > 1 else [None]

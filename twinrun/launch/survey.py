@@ -23,7 +23,7 @@ def survey(experiment: Experiment, folder: ExperimentFolder) -> Progress:
     stop = Stop.load(folder) if submission else None
     rows = [
         _row(run, folder, by_work.get(queue.work_key(folder, run)), submission, stop)
-        for run in _listed(experiment, folder, submission)
+        for run in _runs_to_list(experiment, folder, submission)
     ]
     return Progress(
         runs=rows,
@@ -47,7 +47,7 @@ def _outlook(
     return "Nothing is under way that would give one. Launch again to resume."
 
 
-def _listed(
+def _runs_to_list(
     experiment: Experiment, folder: ExperimentFolder, submission: Submission | None
 ) -> Sequence[RunSpec]:
     """Return the runs of the first look, and any other that has a folder."""

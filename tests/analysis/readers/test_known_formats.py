@@ -3,14 +3,14 @@ from sample_logs import write
 
 from twinrun import InputError, read
 from twinrun.analysis.readers import known_formats
-from twinrun.analysis.readers.log import Log, Recorder
+from twinrun.analysis.readers.log import Log, SeriesBuilder
 from twinrun.analysis.readers.log_format import LogFormat
 
 
 def read_tally(file, start, metric, run):
     if not start.startswith("TALLY"):
         return None
-    recorder = Recorder()
+    recorder = SeriesBuilder()
     for step, strokes in enumerate(file.document().split()[1:], 1):
         recorder.add("loss", step, len(strokes))
     return [Log(format="tally", series=recorder.series())]

@@ -41,7 +41,11 @@ def divergences(runs: Sequence[Run]) -> list[Divergence]:
     found, rises = [], []
     is_validated = any(np.isfinite(curve.values).any() for run in runs for curve in run.validation)
     for run in runs:
-        if broken := _non_finite(run) or _in_training(run) or _in_validation(run, is_validated):
+        if (
+            broken := _non_finite(run)
+            or _divergence_in_training(run)
+            or _divergence_in_validation(run, is_validated)
+        ):
             found.append(broken)
         elif _can_rise(run):
             rises.append((run, _lasting_rise(run)))
@@ -68,7 +72,7 @@ def _is_a_change_of_data(rises: Sequence[tuple[Run, tuple[float, float] | None]]
     return True
 
 
-def _in_validation(run: Run, is_validated: bool) -> Divergence | None:
+def _divergence_in_validation(run: Run, is_validated: bool) -> Divergence | None:
     for curve in run.validation:
         finite = np.isfinite(curve.values)
         # Many loops show infinity until their first evaluation.
@@ -91,7 +95,7 @@ def _non_finite(run: Run) -> Divergence | None:
     )
 
 
-def _in_training(run: Run) -> Divergence | None:
+def _divergence_in_training(run: Run) -> Divergence | None:
     if run.training is None:
         return None
     if broken := _non_finite(run.training):

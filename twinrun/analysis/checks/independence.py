@@ -52,7 +52,7 @@ def refuse_dependent_runs(arm: Sequence[Run], others: Sequence[Run] = ()) -> Non
 
 def rounded_copies(runs: Sequence[Run]) -> Iterator[tuple[Run, Run]]:
     """Find each run and its copy with fewer digits."""
-    units = {run: _unit(run) for run in runs}
+    units = {run: _loss_resolution(run) for run in runs}
     if units and max(units.values()) > _COARSER * min(units.values()):
         for fine, coarse in itertools.permutations(runs, 2):
             if units[coarse] > _COARSER * units[fine] and _is_rounded_copy(fine, coarse, units[coarse]):
@@ -130,7 +130,7 @@ def _are_ranks(first: Run, second: Run, sign: _RankSign) -> bool:
     return not np.array_equal(ours, theirs, equal_nan=True)
 
 
-def _unit(run: Run) -> float:
+def _loss_resolution(run: Run) -> float:
     """Return the smallest difference that the log's number format can show, late in the run."""
     late = run.values[-_POINTS_SAMPLED:]
     late = late[np.isfinite(late)]
@@ -164,7 +164,7 @@ def _refuse_fork(first: Run, second: Run, others: Sequence[Run]) -> None:
     if not apart.any() or share < (_SUDDEN_FORK_SHARE if apart[:3].any() else _SLOW_FORK_SHARE):
         return
     # Where all runs come from one checkpoint, the shared history is no part of the difference.
-    if any(_apart_before(first, other, steps[fork], clear) for other in others):
+    if any(_differ_before_step(first, other, steps[fork], clear) for other in others):
         raise InputError(
             f"{first.name} and {second.name} are equal up to {place(steps[fork - 1], first.step_unit)}, so "
             "they are forks of one run, not replicates: they share its luck, which the other arm does not. "
@@ -172,7 +172,7 @@ def _refuse_fork(first: Run, second: Run, others: Sequence[Run]) -> None:
         )
 
 
-def _apart_before(run: Run, other: Run, step: float, clear: float) -> bool:
+def _differ_before_step(run: Run, other: Run, step: float, clear: float) -> bool:
     steps, ours, theirs = shared_values(run, other)
     before = steps < step
     return bool(before.any() and np.abs(ours[before] - theirs[before]).max() > clear / _CLEAR_UNITS)

@@ -26,7 +26,7 @@ def mixed_arm(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> l
             f"they planned from {count(totals[0], 'steps')} to {count(totals[-1], 'steps')} steps"
         )
     elif np.ptp(means) > margin.limits[1] / 2:
-        sign = _by_folder(runs, means) or _two_groups(runs, means, margin)
+        sign = _split_by_folder(runs, means) or _split_at_widest_gap(runs, means, margin)
     else:
         sign = None
     return (
@@ -36,7 +36,7 @@ def mixed_arm(arm: str, runs: Sequence[Run], means: Floats, margin: Margin) -> l
     )
 
 
-def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:
+def _split_by_folder(runs: Sequence[Run], means: Floats) -> str | None:
     """Describe a difference between the runs' folders, if a one-way analysis of variance finds one."""
     folders = defaultdict(list)
     for run, mean in zip(runs, means, strict=True):
@@ -51,7 +51,7 @@ def _by_folder(runs: Sequence[Run], means: Floats) -> str | None:
     return f"those in {ranked[0].name!r} differ from those in {ranked[-1].name!r}"
 
 
-def _two_groups(runs: Sequence[Run], means: Floats, margin: Margin) -> str | None:
+def _split_at_widest_gap(runs: Sequence[Run], means: Floats, margin: Margin) -> str | None:
     """Describe two groups of runs, if a t-test across their widest gap holds for all ways to split them."""
     if len(runs) < 4:
         return None

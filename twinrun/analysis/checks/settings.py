@@ -87,7 +87,7 @@ def compare_settings(
     ]
     mixed = _mixed_arm("baseline", baseline) + _mixed_arm("candidate", candidate)
     if baseline and candidate:
-        differences += _one_sided(baseline, candidate)
+        differences += _settings_of_one_arm(baseline, candidate)
     elif baseline or candidate:
         warnings.append(
             f"The {'candidate' if baseline else 'baseline'}'s logs hold no arguments, "
@@ -108,7 +108,7 @@ def changed_settings(before: Mapping[str, str], after: Mapping[str, str]) -> lis
 
 
 def _values(runs: Sequence[Settings]) -> dict[str, set[str]]:
-    """Return for each setting that matters, the values that it takes in these runs."""
+    """Map each setting that matters to the values that it takes in these runs."""
     values: dict[str, set[str]] = {}
     for index, settings in enumerate(runs):
         if index and settings == runs[index - 1]:
@@ -133,7 +133,9 @@ def _mixed_arm(arm: str, values: dict[str, set[str]]) -> list[str]:
     ]
 
 
-def _one_sided(baseline: dict[str, set[str]], candidate: dict[str, set[str]]) -> list[SettingDifference]:
+def _settings_of_one_arm(
+    baseline: dict[str, set[str]], candidate: dict[str, set[str]]
+) -> list[SettingDifference]:
     """List the settings that only one arm has. Two releases differ by hundreds, which are only counted."""
     off = {"None", "False"}
     only_baseline, only_candidate = (

@@ -67,8 +67,8 @@ def validation_caveats(
 def _is_whole(validation: Run, run: Run) -> bool:
     interval = np.diff(validation.steps, prepend=0).max()
     # Where each metric has a step of its own, validation is often counted in epochs.
-    goes_on = interval <= 1 or validation.steps[-1] + interval >= run.steps[-1]
-    return bool(goes_on and validation.values.min() > 0)
+    reaches_the_end = interval <= 1 or validation.steps[-1] + interval >= run.steps[-1]
+    return bool(reaches_the_end and validation.values.min() > 0)
 
 
 def _gap(ours: Floats, theirs: Floats, limit: float, gross: float, paired: bool, absolute: bool) -> float:

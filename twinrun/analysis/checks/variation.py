@@ -14,10 +14,12 @@ _SEED = re.compile(r"(.*[_.-])?seed", re.IGNORECASE)
 
 
 def recorded(runs: Sequence[Run], key: str) -> set[str]:
+    """Return the values that these runs record for a setting."""
     return {run.settings[key] for run in runs if run.settings.get(key)}
 
 
 def emulated(runs: Sequence[Run]) -> bool:
+    """Tell whether any of these runs was trained on emulated ranks."""
     return "emulated" in recorded(runs, "twinrun.ranks")
 
 

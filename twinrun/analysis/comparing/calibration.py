@@ -80,7 +80,7 @@ def calibrate(
         )
     effect = EFFECT_SDS * sd if effect_pct is None else math.log1p(effect_pct / 100)
     # The rates are those of the stretch that the reruns share, which a warning names.
-    shared = [_until(run, curves) for run in runs]
+    shared = [_cut_to_shared_end(run, curves) for run in runs]
     compare = partial(measured, window=window, floor=floor, described=False)
     shifted = [[_shifted(run, shift, curves) for run in shared] for shift in (0.0, effect, margin.limits[1])]
     most = int(np.clip(_MOST_SPLIT_POINTS // curves.positions.size, _FEWEST_SPLITS, MOST_SPLITS))
@@ -113,7 +113,7 @@ def splits_of(rows: Sequence[int], size: int, most: int, seed: int = 0) -> list[
     return [(order[:size], order[size : 2 * size]) for order in orders]
 
 
-def _until(run: Run, curves: Curves) -> Run:
+def _cut_to_shared_end(run: Run, curves: Curves) -> Run:
     kept = slice(int(getattr(run, curves.axis).searchsorted(curves.positions[-1] * (1 + 1e-9), "right")))
     return replace(run.part(kept), planned_steps=None, crashed=False, validation=())
 

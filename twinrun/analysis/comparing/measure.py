@@ -46,9 +46,9 @@ def measure(
     guards, lacking, found = _guards(arms, evidence)
     blow_ups, blown_up = lone_blow_ups(curves, runs, split) if not margin.absolute else ([], [])
     caveats = (
-        *_of_the_runs(arms, evidence),
-        *_of_the_numbers(arms, evidence),
-        *_of_the_guards(guards, lacking),
+        *_run_caveats(arms, evidence),
+        *_curve_caveats(arms, evidence),
+        *_guard_caveats(guards, lacking),
         *blown_up,
     )
     evidence = replace(evidence, caveats=caveats)
@@ -100,7 +100,7 @@ def _guards(arms: Arms, evidence: Evidence) -> tuple[tuple[Guard, ...], dict[str
     return guards, lacking, list(levels)
 
 
-def _of_the_runs(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
+def _run_caveats(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
     declared, (baseline, candidate) = arms.declared, arms.given
     yield from stalls(declared.runs)
     if shortfall := arms.curves.shortfall:
@@ -126,7 +126,7 @@ def _of_the_runs(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
         yield from (Caveat("mixed_arm", text) for text in declared.settings.mixed_arms)
 
 
-def _of_the_numbers(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
+def _curve_caveats(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
     declared, curves, margin, paired = arms.declared, arms.curves, arms.declared.margin, arms.declared.paired
     if arms.are_equal and not any(run.validation for run in declared.runs):
         return
@@ -163,7 +163,7 @@ def _of_the_numbers(arms: Arms, evidence: Evidence) -> Iterator[Caveat]:
     yield from validation_caveats(arms.counted, declared.window, margin, paired=paired, unknown_noise=unknown)
 
 
-def _of_the_guards(guards: Sequence[Guard], lacking: dict[str, str]) -> Iterator[Caveat]:
+def _guard_caveats(guards: Sequence[Guard], lacking: dict[str, str]) -> Iterator[Caveat]:
     yield from (Caveat("guard_moved", f"the guard {guard.name} moved") for guard in guards if guard.fails)
     for name, why in lacking.items():
         yield Caveat(

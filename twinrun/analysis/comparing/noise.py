@@ -60,7 +60,7 @@ def numbers_of(arms: Arms, reruns_differ: bool) -> tuple[Evidence, PublicScale |
         deterministic=were_rerun and max(map(len, arms.rows)) == 1,
         agree_closely=is_close and agree_closely(curves, arms.values, margin, paired=declared.paired),
     )
-    return _with_ending(arms, evidence), scale
+    return _with_final_gap(arms, evidence), scale
 
 
 def _with_noise(arms: Arms, evidence: Evidence) -> tuple[Evidence, PublicScale | None]:
@@ -114,7 +114,7 @@ def _jitter_error(arms: Arms, span: Span) -> float:
     return scatter.jitter_of(arms.delta[start : span.points.stop]) * float(np.linalg.norm(span.weights))
 
 
-def _with_ending(arms: Arms, evidence: Evidence) -> Evidence:
+def _with_final_gap(arms: Arms, evidence: Evidence) -> Evidence:
     declared, curves = arms.declared, arms.curves
     ours, theirs = arms.values
     gap = final_gap(curves, ours, theirs, declared.margin, paired=declared.paired, gross=unknown_noise(arms))

@@ -178,7 +178,7 @@ def measured(
         divergences=tuple(diverged),
     )
     if diverged:
-        return replace(declared, first_difference=_parting(declared))
+        return replace(declared, first_difference=_first_difference(declared))
     if allowance:
         declared = replace(declared, allowance=allowance[:2], allowance_for=allowance[2])
     result, arms = measure(declared, skipped_guards=skip_guards, reruns_differ=reruns_differ)
@@ -187,16 +187,16 @@ def measured(
         first = [baseline[0], candidate[0]]
         could_decide = floor is not None or not reach(first, arms.curves, [0, len(baseline)])
         result = replace(result, looks=Looks(max_runs, from_one_pair=could_decide))
-    return _described(result, arms, interleaved) if described else result
+    return _with_descriptive_statistics(result, arms, interleaved) if described else result
 
 
-def _described(comparison: Comparison, arms: Arms, interleaved: bool) -> Comparison:
+def _with_descriptive_statistics(comparison: Comparison, arms: Arms, interleaved: bool) -> Comparison:
     assert comparison.measurement
     curves, runs, paired = arms.curves, comparison.runs, comparison.paired
     timing = compare_step_time(*arms.given, interleaved=interleaved, emulated=emulated(runs))
     measurement, parting = replace(comparison.measurement, step_time=timing), None
     if curves.at_end:
-        parting = _parting(comparison)
+        parting = _first_difference(comparison)
     elif not arms.are_equal:
         parting = first_difference(curves, runs, arms.split, absolute=comparison.margin.absolute)
         ours, theirs = arms.values
@@ -209,7 +209,7 @@ def _described(comparison: Comparison, arms: Arms, interleaved: bool) -> Compari
     return replace(comparison, measurement=measurement, first_difference=parting)
 
 
-def _parting(comparison: Comparison) -> Parting | None:
+def _first_difference(comparison: Comparison) -> Parting | None:
     """Find where the curves first differ, if a run diverged or only the final values were compared."""
     runs, absolute = comparison.runs, comparison.margin.absolute
     curves = whole_curves(comparison)

@@ -31,10 +31,12 @@ def early_difference(c: "Comparison") -> str:
 
 
 def too_early(c: "Comparison") -> str:
+    """Give the reason for an early look that shows no difference beyond the margin."""
     return f"By {_look(c)}, the arms are not shown to differ by more than the margin."
 
 
 def barred(c: "Comparison") -> str:
+    """Give the reason for a comparison that a caveat keeps from passing."""
     caveat = c.evidence.bars[0]
     start = "The arms cannot pass"
     if c.evidence.equal_points and caveat.kind == "cut_short":
@@ -45,6 +47,7 @@ def barred(c: "Comparison") -> str:
 
 
 def worse_anyway(c: "Comparison") -> str:
+    """Give the reason for `worse` where a caveat would have kept the arms from passing."""
     caveat = c.evidence.bars[0]
     start = "That covers only part of training:" if caveat.kind == "cut_short" else "Also,"
     return f"{different(c)} {start} {caveat.text}. {caveat.advice}".rstrip()
@@ -112,10 +115,11 @@ def crossing(c: "Comparison") -> str:
 
 def spike(c: "Comparison") -> str:
     start = "The window's mean differs, but most of the window and the last 10 % do not, as after a spike."
-    return start + _no_worse(c)
+    return start + _no_worse_sentence(c)
 
 
 def unsettled(c: "Comparison") -> str:
+    """Give the reason for `inconclusive` where neither a difference nor equivalence is shown."""
     evidence, margin = c.evidence, c.margin
     window, tail = evidence.window, evidence.last_tenth
     if evidence.p_different < ALPHA:
@@ -139,23 +143,26 @@ def unsettled(c: "Comparison") -> str:
         reason += f" The last 10 % alone does differ, by {evidence.shown(tail.delta)}."
     is_wide = evidence.noise_from == "scatter" and not evidence.final_gap
     more = " A second pair of runs would narrow it." if is_wide else ""
-    return reason + _no_worse(c) + more
+    return reason + _no_worse_sentence(c) + more
 
 
 def _side(c: "Comparison") -> str:
+    """Say whether the candidate is `higher` or `lower` over the window."""
     return "higher" if c.evidence.window.delta > 0 else "lower"
 
 
 def _look(c: "Comparison") -> str:
+    """Name the step of the early look, as `step 10 of 100`."""
     assert c.early_look
     return f"step {c.early_look.step:,} of {c.early_look.last_step:,}"
 
 
 def _ending(c: "Comparison") -> str:
+    """Say how far from the baseline the candidate ends."""
     return f"the candidate ends {c.evidence.shown(c.evidence.final_gap)} from the baseline"
 
 
-def _no_worse(c: "Comparison") -> str:
+def _no_worse_sentence(c: "Comparison") -> str:
     is_shown = c.lower_is_better and c.tests.not_worse < c.tests.level
     return " The candidate is shown to be no worse than the margin." * is_shown
 

@@ -20,7 +20,11 @@ def objections(comparison: "Comparison", requirement: Requirement) -> list[str]:
             f"the verdict is {comparison.verdict}",
             *["the runs were stopped early"] * bool(comparison.early_look),
         ]
-    claim = {"equivalent": _not_the_same, "not-worse": _may_be_worse, "no-regression": _regressions}
+    claim = {
+        "equivalent": _equivalence_objections,
+        "not-worse": _regression_objections,
+        "no-regression": _regressions,
+    }
     unmet = [caveat.text for caveat in comparison.evidence.caveats if requirement in caveat.effect.fails]
     return [*claim[requirement](comparison), *unmet]
 
@@ -40,18 +44,18 @@ def largest_regression(comparison: "Comparison") -> float | None:
     return max(window.delta, 0.0) + measured.public_scale.noisiest if measured.public_scale else None
 
 
-def _not_the_same(c: "Comparison") -> Iterator[str]:
+def _equivalence_objections(c: "Comparison") -> Iterator[str]:
     if c.verdict not in SAME:
         yield f"the verdict is {c.verdict}"
 
 
-def _may_be_worse(c: "Comparison") -> Iterator[str]:
+def _regression_objections(c: "Comparison") -> Iterator[str]:
     tail, limit, level = c.evidence.last_tenth, c.margin.limits[1], c.tests.level
     if c.verdict == "better":
         if not (tail.p_below(limit) < level if tail.tested else tail.delta < limit):
             yield "the last 10 % is not shown to be within the margin or better"
     elif not (c.verdict == "inconclusive" and c.tests.not_worse < level):
-        yield from _not_the_same(c)
+        yield from _equivalence_objections(c)
 
 
 def _regressions(c: "Comparison") -> Iterator[str]:

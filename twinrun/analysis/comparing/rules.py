@@ -33,7 +33,7 @@ class Decision:
     reason: str
 
 
-def _lacks(condition: Condition) -> Test:
+def _fails_condition(condition: Condition) -> Test:
     return lambda c: any(caveat.effect.condition == condition for caveat in c.evidence.bars)
 
 
@@ -70,11 +70,11 @@ RULES = (
     Rule("diverged", "diverged", lambda c: bool(c.divergences), reasons.diverged),
     Rule("early_difference", None, _is_beyond_the_margin_early, reasons.early_difference),
     Rule("too_early", "inconclusive", lambda c: bool(c.early_look), reasons.too_early, more_runs_help=True),
-    Rule("stalled", "inconclusive", _lacks("alive"), reasons.barred),
+    Rule("stalled", "inconclusive", _fails_condition("alive"), reasons.barred),
     Rule("worse_anyway", "worse", _is_worse_anyway, reasons.worse_anyway),
-    Rule("unfinished", "inconclusive", _lacks("ended"), reasons.barred),
-    Rule("copy", "inconclusive", _lacks("distinct"), reasons.barred),
-    Rule("stray_run", "inconclusive", _lacks("agree"), reasons.barred, more_runs_help=True),
+    Rule("unfinished", "inconclusive", _fails_condition("ended"), reasons.barred),
+    Rule("copy", "inconclusive", _fails_condition("distinct"), reasons.barred),
+    Rule("stray_run", "inconclusive", _fails_condition("agree"), reasons.barred, more_runs_help=True),
     Rule(
         "few_digits",
         "inconclusive",
@@ -114,10 +114,10 @@ RULES = (
 
 def decide(comparison: "Comparison") -> Decision:
     rule = next(rule for rule in RULES if rule.applies(comparison))
-    return Decision(rule, rule.verdict or _by_its_sign(comparison), rule.reason(comparison))
+    return Decision(rule, rule.verdict or _verdict_by_sign(comparison), rule.reason(comparison))
 
 
-def _by_its_sign(c: "Comparison") -> Verdict:
+def _verdict_by_sign(c: "Comparison") -> Verdict:
     is_higher = c.evidence.window.delta > 0
     # An arm that is ahead early on may well end behind.
     if c.lower_is_better and not c.early_look:

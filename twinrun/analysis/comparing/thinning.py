@@ -26,13 +26,13 @@ def thinned_curves(comparison: Comparison) -> PlotCurves | None:
         return None
     axis = _axis(runs)
     diverged = {divergence.run: divergence.step for divergence in comparison.divergences}
-    run_curves = [_run_curve(run, axis, diverged.get(run.name)) for run in runs]
+    run_curves = [_thinned_run_curve(run, axis, diverged.get(run.name)) for run in runs]
     split = len(comparison.baseline)
     return PlotCurves(
         axis=shown_axis(axis, runs),
         baseline=run_curves[:split],
         candidate=run_curves[split:],
-        delta=_delta(comparison),
+        delta=_delta_curves(comparison),
     )
 
 
@@ -52,7 +52,7 @@ def _axis(runs: Sequence[Run]) -> Axis:
     return next(axis for axis in AXES if all(positions_on(run, axis) is not None for run in runs))
 
 
-def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
+def _thinned_run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
     """Thin a run to each stretch's mean and extremes: a mean alone would hide a spike of one step."""
     positions, values = getattr(run, axis), run.values
     diverged_at = None if diverged_step is None else float(np.interp(diverged_step, run.steps, positions))
@@ -71,7 +71,7 @@ def _run_curve(run: Run, axis: Axis, diverged_step: float | None) -> RunCurve:
     )
 
 
-def _delta(comparison: Comparison) -> DeltaCurve | None:
+def _delta_curves(comparison: Comparison) -> DeltaCurve | None:
     """Subtract the baseline's mean, or its partner, from each run; averaged as the verdict averages."""
     if (curves := whole_curves(comparison)) is None:
         return None

@@ -18,7 +18,7 @@ _STEPS_IN_A_BIN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Aligned:
+class AlignedCurves:
     axis: Axis
     positions: Floats
     """(points,), on `axis`."""
@@ -46,7 +46,7 @@ def shown_axis(axis: Axis, runs: Sequence[Run]) -> ShownAxis:
     return runs[0].step_unit if axis == "steps" else axis
 
 
-def align(runs: Sequence[Run]) -> Aligned:
+def align(runs: Sequence[Run]) -> AlignedCurves:
     """Align finite runs of one metric on tokens, else samples, else steps."""
     axis, run_positions, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
@@ -62,7 +62,7 @@ def align(runs: Sequence[Run]) -> Aligned:
 
     if all(_inside(key, shared).size == shared.size for key in keys) and shared.size == coarsest.size > 0:
         positions, values = shared, _take(runs, keys, shared)
-    elif runs[0].kind == "validation_loss" and not _enough(shared, coarsest, share=0.5):
+    elif runs[0].kind == "validation_loss" and not _shares_enough_points(shared, coarsest, share=0.5):
         positions, (values, error) = coarsest, _interpolate(runs, keys, coarsest)
         warnings.append(
             f"The runs were validated at different {axis}, so their losses were interpolated. "
@@ -76,11 +76,11 @@ def align(runs: Sequence[Run]) -> Aligned:
             f"{plural(positions.size, 'bin')}."
         )
     else:
-        if not _enough(shared, coarsest, share=0):
+        if not _shares_enough_points(shared, coarsest, share=0):
             raise _different_grids(runs, keys, axis)
         positions, values = shared, _take(runs, keys, shared)
         warnings.append(_check_subsample(runs, keys, values, axis))
-        error = _if_interval_means(runs, keys, shared, values)
+        error = _shift_if_interval_means(runs, keys, shared, values)
 
     if steps is not None:
         steps = positions
@@ -89,7 +89,7 @@ def align(runs: Sequence[Run]) -> Aligned:
         )
     elif same_pace:
         steps = positions if axis == "steps" else np.interp(positions, run_positions[0], runs[0].steps)
-    return Aligned(
+    return AlignedCurves(
         axis=axis,
         positions=positions,
         steps=steps,
@@ -100,7 +100,7 @@ def align(runs: Sequence[Run]) -> Aligned:
     )
 
 
-def align_ends(runs: Sequence[Run]) -> Aligned:
+def align_ends(runs: Sequence[Run]) -> AlignedCurves:
     """Return each run's last value, as one point at the end of the longest run."""
     axis, positions, warnings = _choose_axis(runs)
     warnings += _check_sampling(runs)
@@ -111,7 +111,7 @@ def align_ends(runs: Sequence[Run]) -> Aligned:
             raise InputError(f"{unlike} are means over different stretches. Compare over a window instead.")
         warnings.append(f"{unlike} are not alike if they are means over those intervals.")
     ends = [float(x[-1]) for x in positions]
-    return Aligned(
+    return AlignedCurves(
         axis=axis,
         positions=np.array([max(ends)]),
         steps=None,
@@ -202,7 +202,7 @@ def _shared_points(keys: Sequence[Floats]) -> tuple[Floats, Floats]:
     return shared, coarsest
 
 
-def _enough(shared: Floats, coarsest: Floats, share: float) -> bool:
+def _shares_enough_points(shared: Floats, coarsest: Floats, share: float) -> bool:
     """Tell whether the shared points are that share of the sparsest run's, and reach its last tenth."""
     return bool(shared.size >= max(1, share * coarsest.size) and shared[-1] >= 0.9 * coarsest[-1])
 
@@ -242,7 +242,7 @@ def _every_step(run: Run) -> bool:
     return run.steps.size > 1 and bool((np.diff(run.steps) == 1).all())
 
 
-def _complete(run: Run) -> bool:
+def _logs_every_loss(run: Run) -> bool:
     """Tell whether every step's loss is in the log, alone or in a mean."""
     if run.sampling == "interval_mean":
         return bool((np.diff(run.steps) <= _gap(run.steps)).all())
@@ -252,7 +252,7 @@ def _complete(run: Run) -> bool:
 def _needs_bins(runs: Sequence[Run], keys: Sequence[Floats]) -> bool:
     if not _gaps_differ(keys):
         return False
-    partial = [run for run in runs if not _complete(run)]
+    partial = [run for run in runs if not _logs_every_loss(run)]
     means = [run for run in runs if run.sampling == "interval_mean" and not _every_step(run)]
     if partial and means:
         raise InputError(
@@ -263,7 +263,7 @@ def _needs_bins(runs: Sequence[Run], keys: Sequence[Floats]) -> bool:
 
 
 def _bin_edges(runs: Sequence[Run], shared: Floats, coarsest: Floats) -> Floats:
-    if shared.size > 2 and _enough(shared, coarsest, share=1 / _STEPS_IN_A_BIN):
+    if shared.size > 2 and _shares_enough_points(shared, coarsest, share=1 / _STEPS_IN_A_BIN):
         return shared
     if coarsest.size > 2 * _STEPS_IN_A_BIN and all(map(_every_step, runs)):
         # A step that straddles an edge is shared between two bins. Wide bins make that a small part.
@@ -304,7 +304,7 @@ def _check_subsample(runs: Sequence[Run], keys: Sequence[Floats], values: Floats
     return f"{note} If these logs hold means over an interval and not single steps, the delta is wrong."
 
 
-def _if_interval_means(
+def _shift_if_interval_means(
     runs: Sequence[Run], keys: Sequence[Floats], shared: Floats, values: Floats
 ) -> Floats | None:
     """Return how far the values would move if logs of unknown sampling held means over intervals."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import AXES, Aligned, shown_axis
+from twinrun.analysis.curves.align import AXES, AlignedCurves, shown_axis
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.window import Window
 from twinrun.wording import count, place
@@ -38,7 +38,7 @@ def unfinished(runs: Sequence[Run]) -> Shortfall | None:
     )
 
 
-def missing_end(runs: Sequence[Run], aligned: Aligned, start: float) -> Shortfall | None:
+def missing_end(runs: Sequence[Run], aligned: AlignedCurves, start: float) -> Shortfall | None:
     """Say why the end of training is left out, with the window from `start` that asks for the rest."""
     last, longest = float(aligned.positions[-1]), max(aligned.ends)
     share, stopped = last / longest if longest > 0 else 1.0, unfinished(runs)
@@ -56,7 +56,7 @@ def missing_end(runs: Sequence[Run], aligned: Aligned, start: float) -> Shortfal
 
 
 def missing_stretch(
-    runs: Sequence[Run], aligned: Aligned, start: float, end: float, share: float
+    runs: Sequence[Run], aligned: AlignedCurves, start: float, end: float, share: float
 ) -> Shortfall | None:
     """Say why much of a stretch is left out: one run's log starts late, or has a hole."""
     positions = aligned.positions
@@ -172,7 +172,7 @@ def _interval(steps: Floats) -> float:
     return float(np.median(np.diff(steps[-100:]))) if steps.size > 1 else float(steps[0])
 
 
-def _window_advice(aligned: Aligned, start: float) -> str:
+def _window_advice(aligned: AlignedCurves, start: float) -> str:
     if aligned.steps is not None:
         first = math.ceil(np.interp(start, aligned.positions, aligned.steps))
         window = f"{min(first, aligned.steps[-1]):.15g}:{aligned.steps[-1]:.15g}"

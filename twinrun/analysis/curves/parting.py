@@ -76,13 +76,13 @@ def first_difference(curves: Curves, runs: Sequence[Run], split: int, *, absolut
     if steps is None:
         steps = np.interp(curves.positions, getattr(runs[0], curves.axis), runs[0].steps)
     if not absolute and (factor := _constant_factor(delta)):
-        return Parting(float(steps[at]), float(delta[at]), "constant_factor", _about_a_factor(factor))
+        return Parting(float(steps[at]), float(delta[at]), "constant_factor", _explain_factor(factor))
     if len(runs) > 2:
         return Parting(float(steps[at]), float(delta[at]))
     size = abs(delta[at]) / (max(levels[at], 1e-300) if absolute else 1)
     last_digit = abs(delta[at]) <= 1.5 * unit[at]
     if differs.size == 1 and at + _POINTS_AFTER < steps.size and size > _LATER_ROUNDING and not last_digit:
-        detail = _mean_of_two(curves.values if absolute else np.exp(curves.values), steps, at)
+        detail = _describe_mean_of_two(curves.values if absolute else np.exp(curves.values), steps, at)
         return Parting(float(steps[at]), float(delta[at]), "logging", detail)
     return Parting(float(steps[at]), float(delta[at]), _pattern(runs, steps, at, 0 if last_digit else size))
 
@@ -95,7 +95,7 @@ def _constant_factor(delta: Floats) -> float | None:
     return math.exp(size) if delta.size > 2 and abs(size) > _SMALLEST_FACTOR and is_constant else None
 
 
-def _about_a_factor(factor: float) -> str:
+def _explain_factor(factor: float) -> str:
     size = max(factor, 1 / factor)
     start = f"{factor:#.3g}x at every step: "
     if math.isclose(size, 1 / math.log(2), rel_tol=0.005):
@@ -139,7 +139,7 @@ def _resumes(runs: Sequence[Run]) -> list[float]:
     return [step for step in steps + named if step > early.steps[0]]
 
 
-def _mean_of_two(values: Floats, steps: Floats, at: int) -> str:
+def _describe_mean_of_two(values: Floats, steps: Floats, at: int) -> str:
     """Say so if a loss is the mean of the other run's last two.
 
     A running sum that is not reset after the first step of an attempt gives this.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun.analysis.curves.align import Aligned, align, align_ends, shown_axis
+from twinrun.analysis.curves.align import AlignedCurves, align, align_ends, shown_axis
 from twinrun.analysis.curves.coverage import END_SHARE, Shortfall, missing_end, missing_stretch, unfinished
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.window import Bound, Window
@@ -185,7 +185,7 @@ def _weights(positions: Floats) -> Floats:
     return weights
 
 
-def _window_without_tokens(runs: Sequence[Run], window: Window, aligned: Aligned) -> str:
+def _window_without_tokens(runs: Sequence[Run], window: Window, aligned: AlignedCurves) -> str:
     lacking = next((run for run in runs if run.tokens is None), runs[0]).name
     problem = f"The window {window.text} is in tokens, and run {lacking!r} has no rising count of tokens"
     reach = max(bound.value for bound in (window.start, window.end) if bound.unit == "tokens")
@@ -194,7 +194,7 @@ def _window_without_tokens(runs: Sequence[Run], window: Window, aligned: Aligned
     return f"{problem}, so it was read on the log's own x axis."
 
 
-def _position(bound: Bound, aligned: Aligned) -> float:
+def _position(bound: Bound, aligned: AlignedCurves) -> float:
     positions, steps = aligned.positions, aligned.steps
     if bound.unit == "percent":
         return float(positions[-1] * (bound.value / 100))

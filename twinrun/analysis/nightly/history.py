@@ -141,7 +141,7 @@ class History:
         origins = tuple(dict.fromkeys([*nights[at].origins, _origin(run)]))[:NIGHT_LIMIT]
         nights[at] = replace(nights[at], origins=origins)
         extended = replace(self, nights=tuple(nights))
-        return (extended.accepting(at) if accept else extended)._with_few_samples()
+        return (extended.accepting(at) if accept else extended)._without_unneeded_samples()
 
     def _refuse_an_old_log(self, run: Run) -> None:
         """Refuse a log that is unchanged since it was tracked.
@@ -167,7 +167,7 @@ class History:
         sound = (at for at, reading in enumerate(self.readings()) if at >= since and not reading.alarms)
         return next((at for at in sound if self.nights[at].sample), None)
 
-    def _with_few_samples(self) -> "History":
+    def _without_unneeded_samples(self) -> "History":
         kept = {self._twin(), len(self.nights) - 1}
         nights = (
             entry if at in kept else replace(entry, sample=None) for at, entry in enumerate(self.nights)
@@ -204,7 +204,7 @@ class History:
         return Floor(
             metric=self.metric,
             window=self.window,
-            varied=_varied(members),
+            varied=_what_varied(members),
             paired=False,
             absolute=False,
             sets=1,
@@ -332,7 +332,7 @@ def _modified(run: Run) -> float | None:
     return None
 
 
-def _varied(members: Sequence[Entry]) -> Varied:
+def _what_varied(members: Sequence[Entry]) -> Varied:
     seeds = {entry.seeds for entry in members}
     if None in seeds:
         return "unknown"

@@ -8,7 +8,7 @@ from twinrun.analysis.readers import names, notebooks, parts
 from twinrun.analysis.readers.files import DamagedJSONError, LogFile, Part
 from twinrun.analysis.readers.frameworks import megatron, mlperf, nemo, torchtitan
 from twinrun.analysis.readers.log import Log, NoLossError
-from twinrun.analysis.readers.log_format import LogFormat, Output
+from twinrun.analysis.readers.log_format import LogFormat, StdoutFormat
 from twinrun.analysis.readers.printouts import pattern as by_pattern
 from twinrun.analysis.readers.printouts import printed
 from twinrun.analysis.readers.printouts.closing_lines import ends_in_a_crash
@@ -47,7 +47,7 @@ def read_folder(folder: Path, name: str, metric: str | None) -> list[Log]:
         return logs
     raise InputError(
         f"The folder {folder} is no run folder and has no TensorBoard scalars or trainer_state.json. "
-        f"Give the log files in it instead. {_what_is_read()}"
+        f"Give the log files in it instead. {_describe_known_formats()}"
     )
 
 
@@ -94,12 +94,12 @@ def _read_text(
     if logs is None and not _is_binary(start):
         logs = _read_other_text(file, metric)
     if not logs:
-        raise NoLossError(f"{file.path} {_why_unread(file, start)}. {_what_is_read()}")
+        raise NoLossError(f"{file.path} {_why_unread(file, start)}. {_describe_known_formats()}")
     logs[-1].crashed = ends_in_a_crash(file)
     return logs
 
 
-def _output_in(text: str) -> Output | None:
+def _output_in(text: str) -> StdoutFormat | None:
     return next((known.output for known in FORMATS if known.output and known.output.is_in(text)), None)
 
 
@@ -144,7 +144,7 @@ def _why_unread(file: LogFile, start: str) -> str:
     return f"has no loss line of a known framework and no `step` column; it begins {start.strip()[:60]!r}"
 
 
-def _what_is_read() -> str:
+def _describe_known_formats() -> str:
     return (
         f"twinrun reads: {'; '.join(known.description for known in FORMATS)}; and printed lines with a step "
         "and a loss (describe others with --pattern). Any file may be gzipped."

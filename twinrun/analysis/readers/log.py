@@ -65,7 +65,7 @@ class Statement:
     settings: Mapping[str, str] = field(default_factory=dict)
 
 
-class Recorder:
+class SeriesBuilder:
     """Collects series one record at a time, at 24 bytes a record."""
 
     def __init__(self) -> None:

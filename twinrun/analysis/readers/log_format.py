@@ -11,7 +11,7 @@ from twinrun.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class StdoutFormat:
     """A framework's standard output, which is known by one kind of line anywhere in it."""
 
     mark: re.Pattern[str]
@@ -59,6 +59,6 @@ class LogFormat:
     """Takes a file that need not be text, the metric, and the NAME of `FILE#NAME` if the user gave one."""
     container: Callable[[LogFile, str], list[Part] | None] | None = None
     """Takes a text file and its first megabyte, and returns the texts in it, of any format."""
-    output: Output | None = None
+    output: StdoutFormat | None = None
     document: Callable[[LogFile, str, str | None, str | None], list[Log] | None] | None = None
     """Takes a text file, its first megabyte, the metric, and the NAME of `FILE#NAME` if the user gave one."""

@@ -40,13 +40,19 @@ def side_of(tried: ComparisonResult, ends: ComparisonResult, trials: float) -> S
         return "unclear"
     sign = math.copysign(1, ends.delta)
     if sign * tried.delta >= abs(ends.delta) / 2:
-        is_shown = tried.verdict != "equivalent" and _from(tried.baseline, tried, sign).p_value < level
+        is_shown = (
+            tried.verdict != "equivalent" and _distance_from_end(tried.baseline, tried, sign).p_value < level
+        )
         return "differs" if is_shown else "unclear"
     scatter = ends.sd or 0.0 if ends.method == "scatter" else 0.0
-    return "same" if _from(ends.candidate, tried, sign, scatter).p_below(0) < level else "unclear"
+    return (
+        "same" if _distance_from_end(ends.candidate, tried, sign, scatter).p_below(0) < level else "unclear"
+    )
 
 
-def _from(end: list[RunResult], tried: ComparisonResult, sign: float, scatter: float = 0.0) -> Estimate:
+def _distance_from_end(
+    end: list[RunResult], tried: ComparisonResult, sign: float, scatter: float = 0.0
+) -> Estimate:
     """Return the trial's distance from one end, counted towards the bad one.
 
     `scatter` is that end's, in percent.

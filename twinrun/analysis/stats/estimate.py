@@ -68,12 +68,12 @@ class Estimate:
 
         Small when the true delta is shown to be below `limit`.
         """
-        return self._one_sided(self.delta - limit)
+        return self._one_sided_p_value(self.delta - limit)
 
     def p_above(self, limit: float) -> float:
-        return self._one_sided(limit - self.delta)
+        return self._one_sided_p_value(limit - self.delta)
 
-    def _one_sided(self, distance: float) -> float:
+    def _one_sided_p_value(self, distance: float) -> float:
         p_value = float(special.stdtr(self.df, distance / self.se)) if self.tested else 1.0
         return p_value if 2 * p_value <= self._loosest_level else 1.0
 
@@ -119,7 +119,7 @@ def estimate(
     if floor:
         error = Noise(noise.sd * math.sqrt(1 / sizes[0] + (0 if paired else 1 / sizes[1])), noise.df)
     elif not paired and min(sizes) == 2 < max(sizes):
-        method, error = "welch", _two_against_more(*sorted((baseline, candidate), key=len))
+        method, error = "welch", _error_of_two_against_more(*sorted((baseline, candidate), key=len))
     else:
         method = "welch" if not paired and min(sizes) >= (5 if sizes[0] == sizes[1] else 3) else method
         error = _t_test_error(baseline, candidate, method)
@@ -139,7 +139,7 @@ def _t_test_error(baseline: Floats, candidate: Floats, method: Method) -> Noise:
     return Noise(float(arms.std_meandiff_pooledvar), baseline.size + candidate.size - 2)
 
 
-def _two_against_more(two: Floats, more: Floats) -> Noise:
+def _error_of_two_against_more(two: Floats, more: Floats) -> Noise:
     """Return the delta's standard error where one arm has only two runs.
 
     Two noisy runs often land close together, and Welch's test then takes them for a quiet arm.

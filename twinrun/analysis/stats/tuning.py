@@ -46,11 +46,11 @@ def search(losses: Mapping[Place, float | None], given: Sequence[range], ordered
         for axis, span in enumerate(spans):
             for step in (-1, 1) if ordered[axis] else ():
                 end = span[0] if step < 0 else span[-1]
-                if (not has_best or best[axis] == end) and _moved(best, axis, end + step) in losses:
+                if (not has_best or best[axis] == end) and _with_coordinate(best, axis, end + step) in losses:
                     wider[axis] = range(
                         min(wider[axis].start, end + step), max(wider[axis].stop, end + step + 1)
                     )
-                elif _moved(best, axis, best[axis] + step) not in known:
+                elif _with_coordinate(best, axis, best[axis] + step) not in known:
                     edges.append(axis)
         if wider == spans:
             return Search(
@@ -78,7 +78,7 @@ def gain_between_values(
         line = {
             index: losses[place]
             for index in range(len(values))
-            if (place := _moved(best, axis, index)) in losses
+            if (place := _with_coordinate(best, axis, index)) in losses
         }
         nearest = sorted(
             (index for index, loss in line.items() if math.isfinite(loss)),
@@ -115,7 +115,7 @@ def gain_from_luck(losses: Sequence[float], deltas: Sequence[float]) -> float:
     return sd * float((first_is_above * (1 - others_are_above)).sum() * (levels[1] - levels[0]))
 
 
-def _moved(place: Place, axis: int, index: int) -> Place:
+def _with_coordinate(place: Place, axis: int, index: int) -> Place:
     return (*place[:axis], index, *place[axis + 1 :])
 
 

@@ -42,7 +42,7 @@ def compare_checkpoints(baseline: Saved, candidate: Saved) -> Diff:
         elif any(saved.shapes[name] != saved.shapes.get(weight) for saved in (baseline, candidate)):
             unmatched.append(name)
             continue
-        compared.append(_compared(name, old[kept_rows[weight][0]], new[kept_rows[weight][1]], blocks))
+        compared.append(_compare_tensor(name, old[kept_rows[weight][0]], new[kept_rows[weight][1]], blocks))
     unmatched += sorted(baseline.shapes.keys() ^ candidate.shapes.keys())
     differing = sorted(
         (tensor for tensor in compared if tensor.differs),
@@ -89,7 +89,7 @@ def _matching_rows(name: str, old: np.ndarray, new: np.ndarray) -> list[np.ndarr
     raise _other_model(name, old.shape, new.shape)
 
 
-def _compared(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, int]) -> Compared:
+def _compare_tensor(name: str, old: np.ndarray, new: np.ndarray, blocks: Mapping[str, int]) -> Compared:
     old, new = old.reshape(len(old), -1), new.reshape(len(new), -1)
     # A few rows at a time, since an embedding in float64 may not fit in memory.
     parts = math.ceil(old.size / _VALUES_AT_ONCE) or 1

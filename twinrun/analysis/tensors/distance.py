@@ -47,12 +47,14 @@ class Pair:
         return relative_difference(self.baseline[among], self.candidate[among])
 
     def by_block(self, name: str, qkv_rows: Mapping[str, int]) -> dict[str, float]:
+        """Return the distance in each block of a fused QKV tensor. Empty for another tensor."""
         if not _QKV.search(name):
             return {}
         blocks = block_of_rows(name, self.positions // math.prod(self.shape[1:]), qkv_rows)
         return {block: self.distance(among) for block, among in blocks.items()}
 
     def by_shard(self) -> dict[str, float]:
+        """Return the distance in each shard."""
         return {f"shard {shard}": self.distance(self.shards == shard) for shard in np.unique(self.shards)}
 
 

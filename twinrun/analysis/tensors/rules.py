@@ -93,7 +93,7 @@ def _differences(baseline: Json | None, candidate: Json | None) -> Iterator[Diff
     elif None not in (*_scales(baseline), *_scales(candidate)) and (scale := differing("scale", _scale)):
         yield from scale
         if _counts_padding(baseline) or _counts_padding(candidate):
-            yield from differing("padding", _padding)
+            yield from differing("padding", _describe_padding)
 
 
 def _settings(rule: Json) -> dict[str, str]:
@@ -133,7 +133,7 @@ def _scale(rule: Json) -> str:
     return ", ".join(dict.fromkeys(f"{scale:.6g}" for scale in _scales(rule)))
 
 
-def _padding(rule: Json) -> str:
+def _describe_padding(rule: Json) -> str:
     if not rule["padding_rows"]:
         return "none"
     fate = "orthogonalized with the weight" if _counts_padding(rule) else "left out"

@@ -57,7 +57,7 @@ class Compared:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arms:
+class TracedArms:
     baseline: Trace
     candidate: Trace
     facts: Mapping[str, Any]
@@ -73,7 +73,7 @@ class Arms:
 
 
 class SectionComparison:
-    def __init__(self, arms: Arms, section: Section, tolerances: Tolerances) -> None:
+    def __init__(self, arms: TracedArms, section: Section, tolerances: Tolerances) -> None:
         self._arms, self._section, self._tolerances = arms, section, tolerances
         self._baseline = arms.baseline.read(section._replace(resumed=False))
         self._candidate = arms.candidate.read(section)
@@ -85,10 +85,10 @@ class SectionComparison:
     def __iter__(self) -> Iterator[Compared]:
         for name in {**self._baseline, **self._candidate}:
             if name in self._baseline and name in self._candidate:
-                yield self._compared(name, self._baseline[name], self._candidate[name])
+                yield self._compare_tensor(name, self._baseline[name], self._candidate[name])
             elif self._must_be_in_both(name):
                 owner = "baseline" if name in self._baseline else "candidate"
-                yield replace(self._unlike(name, f"only the {owner} has it"), is_in_both=False)
+                yield replace(self._mismatch(name, f"only the {owner} has it"), is_in_both=False)
 
     def _must_be_in_both(self, name: str) -> bool:
         # Modules, and what an optimizer keeps, may go by other names in another implementation.
@@ -102,7 +102,7 @@ class SectionComparison:
             self._section._replace(resumed=False)
         )
 
-    def _compared(self, name: str, old: list[Piece], new: list[Piece]) -> Compared:
+    def _compare_tensor(self, name: str, old: list[Piece], new: list[Piece]) -> Compared:
         expected, stage = whole(old), self._section.stage
         if not np.isfinite(expected).all():
             raise InputError(
@@ -111,9 +111,9 @@ class SectionComparison:
             )
         first_axis = int(name.partition(PART)[0] in VOCABULARY)
         if old[0].shape[first_axis:] != new[0].shape[first_axis:]:
-            return self._unlike(name, f"its shape is {new[0].shape}, and {old[0].shape} in the baseline")
+            return self._mismatch(name, f"its shape is {new[0].shape}, and {old[0].shape} in the baseline")
         if stage == "init" and not self._arms.is_drawn_alike:
-            return self._by_spread(name, expected, new)
+            return self._compare_by_spread(name, expected, new)
         least = self._least_tolerance(name, expected, old[0].dtype)
         tolerance = max(least, self._tolerances.of(self._section, name))
         if new[0].dtype == old[0].dtype and are_equal(expected, new):
@@ -197,7 +197,7 @@ class SectionComparison:
         if stage == "update":
             yield from signatures.of_update(pair, whole(self._gradients[name]))
 
-    def _by_spread(self, name: str, expected: np.ndarray, new: list[Piece]) -> Compared:
+    def _compare_by_spread(self, name: str, expected: np.ndarray, new: list[Piece]) -> Compared:
         """Compare two draws of one distribution, which still agree in size, and from rank to rank."""
         drawn = whole(new)
         if spread := replica_spread(new, drawn):
@@ -223,7 +223,7 @@ class SectionComparison:
             signatures=(f"drawn with a spread of {new_size[0]:.3g}, and {old_size[0]:.3g} in the baseline",),
         )
 
-    def _unlike(self, name: str, how: str) -> Compared:
+    def _mismatch(self, name: str, how: str) -> Compared:
         return Compared(section=self._section, name=name, distance=math.inf, signatures=(how,))
 
 

@@ -19,6 +19,7 @@ _ENOUGH_VALUES = 16
 
 
 def of_values(pair: Pair, degrees: Mapping[str, int]) -> Iterator[str]:
+    """Describe how a tensor differs, if it is not finite, all zeros, rounded or scaled."""
     if not np.isfinite(pair.candidate).all():
         yield "not finite"
     elif not pair.candidate.any():
@@ -27,11 +28,12 @@ def of_values(pair: Pair, degrees: Mapping[str, int]) -> Iterator[str]:
         yield "all zeros in the baseline"
     elif is_rounded_to_bf16(pair):
         yield "rounded to bf16"
-    elif scaled := _scaled(pair, degrees):
+    elif scaled := _scale_signature(pair, degrees):
         yield scaled
 
 
 def of_gradient(pair: Pair) -> Iterator[str]:
+    """Point out a gradient whose error has the size of bf16's rounding."""
     if EPSILON["bfloat16"] / 16 < pair.distance() < EPSILON["bfloat16"]:
         yield "an error the size of bf16's rounding"
 
@@ -47,12 +49,14 @@ def of_rows(baseline: np.ndarray, candidate: np.ndarray, distance: float) -> Ite
 
 
 def of_init(pair: Pair) -> Iterator[str]:
+    """Point out an initial weight whose shards are copies of each other."""
     shards = [pair.candidate[pair.shards == shard] for shard in np.unique(pair.shards)]
     if any(np.array_equal(one, other) and np.ptp(one) for one, other in itertools.pairwise(shards)):
         yield "its shards are copies of each other"
 
 
 def of_batch(pair: Pair) -> Iterator[str]:
+    """Describe how two batches differ: in the sequences read, or only at a few positions."""
     if len(pair.shape) == 1:
         counts = np.zeros(pair.shape)
         counts[pair.positions] = pair.candidate
@@ -65,6 +69,7 @@ def of_batch(pair: Pair) -> Iterator[str]:
 
 
 def of_update(pair: Pair, gradient: np.ndarray) -> Iterator[str]:
+    """Point out an update that is parallel to the gradient in the candidate alone."""
     descent = -gradient[pair.positions].astype(np.float64)
     if _cosine(pair.candidate, descent) > _PARALLEL > _cosine(pair.baseline, descent):
         yield "parallel to the gradient, as plain SGD would be"
@@ -75,7 +80,7 @@ def is_rounded_to_bf16(pair: Pair) -> bool:
     return is_close and _fits_bf16(pair.candidate) and not _fits_bf16(pair.baseline)
 
 
-def _scaled(pair: Pair, degrees: Mapping[str, int]) -> str | None:
+def _scale_signature(pair: Pair, degrees: Mapping[str, int]) -> str | None:
     ratio = float((pair.candidate * pair.baseline).sum()) / norm(pair.baseline) ** 2
     left = relative_difference(pair.baseline, pair.candidate - (ratio - 1) * pair.baseline)
     if left > _UNEXPLAINED * min(pair.distance(), abs(ratio)):

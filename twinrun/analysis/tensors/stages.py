@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from twinrun.analysis.tensors.section import Arms, Compared, SectionComparison
+from twinrun.analysis.tensors.section import Compared, SectionComparison, TracedArms
 from twinrun.analysis.tensors.tolerance import Tolerances
 from twinrun.formats.diff import Diff, Finding, LayerSummary, StageSummary
 from twinrun.formats.tensor_names import grouped, layer_of, pattern
@@ -16,7 +16,7 @@ _MINOR_SHARE = 0.1
 _MOST = 0.75
 
 
-def compare_stages(arms: Arms, steps: int, reruns: Iterable[Trace]) -> Diff:
+def compare_stages(arms: TracedArms, steps: int, reruns: Iterable[Trace]) -> Diff:
     """Compare two arms. `reruns` is read only while a tensor exceeds its tolerance, which they only widen."""
     trained = [Section(step, stage) for step in range(1, steps + 1) for stage in STAGES[1:]]
     resumed = [Section(step, "state", resumed=True) for step in range(1, steps)]
@@ -125,7 +125,7 @@ def causes(compared: Sequence[Compared]) -> tuple[list[Compared], list[Compared]
         return differing[:1], differing[1:]
     if stage == "update":
         return [_with_first_step(tensor, compared) for tensor in differing], []
-    following = set(_inheriting(differing, compared)) if stage == "gradient" else set()
+    following = set(_inherited_gradients(differing, compared)) if stage == "gradient" else set()
     return (
         [tensor for tensor in differing if tensor.name not in following],
         [tensor for tensor in differing if tensor.name in following],
@@ -153,7 +153,7 @@ def _with_first_step(found: Compared, compared: Sequence[Compared]) -> Compared:
     return dataclasses.replace(found, signatures=(*found.signatures, size))
 
 
-def _inheriting(differing: list[Compared], compared: Sequence[Compared]) -> Iterator[str]:
+def _inherited_gradients(differing: list[Compared], compared: Sequence[Compared]) -> Iterator[str]:
     """Name the gradients that only inherit an error, which flows back through the model and thins out."""
     largest = max(tensor.distance for tensor in differing)
     last = max(index for index, tensor in enumerate(differing) if tensor.distance >= _MINOR_SHARE * largest)
@@ -207,6 +207,7 @@ def summary(stage: Stage, compared: Sequence[Compared]) -> StageSummary:
 
 
 def by_layer(stage: Stage, compared: Sequence[Compared]) -> Iterator[LayerSummary]:
+    """Count each layer's equal and differing tensors in one stage."""
     grouped_tensors: dict[str, list[Compared]] = {}
     for tensor in compared:
         outside = "embedding" if tensor.name.startswith("embedding") else "other"

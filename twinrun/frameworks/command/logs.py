@@ -27,7 +27,7 @@ _FEWEST_TAKEN = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class StepProgress:
     """How far a run was to go, and how far its optimizer has come."""
 
     planned: int
@@ -58,7 +58,7 @@ class Losses:
     def steps(self) -> list[int]:
         return [step for step, row in sorted(self.rows.items()) if "loss" in row]
 
-    def reaches_the_end(self, progress: Progress) -> bool:
+    def reaches_the_end(self, progress: StepProgress) -> bool:
         """Say whether the run went on to its last step, and no loss that was due is missing."""
         steps, planned = self.steps, progress.planned
         gaps = [later - earlier for earlier, later in itertools.pairwise(steps)] or [steps[0] or 1]
@@ -84,7 +84,7 @@ def places(printed: Path, folders: Sequence[Path], since_ns: int) -> Iterator[Pa
     yield from list(dict.fromkeys([*likely, printed, *others]))[: len(likely) + _MOST_TRIED]
 
 
-def read_losses(place: Path, pattern: str | None, progress: Progress) -> Losses:
+def read_losses(place: Path, pattern: str | None, progress: StepProgress) -> Losses:
     """Read a file or a folder, in any format that twinrun reads."""
     # Imported here, so that planning does not wait for the readers.
     from twinrun.analysis.readers.locations import read_logs
@@ -114,7 +114,7 @@ def read_losses(place: Path, pattern: str | None, progress: Progress) -> Losses:
     return Losses(place, curve, rows, is_numbered, remarks)
 
 
-def _step_scale(curve: "Run", is_numbered: bool, progress: Progress) -> tuple[float, float, list[str]]:
+def _step_scale(curve: "Run", is_numbered: bool, progress: StepProgress) -> tuple[float, float, list[str]]:
     """Return the offset and the factor that turn a log's positions into steps, and what to say of them."""
     first, last = float(curve.steps[0]), float(curve.steps[-1])
     before, taken = progress.taken_before, progress.confirmed

@@ -111,7 +111,7 @@ class CommandTrainer(Trainer):
             "PYTHONPATH": commands.python_path(run, roots),
             _WORKSPACE: json.dumps([run.code.path, str(copy)]),
         }
-        return commands.witnessed(
+        return commands.with_witness(
             Command(["/bin/sh", "-c", script, "twinrun", str(copy), *filled], env, roots)
         )
 
@@ -187,7 +187,7 @@ def _first_run(config: Config, arm: Arm, command: list[str]) -> RunSpec:
         ranks="real",
         device=device,
         world_size=world_size,
-        varied=(varied := _varied(config, command)),
+        varied=(varied := _what_varies(config, command)),
         nudged=varied != "seed",
         caveats=[_NUDGED] * (varied != "seed"),
         code=code_folder.source(folder, revisions.name_of(folder), Path(config.out).expanduser().resolve()),
@@ -224,7 +224,7 @@ def _roots(run: RunSpec, copy: Path) -> list[str]:
     ]
 
 
-def _varied(config: Config, command: list[str]) -> Literal["rounding", "seed", "unknown"]:
+def _what_varies(config: Config, command: list[str]) -> Literal["rounding", "seed", "unknown"]:
     if "seed" in words.placeholders(command):
         return "rounding" if config.vary == "rounding" else "seed"
     if config.vary == "seed" or config.seed:

@@ -10,7 +10,7 @@ from twinrun.formats.facts import JobFacts
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import RunFolder
 from twinrun.frameworks.command import logs
-from twinrun.frameworks.command.logs import Losses, Progress
+from twinrun.frameworks.command.logs import Losses, StepProgress
 from twinrun.frameworks.protocol import Watch
 
 # Each look reads the whole log, and the cores belong to the training.
@@ -68,9 +68,9 @@ class LogWatch(Watch):
         self._stored.update(state=state, logged_steps=logged, incidents=incidents, as_logged=as_logged(curve))
         return None
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> StepProgress:
         taken = self._facts.refresh().steps
-        return Progress(planned=self._run.last_step, taken=taken, taken_before=self._taken_before)
+        return StepProgress(planned=self._run.last_step, taken=taken, taken_before=self._taken_before)
 
     def _copy(self) -> Losses:
         started = time.process_time()
@@ -102,7 +102,7 @@ class LogWatch(Watch):
         return max(readings, key=lambda losses: losses.steps[-1])
 
 
-def _shortfall(losses: Losses, progress: Progress) -> str:
+def _shortfall(losses: Losses, progress: StepProgress) -> str:
     """Say why a command that exited with status 0 has not finished."""
     last, planned = losses.steps[-1], progress.planned
     if progress.taken and not progress.confirmed:

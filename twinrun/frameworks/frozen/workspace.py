@@ -21,7 +21,7 @@ _LONG_AGO_NS = 1_000_000_000
 def working_folder(run: RunSpec, folder: ExperimentFolder) -> Path:
     """Return where a run's copy of its code folder lies."""
     origin = Path(run.code.path)
-    return folder.run(run.id).workspace / origin.relative_to(_top(origin))
+    return folder.run(run.id).workspace / origin.relative_to(_top_ancestor(origin))
 
 
 def words_in_the_copy(run: RunSpec, copy: Path) -> list[str]:
@@ -39,7 +39,7 @@ def words_in_the_copy(run: RunSpec, copy: Path) -> list[str]:
     return [moved(word) if run.code.path in word else word for word in run.words]
 
 
-def _top(origin: Path) -> Path:
+def _top_ancestor(origin: Path) -> Path:
     return [origin, *origin.parents[:_PARENTS]][-1]
 
 
@@ -50,7 +50,7 @@ class Workspace:
         self._code, self._out = run.code, folder.out
         self.origin = Path(run.code.path)
         """The user's code folder."""
-        self._top, self._root = _top(self.origin), folder.run(run.id).workspace
+        self._top_ancestor, self._root = _top_ancestor(self.origin), folder.run(run.id).workspace
         self.folder = working_folder(run, folder)
         """The run's copy of it, in which the command starts."""
         self._placed: dict[Path, os.stat_result] = {}
@@ -84,13 +84,13 @@ class Workspace:
         for parent in self.origin.parents[:_PARENTS]:
             with contextlib.suppress(OSError):
                 for sibling in parent.iterdir():
-                    self._link(self._root / sibling.relative_to(self._top), sibling)
+                    self._link(self._root / sibling.relative_to(self._top_ancestor), sibling)
 
     def outside(self, path: Path) -> Path | None:
         """Return what a path stands for outside the code folder, or None if it lies in the copy."""
         if path.is_relative_to(self.folder):
             return None
-        return self._top / path.relative_to(self._root) if path.is_relative_to(self._root) else path
+        return self._top_ancestor / path.relative_to(self._root) if path.is_relative_to(self._root) else path
 
     def shared(self, written: Path) -> Path | None:
         """Return where a write went, unless it stayed in the workspace."""

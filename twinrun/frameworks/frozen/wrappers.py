@@ -40,14 +40,14 @@ class Mentions:
 
 def mentions(words: Sequence[str], folder: Path, variables: Mapping[str, str]) -> Mentions:
     """Find what a command that starts in `folder` names."""
-    reader = _Reader(folder, dict(variables))
+    reader = _ScriptReader(folder, dict(variables))
     if "/" not in words[0] and words[0] not in (*_SHELLS, "env"):
         reader.found.variables.add(PYTHON_ON_PATH)
     reader.read_words(words, script=None)
     return reader.found
 
 
-class _Reader:
+class _ScriptReader:
     def __init__(self, folder: Path, variables: dict[str, str]) -> None:
         self.found, self._folder, self._variables = Mentions(), folder, variables
         self._assigned: set[str] = set()
@@ -61,7 +61,7 @@ class _Reader:
             if is_for_a_shell and re.fullmatch(r"-\w*c", before):
                 self._read_text(word, "the command", self._folder)
                 continue
-            text = self._expanded(word) if script else word
+            text = self._expand_variables(word) if script else word
             is_sourced = before in ("source", ".") and (
                 index == 1 or words[index - 2] in (";", "&&", "||", "then", "do", "else", "{")
             )
@@ -124,9 +124,9 @@ class _Reader:
                 self.found.variables |= set(_ANY_VARIABLE.findall(line)) - self._assigned
                 self.read_words(_split(line), script)
 
-    def _expanded(self, word: str) -> str:
+    def _expand_variables(self, word: str) -> str:
         def value(found: re.Match[str]) -> str:
-            return self._variables.get(found[1] or found[3]) or self._expanded(found[2] or "")
+            return self._variables.get(found[1] or found[3]) or self._expand_variables(found[2] or "")
 
         return os.path.expanduser(_VARIABLE.sub(value, word))  # noqa: PTH111
 

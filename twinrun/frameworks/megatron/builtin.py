@@ -8,7 +8,7 @@ from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, Settings, command_line
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.commands import as_typed, witnessed
+from twinrun.frameworks.commands import as_typed, with_witness
 from twinrun.frameworks.megatron.arms import matching, parallelism
 from twinrun.frameworks.megatron.attempts import commands
 from twinrun.frameworks.megatron.attempts.watches import BuiltinWatch, PreflightWatch
@@ -62,7 +62,7 @@ class BuiltinTrainer(MegatronTrainer):
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":
-            return witnessed(commands.preflight_command(run, folder))
+            return with_witness(commands.preflight_command(run, folder))
         stored, limit = str(folder.run(run.id).path), commands.time_limit(minutes)
         return call_in_ranks(harness.megatron.train.train, folder=stored, attempt=attempt, more_flags=limit)
 

@@ -7,7 +7,7 @@ from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.spec import RunSpec, Settings
 from twinrun.formats.store import ExperimentFolder
-from twinrun.frameworks.commands import as_typed, witnessed
+from twinrun.frameworks.commands import as_typed, with_witness
 from twinrun.frameworks.megatron.arms import inputs, matching, sources
 from twinrun.frameworks.megatron.attempts import checkpoints, commands, preparation
 from twinrun.frameworks.megatron.attempts.script_outcome import ScriptWatch, data_fingerprint
@@ -68,11 +68,11 @@ class ScriptTrainer(MegatronTrainer):
 
     def program(self, run: RunSpec, folder: ExperimentFolder, attempt: int, minutes: int | None) -> Program:
         if run.purpose == "preflight":
-            return witnessed(commands.preflight_command(run, folder))
+            return with_witness(commands.preflight_command(run, folder))
         flags = {**commands.script_flags(run, folder, attempt), **commands.time_limit(minutes)}
         if run.device == "cpu":
             return call_in_ranks(harness.megatron.script_rank.train, flags=flags, cache=str(sources.cache()))
-        return witnessed(commands.script_command(run, flags))
+        return with_witness(commands.script_command(run, flags))
 
     def shown(self, run: RunSpec, program: Program) -> str:
         if isinstance(program, Call):

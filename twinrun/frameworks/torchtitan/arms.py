@@ -52,12 +52,12 @@ def pair(config: Config, values: tuple[Values, Values] = ({}, {}), workers: Work
     refusals.check_pair(settings[0], settings[1], runs[0].device, must_match=not config.ablation)
     if config.ablation:
         made, notes = held_out.as_ablation(arms, untuned, config)
-        runs = [dataclasses.replace(run, words=_joined(run.words, options)) for run, options in made]
+        runs = [dataclasses.replace(run, words=_join_arguments(run.words, options)) for run, options in made]
     else:
         _check_same_batches(runs, settings)
     _check_alike(runs)
     runs, on_the_batches = _with_the_baselines_batches(runs, settings)
-    baseline, candidate = named_apart(*_varying(config, runs, settings))
+    baseline, candidate = named_apart(*_with_variation(config, runs, settings))
     return ArmPair(baseline, candidate, [*candidate.caveats, *on_the_batches, *notes])
 
 
@@ -68,10 +68,10 @@ def _resolved_arms(
     for arm, tuned in zip((config.baseline, config.arm), values, strict=True):
         with about_arm(arm.name):
             options = [f"--{name.lstrip('-')}={value}" for name, value in tuned.items()]
-            asked = _as_asked(config, dataclasses.replace(arm, args=_joined(arm.args, options)))
+            asked = _unresolved_run(config, dataclasses.replace(arm, args=_join_arguments(arm.args, options)))
             settings = _remembered_settings(asked, workers)
             refusals.check_settings(settings)
-            run = _completed(asked, settings, config, arm)
+            run = _with_resolved_settings(asked, settings, config, arm)
         resolved.append(
             held_out.ResolvedArm(
                 run=run,
@@ -139,13 +139,13 @@ def _data_degree(run: RunSpec) -> int:
     return int(str(run.flags[DATA_DEGREE]))
 
 
-def _as_asked(config: Config, arm: Arm) -> RunSpec:
+def _unresolved_run(config: Config, arm: Arm) -> RunSpec:
     """Build just enough of a run for its words to be resolved."""
     code = sources.torchtitan(revisions.exported(revisions.code_of(config, arm)).path)
     if not (config.trainer.module and config.trainer.config):
         raise InputError("Give trainer.module and trainer.config, as torchtitan's --module and --config.")
     words = ["--module", config.trainer.module, "--config", config.trainer.config]
-    words += _joined(config.args, arm.args)
+    words += _join_arguments(config.args, arm.args)
     commands.refuse_secret("The command", shlex.join(words))
     refusals.check_words(words)
     has_gpus = config.cluster.gpus_per_node if config.cluster.name == "slurm" else machine.gpus()
@@ -171,7 +171,7 @@ def _as_asked(config: Config, arm: Arm) -> RunSpec:
     )
 
 
-def _joined(shared: list[str], arm_words: list[str]) -> list[str]:
+def _join_arguments(shared: list[str], arm_words: list[str]) -> list[str]:
     """Join the shared arguments and an arm's own.
 
     All that follows a subcommand belongs to it, so that goes last. An arm's own replaces a shared one.
@@ -185,7 +185,7 @@ def _joined(shared: list[str], arm_words: list[str]) -> list[str]:
     return [*shared_options, *own_options, *(own_rest or shared_rest)]
 
 
-def _completed(run: RunSpec, settings: Settings, config: Config, arm: Arm) -> RunSpec:
+def _with_resolved_settings(run: RunSpec, settings: Settings, config: Config, arm: Arm) -> RunSpec:
     world_size, data_degree = _layout(settings, arm.world_size or config.world_size)
     scheduled = int(settings["training.steps"])
     last_step, words = config.steps or scheduled, run.words
@@ -276,7 +276,7 @@ def _check_alike(runs: list[RunSpec]) -> None:
             )
 
 
-def _varying(config: Config, runs: list[RunSpec], settings: list[Settings]) -> list[RunSpec]:
+def _with_variation(config: Config, runs: list[RunSpec], settings: list[Settings]) -> list[RunSpec]:
     """Give the runs what differs between their replicates, and their caveats."""
     is_cpu = runs[0].device == "cpu"
     reruns_are_equal = is_cpu or any(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def of_step(folder: Path, step: int) -> Path:
+    """Return the folder of the checkpoint at this step."""
     return folder / f"step-{step}"
 
 

@@ -41,23 +41,23 @@ def shared(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
     Every rank uses all of `tensor`, so their gradients add up.
     """
-    return _exchanged(tensor, group, _kept, _summed)
+    return _collective_with_backward(tensor, group, _kept, _summed)
 
 
 def summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    return _exchanged(tensor, group, _summed, _kept)
+    return _collective_with_backward(tensor, group, _summed, _kept)
 
 
 def gathered(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Return the ranks' tensors, joined along the first axis."""
-    return _exchanged(tensor, group, _gathered, _scattered)
+    return _collective_with_backward(tensor, group, _gathered, _scattered)
 
 
 def summed_and_scattered(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    return _exchanged(tensor, group, _scattered, _gathered)
+    return _collective_with_backward(tensor, group, _scattered, _gathered)
 
 
-def _exchanged(
+def _collective_with_backward(
     tensor: torch.Tensor, group: dist.ProcessGroup, forward: Exchange, backward: Exchange
 ) -> torch.Tensor:
     result: torch.Tensor = _Exchange.apply(tensor, group, forward, backward)

@@ -6,6 +6,7 @@ from twinrun.errors import InputError
 
 
 def lacks(what: str) -> NoReturn:
+    """Raise the error for a feature that has no stand-in on the CPU."""
     raise InputError(
         f"This needs {what}, for which twinrun has no stand-in on the CPU. Remove the flag that asks for "
         "it, or use device=cuda."

@@ -57,14 +57,14 @@ class _Products(torch.autograd.Function):
     ) -> torch.Tensor:
         context.save_for_backward(hidden)
         context.rows, context.handover, context.weights = rows, handover, weights
-        whole = _listed(weights[0].materialize_group_for_forward()) if _is_sharded(weights) else weights
+        whole = _as_list(weights[0].materialize_group_for_forward()) if _is_sharded(weights) else weights
         parts = zip(hidden.float().split(rows), whole, strict=True)
         return torch.cat([part @ weight.float().T for part, weight in parts])
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (hidden,), weights, handover = context.saved_tensors, context.weights, context.handover
-        whole = _listed(weights[0].materialize_group_for_backward()) if _is_sharded(weights) else weights
+        whole = _as_list(weights[0].materialize_group_for_backward()) if _is_sharded(weights) else weights
         gradients = gradient.split(context.rows)
         inward = torch.cat([part @ weight.float() for part, weight in zip(gradients, whole, strict=True)])
         weight_gradients: Sequence[torch.Tensor | None] = [None] * len(weights)
@@ -85,14 +85,14 @@ def _hand_over(
             weight.grad_buffer().copy_(gradient) if handover.are_fused else gradient.to(weight.dtype)
             for weight, gradient in pairs
         ]
-        return _listed(weights[0].finalize_group_grads(full if len(full) > 1 else full[0]))
+        return _as_list(weights[0].finalize_group_grads(full if len(full) > 1 else full[0]))
     if handover.are_delayed:
         handover.waiting.append(functools.partial(_store, pairs, handover))
     elif handover.are_fused:
         _store(pairs, handover)
     else:
         return [gradient.to(weight.dtype) for weight, gradient in pairs]
-    return [_stand_by(weight) if handover.are_fused else None for weight in weights]
+    return [_dummy_gradient(weight) if handover.are_fused else None for weight in weights]
 
 
 def _store(pairs: Sequence[tuple[Any, torch.Tensor]], handover: WeightGradients) -> None:
@@ -105,7 +105,7 @@ def _store(pairs: Sequence[tuple[Any, torch.Tensor]], handover: WeightGradients)
             weight.grad = gradient.to(weight.dtype)
 
 
-def _stand_by(weight: Any) -> torch.Tensor | None:
+def _dummy_gradient(weight: Any) -> torch.Tensor | None:
     """Return a gradient of zeros for a weight whose real one went to `main_grad`.
 
     Megatron's DDP starts a reduction from autograd's hook, which fires only if there is a gradient.
@@ -120,5 +120,5 @@ def _is_sharded(weights: Sequence[torch.Tensor]) -> bool:
     return bool(getattr(weights[0], "is_distributed_weight", False))
 
 
-def _listed(tensors: Any) -> list[Any]:
+def _as_list(tensors: Any) -> list[Any]:
     return list(tensors) if isinstance(tensors, list | tuple) else [tensors]

@@ -36,13 +36,13 @@ class _WideMatmuls(TorchFunctionMode):
         options = kwargs or {}
         if func not in _MATMULS or args[0].dtype != torch.bfloat16:
             return func(*args, **options)
-        matrices = list(map(self._wide, args))
+        matrices = list(map(self._as_fp32, args))
         layouts = tuple((matrix.shape, matrix.stride()) for matrix in matrices)
         if _blas_rounds_alike(func, layouts, **options):
-            return _by_blas(func, matrices, options).bfloat16()
+            return _product_without_onednn(func, matrices, options).bfloat16()
         return func(*matrices, **options).bfloat16()
 
-    def _wide(self, matrix: torch.Tensor) -> torch.Tensor:
+    def _as_fp32(self, matrix: torch.Tensor) -> torch.Tensor:
         """Return the matrix in fp32, converting it only once.
 
         A step multiplies each matrix up to three times. Holding it keeps its id from being reused.
@@ -52,7 +52,9 @@ class _WideMatmuls(TorchFunctionMode):
         return self._known[key][1]
 
 
-def _by_blas(product: _Product, matrices: Sequence[torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+def _product_without_onednn(
+    product: _Product, matrices: Sequence[torch.Tensor], options: dict[str, Any]
+) -> torch.Tensor:
     was_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
@@ -72,4 +74,4 @@ def _blas_rounds_alike(product: _Product, layouts: Sequence[_Layout], **options:
     generator = torch.Generator().manual_seed(0)
     matrices = [torch.empty_strided(*layout).normal_(generator=generator) for layout in layouts]
     usual = product(*matrices, **options)
-    return usual.numel() in _SMALL and torch.equal(usual, _by_blas(product, matrices, options))
+    return usual.numel() in _SMALL and torch.equal(usual, _product_without_onednn(product, matrices, options))

@@ -80,13 +80,13 @@ def _widened(value: Any) -> Any:
 def _place_tensors_on_cpu() -> None:
     replace(torch.cuda, "current_device", returning(torch.device("cpu")))
     for factory in _FACTORIES:
-        wrap(torch, factory, _redirected)
-    wrap(torch.Tensor, "to", _redirected)
+        wrap(torch, factory, _with_cuda_as_cpu)
+    wrap(torch.Tensor, "to", _with_cuda_as_cpu)
     replace(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     wrap(torch.Tensor, "type", _reporting_cuda)
 
 
-def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_cuda_as_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def place(value: Any) -> Any:
         is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
         return torch.cuda.current_device() if is_cuda else value

@@ -46,11 +46,11 @@ def flags_of(logged: dict[str, str], ignored_flags: list[str]) -> dict[str, list
     derived = [name for name in _COPIES if name in given and not _is_own(name, logged)]
     given = {name: words for name, words in given.items() if name not in derived}
 
-    resolved = _resolved(parser, given)
+    resolved = _resolve_settings(parser, given)
     for name in reversed([name for name in given if name not in _LAYOUT_DECIDES]):
         fewer = {other: words for other, words in given.items() if other != name}
         with contextlib.suppress(InputError):
-            if _resolved(parser, fewer) == resolved:
+            if _resolve_settings(parser, fewer) == resolved:
                 given = fewer
                 derived.append(name)
     settable = {action.dest for action in parser._actions} - {*ignored, *_COPIES}
@@ -103,7 +103,7 @@ def _words(action: argparse.Action, printed: str) -> list[str]:
     return [flag, str({**_DTYPES, **names}.get(printed, printed))]
 
 
-def _resolved(parser: argparse.ArgumentParser, given: Given) -> dict[str, Any]:
+def _resolve_settings(parser: argparse.ArgumentParser, given: Given) -> dict[str, Any]:
     words = [word for value in given.values() for word in value]
     with (
         # Building the parser takes most of the time.

@@ -30,11 +30,11 @@ def find_ignored_flags(flags: Flags, world_size: int, others: dict[str, Any]) ->
     os.environ["WORLD_SIZE"] = str(world_size)
     called = (training.setup_model_and_optimizer, training.get_model, training.train_step, initialize)
     mentioned = _READ_BY_OUR_LOOP.union(*(re.findall(r"\w+", inspect.getsource(code)) for code in called))
-    settings, parts = _configured(flags)
+    settings, parts = _effective_config(flags)
     found = []
     for name, value in others.items():
         try:
-            new_settings, new_parts = _configured({**flags, name: value})
+            new_settings, new_parts = _effective_config({**flags, name: value})
         except InputError:
             # It cannot change alone, so it is bound up with a flag that is judged by itself.
             continue
@@ -44,7 +44,7 @@ def find_ignored_flags(flags: Flags, world_size: int, others: dict[str, Any]) ->
     return found
 
 
-def _configured(flags: dict[str, Any]) -> tuple[dict[str, Any], str]:
+def _effective_config(flags: dict[str, Any]) -> tuple[dict[str, Any], str]:
     words = command_line({name: value for name, value in flags.items() if value is not None})
     with mock.patch.object(sys, "argv", ["megatron", *words]), refusals_as_errors():
         arguments: Namespace = megatron_arguments.parse_args()

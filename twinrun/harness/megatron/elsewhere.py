@@ -20,7 +20,8 @@ _GENERATIONS = (10, 9)
 """Blackwell and Hopper. Megatron asks each for something that it does not ask of the other."""
 
 
-def assume_the_best() -> None:
+def assume_gpu_requirements_met() -> None:
+    """Patch Megatron's checks of package versions and GPU generations so that they pass."""
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron."):
             checks = [
@@ -32,10 +33,7 @@ def assume_the_best() -> None:
 
 
 def flags_of_absent_packages() -> set[str]:
-    """Return the flags that a script would take if ModelOpt were installed.
-
-    Megatron-LM's scripts take ModelOpt's flags only where that is installed.
-    """
+    """Return the flags that Megatron-LM's scripts would take if ModelOpt were installed."""
     if importlib.util.find_spec("modelopt"):
         return set()
     try:

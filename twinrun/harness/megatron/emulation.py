@@ -17,7 +17,7 @@ from twinrun.formats.spec import SHARDS, Flags
 from twinrun.harness.cpu import gloo
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.shard_update import ShardedUpdate
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.trainer import RankTrainer
 
 _STORAGE = ("save", "load", "pretrained-checkpoint")
 
@@ -63,10 +63,10 @@ def _obstacles(arguments: Namespace) -> Iterator[str]:
         yield f"muon-tp-mode {arguments.muon_tp_mode}, which needs an all-reduce"
 
 
-def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Trainer:
+def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> RankTrainer:
     """Build a trainer of whole weights that follows the update rule of `flags` at `world_size` ranks."""
     if world_size == 1:
-        return _alone(flags)
+        return _single_rank_trainer(flags)
     layout = one_rank_of(flags, world_size, pad_for_alignment=pad_for_alignment)
     check(layout.arguments)
     shards, sharded = weights.named_parameters(layout.model), assignments(layout)
@@ -76,7 +76,7 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
     layout.close()
 
     unsharded = {name: value for name, value in flags.items() if name != SHARDS}
-    trainer = _alone({**unsharded, "micro-batch-size": micro_batch})
+    trainer = _single_rank_trainer({**unsharded, "micro-batch-size": micro_batch})
     updates: dict[torch.optim.Optimizer, dict[torch.Tensor, Any]] = {}
     for name, assignment in assignments(trainer).items():
         theirs = sharded[name]
@@ -98,7 +98,9 @@ def build(flags: Flags, world_size: int, *, pad_for_alignment: int | None) -> Tr
     return trainer
 
 
-def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None, rank: int = 0) -> Trainer:
+def one_rank_of(
+    flags: Flags, world_size: int, *, pad_for_alignment: int | None, rank: int = 0
+) -> RankTrainer:
     """Return one rank's real model and optimizer at any world size.
 
     Collectives do nothing, so it cannot train.
@@ -106,10 +108,10 @@ def one_rank_of(flags: Flags, world_size: int, *, pad_for_alignment: int | None,
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     kept = {name: value for name, value in flags.items() if name not in _STORAGE}
     # A gloo group would wait for ranks that do not exist.
-    return Trainer({**kept, "disable-gloo-process-groups": True}, pad_for_alignment=pad_for_alignment)
+    return RankTrainer({**kept, "disable-gloo-process-groups": True}, pad_for_alignment=pad_for_alignment)
 
 
-def assignments(trainer: Trainer) -> dict[str, Assignment]:
+def assignments(trainer: RankTrainer) -> dict[str, Assignment]:
     """Map each parameter's name to the torch optimizer that updates it."""
     held = {
         parameter: Assignment(wrapper.optimizer, parameter, group)
@@ -124,10 +126,10 @@ def assignments(trainer: Trainer) -> dict[str, Assignment]:
     }
 
 
-def _alone(flags: Flags) -> Trainer:
+def _single_rank_trainer(flags: Flags) -> RankTrainer:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     gloo.skip_single_rank_collectives()
-    return Trainer(flags)
+    return RankTrainer(flags)
 
 
 def _delegate(muon: Any, updates: dict[torch.Tensor, ShardedUpdate]) -> None:

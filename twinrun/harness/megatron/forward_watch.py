@@ -36,18 +36,18 @@ class ForwardWatch:
         self.gradients: Pieces = []
         """Of the modules' outputs, where those are narrower than fp32."""
         for chunk in unwrap_model(list(model)):
-            chunk.register_forward_pre_hook(self._entering, with_kwargs=True)
+            chunk.register_forward_pre_hook(self._record_packing, with_kwargs=True)
             if chunk.post_process:
-                chunk.compute_language_model_loss = self._with_labels(chunk.compute_language_model_loss)
+                chunk.compute_language_model_loss = self._recording_losses(chunk.compute_language_model_loss)
             if chunk.pre_process:
-                chunk.embedding.register_forward_pre_hook(self._embedding, with_kwargs=True)
+                chunk.embedding.register_forward_pre_hook(self._record_inputs, with_kwargs=True)
             for name, module in weights.with_global_names(chunk, chunk.named_modules(), as_gpt=as_gpt):
                 # A later stage with MTP has a copy of the embedding, for other tokens.
                 is_copy = name == "embedding" and not chunk.pre_process
                 if _WATCHED.fullmatch(name) and any(True for _ in module.parameters()) and not is_copy:
-                    module.register_forward_hook(functools.partial(self._returned, name))
+                    module.register_forward_hook(functools.partial(self._record_output, name))
                 if _ROUTER.fullmatch(name):
-                    module.routing = functools.partial(self._routing, name, module.routing)
+                    module.routing = functools.partial(self._record_routing, name, module.routing)
 
     def begin(self, rows: np.ndarray, batch_size: int, handover: Handover) -> None:
         """Start to watch a step.
@@ -99,19 +99,19 @@ class ForwardWatch:
         is_backward = torch._C._current_graph_task_id() != -1
         return self._micro_batches[-1] if self._micro_batches and not is_backward else None
 
-    def _entering(self, _: object, __: object, options: dict[str, Any]) -> None:
+    def _record_packing(self, _: object, __: object, options: dict[str, Any]) -> None:
         if (current := self._current) and (packed := options.get("packed_seq_params")):
             padded = packed.cu_seqlens_q_padded
             current.pack(packed.cu_seqlens_q if padded is None else padded)
 
-    def _embedding(self, _: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def _record_inputs(self, _: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # Multi-token prediction embeds shifted tokens later on.
         if (current := self._current) and "tokens" not in current.given:
             given = {**dict(zip(("input_ids", "position_ids"), arguments, strict=False)), **options}
             current.given["tokens"] = current.piece(given["input_ids"])
             current.given["positions"] = current.piece(given["position_ids"])
 
-    def _with_labels(self, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+    def _recording_losses(self, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
         def watched(labels: torch.Tensor, *arguments: Any, **options: Any) -> Any:
             losses = compute_loss(labels, *arguments, **options)
             # The model's own loss is the last that it computes.
@@ -126,7 +126,7 @@ class ForwardWatch:
 
         return watched
 
-    def _returned(self, name: str, _: object, __: object, output: Any) -> None:
+    def _record_output(self, name: str, _: object, __: object, output: Any) -> None:
         tensor = output[0] if isinstance(output, tuple) else output
         # Multi-token prediction embeds shifted tokens later on.
         is_shifted = name == "embedding" and (current := self._current) and name in current.returned
@@ -134,7 +134,7 @@ class ForwardWatch:
         if torch.is_tensor(tensor) and tensor.shape[2:] == (self._width,) and not is_shifted:
             self._record_and_replace(name, tensor)
 
-    def _routing(
+    def _record_routing(
         self, name: str, route: Callable[..., Any], logits: torch.Tensor, *more: Any, **options: Any
     ) -> Any:
         """Record a router's logits and choices.

@@ -58,14 +58,14 @@ def fallback_records() -> Iterator[list[dict[str, str]]]:
     """Collect the warnings of Megatron's optimizer, and its records of any level that speak of a fallback."""
     records: list[dict[str, str]] = []
 
-    class Collector(logging.Handler):
+    class RecordCollector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             message = record.getMessage()
             is_fallback = record.levelno == logging.DEBUG and _FALLBACK.search(message)
             if record.levelno >= logging.WARNING or is_fallback:
                 records.append({"level": record.levelname, "message": message})
 
-    logger, collector = logging.getLogger("megatron.core.optimizer"), Collector()
+    logger, collector = logging.getLogger("megatron.core.optimizer"), RecordCollector()
     logger.setLevel(logging.DEBUG)
     logger.addHandler(collector)
     try:

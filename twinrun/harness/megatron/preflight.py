@@ -33,7 +33,7 @@ def resolve(spec: dict[str, Any]) -> dict[str, str]:
             "arms one init. Add +flags.use-megatron-fsdp=null to ask about the rest of the recipe."
         )
     if run.device == "cuda":
-        elsewhere.assume_the_best()
+        elsewhere.assume_gpu_requirements_met()
     if run.script:
         deferred = run.flags.keys() & (elsewhere.flags_of_absent_packages() if run.device == "cuda" else ())
         judged = {name: value for name, value in run.flags.items() if name not in deferred}

@@ -27,7 +27,7 @@ from twinrun.harness.megatron.facts import facts
 from twinrun.harness.megatron.forward_watch import ForwardWatch, Pieces
 from twinrun.harness.megatron.holdings import Holding, Place
 from twinrun.harness.megatron.ranks import build_trainer, join_ranks
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.trainer import RankTrainer
 from twinrun.harness.megatron.training_state import TrainingState
 from twinrun.harness.rerun_noise import RerunNoise, random_stream
 
@@ -62,16 +62,20 @@ def record(
     followed = Trace(Path(baseline)) if baseline else None
     start = functools.partial(_Probe, Trace(Path(trace)), followed, rerun, fused_names)
     if run.ranks == "emulated":
-        return _in_our_loop(run, build_trainer(run, rendezvous, storage), planned, start, save=save)
+        return _record_in_builtin_loop(
+            run, build_trainer(run, rendezvous, storage), planned, start, save=save
+        )
     join_ranks(run, rendezvous)
     if run.device == "cpu":
         cpu_pretrain.supply_dataset_helpers(Path(cache))
     # The index of the data is kept beside the traces, for all the runs that are compared.
     flags = {**run.flags, **storage, "data-cache-path": str(Path(trace).with_name("data"))}
-    return _in_megatrons_loop(run, {**flags, "exit-interval": planned[-1].number}, planned, start, save=save)
+    return _record_in_megatrons_loop(
+        run, {**flags, "exit-interval": planned[-1].number}, planned, start, save=save
+    )
 
 
-def _in_megatrons_loop(
+def _record_in_megatrons_loop(
     run: RunSpec, flags: Flags, planned: list[Step], start: "_Start", *, save: bool
 ) -> dict[str, Any]:
     probes: list[_Probe] = []
@@ -94,8 +98,8 @@ def _in_megatrons_loop(
     return probes[0].facts
 
 
-def _in_our_loop(
-    run: RunSpec, trainer: Trainer, planned: list[Step], start: "_Start", *, save: bool
+def _record_in_builtin_loop(
+    run: RunSpec, trainer: RankTrainer, planned: list[Step], start: "_Start", *, save: bool
 ) -> dict[str, Any]:
     """Record the steps in the built-in trainer's loop. Emulated ranks cannot go through `pretrain()`."""
     assert run.data
@@ -144,7 +148,7 @@ class _Probe:
         )
         pieces = [(name, place.piece(tensor)) for name, place, tensor in tensors]
         self._write(section, [*pieces, *_scalar("iteration", self._done)])
-        self._overwrite(tensors, self._of_baseline(section._replace(resumed=False)))
+        self._overwrite(tensors, self._baseline_tensors(section._replace(resumed=False)))
 
     def take(self, step: Step, rows: np.ndarray, batch_size: int, take_step: attach.TakeStep) -> None:
         """Take and record one step. `rows` are this rank's sequences of the global batch, by micro-batch."""
@@ -162,9 +166,9 @@ class _Probe:
         self._clipped: dict[int, Any] = {}
         self._updates = {id(share): torch.zeros_like(share.held, dtype=torch.float32) for share in self._held}
         with contextlib.ExitStack() as patches:
-            patches.enter_context(_around(trainer.optimizer, self._whole_step))
+            patches.enter_context(_wrap_step(trainer.optimizer, self._whole_step))
             for optimizer in {share.optimizer for share in self._held if share.optimizer}:
-                patches.enter_context(_around(optimizer, functools.partial(self._inner_step, optimizer)))
+                patches.enter_context(_wrap_step(optimizer, functools.partial(self._inner_step, optimizer)))
                 if step.random_gradient_sd and hasattr(optimizer, "fp32_matmul_prec"):
                     patches.enter_context(mock.patch.object(optimizer, "fp32_matmul_prec", "highest"))
             result = take_step(self._watch.counting)
@@ -201,7 +205,7 @@ class _Probe:
             if share.parameter.requires_grad
         ]
         self._record("gradient", pieces)
-        given = self._of_baseline(Section(self._step.number, "gradient"))
+        given = self._baseline_tensors(Section(self._step.number, "gradient"))
         for share in self._shares:
             if sd := self._step.random_gradient_sd:
                 given[share.name] = sd * random_stream(share.name, self._step.number, 0).standard_normal(
@@ -228,7 +232,7 @@ class _Probe:
             for share in shares
             if share.held_gradient is not None
         ]
-        self._overwrite(gradients, self._of_baseline(Section(self._step.number, "clip")))
+        self._overwrite(gradients, self._baseline_tensors(Section(self._step.number, "clip")))
         for name, place, gradient in gradients if self._rerun else ():
             is_coarse = any(share.parameter.dtype != torch.float32 for share in shares)
             factors = self._noise.of_clipped_gradient(name, place.shape, optimizer, is_coarse=is_coarse)
@@ -256,7 +260,7 @@ class _Probe:
             gradients[name] = (whole(pieces) * factors).reshape(shape)
         return Handover(outputs, gradients)
 
-    def _of_baseline(self, section: Section) -> dict[str, np.ndarray]:
+    def _baseline_tensors(self, section: Section) -> dict[str, np.ndarray]:
         return (
             {name: whole(pieces) for name, pieces in self._baseline.read(section).items()}
             if self._baseline
@@ -284,7 +288,7 @@ def _multiply(place: Place, tensor: torch.Tensor, factors: np.ndarray) -> None:
     place.overwrite(tensor, whole([place.piece(tensor)]) * factors)
 
 
-def _around(optimizer: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> Any:
+def _wrap_step(optimizer: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> Any:
     step = optimizer.step
     return mock.patch.object(optimizer, "step", lambda: wrapper(step))
 

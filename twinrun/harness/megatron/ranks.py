@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from twinrun.formats.spec import Flags, RunSpec
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.trainer import RankTrainer
 
 _COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=10)
 
 
-def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
+def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> RankTrainer:
     """Build this rank's trainer.
 
     `rendezvous` is torch's `init_method`. Real ranks read RANK and LOCAL_RANK from the environment.
@@ -24,7 +24,7 @@ def build_trainer(spec: RunSpec, rendezvous: str, more_flags: Flags) -> Trainer:
 
         return emulation.build(flags, spec.world_size, pad_for_alignment=spec.pad_for_alignment)
     join_ranks(spec, rendezvous)
-    return Trainer(flags, pad_for_alignment=spec.pad_for_alignment)
+    return RankTrainer(flags, pad_for_alignment=spec.pad_for_alignment)
 
 
 def join_ranks(spec: RunSpec, rendezvous: str) -> None:

@@ -92,7 +92,9 @@ class ShardedUpdate:
         with _ranks_in_turn():
             if self._one_rank_suffices:
                 group.gathers = [shards]
-                return _behind(group.play((group.playing + 1) % group.ranks, orthogonalize), padded)[:rows]
+                return _base_matrix(group.play((group.playing + 1) % group.ranks, orthogonalize), padded)[
+                    :rows
+                ]
             group.gathers = []
             updates = group.play_all(orthogonalize)
         joined = torch.cat(updates)
@@ -106,12 +108,14 @@ class ShardedUpdate:
         return joined[:rows]
 
 
-def _behind(view: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _base_matrix(view: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return view.as_strided(like.shape, (like.size(1), 1), 0)
 
 
 def _is_view_of(view: torch.Tensor, matrix: torch.Tensor) -> bool:
-    return view.untyped_storage().nbytes() == matrix.nbytes and torch.equal(_behind(view, matrix), matrix)
+    return view.untyped_storage().nbytes() == matrix.nbytes and torch.equal(
+        _base_matrix(view, matrix), matrix
+    )
 
 
 @contextlib.contextmanager

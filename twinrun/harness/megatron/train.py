@@ -15,7 +15,7 @@ from twinrun.formats.store import RunFolder
 from twinrun.harness.data import Text, rows_hash
 from twinrun.harness.megatron import weights
 from twinrun.harness.megatron.ranks import build_trainer
-from twinrun.harness.megatron.trainer import Trainer
+from twinrun.harness.megatron.trainer import RankTrainer
 
 _EVALUATIONS = 5
 
@@ -88,7 +88,9 @@ def _is_out_of_time(minutes: int | None, started: float) -> bool:
     return bool(is_late.item())
 
 
-def train_one_step(trainer: Trainer, text: Text, *, order: int, in_turn: bool = False) -> dict[str, float]:
+def train_one_step(
+    trainer: RankTrainer, text: Text, *, order: int, in_turn: bool = False
+) -> dict[str, float]:
     """Take the next step and return its metrics."""
     arguments, step = trainer.arguments, trainer.steps_done + 1
     started = time.perf_counter()

@@ -25,7 +25,7 @@ from twinrun.harness.megatron.scripts import pretrain_gpt
 from twinrun.harness.megatron.training_state import StepResult, TrainingState
 
 
-class Trainer(TrainingState):
+class RankTrainer(TrainingState):
     """One rank's share of a training. The default process group must exist."""
 
     def __init__(self, flags: Flags, *, pad_for_alignment: int | None = None) -> None:

@@ -33,10 +33,12 @@ def named_parameters(model: Model, *, fused_names: bool = False) -> dict[str, to
         for chunk in unwrap_model(list(model))
         for name, parameter in with_global_names(chunk, chunk.named_parameters(), as_gpt=fused_names)
     }
-    return {_fused(name, named): parameter for name, parameter in named.items()} if fused_names else named
+    return (
+        {_fused_name(name, named): parameter for name, parameter in named.items()} if fused_names else named
+    )
 
 
-def _fused(name: str, names: Container[str]) -> str:
+def _fused_name(name: str, names: Container[str]) -> str:
     for norm, linear in _FUSED_NORMS.items():
         layer, found, part = name.partition(f".{norm}.")
         if found and f"{layer}.{linear}.weight" in names:

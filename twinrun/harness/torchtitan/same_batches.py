@@ -53,7 +53,7 @@ class _Redealt(BaseDataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for batches in zip(*self._loaders, strict=False):
-            joined = pytree.tree_map(self._joined, *batches)
+            joined = pytree.tree_map(self._join_streams, *batches)
             for start in self._starts:
                 yield self._cut(joined, start)
 
@@ -65,7 +65,7 @@ class _Redealt(BaseDataLoader):
         for loader in self._loaders:
             loader.load_state_dict(state_dict)
 
-    def _joined(self, *parts: Any) -> torch.Tensor:
+    def _join_streams(self, *parts: Any) -> torch.Tensor:
         shapes = {tuple(part.shape) if torch.is_tensor(part) else () for part in parts}
         if len(shapes) > 1 or shapes.pop()[:1] != (self._per_stream,):
             raise InputError(

@@ -77,21 +77,21 @@ class _Follower:
 
     def attach(self) -> None:
         trainer = self._trainer
-        wrap(trainer, "train", self._recording)
-        wrap(trainer.checkpointer, "load", self._loading)
-        wrap(trainer, "should_continue_training", self._deciding)
-        wrap(trainer, "batch_generator", self._hashing)
-        wrap(trainer.metrics_processor, "log", self._logging)
-        wrap(trainer.metrics_processor, "log_validation", self._logging_validation)
+        wrap(trainer, "train", self._wrap_train)
+        wrap(trainer.checkpointer, "load", self._wrap_load)
+        wrap(trainer, "should_continue_training", self._wrap_should_continue)
+        wrap(trainer, "batch_generator", self._wrap_batch_generator)
+        wrap(trainer.metrics_processor, "log", self._wrap_log)
+        wrap(trainer.metrics_processor, "log_validation", self._wrap_validation_log)
 
-    def _recording(self, train: Any) -> Any:
+    def _wrap_train(self, train: Any) -> Any:
         def recorded() -> None:
             with self._orders.stored.recorder(self._orders.attempt) as self._record:
                 train()
 
         return recorded if self._is_writer else train
 
-    def _loading(self, load: Any) -> Any:
+    def _wrap_load(self, load: Any) -> Any:
         def loaded(**arguments: Any) -> Any:
             has_loaded = load(**arguments)
             self._first_step = self._trainer.step
@@ -103,7 +103,7 @@ class _Follower:
 
         return loaded
 
-    def _deciding(self, should_continue: Any) -> Any:
+    def _wrap_should_continue(self, should_continue: Any) -> Any:
         def keep_training() -> bool:
             if not should_continue() or self._trainer.step == self._orders.last_step:
                 return False
@@ -132,7 +132,7 @@ class _Follower:
             checkpointer.save(step)
         checkpointer.maybe_wait_for_saving()
 
-    def _hashing(self, batch_generator: Any) -> Any:
+    def _wrap_batch_generator(self, batch_generator: Any) -> Any:
         def batches(loader: Any) -> Iterator[Any]:
             for inputs, labels in batch_generator(loader):
                 # `rows_hash` reads bytes, and NumPy has no bf16.
@@ -141,7 +141,7 @@ class _Follower:
 
         return batches
 
-    def _logging(self, log: Any) -> Any:
+    def _wrap_log(self, log: Any) -> Any:
         def logged(step: int, loss: float, largest: float, grad_norm: float, extra_metrics: Any) -> None:
             seconds = time.perf_counter() - self._step_began
             row = {
@@ -162,7 +162,7 @@ class _Follower:
 
         return logged
 
-    def _logging_validation(self, log: Any) -> Any:
+    def _wrap_validation_log(self, log: Any) -> Any:
         def logged(loss: float, step: int, **more: Any) -> None:
             self._record({"step": step, "validation_loss": float(loss)})
             log(loss=loss, step=step, **more)

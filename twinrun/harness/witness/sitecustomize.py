@@ -109,8 +109,8 @@ class Witness:
             "twinrun.variable": self._on_variable,
         }
         for name, module in list(sys.modules.items()):
-            self._hear("import", (name, getattr(module, "__dict__", {}).get("__file__")))
-        sys.addaudithook(self._hear)
+            self._on_audit_event("import", (name, getattr(module, "__dict__", {}).get("__file__")))
+        sys.addaudithook(self._on_audit_event)
         self._watch_variables()
         self._watch_probes()
 
@@ -126,7 +126,7 @@ class Witness:
         for folder in site.getsitepackages():
             self._note("site", folder)
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in self._handlers and self._is_on:
             # An error here would become that of the rank's own call.
             with contextlib.suppress(OSError, ValueError, TypeError):
@@ -138,7 +138,7 @@ class Witness:
         Python raises no audit event when a variable is read.
         """
         kind = type(os.environ)
-        get, iterate, hear = kind.__getitem__, kind.__iter__, self._hear
+        get, iterate, hear = kind.__getitem__, kind.__iter__, self._on_audit_event
 
         def heard(name: str) -> None:
             hear("twinrun.variable", (name,))
@@ -167,8 +167,8 @@ class Witness:
         def watched(test: Callable[..., bool]) -> Callable[..., bool]:
             @functools.wraps(test)
             def watched_test(*arguments: Any, **options: Any) -> bool:
-                if arguments and _whose(sys._getframe(1).f_code.co_filename) != "python":
-                    self._hear("twinrun.probe", arguments[:1])
+                if arguments and _owner_of_source(sys._getframe(1).f_code.co_filename) != "python":
+                    self._on_audit_event("twinrun.probe", arguments[:1])
                 return test(*arguments, **options)
 
             return watched_test
@@ -183,7 +183,11 @@ class Witness:
     def _on_variable(self, name: object) -> None:
         # Whoever copies the environment asks with the very strings that its iterator gave.
         is_copied = not isinstance(name, str) or self._iterated.get(name) is name
-        if not is_copied and self._is_new("variable", name, cause := _cause()) and cause != "witness":
+        if (
+            not is_copied
+            and self._is_new("variable", name, cause := _owner_of_event())
+            and cause != "witness"
+        ):
             self._note("variable", str(name), "", cause)
 
     def _on_import(self, module: str, file: str | None, *_: object) -> None:
@@ -208,7 +212,9 @@ class Witness:
     def _on_list(self, named: Any) -> None:
         if "importlib" in sys._getframe(2).f_code.co_filename:
             return
-        if (path := self._path("." if named is None else named)) and (cause := _cause()) != "witness":
+        if (path := self._path("." if named is None else named)) and (
+            cause := _owner_of_event()
+        ) != "witness":
             is_search = cause != "own" and path in map(os.path.abspath, sys.path)
             if not is_search and self._is_new("list", path):
                 self._note("list", path, json.dumps(listing(path)), cause)
@@ -227,7 +233,9 @@ class Witness:
         path = self._path(named)
         if not path or path.endswith(".distcp") or ("read", path) in self._seen:
             return
-        if (cause := _cause()) == "witness" or not self._is_new(event, path, *[cause] * (event != "read")):
+        if (cause := _owner_of_event()) == "witness" or not self._is_new(
+            event, path, *[cause] * (event != "read")
+        ):
             return
         try:
             status = os.stat(path)  # noqa: PTH116
@@ -286,7 +294,7 @@ def _stamp(named: Any) -> tuple[int, int] | None:
 
 
 @functools.cache
-def _whose(source: str) -> str:
+def _owner_of_source(source: str) -> str:
     """Say whose code a source file is: `own`, `package`, `config` or `python`."""
     if installed := _INSTALLED.match(source):
         return "config" if installed[1] in _CONFIG_LIBRARIES else "package"
@@ -295,17 +303,17 @@ def _whose(source: str) -> str:
     return "package" if source.startswith(_HARNESS) else "own"
 
 
-def _cause() -> str:
+def _owner_of_event() -> str:
     """Say whose code led to the event being heard: `own`, `package`, or `witness` for this module's."""
     frame: FrameType | None = sys._getframe(1)
     hearings = 0
     while frame:
         source, function = frame.f_code.co_filename, frame.f_code.co_name
         if source == __file__:
-            hearings += function == "_hear"
+            hearings += function == "_on_audit_event"
             if hearings > 1 or function in ("report", "_own_notes", "_unshare"):
                 return "witness"
-        elif (whose := _whose(source)) in ("own", "package"):
+        elif (whose := _owner_of_source(source)) in ("own", "package"):
             return whose
         frame = frame.f_back
     return "package"

@@ -124,13 +124,13 @@ class Experiment:
             for runs in ((planned.baseline, planned.candidate) if replicates else planned.replicate_sets())
             for index, run in enumerate(runs[: replicates[planned.name] if replicates else None])
         ]
-        return _once(run for _, run in sorted(turns, key=lambda turn: turn[0]))
+        return _without_duplicates(run for _, run in sorted(turns, key=lambda turn: turn[0]))
 
     def fewest_runs(self) -> list[RunSpec]:
         """Return the runs of the given grids and of the first look."""
         tunings = [planned.tuning for planned in self.comparisons if planned.tuning]
         tuning_runs = [run for tuning in tunings for run in tuning.runs(only_given=True)]
-        return _once([*tuning_runs, *self.runs(self.first_look())])
+        return _without_duplicates([*tuning_runs, *self.runs(self.first_look())])
 
     def at_its_costliest(self) -> Self:
         """Return a plan in which tuning tries every value, and chooses those whose runs are the longest."""
@@ -155,7 +155,7 @@ class Experiment:
         for planned in self.comparisons:
             tuned = [grid.tuning_runs() for grid in planned.tuning.grids] if planned.tuning else [[], []]
             firsts += [(tuned[0] or planned.baseline)[0], (tuned[1] or planned.candidate)[0]]
-        return _once(firsts)
+        return _without_duplicates(firsts)
 
     def size_series(self) -> dict[str, list[PlannedComparison]]:
         """Group the comparisons that differ only in their size, under the name that they share."""
@@ -263,9 +263,7 @@ class Experiment:
     def declare(self, folder: ExperimentFolder, *, anew: bool) -> Self:
         """Store this plan. Unless its runs are trained `anew`, remember what an earlier launch declared."""
         folder.path.mkdir(parents=True, exist_ok=True)
-        analyses = firsts = [
-            _with_its_floor_kept(comparison.analysis, folder) for comparison in self.comparisons
-        ]
+        analyses = firsts = [_store_floor(comparison.analysis, folder) for comparison in self.comparisons]
         if folder.plan.exists() and not anew:
             firsts = [before.first_declared for before in self.load(folder).comparisons]
         comparisons = [
@@ -294,7 +292,7 @@ def _first_ids(planned: PlannedComparison) -> list[str]:
     ]
 
 
-def _once(runs: Iterable[RunSpec]) -> list[RunSpec]:
+def _without_duplicates(runs: Iterable[RunSpec]) -> list[RunSpec]:
     first: dict[str, RunSpec] = {}
     for run in runs:
         first.setdefault(run.id, run)
@@ -304,10 +302,10 @@ def _once(runs: Iterable[RunSpec]) -> list[RunSpec]:
 def merged(preparations: Iterable[list[list[RunSpec]]]) -> list[list[RunSpec]]:
     """Join several lists of phases, with each run once."""
     phases = itertools.zip_longest(*preparations, fillvalue=list[RunSpec]())
-    return [_once(itertools.chain(*phase)) for phase in phases]
+    return [_without_duplicates(itertools.chain(*phase)) for phase in phases]
 
 
-def _with_its_floor_kept(analysis: Analysis, folder: ExperimentFolder) -> Analysis:
+def _store_floor(analysis: Analysis, folder: ExperimentFolder) -> Analysis:
     if analysis.floor is None:
         return analysis
     digest = file_digest(Path(analysis.floor))

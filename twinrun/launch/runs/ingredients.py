@@ -97,14 +97,14 @@ class Present:
             # Runs of 75bac48 know a large file without its time.
             if now.partition("@")[0] == then or (now == ABSENT and name in recorded.staged):
                 return then
-            return then if now == then or self._is_another_machines(path, recorded) else now
+            return then if now == then or self._is_node_local(path, recorded) else now
 
         def listing_now(folder: str, then: dict[str, str]) -> dict[str, str]:
             if folder not in self._listings:
                 self._listings[folder] = listing_of(folder)
             now = self._listings[folder]
             differing = (Path(folder, name) for name, _ in now.items() ^ then.items())
-            return then if all(self._is_another_machines(path, recorded) for path in differing) else now
+            return then if all(self._is_node_local(path, recorded) for path in differing) else now
 
         return dataclasses.replace(
             self.before_start(run),
@@ -131,7 +131,7 @@ class Present:
             self._code_folders[origin] = code_folder.scan(Path(origin), self.folder.out)
         return self._code_folders[origin].stamp(name.removeprefix(f"{origin}/")) or ABSENT
 
-    def _is_another_machines(self, path: Path, recorded: Ingredients) -> bool:
+    def _is_node_local(self, path: Path, recorded: Ingredients) -> bool:
         """Tell whether a recorded file belongs to another machine.
 
         A file that differs here, though nothing on its way has changed since the run, was never shared.

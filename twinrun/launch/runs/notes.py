@@ -111,7 +111,7 @@ class IngredientsRecorder:
         self.catch_up()
         self._discard_notes()
         for name, path in self._paths.items():
-            self._look_again(name, path)
+            self._recheck_after_job(name, path)
         for name, path in self._caches.items():
             if path.is_file():
                 (mark := self._folder.cache_mark(name, digest_of_path(path))).parent.mkdir(
@@ -126,7 +126,7 @@ class IngredientsRecorder:
             self._add("links", name, MIXED if then and then != now else then or ABSENT)
         self._known.save(self._stored)
 
-    def _look_again(self, name: str, path: Path) -> None:
+    def _recheck_after_job(self, name: str, path: Path) -> None:
         """Settle whether a file was an input, now that the job has ended."""
         files = self._known.files
         if (then := files.get(name)) is None:
@@ -268,17 +268,17 @@ class IngredientsRecorder:
         """Return the name under which a file counts, if it does. A trainer's code may move to a snapshot."""
         if self._files.is_in_id(path):
             return None
-        if (name := _under(self._files.libraries, path)) is not None:
+        if (name := _name_under_roots(self._files.libraries, path)) is not None:
             return name
         if str(path).startswith(self._passed_over) or ".git" in path.parts:
             return None
         # A package's settings, logins and caches, such as ~/.netrc and all in ~/.config.
         if str(path).startswith((f"{Path.home()}/.", "/etc/")) and not is_own and path.suffix != ".py":
             return None
-        return _under(self._files.scripts, path) or str(path)
+        return _name_under_roots(self._files.scripts, path) or str(path)
 
 
-def _under(roots: Mapping[str, Path], path: Path) -> str | None:
+def _name_under_roots(roots: Mapping[str, Path], path: Path) -> str | None:
     names = (
         f"{label}/{path.relative_to(root)}" for label, root in roots.items() if path.is_relative_to(root)
     )

@@ -192,7 +192,7 @@ def _changes(
         ]
     return list(
         dict.fromkeys(
-            _described(kind, name, old, new)
+            _describe_change(kind, name, old, new)
             for kind, name, old, new in changes
             if (old != new or old == MIXED)
             and not (old == ABSENT and name in written)
@@ -218,7 +218,7 @@ def _differ(value: str, other: str) -> bool:
     return value not in (other, other.partition("@")[0]) and value.partition("@")[0] != other
 
 
-def _described(kind: str, name: str, old: str, new: str) -> str:
+def _describe_change(kind: str, name: str, old: str, new: str) -> str:
     subject = _subject(kind, name)
     if old == MIXED:
         return f"{subject} {MIXED}"

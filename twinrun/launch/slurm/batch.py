@@ -23,7 +23,7 @@ _FLAGS_WITH_USER_DEFAULTS = ("account", "partition", "qos", "reservation", "cons
 _NODE_LOCAL_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
 
 
-class Batch(submitit.SlurmExecutor):
+class BatchJob(submitit.SlurmExecutor):
     """A batch job trains one run or, given None, analyses. It starts once the jobs `after` have ended."""
 
     def __init__(

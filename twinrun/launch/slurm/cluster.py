@@ -19,12 +19,12 @@ from twinrun.launch.protocol import Cluster, Request, Runner, Start
 from twinrun.launch.runs import folders
 from twinrun.launch.runs.instruments import instrumented
 from twinrun.launch.slurm import allocation, budget, checks, queue, srun, submitting
-from twinrun.launch.slurm.batch import Batch, job_log
+from twinrun.launch.slurm.batch import BatchJob, job_log
 from twinrun.launch.slurm.job_step import minutes_to_train
 from twinrun.launch.slurm.records import Setup, Stop, Submission
 from twinrun.launch.slurm.runners import AllocationRunner, QueueRunner, storing_errors
 from twinrun.launch.slurm.shape import shape_of
-from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.launch.slurm.snapshot import JobSnapshot
 from twinrun.wording import hours, plural
 
 _POLL_SECONDS = (1, 30)
@@ -43,7 +43,7 @@ class SlurmCluster(Cluster):
             cluster=config.cluster,
             budget=config.budget,
             workdir=str(Path.cwd()),
-            snapshot=Snapshot.planned(folder.snapshots, experiment.arms()),
+            snapshot=JobSnapshot.planned(folder.snapshots, experiment.arms()),
             exported=experiment.inheritance.exported,
         )
         arms = experiment.arms()
@@ -53,14 +53,14 @@ class SlurmCluster(Cluster):
         if config.dry_run:
             return
         queue.require("sbatch", "srun", "squeue", "scontrol", "scancel")
-        if refusal := self._over_budget():
+        if refusal := self._budget_refusal():
             raise InputError(refusal)
         if config.cluster.job_id:
             allocation.check(arms, self._setup)
             return
         for run in [*{shape_of(arm, config.cluster): arm for arm in arms}.values(), None]:
             try:
-                Batch(run, folder, self._setup).check()
+                BatchJob(run, folder, self._setup).check()
             except InputError as error:
                 advice = (
                     "" if run else "\nThat was the analysis job. cluster.analysis_sbatch holds its flags."
@@ -94,13 +94,13 @@ class SlurmCluster(Cluster):
         folder, cluster, scripts = self._folder, self._config.cluster, []
         for run in self._experiment.at_its_costliest().runs_and_preparations(cluster.smoke_steps):
             if not self.request.has_arrived(run):
-                script = [] if cluster.job_id else Batch(run, folder, self._setup).script().splitlines()
+                script = [] if cluster.job_id else BatchJob(run, folder, self._setup).script().splitlines()
                 ranks = f"# Its ranks: {shlex.join(self._srun_line(run))}"
                 scripts.append([f"# {run.name} ({run.id})", *script, ranks, ""])
         if not cluster.job_id:
             title = "# The analysis job, which follows each phase with --dependency=afterany"
-            scripts.append([title, *Batch(None, folder, self._setup).script().splitlines()])
-        return DryRun(scripts=scripts, refusal=self._over_budget())
+            scripts.append([title, *BatchJob(None, folder, self._setup).script().splitlines()])
+        return DryRun(scripts=scripts, refusal=self._budget_refusal())
 
     @contextlib.contextmanager
     def start(self, start: Start) -> Iterator[Runner]:
@@ -160,7 +160,7 @@ class SlurmCluster(Cluster):
         fresh = self._config.fresh
         return budget.estimate(wanted, self._experiment, self._folder, self._setup, fresh=fresh, look=look)
 
-    def _over_budget(self) -> str | None:
+    def _budget_refusal(self) -> str | None:
         if self._has_reached_the_first_look():
             # It may have stopped the runs for good. If not, the loop holds the next phase to the budget.
             return None

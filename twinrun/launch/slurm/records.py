@@ -11,7 +11,7 @@ from twinrun.formats.spec import RunSpec
 from twinrun.formats.store import ExperimentFolder, RunFolder
 from twinrun.formats.stored_files import read_as, write_json
 from twinrun.launch.runs.folders import has_saved
-from twinrun.launch.slurm.snapshot import Snapshot
+from twinrun.launch.slurm.snapshot import JobSnapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Setup:
     cluster: ClusterConfig
     budget: Budget
     workdir: str
-    snapshot: Snapshot
+    snapshot: JobSnapshot
     exported: dict[str, str] = field(default_factory=dict)
     """As in `Inheritance`. A job has the variables of the launch that submitted it, not of a later one."""
 

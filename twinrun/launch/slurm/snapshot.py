@@ -17,7 +17,7 @@ _PACKAGE = Path(str(importlib.resources.files("twinrun")))
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class JobSnapshot:
     folder: str
     twinrun_digest: str
     beside_code: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from twinrun.formats.stored_files import log_tail
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.runs import folders
 from twinrun.launch.slurm import endings, queue
-from twinrun.launch.slurm.batch import Batch, job_log
+from twinrun.launch.slurm.batch import BatchJob, job_log
 from twinrun.launch.slurm.records import ArmSettings, Setup, Submission, Tries, Usage
 from twinrun.launch.slurm.shape import shape_of
 from twinrun.launch.slurm.supervisor import supervise
@@ -78,10 +78,12 @@ def submit(
     at_once = runs_at_once(needed, setup)
     try:
         for run in due:
-            batch = Batch(run, folder, setup, after=_jobs_to_wait_for([*ahead, *held], len(ahead), at_once))
+            batch = BatchJob(
+                run, folder, setup, after=_jobs_to_wait_for([*ahead, *held], len(ahead), at_once)
+            )
             held.append(batch.hold(supervise, str(folder.path), run.to_json(), dataclasses.asdict(setup)))
             submission.runs[run.id].job_ids.append(held[-1])
-        held.append(Batch(None, folder, setup, after=[*ahead, *held]).hold(carry_on, str(folder.path)))
+        held.append(BatchJob(None, folder, setup, after=[*ahead, *held]).hold(carry_on, str(folder.path)))
         submission.analysis_job_id = held[-1]
         submission.save(folder)
         queue.cancel(analyses)

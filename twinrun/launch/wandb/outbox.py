@@ -54,16 +54,16 @@ class Outbox:
 
     def run_id(self, name: str) -> str:
         """Return a run's present W&B id. W&B never takes the id of a deleted run again."""
-        return f"{name}-{count}" if (count := len(self._retired(name))) else name
+        return f"{name}-{count}" if (count := len(self._deleted_run_markers(name))) else name
 
     def retire(self, name: str) -> bool:
         """Give this run its next id. Returns False for a server that refuses every one."""
         self._receipt(name).parent.mkdir(parents=True, exist_ok=True)
-        count = len(self._retired(name)) + 1
+        count = len(self._deleted_run_markers(name)) + 1
         self._receipt(name).with_suffix(f".deleted-{count}").touch()
         return count % _MOST_NEW_IDS > 0
 
-    def _retired(self, name: str) -> list[Path]:
+    def _deleted_run_markers(self, name: str) -> list[Path]:
         return list(self._receipt(name).parent.glob(f"{self._receipt(name).stem}.deleted-*"))
 
     def _receipt(self, name: str) -> Path:

@@ -47,7 +47,7 @@ def sync_result(experiment: Experiment, folder: ExperimentFolder, page: Path) ->
     """Send what W&B still lacks, such as reused runs and the summary. Returns where to look."""
     if not _is_on(experiment, folder):
         return None
-    request = _whole(experiment, folder, experiment.wandb, page, again=False)
+    request = _request_for_experiment(experiment, folder, experiment.wandb, page, again=False)
     if request.runs or request.page or request.workspace:
         with _sending(request, AFTER_VERDICT_SECONDS, lambda reason: _warn(experiment, folder, reason)):
             pass
@@ -57,7 +57,9 @@ def sync_result(experiment: Experiment, folder: ExperimentFolder, page: Path) ->
 def sync(experiment: Experiment, folder: ExperimentFolder, target: WandbProject, page: Path) -> str:
     """Send the whole experiment, whatever was sent before. Returns where to look."""
     failures: list[str] = []
-    with _sending(_whole(experiment, folder, target, page, again=True), None, failures.append):
+    with _sending(
+        _request_for_experiment(experiment, folder, target, page, again=True), None, failures.append
+    ):
         pass
     if failures:
         raise InputError(
@@ -67,7 +69,7 @@ def sync(experiment: Experiment, folder: ExperimentFolder, target: WandbProject,
     return _address(experiment, folder, target)
 
 
-def _whole(
+def _request_for_experiment(
     experiment: Experiment, folder: ExperimentFolder, target: WandbProject, page: Path, *, again: bool
 ) -> SyncRequest:
     outbox = Outbox(folder.out, target)

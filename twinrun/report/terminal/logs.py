@@ -11,10 +11,10 @@ _SAMPLING = {"single_step": ", single steps", "interval_mean": ", means over the
 
 
 def print_log_contents(contents: LogContents) -> None:
-    print(redacted("\n\n".join(map(_described, contents.runs))))
+    print(redacted("\n\n".join(map(_describe_run, contents.runs))))
 
 
-def _described(run: RunContents) -> str:
+def _describe_run(run: RunContents) -> str:
     axes = {run.axis: run.steps, "samples": run.samples, "tokens": run.tokens}
     others = [name for name in run.metrics if name != run.metric]
     more = f", and {len(others) - _MOST_METRICS_SHOWN} more" if len(others) > _MOST_METRICS_SHOWN else ""

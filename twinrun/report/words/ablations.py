@@ -13,14 +13,14 @@ _AXES = {"flops": "FLOPs", "parameter-steps": "parameters times steps"}
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     title: str
     headings: list[str]
     rows: list[list[str]]
     lines: list[str]
 
 
-def sections(result: Result) -> list[Section]:
+def sections(result: Result) -> list[ReportSection]:
     comparisons = primaries(result)
     return [
         *_tuning([c for c in comparisons if c.tuning]),
@@ -38,7 +38,7 @@ def arm_name(c: ComparisonResult, role: Role) -> str:
     return c.arms.of(role).name if c.arms else role
 
 
-def _tuning(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
+def _tuning(comparisons: Sequence[ComparisonResult]) -> Iterator[ReportSection]:
     rows, tunings = [], [c.tuning for c in comparisons if c.tuning]
     for c, tuning in zip(comparisons, tunings, strict=True):
         assert c.tuned
@@ -54,7 +54,7 @@ def _tuning(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
                 ]
             )
     if tunings:
-        yield Section(
+        yield ReportSection(
             "Tuning", ["arm", "best", "runs", "more tuning may gain"], rows, [_tuning_cost(tunings)]
         )
 
@@ -70,7 +70,7 @@ def _tuning_cost(tunings: Sequence[TuningResult]) -> str:
     )
 
 
-def _arms(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
+def _arms(comparisons: Sequence[ComparisonResult]) -> Iterator[ReportSection]:
     rows, lines = [], []
     for c in comparisons:
         assert c.ablation
@@ -92,7 +92,7 @@ def _arms(comparisons: Sequence[ComparisonResult]) -> Iterator[Section]:
             )
     if rows:
         headings = ["arm", "loss", "parameters", "steps", "tokens", "FLOPs", "step time"]
-        yield Section("The arms", headings, rows, list(dict.fromkeys(lines)))
+        yield ReportSection("The arms", headings, rows, list(dict.fromkeys(lines)))
 
 
 def _cost(cost: ArmCost) -> list[str]:
@@ -106,7 +106,7 @@ def _cost(cost: ArmCost) -> list[str]:
     ]
 
 
-def _trend(trend: Trend, result: Result) -> Section:
+def _trend(trend: Trend, result: Result) -> ReportSection:
     by_name = {c.name: c for c in result.comparisons}
     rows = [
         [
@@ -135,7 +135,9 @@ def _trend(trend: Trend, result: Result) -> Section:
         )
     lines.append(f"Nothing here holds beyond the size {trend.sizes[-1].size}.")
     title = f"Across sizes: {trend.name}" if len(result.trends) > 1 else "Across sizes"
-    return Section(title, ["size", "verdict", "delta", "95 % interval", "compute multiplier"], rows, lines)
+    return ReportSection(
+        title, ["size", "verdict", "delta", "95 % interval", "compute multiplier"], rows, lines
+    )
 
 
 def _multiple(size: SizeResult, trend: Trend) -> str:

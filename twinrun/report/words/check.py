@@ -22,14 +22,14 @@ def headline(result: Check) -> str:
 
 def lead(result: Check) -> str:
     if deciding := next((check for check in result.checks if check.name == result.decided_by), None):
-        return " ".join([deciding.reason, *_what_that_means(result, deciding)])
+        return " ".join([deciding.reason, *_explain_outcome(result, deciding)])
     broken = " and the ".join(check.name for check in result.checks if check.outcome == "failed")
     return (
         f"The {broken} broke off." if broken else "Nothing differs so far, but the loss could not be checked."
     )
 
 
-def _what_that_means(result: Check, deciding: CheckOutcome) -> Iterator[str]:
+def _explain_outcome(result: Check, deciding: CheckOutcome) -> Iterator[str]:
     if result.passed and result.loss and result.largest_regression:
         size = amount(result.largest_regression, result.loss.comparisons[0].unit)
         yield f"A regression of up to {size} could have passed."
@@ -68,7 +68,7 @@ def facts(result: Check) -> Iterator[tuple[str, str]]:
     seconds, training = duration(sum(check.seconds for check in result.checks)), result.training
     if training:
         yield "spent", f"{seconds}, and {_spent(training)}"
-        yield "saved", _saved(training)
+        yield "saved", _describe_steps_saved(training)
     else:
         yield "spent", f"{seconds}, and no training"
         if result.differs:
@@ -82,7 +82,7 @@ def _spent(training: Training) -> str:
     return f"{plural(training.steps_trained, 'training step')}{gpus}"
 
 
-def _saved(training: Training) -> str:
+def _describe_steps_saved(training: Training) -> str:
     whole = f"the {training.steps_planned:,} steps of {plural(training.runs, 'whole run')}"
     if not training.steps_saved:
         return f"none of {whole}"

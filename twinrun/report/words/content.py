@@ -201,12 +201,12 @@ def versions(result: Result) -> dict[str, str]:
     """List the versions of what trained the runs, and of what analysed them."""
     arms = [c.arms.of(arm) for c in result.comparisons if c.arms for arm in ROLES]
     uses = {
-        "Trained with": _merged([arm.versions for arm in arms]),
-        "Analysed with": _merged([result.versions or {}]),
+        "Trained with": _join_versions([arm.versions for arm in arms]),
+        "Analysed with": _join_versions([result.versions or {}]),
     }
     return {use: listed for use, listed in uses.items() if listed}
 
 
-def _merged(sets: Sequence[dict[str, str]]) -> str:
+def _join_versions(sets: Sequence[dict[str, str]]) -> str:
     pairs = dict.fromkeys((name, version) for run_versions in sets for name, version in run_versions.items())
     return ", ".join(sorted(v if v.startswith(name) else f"{name} {v}" for name, v in pairs))

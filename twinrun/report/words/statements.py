@@ -73,7 +73,7 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
         extremes = f"±{scale.quietest_pct:.2g} % in the quietest, ±{scale.noisiest_pct:.2g} % in the noisiest"
         yield "public noise", f"two seeds are within ±{scale.median_pct:.2g} % in the median set, {extremes}"
     if len(c.baseline) == len(c.candidate) == 1:
-        yield from _one_against_one(c)
+        yield from _single_pair_facts(c)
     elif c.first_difference and c.first_difference.suggests:
         yield "suggests", c.first_difference.suggests
     if axis and window.ends and window.at_end:
@@ -104,14 +104,14 @@ def facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     for guard in c.guards:
         yield guard.name, f"{with_interval(guard, '%')}: {guard.status}"
     if c.guards_not_found:
-        yield "guards", _not_found(c)
+        yield "guards", _missing_guards_note(c)
     if time := c.step_time:
         seconds = f"{time.baseline_seconds * 1e3:,.1f} to {time.candidate_seconds * 1e3:,.1f} ms"
         verdict = time.verdict or f"no verdict, as {time.reason}"
         yield "step time", f"{seconds}, {with_interval(time, '%')}: {verdict}"
 
 
-def _one_against_one(c: ComparisonResult) -> Iterator[tuple[str, str]]:
+def _single_pair_facts(c: ComparisonResult) -> Iterator[tuple[str, str]]:
     if parting := c.first_difference:
         size = "" if parting.delta is None else f", by {amount(parting.delta, c.unit)}"
         yield "first differs", f"at {place(parting.step, c.step_unit)}{size}"
@@ -164,7 +164,7 @@ def margin(c: ComparisonResult) -> str:
 
 def notes(c: ComparisonResult) -> Iterator[str]:
     if c.diff:
-        yield _recorded(c.diff)
+        yield _describe_recorded_diff(c.diff)
     yield from c.notes
     if c.noise_from == "scatter":
         yield "The noise is from one pair of twins' own scatter, so the verdict holds for their seed."
@@ -179,7 +179,7 @@ def notes(c: ComparisonResult) -> Iterator[str]:
         )
 
 
-def _recorded(diff: Diff) -> str:
+def _describe_recorded_diff(diff: Diff) -> str:
     matched = "weights and batches" if any(stage.stage == "batch" for stage in diff.stages) else "weights"
     start = f"In the recorded first steps, the arms' {matched} match"
     if not diff.stage:
@@ -198,7 +198,7 @@ def family_notes(comparisons: Sequence[ComparisonResult]) -> list[str]:
         return f"{c.metric} {stretch}, margin {margin(c)}; {_VARIED[c.varied]}."
 
     def unguarded(c: ComparisonResult) -> list[str]:
-        return [f"Guards: {_not_found(c)}."] if c.guards_not_found else []
+        return [f"Guards: {_missing_guards_note(c)}."] if c.guards_not_found else []
 
     return grouped(comparisons, [[basis(c), *notes(c), *unguarded(c)] for c in comparisons])
 
@@ -228,7 +228,7 @@ def grouped(comparisons: Sequence[ComparisonResult], remarks: Sequence[Sequence[
     return lines
 
 
-def _not_found(c: ComparisonResult) -> str:
+def _missing_guards_note(c: ComparisonResult) -> str:
     return f"{' and '.join(c.guards_not_found)} not found in the logs, so not checked"
 
 

@@ -12,8 +12,8 @@ from twinrun.analysis.checks.settings import changed_settings
 from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import bulk, names
 from twinrun.analysis.readers.frameworks.megatron_lines import SCALE, LinePattern, is_plain_nan
-from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, choose_metric, name_steps
-from twinrun.analysis.readers.log_format import LogFormat, Output
+from twinrun.analysis.readers.log import Log, Series, SeriesBuilder, Statement, choose_metric, name_steps
+from twinrun.analysis.readers.log_format import LogFormat, StdoutFormat
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import (
     ITERATION,
@@ -72,7 +72,7 @@ class _Reader:
         self._metric = metric
         self._target = LOSS if metric and kind_of(metric) == "validation_loss" else None
         self._columns = {"step": array("d"), "value": array("d")}
-        self._on_other_lines = Recorder()
+        self._on_other_lines = SeriesBuilder()
         self._field_names: dict[str, None] = {}
         self._settings: dict[str, str] = {}
         self._in_dump = False
@@ -332,5 +332,5 @@ def _has_lines(log: Log) -> bool:
     )
 
 
-OUTPUT = Output(mark=ITERATION, hints=("iteration ",), whole_line=_WHOLE_LINE, parse=read)
+OUTPUT = StdoutFormat(mark=ITERATION, hints=("iteration ",), whole_line=_WHOLE_LINE, parse=read)
 FORMAT = LogFormat("Megatron's standard output", output=OUTPUT)

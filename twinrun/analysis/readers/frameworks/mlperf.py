@@ -7,8 +7,8 @@ from typing import Any
 
 from twinrun.analysis.curves.run import Kind, LoggedAxis, kind_of
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, Recorder
-from twinrun.analysis.readers.log_format import LogFormat, Output
+from twinrun.analysis.readers.log import Log, SeriesBuilder
+from twinrun.analysis.readers.log_format import LogFormat, StdoutFormat
 from twinrun.analysis.readers.tables import cells
 
 NAME = "MLPerf log"
@@ -28,7 +28,7 @@ _SCORED_BY_LOSS = re.compile(r"llama|gpt|deepseek|llm|moe|flux", re.IGNORECASE)
 
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
-    recorder = Recorder()
+    recorder = SeriesBuilder()
     axis_keys: dict[str, str] = {}
     settings: dict[str, str] = {}
     damaged = 0
@@ -76,5 +76,5 @@ def _parse(text: str) -> tuple[str, Any, dict[str, Any]] | None:
 
 
 FORMAT = LogFormat(
-    "MLPerf logs", output=Output(mark=_MARK, hints=(":::MLLOG",), whole_line=_WHOLE_LINE, parse=read)
+    "MLPerf logs", output=StdoutFormat(mark=_MARK, hints=(":::MLLOG",), whole_line=_WHOLE_LINE, parse=read)
 )

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, Recorder, Series
-from twinrun.analysis.readers.log_format import LogFormat, Output
+from twinrun.analysis.readers.log import Log, Series, SeriesBuilder
+from twinrun.analysis.readers.log_format import LogFormat, StdoutFormat
 from twinrun.formats.megatron_output import strip_colours
 
 NAME = "NeMo output"
@@ -20,7 +20,7 @@ _IN_BAR = re.compile(rf", ([^,=]{{1,120}})={_VALUE}(?=[,\]])")
 
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
-    recorder, seen = Recorder(), dict[str, None]()
+    recorder, seen = SeriesBuilder(), dict[str, None]()
     settings: dict[str, str] = {}
     latest_validation = None
     from_bar = rounded_steps = False
@@ -78,5 +78,7 @@ def _has_neighbours(series: Series) -> bool:
 
 FORMAT = LogFormat(
     "NeMo's standard output",
-    output=Output(mark=_MARK, hints=("Training epoch", "global_step="), whole_line=_WHOLE_LINE, parse=read),
+    output=StdoutFormat(
+        mark=_MARK, hints=("Training epoch", "global_step="), whole_line=_WHOLE_LINE, parse=read
+    ),
 )

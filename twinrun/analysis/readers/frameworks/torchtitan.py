@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from twinrun.analysis.readers import names
-from twinrun.analysis.readers.log import Log, Recorder, Series, Statement, refuse_unread_lines
-from twinrun.analysis.readers.log_format import LogFormat, Output
+from twinrun.analysis.readers.log import Log, Series, SeriesBuilder, Statement, refuse_unread_lines
+from twinrun.analysis.readers.log_format import LogFormat, StdoutFormat
 from twinrun.analysis.readers.printouts import line_layout
 from twinrun.formats.megatron_output import strip_colours
 
@@ -38,7 +38,7 @@ _START_UP = {
 
 def read(blocks: Iterable[str], metric: str | None) -> Log:
     steps, losses, norms = array("d"), array("d"), array("d")
-    others = Recorder()
+    others = SeriesBuilder()
     settings: dict[str, str] = {}
     statements = []
     printed: list[str] = []
@@ -114,5 +114,5 @@ def _settings(block: str) -> dict[str, str]:
 
 FORMAT = LogFormat(
     "torchtitan's standard output",
-    output=Output(mark=_MARK, hints=("memory:",), whole_line=_MARK, parse=read),
+    output=StdoutFormat(mark=_MARK, hints=("memory:",), whole_line=_MARK, parse=read),
 )

@@ -54,7 +54,7 @@ def choose(kinds: Sequence[Lines], metric: str | None) -> Curve | None:
         counted, uncounted = ([lines for lines in among if lines.losses(kind)] for among in (stepped, others))
         # One line with a step beside many without is a remark, and one state of a bar is a result.
         if counted and (sum(map(len, counted)) > 1 or max(map(len, uncounted), default=0) < 3):
-            return _with_steps(counted, kind, metric)
+            return _curve_among_stepped_lines(counted, kind, metric)
         if uncounted:
             return _without_steps(uncounted, kind, kinds)
     for lines in sorted(stepped, key=len, reverse=True):
@@ -67,7 +67,7 @@ def _loss_of(lines: Lines, kind: Kind) -> str:
     return (names.candidates(lines.losses(kind), None) or lines.losses(kind))[0]
 
 
-def _with_steps(found: list[Lines], kind: Kind, metric: str | None) -> Curve:
+def _curve_among_stepped_lines(found: list[Lines], kind: Kind, metric: str | None) -> Curve:
     # A progress bar repeats, with fewer digits, what a line with a named step says.
     printed = [lines for lines in found if not lines.layout.bar and len(lines) > 1]
     found = [

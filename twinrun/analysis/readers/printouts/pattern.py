@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import CUT_OFF, LogFile
-from twinrun.analysis.readers.log import Log, NoCurveError, Recorder, Statement
+from twinrun.analysis.readers.log import Log, NoCurveError, SeriesBuilder, Statement
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import strip_colours
 from twinrun.secrets import scrub
@@ -23,7 +23,7 @@ _SHOWN = 200
 
 def read(file: LogFile, pattern: str, metric: str | None) -> Log:
     compiled = _compile(file, pattern, metric)
-    log, recorder = Log(format=NAME, series={}), Recorder()
+    log, recorder = Log(format=NAME, series={}), SeriesBuilder()
     planned, length_before, last_loss = None, 0, "1.0"
     losses = [name for name in compiled.groupindex if kind_of(name) != "other"]
     for number, (line, is_whole) in enumerate(_lines(file), 1):

@@ -13,7 +13,7 @@ from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import UNNAMED, Log
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import records, run_columns, text_tables
-from twinrun.analysis.readers.tables.table import Table, as_log, is_kept
+from twinrun.analysis.readers.tables.table import RunTable, as_log, is_kept
 from twinrun.analysis.readers.tables.text_tables import TextTable
 from twinrun.errors import InputError
 
@@ -100,7 +100,7 @@ def _read_wandb_export(text: TextTable, header: list[str], metric: str | None) -
         for key, name in (run_columns | axis).items()
         if is_kept(key, metric)
     }
-    table = Table({*kept, *(f"{name}__MIN" for name in kept)}.__contains__, text.batches(header))
+    table = RunTable({*kept, *(f"{name}__MIN" for name in kept)}.__contains__, text.batches(header))
     decimal_comma = any(column.has_decimal_comma for column in table.columns.values())
 
     def is_averaged(name: str) -> bool:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from twinrun.analysis.curves.run import kind_of
-from twinrun.analysis.readers.log import NUMBERED, Log, Recorder
+from twinrun.analysis.readers.log import NUMBERED, Log, SeriesBuilder
 from twinrun.analysis.readers.tables import cells
 from twinrun.errors import InputError
 
@@ -14,7 +14,7 @@ def recognises(document: Any) -> bool:
 
 
 def read(document: dict[str, Any], label: str) -> Log:
-    recorder = Recorder()
+    recorder = SeriesBuilder()
     warnings = set()
     for name, entry in document.items():
         if not _is_metric(entry):

@@ -13,7 +13,7 @@ from twinrun.analysis.readers.log import (
     Log,
     NoCurveError,
 )
-from twinrun.analysis.readers.tables.table import Batch, Table, as_log, find_axis, is_kept
+from twinrun.analysis.readers.tables.table import Batch, RunTable, as_log, find_axis, is_kept
 from twinrun.errors import InputError
 
 Row = tuple[int, Sequence[str], Sequence[Any]]
@@ -79,7 +79,7 @@ def read(
 ) -> list[Log]:
     """Return one log for each run that the rows name."""
     run_columns: dict[str, None] = {}
-    runs: dict[str, Table] = {}
+    runs: dict[str, RunTable] = {}
     for lines, columns, rows in _with_phases_in_names(batches):
         naming = _indexes(tuple(columns))[1] if split_runs else []
         run_columns |= dict.fromkeys(columns[at] for at in naming)
@@ -88,7 +88,7 @@ def read(
             by_run.setdefault("-".join([str(row[at]).strip() for at in naming]), []).append(index)
         for key, indexes in by_run.items():
             if key not in runs:
-                runs[key] = Table(functools.partial(is_kept, metric=metric))
+                runs[key] = RunTable(functools.partial(is_kept, metric=metric))
             if len(by_run) == 1:
                 runs[key].add(lines, columns, rows)
             else:
@@ -114,7 +114,7 @@ def read(
     return logs
 
 
-def _without_summaries(runs: dict[str, Table], label: str) -> list[str]:
+def _without_summaries(runs: dict[str, RunTable], label: str) -> list[str]:
     """Remove the rows that a spreadsheet adds below the runs, and give a warning for each."""
     warnings = []
     for key in [key for key in runs if _SUMMARY.fullmatch(names.plain(key))]:
@@ -131,7 +131,7 @@ def _without_summaries(runs: dict[str, Table], label: str) -> list[str]:
     return warnings
 
 
-def _first_metric_line(run: Table) -> int | None:
+def _first_metric_line(run: RunTable) -> int | None:
     return min(
         (int(column.lines[0]) for name, column in run.columns.items() if not find_axis([name])), default=None
     )

@@ -9,7 +9,7 @@ from twinrun.analysis.curves.run import Floats, kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.log import RUN_LIMIT, UNNAMED, Log
 from twinrun.analysis.readers.tables import records
-from twinrun.analysis.readers.tables.table import Batch, Table, as_log, find_axis
+from twinrun.analysis.readers.tables.table import Batch, RunTable, as_log, find_axis
 
 _DERIVED_COLUMN = re.compile(
     r"(?i)[%\u0394\u03b4]|(?<![a-z])(diff\w*|delta|err\w*|gap|ratio|abs|rel\w*|mean|avg|average|median|std\w*|"
@@ -34,7 +34,7 @@ def read(
     axis = find_axis(header)
     assert axis is not None
     chosen = [column] if column and column in header else _run_columns(header, metric)
-    table = Table({axis[1], *chosen}.__contains__, ((lines, header, rows) for lines, _, rows in batches))
+    table = RunTable({axis[1], *chosen}.__contains__, ((lines, header, rows) for lines, _, rows in batches))
     chosen = [name for name in chosen if name in table.columns and table.columns[name].has_number]
     called_loss = any(kind_of(name) != "other" for name in chosen)
     held_out = any(kind_of(name) == "validation_loss" for name in chosen)

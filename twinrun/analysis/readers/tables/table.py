@@ -45,7 +45,7 @@ def find_axis(columns: Iterable[str]) -> tuple[LoggedAxis, str] | None:
     return None
 
 
-class Table:
+class RunTable:
     """One run's rows, by column. Only the columns that `is_kept` accepts are stored."""
 
     def __init__(self, is_kept: Callable[[str], bool], batches: Iterable[Batch] = ()) -> None:
@@ -75,9 +75,9 @@ class Table:
                     lines[index] for index in empty if all(cells.is_empty(loss[index]) for loss in losses)
                 )
 
-    def renamed(self, old_names: Mapping[str, str]) -> "Table":
+    def renamed(self, old_names: Mapping[str, str]) -> "RunTable":
         """Return a table of some of the columns under new names, in which an empty cell means nothing."""
-        copy = Table(self._is_kept)
+        copy = RunTable(self._is_kept)
         copy.columns = {new: self.columns[old] for new, old in old_names.items() if old in self.columns}
         copy.numeric = {new: None for new, old in old_names.items() if old in self.numeric}
         return copy
@@ -98,7 +98,7 @@ def is_kept(name: str, metric: str | None) -> bool:
     )
 
 
-def as_log(run: Table, name: str, metric: str | None, label: str, format: str) -> Log:
+def as_log(run: RunTable, name: str, metric: str | None, label: str, format: str) -> Log:
     points = {
         key: column.lines
         for key, column in run.columns.items()
@@ -198,7 +198,7 @@ def _is_readable(column: cells.Column, decimal_comma: bool) -> bool:
     return True
 
 
-def _axis_of(run: Table, chosen: str, label: str, decimal_comma: bool) -> tuple[LoggedAxis, str]:
+def _axis_of(run: RunTable, chosen: str, label: str, decimal_comma: bool) -> tuple[LoggedAxis, str]:
     # A step that the user logs on some rows only must not displace a counter that is on all.
     complete = []
     if "_step" in run.columns and chosen in run.columns:

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from twinrun.analysis.curves.run import Run, Sampling
-from twinrun.analysis.readers.log import Log, Recorder
+from twinrun.analysis.readers.log import Log, SeriesBuilder
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.errors import InputError
 from twinrun.formats.megatron_output import LOSS
@@ -63,7 +63,7 @@ def read_run_folder(folder: RunFolder, *, until: int | None = None) -> Log:
         raise InputError(
             f"The run in {folder.path} has recorded no step yet; its state is {manifest.state!r}."
         )
-    recorder = Recorder()
+    recorder = SeriesBuilder()
     for row in rows:
         for key, value in row.items():
             if key != "step":

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import LogFile
-from twinrun.analysis.readers.log import Log, Recorder, as_settings
+from twinrun.analysis.readers.log import Log, SeriesBuilder, as_settings
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.formats import event_files
 
@@ -43,7 +43,7 @@ def read(files: Sequence[LogFile], metric: str | None) -> Log:
 class _Summaries:
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
-        self._recorder, self._samples = Recorder(), Recorder()
+        self._recorder, self._samples = SeriesBuilder(), SeriesBuilder()
         self._wanted: dict[str, bool] = {}
         self._last_steps: dict[str, int] = {}
         self._settings: dict[str, str] = {}

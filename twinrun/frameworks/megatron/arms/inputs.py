@@ -39,12 +39,12 @@ def script_files(file: Path) -> set[Path]:
         if (module := unread.pop()) in found:
             continue
         found.add(module)
-        for name in set(_imported(module)) - {"megatron"}:
+        for name in set(_imported_packages(module)) - {"megatron"}:
             unread += [*file.parent.glob(f"{name}.py"), *(file.parent / name).rglob("*.py")]
     return found
 
 
-def _imported(module: Path) -> Iterator[str]:
+def _imported_packages(module: Path) -> Iterator[str]:
     try:
         tree = ast.parse(module.read_bytes())
     except (SyntaxError, ValueError) as error:

@@ -14,6 +14,7 @@ _DROPOUT = ("attention-dropout", "hidden-dropout")
 
 
 def nudged(baseline: RunSpec, candidate: RunSpec) -> tuple[RunSpec, RunSpec]:
+    """Mark both runs to start from a nudged init, with the caveat that says so."""
     differing = {
         name
         for name in baseline.flags | candidate.flags

@@ -24,7 +24,7 @@ def first_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     return named_apart(*run_spec.arm_runs(config))
 
 
-def _pair(config: Config, shrunken: shrink.Pass | None = None) -> ArmPair:
+def _pair(config: Config, shrunken: shrink.ShrunkenPass | None = None) -> ArmPair:
     baseline, candidate = first_runs(config)
     if shrunken:
         baseline, candidate = (

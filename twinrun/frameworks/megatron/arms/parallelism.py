@@ -47,6 +47,7 @@ def without_any(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def goes_with_any(name: str) -> bool:
+    """Tell whether a flag belongs to some kind of parallelism."""
     return name == "moe-token-dispatcher-type" or any(names.fullmatch(name) for names in FLAGS.values())
 
 

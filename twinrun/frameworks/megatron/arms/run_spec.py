@@ -52,7 +52,7 @@ def arm_runs(config: Config) -> tuple[RunSpec, RunSpec]:
     # A bf16 arm holds the rounding of what an fp32 arm holds.
     rounded = config.trainer.name == "builtin" and ("bf16" in kept[0]) != ("bf16" in kept[1])
     baseline, candidate = (
-        _located(
+        _with_files_located(
             dataclasses.replace(run, flags=run_flags, caveats=caveats, rounded_fingerprint=rounded), config
         )
         for run, run_flags in zip(asked, kept, strict=True)
@@ -112,8 +112,10 @@ def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
         for arm, arm_ranks in zip(arms, needed, strict=True)
     ]
     chosen = _with_micro_batches(arms, chosen, world_sizes)
-    chosen = [_as_its_model(config, arm, run_flags) for arm, run_flags in zip(arms, chosen, strict=True)]
-    stand_in, varied = stand_ins.are_needed(config, chosen), _varied(config, chosen)
+    chosen = [
+        _as_hybrid_if_asked(config, arm, run_flags) for arm, run_flags in zip(arms, chosen, strict=True)
+    ]
+    stand_in, varied = stand_ins.are_needed(config, chosen), _what_varies(config, chosen)
     baseline, candidate = (
         dataclasses.replace(_run(config, arm, run_flags, size, varied), stand_in=stand_in)
         for arm, run_flags, size in zip(arms, chosen, world_sizes, strict=True)
@@ -121,7 +123,7 @@ def _arms(config: Config) -> tuple[RunSpec, RunSpec]:
     return baseline, candidate
 
 
-def _as_its_model(config: Config, arm: Arm, run_flags: Flags) -> Flags:
+def _as_hybrid_if_asked(config: Config, arm: Arm, run_flags: Flags) -> Flags:
     if not arm.hybrid:
         return run_flags
     if config.trainer.name != "megatron":
@@ -177,7 +179,7 @@ def reruns_are_equal(config: Config, *chosen: Flags) -> bool:
     return config.trainer.name == "megatron" and is_deterministic
 
 
-def _varied(config: Config, chosen: list[Flags]) -> Literal["rounding", "seed"]:
+def _what_varies(config: Config, chosen: list[Flags]) -> Literal["rounding", "seed"]:
     if config.vary:
         return cast(Literal["rounding", "seed"], config.vary)
     # A new seed would take a branch off its run's data order, so that is left for the user to ask.
@@ -225,7 +227,7 @@ def _run(
         )
 
 
-def _located(run: RunSpec, config: Config) -> RunSpec:
+def _with_files_located(run: RunSpec, config: Config) -> RunSpec:
     with about_arm(run.arm):
         flags.refuse_unknown(run.flags)
         env = stand_ins.environment_on_a_cpu(run.env) if run.device == "cpu" and run.stand_in else run.env

@@ -18,5 +18,6 @@ def of_checkout(checkout: Path, flags: Flags) -> Path:
 
 
 def of_checkout_or_ours(code: Path, flags: Flags) -> Source:
+    """Return the checkout's training script or, if it has none, twinrun's own."""
     in_checkout = of_checkout(code, flags)
     return inputs.script(str(in_checkout) if in_checkout.is_file() else None, Code())

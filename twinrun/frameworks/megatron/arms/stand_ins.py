@@ -85,6 +85,7 @@ def still_forced(forced: Mapping[str, Any], run: RunSpec) -> dict[str, Any]:
 
 
 def for_a_cpu(arm_flags: Flags) -> Flags:
+    """Drop or replace the flags that only a GPU can follow, and refuse FSDP."""
     for name in arm_flags.keys() & {"use-megatron-fsdp", "use-torch-fsdp2"}:
         raise InputError(
             f"--{name} needs FSDP, for which twinrun has no stand-in on the CPU. Launch it with device=cuda, "
@@ -109,21 +110,21 @@ def erased(asked: Sequence[Mapping[str, Any]], given: Sequence[Flags], *, has_si
 
     Against one rank, the question is the parallelism, and not which kernels carry it.
     """
-    names = _differing(*asked) - _differing(*given)
+    names = _differing_names(*asked) - _differing_names(*given)
     # The stand-in gathers keys and values in one way.
     if all(parallelism.CONTEXT in arm_flags for arm_flags in given):
-        names |= _differing(*asked) & {"cp-comm-type", "hierarchical-context-parallel-sizes"}
+        names |= _differing_names(*asked) & {"cp-comm-type", "hierarchical-context-parallel-sizes"}
     return sorted(f"--{name}" for name in names if not (has_single and parallelism.goes_with_any(name)))
 
 
 def differing_gpu_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
-    return sorted(filter(GPU_VARIABLE.fullmatch, _differing(baseline.variables, candidate.variables)))
+    return sorted(filter(GPU_VARIABLE.fullmatch, _differing_names(baseline.variables, candidate.variables)))
 
 
 def idle_variables(baseline: RunSpec, candidate: RunSpec) -> list[str]:
     """Return the GPU libraries' variables in which the arms differ, if they differ in nothing else."""
     names = differing_gpu_variables(baseline, candidate)
-    is_all = len(names) == len(_differing(baseline.variables, candidate.variables))
+    is_all = len(names) == len(_differing_names(baseline.variables, candidate.variables))
     return (
         names
         if is_all and dataclasses.replace(candidate, env=baseline.env, unset=baseline.unset).id == baseline.id
@@ -147,5 +148,5 @@ def caveat(dropped: Sequence[str]) -> str:
     return f"{STOOD_IN} Left out: {', '.join(dropped)}." if dropped else STOOD_IN
 
 
-def _differing(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> set[str]:
+def _differing_names(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> set[str]:
     return {name for name in {*baseline, *candidate} if baseline.get(name) != candidate.get(name)}

@@ -32,7 +32,7 @@ def variant(config: Config, values: tuple[Values, Values]) -> ArmPair:
     )
     (pair,) = pairs.pairs(tuned)
     for run, arm_values in zip((pair.baseline, pair.candidate), values, strict=True):
-        _refuse_idle(run, arm_values)
+        _refuse_settings_without_effect(run, arm_values)
     return held_out.as_ablation(pair, config, values) if config.ablation else pair
 
 
@@ -40,16 +40,16 @@ def _with_values(arm: Arm, values: Values) -> Arm:
     return dataclasses.replace(arm, flags={**arm.flags, **values})
 
 
-def _refuse_idle(run: RunSpec, values: Values) -> None:
+def _refuse_settings_without_effect(run: RunSpec, values: Values) -> None:
     for name in map(flags.normal, values):
-        if needed := _lacking(name, run.flags):
+        if needed := _missing_prerequisite(name, run.flags):
             raise InputError(
                 f"Tuning {name} would change nothing in {run.arm}, whose {needed} is "
                 f"{run.flags.get(needed, 'not set')}. To tune it in one arm, write +arm.tune.{name}=[...]."
             )
 
 
-def _lacking(name: str, arm_flags: Flags) -> str | None:
+def _missing_prerequisite(name: str, arm_flags: Flags) -> str | None:
     for pattern, (other, wanted) in _ONLY_WITH.items():
         if re.fullmatch(pattern, name) and not re.fullmatch(wanted, str(arm_flags.get(other, ""))):
             return other

@@ -21,6 +21,7 @@ def saved_step(folder: Path) -> int | None:
 
 
 def of_step(folder: Path, step: int) -> Path:
+    """Return the folder of the checkpoint at this step."""
     return folder / f"iter_{step:07d}"
 
 

@@ -68,19 +68,19 @@ class ScriptWatch(Watch):
                 self.stored.update(state="diverged")
                 return None
             if self._transcript.nan_check.finding:
-                return self._after_a_nan(self._transcript.nan_check)
+                return self._conclude_nan(self._transcript.nan_check)
             if succeeded:
                 self._transcript.record_final_skips()
                 # As at each change of the batch size, and of a data phase.
                 saved = checkpoints.saved_step(self.stored.checkpoints)
                 is_whole = saved is not None and self._transcript.reached <= saved < self.run.last_step
                 self.needs_restart = is_whole and saved != self._resumed_at
-            return self._after_training()
+            return self._conclude_training()
         if not succeeded:
             return None
-        return self._after_the_check() if self.run.purpose == "check" else self._after_the_init()
+        return self._conclude_check() if self.run.purpose == "check" else self._conclude_init()
 
-    def _after_a_nan(self, check: NanCheck) -> str | None:
+    def _conclude_nan(self, check: NanCheck) -> str | None:
         """Store a NaN as a divergence, or return why it was the GPU's fault.
 
         Only a NaN that the GPU did not cause is a result.
@@ -104,7 +104,7 @@ class ScriptWatch(Watch):
             return f"{incident}. Leave that GPU's node out, as with +cluster.sbatch.exclude=NODE"
         return incident
 
-    def _after_training(self) -> str | None:
+    def _conclude_training(self) -> str | None:
         rows = self.stored.metrics()
         if not rows or rows[-1]["step"] < self.run.last_step:
             return None
@@ -116,13 +116,13 @@ class ScriptWatch(Watch):
         )
         return None
 
-    def _after_the_init(self) -> str | None:
+    def _conclude_init(self) -> str | None:
         if checkpoints.saved_step(self.stored.checkpoints) is None:
             return "the script saved no checkpoint"
         self.stored.update(state="finished")
         return None
 
-    def _after_the_check(self) -> str | None:
+    def _conclude_check(self) -> str | None:
         resaved = commands.resaved(self.stored.checkpoints)
         if (step := checkpoints.saved_step(resaved)) != self.run.first_step:
             return f"the script was to load step {self.run.first_step} and save it again, and saved {step}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from twinrun.analysis.tensors.rules import STEP, compare_rules
-from twinrun.analysis.tensors.section import Arms
+from twinrun.analysis.tensors.section import TracedArms
 from twinrun.analysis.tensors.stages import combined, compare_stages
 from twinrun.configs.schema import Config
 from twinrun.errors import InputError, RunFailedError
@@ -28,7 +28,7 @@ def live_diff(config: Config, workers: Workers) -> Diff:
     """Make one pass for each plan, up to the first that finds a difference."""
     passes = []
     for plan in diff_plan.plan_diffs(config):
-        passes.append(_one_pass(workers, plan))
+        passes.append(_diff_one_pass(workers, plan))
         if passes[-1].stage:
             break
     last = passes[-1]
@@ -41,7 +41,7 @@ def live_diff(config: Config, workers: Workers) -> Diff:
     )
 
 
-def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
+def _diff_one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
     baseline, candidate = plan.arms.runs
     observed = observe(workers, plan.to_audit())
     for run, arm in zip(plan.arms.runs, observed, strict=True):
@@ -53,13 +53,13 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
     except RunFailedError:
         if not (raising := [rule for rule in rules if rule.rule == STEP]):
             raise
-        result = _of_a_step_that_raises(raising)
+        result = _diff_from_failed_step(raising)
     except InputError as error:
         if plan.fewer_shards:
             raise InputError(f"{error} Real ranks fit here in a smaller layout, such as arm=gtp2.") from None
         raise
     if plan.fewer_shards:
-        result = _with_communication(
+        result = _merge_emulated_and_real(
             result, _compare(workers, plan.fewer_shards, steps), candidate.world_size
         )
     elif baseline.ranks == "emulated":
@@ -73,8 +73,8 @@ def _one_pass(workers: Workers, plan: diff_plan.DiffPlan) -> Diff:
         result,
         baseline=baseline.arm,
         candidate=candidate.arm,
-        findings=[_with_the_audits_reasons(finding, rules) for finding in result.findings],
-    ).also_not_checked(*_seen_by_the_audit_alone(result, rules), *plan.arms.not_checked, _NEVER_CHECKED)
+        findings=[_with_audit_signatures(finding, rules) for finding in result.findings],
+    ).also_not_checked(*_audit_only_findings(result, rules), *plan.arms.not_checked, _NEVER_CHECKED)
     if baseline.device == "cpu":
         result = result.also_not_checked("GPU kernels and NCCL: the arms ran on the CPU.")
     if plan.shrunken:
@@ -95,7 +95,7 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
         expected, baseline_facts = tracer.baseline(baseline)
         recorded, facts = tracer.candidate(candidate)
         moved = [name for name, value in facts["draws"].items() if value != baseline_facts["draws"][name]]
-        traces = Arms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
+        traces = TracedArms(baseline=expected, candidate=recorded, facts=facts, is_drawn_alike=not moved)
         result = compare_stages(traces, len(steps), tracer.reruns(baseline))
     if tracer.resume_failure and not result.stage:
         raise RunFailedError(
@@ -105,12 +105,12 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
     if tracer.resume_failure:
         result = result.also_not_checked(f"Saving and resuming, which failed. {tracer.resume_failure}")
     else:
-        result = _with_the_resume(result, first_resumed_step=len(steps) - 1)
+        result = _mark_findings_after_resume(result, first_resumed_step=len(steps) - 1)
     vocabularies = [arm["draws"]["padded vocabulary"] for arm in (facts, baseline_facts)]
     if len(set(vocabularies)) > 1:
         padding = "Megatron pads the vocabulary to {}, and to {} in the baseline, and masks no padding"
         findings = [
-            _also_signed(finding, padding.format(*vocabularies))
+            _with_signatures(finding, padding.format(*vocabularies))
             if finding.parameter == TOKEN_LOSSES
             else finding
             for finding in result.findings
@@ -118,7 +118,7 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
         result = replace(result, findings=findings)
     if reason := diff_plan.why_routing_depends_on_the_layout(candidate):
         findings = [
-            _also_signed(finding, reason) if finding.block == CHOICES else finding
+            _with_signatures(finding, reason) if finding.block == CHOICES else finding
             for finding in result.findings
         ]
         result = replace(result, findings=findings)
@@ -133,13 +133,13 @@ def _compare(workers: Workers, arms: Portable, steps: list[dict[str, Any]]) -> D
     return replace(result, method=f"{method}.")
 
 
-def _with_the_resume(result: Diff, first_resumed_step: int) -> Diff:
+def _mark_findings_after_resume(result: Diff, first_resumed_step: int) -> Diff:
     """Mark the findings that follow the candidate's resume.
 
     A finding at `state` says for itself whether it is of a resume.
     """
     findings = [
-        _also_signed(finding, "the candidate was resumed just before this step")
+        _with_signatures(finding, "the candidate was resumed just before this step")
         if finding.stage != "state" and (finding.step or 0) >= first_resumed_step
         else finding
         for finding in result.findings
@@ -147,7 +147,7 @@ def _with_the_resume(result: Diff, first_resumed_step: int) -> Diff:
     return replace(result, findings=findings)
 
 
-def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
+def _diff_from_failed_step(rules: Sequence[RuleFinding]) -> Diff:
     """Build a diff for an arm that failed in its first step, from the weights that the audit names."""
     return Diff(
         stage="update",
@@ -162,7 +162,7 @@ def _of_a_step_that_raises(rules: Sequence[RuleFinding]) -> Diff:
     )
 
 
-def _with_communication(emulated: Diff, real: Diff, ranks: int) -> Diff:
+def _merge_emulated_and_real(emulated: Diff, real: Diff, ranks: int) -> Diff:
     """Merge the diff on emulated ranks with that on real ones.
 
     The update rule is that of the full layout. The stages before it also count on fewer, real ranks.
@@ -190,21 +190,21 @@ def _with_communication(emulated: Diff, real: Diff, ranks: int) -> Diff:
     )
 
 
-def _with_the_audits_reasons(finding: Finding, rules: Sequence[RuleFinding]) -> Finding:
+def _with_audit_signatures(finding: Finding, rules: Sequence[RuleFinding]) -> Finding:
     reasons = [
         f"{rule.rule} is {rule.candidate!r}, and {rule.baseline!r} in the baseline"
         for rule in rules
         if finding.stage == "update" and finding.parameter in rule.parameters
     ]
-    return _also_signed(finding, *reasons)
+    return _with_signatures(finding, *reasons)
 
 
-def _also_signed(finding: Finding, *signatures: str) -> Finding:
+def _with_signatures(finding: Finding, *signatures: str) -> Finding:
     joined = "; ".join(filter(None, [finding.signature, *signatures]))
     return finding if finding.is_block else replace(finding, signature=joined or None)
 
 
-def _seen_by_the_audit_alone(result: Diff, rules: Sequence[RuleFinding]) -> Iterator[str]:
+def _audit_only_findings(result: Diff, rules: Sequence[RuleFinding]) -> Iterator[str]:
     if not result.stage and rules:
         kinds = ", ".join(dict.fromkeys(rule.rule for rule in rules))
         yield f"What `twinrun audit` finds, which did not show in these steps: another {kinds}."

@@ -30,7 +30,7 @@ class DiffPlan:
     arms: Portable
     fewer_shards: Portable | None = None
     """For an emulated layout, the same arms on two real GTP ranks, which do communicate."""
-    shrunken: shrink.Pass | None = None
+    shrunken: shrink.ShrunkenPass | None = None
 
     def to_audit(self) -> list[RunSpec]:
         """Return the runs to audit. The audit runs on the CPU, whatever the arms do."""
@@ -46,7 +46,8 @@ def plan_diffs(config: Config) -> list[DiffPlan]:
     passes = shrink.passes(dataclasses.replace(config, branch_from=None))
     return [
         DiffPlan(
-            _prepared(list(map(surroundings.with_exact_vocabulary, arms_here(small.config)))), shrunken=small
+            _prepare_for_diff(list(map(surroundings.with_exact_vocabulary, arms_here(small.config)))),
+            shrunken=small,
         )
         for small in passes
     ]
@@ -55,14 +56,14 @@ def plan_diffs(config: Config) -> list[DiffPlan]:
 def plan_diff(config: Config) -> DiffPlan:
     """Plan a diff on real ranks, unless emulated ones are asked for or this machine cannot hold them."""
     if config.ranks not in (None, "real"):
-        return DiffPlan(_prepared(arms_here(config)))
+        return DiffPlan(_prepare_for_diff(arms_here(config)))
     device = config.device if machine.gpus() or config.trainer.name == "builtin" else "cpu"
     config = dataclasses.replace(config, device=device)
     fewest = degrees.world_size(run_spec.arm_flags(config))
     for world_size in dict.fromkeys([config.world_size or fewest, fewest]):
         runs = arms_here(config, ranks="real", world_size=world_size)
         if all(map(_fits, runs)):
-            arms = _prepared(runs)
+            arms = _prepare_for_diff(runs)
             if config.world_size not in (None, world_size):
                 arms.not_checked.append(f"world_size={config.world_size}: the arms ran at {world_size}.")
             return DiffPlan(arms)
@@ -71,7 +72,7 @@ def plan_diff(config: Config) -> DiffPlan:
         for run in runs:
             ranks.check_fits(run)
     emulated = arms_here(config, ranks="emulated", world_size=None, device="cpu")
-    return DiffPlan(_prepared(emulated), _prepared(smaller))
+    return DiffPlan(_prepare_for_diff(emulated), _prepare_for_diff(smaller))
 
 
 def overrides_without_each_parallelism(config: Config) -> Iterator[list[str]]:
@@ -156,7 +157,7 @@ def _with_two_shards(config: Config) -> Config:
     return dataclasses.replace(config, arm=shrunk(config.arm), baseline=shrunk(config.baseline))
 
 
-def _prepared(runs: Sequence[RunSpec]) -> Portable:
+def _prepare_for_diff(runs: Sequence[RunSpec]) -> Portable:
     arms = portable(runs)
     baseline, candidate = (run.flags for run in arms.runs)
     not_checked = list(arms.not_checked)
@@ -169,11 +170,11 @@ def _prepared(runs: Sequence[RunSpec]) -> Portable:
     changed = []
     for run in arms.runs:
         kept = {name: value for name, value in run.flags.items() if name not in random}
-        changed.append(dataclasses.replace(run, flags=kept | no_dropout | _short_index(run.flags)))
+        changed.append(dataclasses.replace(run, flags=kept | no_dropout | _short_training_flags(run.flags)))
     return Portable(changed, not_checked, arms.erased)
 
 
-def _short_index(arm_flags: Flags) -> Flags:
+def _short_training_flags(arm_flags: Flags) -> Flags:
     """Return the flags that cut the training's length.
 
     Megatron indexes the data of the whole training first. The learning rate keeps its schedule.

@@ -20,7 +20,7 @@ _KEEPS_THE_SHAPE = re.compile(
 def model_sizes(runs: list[RunSpec], workers: Workers) -> dict[str, ModelSize]:
     """Return each run's size by its id. A model that cannot be built here may still train, and has none."""
     by_shape = {_shape(run): run for run in runs}
-    sizes = {shape: _measured(run, workers) for shape, run in by_shape.items()}
+    sizes = {shape: _measure_size(run, workers) for shape, run in by_shape.items()}
     return {run.id: size for run in runs if (size := sizes[_shape(run)])}
 
 
@@ -29,7 +29,7 @@ def _shape(run: RunSpec) -> str:
     return digest_of([shaping, run.env, run.code.digest, run.script and run.script.digest])
 
 
-def _measured(run: RunSpec, workers: Workers) -> ModelSize | None:
+def _measure_size(run: RunSpec, workers: Workers) -> ModelSize | None:
     try:
         built, _ = portable([dataclasses.replace(run, device="cpu", ranks="real")] * 2).runs
         built = _with_its_tokenizer(built, run)

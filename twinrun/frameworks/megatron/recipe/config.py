@@ -123,7 +123,7 @@ class Recipe:
             self.flags[key] = MISSING
         else:
             is_count = name.endswith(("-samples", "-iters", "-size"))
-            typed = [_typed(_DIGIT_GROUPS.sub("", value) if is_count else value) for value in values]
+            typed = [_as_yaml_value(_DIGIT_GROUPS.sub("", value) if is_count else value) for value in values]
             self.flags[key] = typed if len(typed) > 1 else next(iter(typed), True)
 
     def _holds_a_secret(self, value: str) -> bool:
@@ -137,7 +137,7 @@ class Recipe:
         return bool(UNKNOWN.search(text))
 
 
-def _typed(value: str) -> int | float | str:
+def _as_yaml_value(value: str) -> int | float | str:
     if not (number := _NUMBER.fullmatch(value)):
         return _escaped(value)
     return float(value) if number[2] or number[3] else int(value)

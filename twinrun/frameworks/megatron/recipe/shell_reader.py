@@ -115,7 +115,7 @@ class Reader:
                 for part in parts:
                     self._in_subshell(partial(self._statement, part))
             case "redirected_statement":
-                return self._redirected(node)
+                return self._redirected_statement(node)
             case "function_definition":
                 self._define(node)
             case "comment":
@@ -311,7 +311,7 @@ class Reader:
 
     # Commands
 
-    def _redirected(self, node: Node) -> Outcome:
+    def _redirected_statement(self, node: Node) -> Outcome:
         body = last = node.child_by_field_name("body")
         redirects = [child for child in node.named_children if child != body]
         while last is not None and last.type in ("list", "pipeline", "negated_command"):

@@ -56,7 +56,7 @@ def words_of(source: str, variables: Variables) -> list[str]:
                 words[-1].append(_Piece(part, piece.is_quoted))
             elif words[-1]:
                 words.append([])
-    return [_joined(word) for word in words if word]
+    return [_join_word(word) for word in words if word]
 
 
 def word_of(source: str, variables: Variables) -> str:
@@ -160,7 +160,7 @@ def _items(name: str, index: str, variables: Variables) -> list[str] | None:
     return found
 
 
-def _joined(pieces: list[_Piece]) -> str:
+def _join_word(pieces: list[_Piece]) -> str:
     word = "".join(piece.text for piece in pieces)
     bare = UNKNOWN.sub("", "".join(piece.text for piece in pieces if not piece.is_quoted))
     is_glob = re.search(r"[*?]|\[[^][]+\]", bare) and not _LAYERS.fullmatch(word.strip("'\""))

@@ -29,7 +29,7 @@ def read_yaml_recipe(text: str) -> Recipe:
     sections = _sections(text)
     variables: dict[str, str] = {}
     for name, value in _mapping(sections, "ENV_VARS").items():
-        variables[name] = _expanded(_scalar(name, value), variables)
+        variables[name] = _expand_variables(_scalar(name, value), variables)
 
     recipe = Recipe()
     for flag, value in _mapping(sections, "MODEL_ARGS").items():
@@ -81,28 +81,28 @@ def _scalar(name: str, value: object) -> str:
 
 def _words(flag: str, value: object, variables: Mapping[str, str]) -> list[str]:
     if isinstance(value, list):
-        return [word for item in value for word in split(_expanded(_scalar(flag, item), variables))]
+        return [word for item in value for word in split(_expand_variables(_scalar(flag, item), variables))]
     try:
         # The runner trims with xargs, which also takes off one level of quotes.
         text = " ".join(shlex.split(_scalar(flag, value)))
     except ValueError as error:
         raise InputError(f"The value of {flag} cannot be read: {error}") from None
     if listed := re.fullmatch(r"\[([^]]+)\]", text):
-        return split(_expanded(listed[1], variables))
-    expanded = _expanded(text, variables)
+        return split(_expand_variables(listed[1], variables))
+    expanded = _expand_variables(text, variables)
     # The runner keeps these as one word too, which Megatron cannot use.
     is_list = flag == "--spec" or re.fullmatch(r"[\d ]+", text)
     return [expanded] if re.search(r"[ |()]", text) and not is_list else split(expanded)
 
 
-def _expanded(text: str, variables: Mapping[str, str]) -> str:
+def _expand_variables(text: str, variables: Mapping[str, str]) -> str:
     def value_of(found: re.Match[str]) -> str:
         name, default = found[1] or found[2], found[4]
         if name is None:
             return unknown(found[0])
         value = variables.get(name)
         if default is not None and (value is None or (found[3] and not value)):
-            return _expanded(default, variables)
+            return _expand_variables(default, variables)
         return unknown(f"${name}") if value is None else value
 
     if "\0" in text:

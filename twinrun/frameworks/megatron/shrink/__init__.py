@@ -18,7 +18,7 @@ _MOST_PARAMETERS, _MOST_WORK = 30_000_000, 10**11
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass:
+class ShrunkenPass:
     """A pass holds both arms, shrunken, with as many of their kinds of parallelism as fit together."""
 
     config: Config
@@ -51,7 +51,7 @@ def is_wanted(config: Config, *, default: str) -> bool:
     return not can_emulate and degrees.world_size(arms) > most
 
 
-def passes(config: Config) -> list[Pass]:
+def passes(config: Config) -> list[ShrunkenPass]:
     """Shrink the recipe once for each small layout that is needed to cover its kinds of parallelism."""
     if config.branch_from or config.ranks == "emulated":
         raise InputError("A shrunken recipe trains on real ranks from its own init. Add shrink=false.")
@@ -62,7 +62,7 @@ def passes(config: Config) -> list[Pass]:
     return shrunken
 
 
-def _shrink_to_layout(config: Config, full_arms: list[Flags], layout: degrees.SmallLayout) -> Pass:
+def _shrink_to_layout(config: Config, full_arms: list[Flags], layout: degrees.SmallLayout) -> ShrunkenPass:
     arms = layout.arms
     for part in (depth.shrunken, widths.shrunken):
         arms = [
@@ -93,7 +93,7 @@ def _shrink_to_layout(config: Config, full_arms: list[Flags], layout: degrees.Sm
         shrink="false",
     )
     changes = "; ".join([*_describe_changes(full_arms[1], arms[1]), *widths.lost_properties(full_arms, arms)])
-    return Pass(config=shrunken, layout=layout.name, changes=changes)
+    return ShrunkenPass(config=shrunken, layout=layout.name, changes=changes)
 
 
 def _evaluation_flags(config: Config, arm_flags: Flags) -> Flags:

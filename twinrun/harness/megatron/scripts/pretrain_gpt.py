@@ -39,10 +39,7 @@ NOT_BUILT_HERE = (
 
 
 def datasets(sizes: list[int], vp_stage: int | None = None) -> Any:
-    """Build the training, validation and test sets.
-
-    Every rank reads its own batch, so none has to be broadcast.
-    """
+    """Every rank reads its own batch, so none has to be broadcast."""
     arguments = get_args()
     blend, blend_per_split = get_blend_and_blend_per_split(arguments)
     config = GPTDatasetConfig(
@@ -73,7 +70,7 @@ def forward(
 
 
 def context_share(batch: dict[str, Any]) -> dict[str, Any]:
-    """Return this context-parallel rank's tokens of each sequence."""
+    """This context-parallel rank's tokens of each sequence."""
     if parallel_state.get_context_parallel_world_size() == 1:
         return batch
     # From 0.18 it has to be told that the ranks are not regrouped for each batch.
@@ -96,7 +93,7 @@ def masked_sum(mask: torch.Tensor, token_losses: torch.Tensor) -> tuple[Any, ...
 
 
 def embedding_ranks(stages: list[int]) -> list[int]:
-    """Return the pipeline stages that hold a copy of the embedding."""
+    """The pipeline stages that hold a copy of the embedding."""
     arguments = get_args()
     holders = {stages[0]}
     if len(stages) > 1:
