@@ -95,9 +95,8 @@ def in_ranks(workers):
 
     def call(target, *overrides, **arguments):
         _, candidate = first_runs(compose(overrides).shared)
-        return Ranks(workers, candidate, Call(target, arguments), log=workers.scratch / "ranks.log").results(
-            RANK_SECONDS
-        )
+        logs = [workers.scratch / "ranks.log"] * candidate.processes
+        return Ranks(workers, candidate, Call(target, arguments), logs=logs).results(RANK_SECONDS)
 
     return call
 

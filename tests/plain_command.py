@@ -64,7 +64,7 @@ def preflight_error(out, *overrides):
 def _follow(attempt, variables):
     command, deadline = attempt.command(), time.monotonic() + 120
     env = {**os.environ, **variables, **command.env, "PYTHONDONTWRITEBYTECODE": "1"}
-    with attempt.output.pipe.open("wb") as pipe:
+    with attempt.output.new_pipe().open("wb") as pipe:
         rank = subprocess.Popen(command.words, env=env, stdout=pipe, stderr=pipe)
     while rank.poll() is None and not attempt.follow() and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -97,7 +97,7 @@ class Recorder:
                 self._workers,
                 run,
                 Call("recorded_megatron:train", {"flags": flags}),
-                log=out.with_suffix(".log"),
+                logs=[out.with_suffix(".log")] * run.processes,
                 env=recording_variables(out, steps, nudge)[0] if steps else {},
             )
             done.write_text(json.dumps(ranks.results(SECONDS)[-1]))

@@ -6,6 +6,8 @@ import types
 import pytest
 from plain_command import LINE, Bench
 
+from twinrun.launch.runs.rank_output import RankOutput
+
 SECRET = "correct-horse-battery-staple"
 
 
@@ -46,3 +48,17 @@ def test_ranks_that_print_and_take_no_step_are_ended_and_slow_ones_are_not(bench
     assert is_ended_at(175, "waiting")
     assert attempt.conclude("killed") == "failed"
     assert "it hung after step 2" in attempt.stored.manifest().error
+
+
+def test_what_two_ranks_print_at_once_stays_on_lines_of_its_own(tmp_path):
+    output = RankOutput(tmp_path / "log")
+    with output.new_pipe().open("wb", 0) as first, output.new_pipe().open("wb", 0) as second:
+        for rank, text in [
+            (first, b"loss 3.2"),
+            (second, b"17 files"),
+            (first, b"\ncut"),
+            (second, b"\noff"),
+        ]:
+            rank.write(text)
+    output.close()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == ["17 files", "cut", "loss 3.2", "off"]

@@ -41,12 +41,12 @@ class Ranks:
         run: RunSpec,
         program: Program,
         *,
-        log: Path | None = None,
+        logs: Sequence[Path] = (),
         gpus: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         shift: int = 0,
     ) -> None:
-        """`shift` moves each rank on by that many GPUs."""
+        """`logs` has a file for each rank. `shift` moves each rank on by that many GPUs."""
         shared = {
             **(env or {}),
             **torchrun_variables(run, nodes=1),
@@ -72,7 +72,7 @@ class Ranks:
             workers.start(
                 run,
                 program,
-                log=log,
+                log=logs[rank] if logs else None,
                 env={
                     **shared,
                     "RANK": str(rank),

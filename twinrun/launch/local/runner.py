@@ -107,7 +107,7 @@ class LocalRunner(Runner):
             self._workers,
             run,
             attempt.started.program,
-            log=attempt.output.pipe,
+            logs=[attempt.output.new_pipe() for _ in range(run.processes)],
             gpus=slots if run.device == "cuda" else (),
             env=attempt.started.variables,
             shift=attempt.watch.gpu_shift,

@@ -29,7 +29,7 @@ _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception)\b: .+)")
 
 @dataclass(kw_only=True)
 class Attempt:
-    """Start `started` in every rank, printing to `output.pipe`. Call `follow` now and then, and `conclude`
+    """Start `started` in every rank, printing to `output`. Call `follow` now and then, and `conclude`
     once all ranks have ended."""
 
     run: RunSpec

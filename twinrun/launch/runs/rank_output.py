@@ -13,19 +13,24 @@ _LONGEST_LINE = 1 << 20
 
 
 class RankOutput:
-    """Ranks write to `pipe`. Call `close` once they have ended."""
+    """Ranks write to pipes from `new_pipe`. Call `close` once they have ended."""
 
     def __init__(self, log: Path) -> None:
         self._log, self._hide = log, redactor()
         self._scratch = tempfile.TemporaryDirectory(prefix="twinrun-")
-        self.pipe = Path(self._scratch.name, "output")
-        os.mkfifo(self.pipe)
-        # For writing too, so that the pipe does not end whenever no rank has it open.
-        self._reader = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
+        self._readers: list[int] = []
         self._closing = threading.Event()
         self._error: OSError | None = None
         self._copier = threading.Thread(target=self._copy, daemon=True)
         self._copier.start()
+
+    def new_pipe(self) -> Path:
+        """Make a pipe for one writer. In a shared one, a rank's digits could land in another's loss."""
+        pipe = Path(self._scratch.name, str(len(self._readers)))
+        os.mkfifo(pipe)
+        # For writing too, so that the pipe does not end whenever no rank has it open.
+        self._readers.append(os.open(pipe, os.O_RDWR | os.O_NONBLOCK))
+        return pipe
 
     def check(self) -> None:
         """Raise what kept the log from being written, such as a full disk."""
@@ -38,21 +43,25 @@ class RankOutput:
         self._scratch.cleanup()
 
     def _copy(self) -> None:
-        unfinished, is_last = b"", False
+        unfinished: dict[int, bytes] = {}
+        is_last = False
         while not is_last:
             # One more read takes all that a pipe holds, and a stray child that prints on is not waited for.
             is_last = self._closing.is_set()
-            if select.select([self._reader], [], [], 0 if is_last else _POLL_SECONDS)[0]:
-                unfinished += os.read(self._reader, _LONGEST_LINE)
-            # Whole lines only, since a secret may come in two writes.
-            end = max(unfinished.rfind(b"\n"), unfinished.rfind(b"\r")) + 1
-            end = len(unfinished) if is_last or len(unfinished) - end > _LONGEST_LINE else end
-            if end:
-                self._append(unfinished[:end])
-                unfinished = unfinished[end:]
-        os.close(self._reader)
+            for reader in select.select(self._readers.copy(), [], [], 0 if is_last else _POLL_SECONDS)[0]:
+                printed = unfinished.get(reader, b"") + os.read(reader, _LONGEST_LINE)
+                # Whole lines only, since a secret may come in two writes.
+                end = max(printed.rfind(b"\n"), printed.rfind(b"\r")) + 1
+                end = len(printed) if len(printed) - end > _LONGEST_LINE else end
+                self._append(printed[:end])
+                unfinished[reader] = printed[end:]
+        self._append(b"\n".join(filter(None, unfinished.values())))
+        for reader in self._readers:
+            os.close(reader)
 
     def _append(self, printed: bytes) -> None:
+        if not printed:
+            return
         lines = (self._hide(line.decode(errors="replace")) for line in printed.splitlines(keepends=True))
         try:
             with self._log.open("a", encoding="utf-8") as log:

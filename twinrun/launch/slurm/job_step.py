@@ -169,7 +169,7 @@ class JobStep:
             place=place,
             shift=attempt.watch.gpu_shift,
         )
-        with attempt.output.pipe.open("wb") as log:
+        with attempt.output.new_pipe().open("wb") as log:
             return subprocess.Popen(
                 words if is_own_job else srun.after_setup(words, self.setup.cluster.setup),
                 stdin=subprocess.DEVNULL,
