@@ -62,7 +62,7 @@ def contrast(first: Comparison, second: Comparison, *, name: str | None = None) 
     )
     return replace(
         declared,
-        notes=[*declared.notes, *_unshared_pairs(first, second)],
+        notes=[*declared.notes, *_warnings_on_unshared_seeds(first, second)],
         measurement=Measurement(
             axis=ours.axis, window=ours.window, last_tenth=ours.last_tenth, evidence=evidence
         ),
@@ -123,7 +123,7 @@ def _shared_pairs(first: Comparison, second: Comparison) -> list[int]:
     return [row for row, (ours, theirs) in enumerate(pairs) if ours.counted and theirs.counted]
 
 
-def _unshared_pairs(first: Comparison, second: Comparison) -> list[str]:
+def _warnings_on_unshared_seeds(first: Comparison, second: Comparison) -> list[str]:
     if not first.paired or len(first.baseline) == len(second.baseline):
         return []
     return [f"It uses the {plural(len(_shared_pairs(first, second)), 'seed')} that both comparisons have."]

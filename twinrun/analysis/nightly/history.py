@@ -301,16 +301,19 @@ def _origin(run: Run) -> str:
     """Digest what tells one log from another with the same curve: its step times, or else its file's."""
     if _is_timed(run):
         return digest_of(
-            {"seconds": _seconds(run), "lines": [] if _has_step_times(run) else str(timed_lines(run))}
+            {
+                "seconds": _step_times_as_text(run),
+                "lines": [] if _has_step_times(run) else str(timed_lines(run)),
+            }
         )
     return digest_of({"source": run.location, "modified": _modified(run)})
 
 
 def _first_origin(run: Run) -> str:
-    return digest_of({"source": run.location, "seconds": _seconds(run)})
+    return digest_of({"source": run.location, "seconds": _step_times_as_text(run)})
 
 
-def _seconds(run: Run) -> str:
+def _step_times_as_text(run: Run) -> str:
     return str([] if run.step_seconds is None else run.step_seconds[:100].tolist())
 
 
