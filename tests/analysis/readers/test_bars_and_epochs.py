@@ -399,3 +399,11 @@ def test_records_whose_loss_is_renamed_on_the_way_get_a_question(tmp_path, renam
     rows = [{"step": step, "loss" if step < 20 else renamed: 9 - step / 9} for step in range(23)]
     with pytest.raises(InputError, match=f"several losses.*'loss', '{renamed}'"):
         read(write(tmp_path, "".join(json.dumps(row) + "\n" for row in rows)))
+
+
+def test_a_nan_before_the_counter_first_moves_is_a_loss_and_no_placeholder(tmp_path):
+    drawn = [(0, 7.91), (0, 9000.5), (0, "nan"), (3, "nan"), (3, "nan"), (3, "nan"), (3, "nan"), (6, "nan")]
+    [(steps, values)] = curves(
+        tmp_path, "".join(bar("Epoch 1", at, 6, f", loss={loss}") for at, loss in drawn)
+    )
+    assert (steps[:3], values[:2], math.isnan(values[2])) == ([1, 2, 3], [7.91, 9000.5], True)

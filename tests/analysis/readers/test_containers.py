@@ -153,9 +153,27 @@ def test_a_list_of_numbers(tmp_path, text):
     assert (run.steps.tolist(), run.values.tolist()) == ([1, 2, 3], LOSSES) and warned(run, "numbered from 1")
 
 
+def test_named_lists_are_runs_unless_their_names_are_those_of_metrics(tmp_path):
+    runs = read(write(tmp_path, f"before: {LOSSES}\n\nafter = [7.9,\n 7.3, 6.9]\nlr = [0.1, 0.2, 0.3]\n"))
+    assert [(run.name.rpartition("#")[2], run.values.tolist()) for run in runs] == [
+        ("before", LOSSES),
+        ("after", [7.9, 7.3, 6.9]),
+    ]
+    metrics = write(tmp_path, f"val_losses = [8.1, 7.5, 7.1]\ntrain_losses = {LOSSES}\n")
+    assert [run.values.tolist() for run in read(metrics)] == [LOSSES]
+    assert [run.values.tolist() for run in read(metrics, "validation_loss")] == [[8.1, 7.5, 7.1]]
+
+
 @pytest.mark.parametrize(
     "text",
-    ["17\n18\n19\n", "accuracy\n0.5\n0.6\n0.7\n", "1.5 7.9\n2.5 7.2\n3.5 6.8\n", "7.9\n7.2\n6.8\noops\n"],
+    [
+        "a = [7.9, 7.2, 6.8]\na = [7.9, 7.3, 6.9]\n",
+        "a = [7.9, 7.2, 6.8]\nb = [7.9, oops]\n",
+        "17\n18\n19\n",
+        "accuracy\n0.5\n0.6\n0.7\n",
+        "1.5 7.9\n2.5 7.2\n3.5 6.8\n",
+        "7.9\n7.2\n6.8\noops\n",
+    ],
 )
 def test_other_numbers_are_no_list_of_losses(tmp_path, text):
     with pytest.raises(InputError):

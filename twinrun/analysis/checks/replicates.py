@@ -12,7 +12,15 @@ from twinrun.analysis.curves.scaled import Curves
 from twinrun.errors import InputError
 
 # Words by which trainers' names for the same loss differ.
-_SYNONYMS = {"train": "", "training": "", "lm": "", "valid": "val", "validation": "val", "eval": "val"}
+_SYNONYMS = {
+    "train": "",
+    "training": "",
+    "lm": "",
+    "valid": "val",
+    "validation": "val",
+    "eval": "val",
+    "losses": "loss",
+}
 
 
 def as_runs(runs: Sequence[Run], label: str) -> list[Run]:

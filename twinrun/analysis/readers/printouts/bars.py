@@ -77,6 +77,7 @@ def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -
     places, counts, totals, epochs, values = columns = merged(family, STEP, PLANNED, EPOCH, name)
     # Before the first step, some bars show a placeholder.
     is_blank = (counts == 0) & ((values == 0) | np.isnan(values)) & has_own_counter
+    is_blank &= _count_since(~is_blank, _changes(counts)) == 0
     if is_blank.any():
         places, counts, totals, epochs, values = (column[~is_blank] for column in columns)
     if not places.size:

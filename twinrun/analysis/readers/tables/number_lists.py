@@ -1,4 +1,4 @@
-"""A pasted list of losses: one number a line, or all on one line as in `[7.9, 7.2, 6.8]`."""
+"""Pasted lists of losses: one number a line, or all on one line as in `old = [7.9, 7.2, 6.8]`."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ import numpy as np
 from twinrun.analysis.curves.run import kind_of
 from twinrun.analysis.readers import names
 from twinrun.analysis.readers.files import LogFile
-from twinrun.analysis.readers.log import NUMBERED, UNNAMED, Log, Series
+from twinrun.analysis.readers.log import NUMBERED, RUN_LIMIT, UNNAMED, Log, Series
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import cells
 
@@ -20,16 +20,30 @@ _HEAD = re.compile(
 _WRAPPING = re.compile(r"(?:np\.float\d+|array|tensor)\(|, (?:dtype|device|grad_fn)=[^,)]*+|[)\"]|```")
 _LIST = re.compile(rf"\[?\s*+(?:(?:{_NUMBER})(?:[\s,;]++|$|(?=\])))++\]?\s*+", re.IGNORECASE)
 _DECIMAL_COMMAS = re.compile(r"(?:-?\d++(?:,\d++)?+\s*?(?:\n\s*+|$))++")
+_NEXT_LIST = re.compile(r"(?<=[])]\n)(?=\s*+\"?[A-Za-z_][\w /-]*+\"? *+[:=])")
 _LOOKED_AT = 2**14
 
 
 def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[Log] | None:
     sample = start if len(start) < _LOOKED_AT else re.sub(r"[^\s,]*$", "", start[:_LOOKED_AT])
-    if not _as_list(sample) or not (found := _as_list(file.document())):
+    if not _as_list(_NEXT_LIST.split(sample, maxsplit=1)[0]):
         return None
-    name, text = found
-    if names.is_other_metric(name) and not names.candidates([name], metric):
+    parts = _NEXT_LIST.split(file.document(), maxsplit=RUN_LIMIT - 1)
+    lists = dict(filter(None, map(_as_list, parts)))
+    if len(lists) < len(parts):
         return None
+    losses = [name for name in lists if kind_of(name) != "other"]
+    # Lists of losses leave out those of anything else, and a training loss its validation loss.
+    chosen = names.candidates(list(lists), metric) or losses
+    if not chosen:
+        chosen = [name for name in lists if not names.is_other_metric(name)]
+    logs = [_as_log(name, lists[name], metric) for name in chosen]
+    for log, name in zip(logs, chosen, strict=True):
+        log.name = name if len(logs) > 1 else ""
+    return logs or None
+
+
+def _as_log(name: str, text: str, metric: str | None) -> Log:
     values = np.fromiter(
         (float(number[0]) for number in re.finditer(_NUMBER, text, re.IGNORECASE)), np.float64
     )
@@ -37,7 +51,7 @@ def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[
     name = name if is_named else metric or "loss"
     log = Log(format="list of numbers", series={name: Series(np.arange(1.0, values.size + 1), values)})
     log.default_metric, log.warnings = name, [NUMBERED] + ([] if is_named or metric else [UNNAMED])
-    return [log]
+    return log
 
 
 def _as_list(text: str) -> tuple[str, str] | None:
