@@ -103,9 +103,10 @@ def test_a_check_says_what_it_did_not_test(history, project, command):
         return command("check", *project, *words, "window=500:600", "--json").json["warnings"]
 
     history.commit("Harmless")
-    assert "no change was tested" in warnings()[0]
     assert warnings("code.rev=HEAD~", "arm.code.rev=HEAD") == []
     Path("train.py").write_text("an edit")
+    unchanged = command("check", *project)
+    assert (unchanged.status, "baseline.code.rev=HEAD" in unchanged.stderr) == (2, True)
     assert "not committed" in warnings("code.rev=HEAD~", "arm.code.rev=HEAD")[0]
 
 
@@ -119,6 +120,7 @@ def test_a_check_says_what_it_did_not_test(history, project, command):
         (["arm.code.rev=HEAD", "code.path=null"], "Add code.path=DIR"),
         (["code.rev=HEAD", "code.path=untracked"], "does not have the folder"),
         (["code.rev=HEAD", "+args=[--note,{here}/train.py]"], "is in the working tree"),
+        (["--require", "no-regression"], "no change would be tested"),
         (["--require", "equivalent", "dry_run=true"], "A dry run has no verdict"),
     ],
 )

@@ -279,7 +279,13 @@ def test_the_docs_print_the_table_of_rules_and_every_caveat():
 
 
 @pytest.mark.parametrize(
-    ("factors", "passes"), [((1.02, 1.05, 1.2), set()), ((1, 1, 3), set()), ((1, 1, 1), ALL)]
+    ("factors", "passes"),
+    [
+        ((1.02, 1.05, 1.2), set()),
+        ((1, 1, 3), set()),
+        ((0.9, 0.9, 0.9), ALL - {"equivalent"}),
+        ((1, 1, 1), ALL),
+    ],
 )
 def test_validation_runs_that_climb_apart_do_not_excuse_each_other(compared, factors, passes):
     candidate = [

@@ -76,6 +76,7 @@ def test_a_sweep_over_arguments_shares_its_baseline(project, launch):
         ("--fault,quit", "it stopped at step 28 of 60"),
         ("--fault,mute", "no loss could be read"),
         ("--fault,hang", "it hung after step 28"),
+        ("--depth,3", "unrecognized arguments: --depth 3"),
         ("--iters,80", "it trained past steps=60"),
     ],
 )
@@ -143,5 +144,7 @@ def test_megatrons_commands_and_trainers_refuse_what_is_meant_for_a_command(proj
     assert main(["audit", *project]) == main(["diff", *project]) == 2
     said = capsys.readouterr().err
     assert "This needs Megatron" in said and "has no diff" in said
+    assert "need trainer=command" in launch(*project[1:], "+arm.args=[--lr,1]").stderr
+    assert "`python` is no override" in launch("python", "train.py").stderr
     assert "take flags, not args" in launch("+arm.args=[--lr,1]").stderr
     assert "need trainer=command" in launch(project[1]).stderr

@@ -111,6 +111,7 @@ def test_a_script_that_exits_0_early_has_failed_and_then_resumes_to_the_unbroken
         "training.train_step = stopping\n" + script.read_text()
     )
     job = (*ONE_RANK, "steps=8", "+flags.save-interval=3", "code=megatron-0.19.2", f"trainer.script={script}")
+    job += (f"cluster.ignore_changes=['{tmp_path / 'stop'}']",)
     (tmp_path / "stop").touch()
     stopped = launch_script(*job)
     assert stopped.status == 3

@@ -302,6 +302,11 @@ def _explain_hydra_error(error: BaseException) -> str:
             f"Unknown key `{key}`. docs/launch.md and docs/trainers.md list the keys; "
             "a Megatron flag is +flags.NAME=VALUE."
         )
+    if word := re.match(r"Error parsing override '([^=]*)'\s+missing EQUAL", message):
+        return (
+            f"`{word[1]}` is no override, which is written KEY=VALUE. To run your own script, give "
+            "trainer=command trainer.command='python train.py' steps=N."
+        )
     if isinstance(error, MissingMandatoryValue):
         return f"`{error.full_key}` has no value yet. Add {error.full_key}=VALUE, or edit its config."
     if isinstance(error.__cause__, OmegaConfBaseException):

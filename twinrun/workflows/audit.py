@@ -26,8 +26,7 @@ def audit(*overrides: str, config_dir: str | Path | None = None, workers: Worker
     trainer = trainer_named(config.trainer.name)
     if not isinstance(trainer, Auditing):
         raise InputError(
-            f"This needs Megatron, and the trainer is {trainer.name}. Use `twinrun diff`, which looks "
-            "inside any PyTorch trainer."
+            f"This needs Megatron, and the trainer is {trainer.name}. The diff looks inside any PyTorch trainer."
         )
     with started(workers) as running:
         return trainer.audit(config, running)

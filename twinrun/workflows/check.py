@@ -25,7 +25,7 @@ from twinrun.secrets import redacted
 from twinrun.wording import amount, plural
 from twinrun.workflows.audit import audit
 from twinrun.workflows.diff import diff
-from twinrun.workflows.question import Question
+from twinrun.workflows.question import NO_CHANGE, Question
 from twinrun.workflows.spending import Meter, untrained
 
 _log = logging.getLogger(__name__)
@@ -78,11 +78,11 @@ def _empty_check(question: Question) -> Check:
 
 
 def _untested_changes(question: Question) -> Iterator[str]:
+    """Refuse arms that do not differ, and warn of edits that neither of them runs."""
     config = question.config
-    if not differences(config):
-        if config.code.rev and not (config.arm.code.rev or config.baseline.code.rev):
-            raise InputError("Both arms are the same commit. Name the candidate's with arm.code.rev=REV.")
-        yield "The arms have the same code and settings, so no change was tested."
+    arm, baseline = config.arm, config.baseline
+    if not differences(config) and (arm.data, arm.steps) == (baseline.data, baseline.steps):
+        raise InputError(NO_CHANGE)
     code = revisions.code_of(config, config.arm)
     is_a_change_of_code = code != revisions.code_of(config, config.baseline)
     if is_a_change_of_code and code.rev and revisions.repository(code).has_edits_on(code.rev):

@@ -3,15 +3,21 @@
 from twinrun.configs import metrics
 from twinrun.errors import InputError
 from twinrun.formats.results import Requirement
+from twinrun.frameworks.differences import differences
 from twinrun.frameworks.trainers import trainer_of
 from twinrun.launch.protocol import Request
 from twinrun.processes.variables import GPU_VARIABLE
+from twinrun.workflows.question import NO_CHANGE
 
 
 def check_requirement(requirement: Requirement, request: Request) -> None:
     """Refuse, before any training, a launch that could not meet it."""
     if request.config.dry_run:
         raise InputError("A dry run has no verdict to require. Leave out --require or dry_run.")
+    # Two commits that differ only in their docs may pass.
+    has_one_arm = all(planned.measures_only_noise for planned in request.experiment.comparisons)
+    if has_one_arm and not differences(request.config):
+        raise InputError(NO_CHANGE)
     refuse_untestable_change(request)
     declared = {
         metric for comparison in request.experiment.comparisons for metric in comparison.analysis.metrics

@@ -11,6 +11,12 @@ from twinrun.errors import InputError
 from twinrun.formats.spec import digest_of
 from twinrun.frameworks import revisions
 
+NO_CHANGE = (
+    "The arms have the same code and settings, so no change would be tested. To test your edits against "
+    "the last commit, add baseline.code.rev=HEAD. Or name the candidate's commit with arm.code.rev=REV, or "
+    "its settings under `arm`."
+)
+
 
 def one_comparison(overrides: Sequence[str], config_dir: str | Path | None) -> Config:
     """Compose the config of two arms, and refuse an experiment of several comparisons."""

@@ -17,6 +17,7 @@ Kind = Literal[
     "too_good",
     "blow_up",
     "validation_worse",
+    "validation_better",
     "tensors_differ",
 ]
 REQUIREMENTS: tuple[Requirement, ...] = get_args(Requirement)
@@ -44,7 +45,8 @@ EFFECTS: dict[Kind, Effect] = {
     "too_good": Effect("unopposed"),
     "blow_up": Effect("unopposed"),
     "validation_worse": Effect("unopposed"),
-    # A change that is meant to help is meant to change the tensors.
+    # A change that is meant to help is meant to change these.
+    "validation_better": Effect("unopposed", fails=("equivalent",)),
     "tensors_differ": Effect("unopposed", fails=("equivalent",)),
 }
 

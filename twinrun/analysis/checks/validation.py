@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from twinrun.analysis.checks.caveats import Caveat
+from twinrun.analysis.checks.caveats import Caveat, Kind
 from twinrun.analysis.checks.divergence import BLOW_UP
 from twinrun.analysis.checks.guards import VALIDATION
 from twinrun.analysis.checks.replicates import same_metric
@@ -19,7 +19,7 @@ from twinrun.wording import amount
 
 # Strict, since it is a second chance to fail a sound change.
 _LEVEL, _LONE_SDS = 0.002, 6
-_SKIP = f"--skip-guard {VALIDATION} goes without it."
+_SKIP = f"`compare --skip-guard {VALIDATION}` goes without it."
 
 
 def validation_caveats(
@@ -55,13 +55,18 @@ def validation_caveats(
         # Interpolation adds an error of its own, so only a gross gap counts then.
         limit = margin.limits[1] + curves.resolution if curves.alignment_error is None else unknown_noise
         for span in (curves.window, curves.last_tenth) if reaches_the_end else (curves.window,):
-            means = span.mean(curves.values)
-            if gap := _gap(means[:split], means[split:], limit, unknown_noise, paired, margin.absolute):
+            ours, theirs = np.split(span.mean(curves.values), [split])
+            if found := _gap(ours, theirs, limit, unknown_noise, paired, margin.absolute):
+                kind, gap = found
                 size = amount(margin.shown(gap), margin.unit)
                 text = f"the candidate's {first.metric} is {size} from the baseline's"
-                advice = f"For its verdict, give --metric {first.metric!r}. {_SKIP}"
-                yield Caveat("validation_worse" if gap > 0 else "too_good", text, advice)
-                break
+                advice = (
+                    f"For its verdict, give --metric {first.metric!r}, or metric=validation_loss in a launch."
+                )
+                yield Caveat(kind, text, f"{advice} {_SKIP}")
+                # A gain still passes `not-worse`, so the end must be looked at too.
+                if kind != "validation_better":
+                    break
 
 
 def _is_whole(validation: Run, run: Run) -> bool:
@@ -71,13 +76,23 @@ def _is_whole(validation: Run, run: Run) -> bool:
     return bool(reaches_the_end and validation.values.min() > 0)
 
 
-def _gap(ours: Floats, theirs: Floats, limit: float, gross: float, paired: bool, absolute: bool) -> float:
-    """Find the rise that is shown in the candidate's mean or in one of its runs, or a collapse. Else 0."""
+def _gap(
+    ours: Floats, theirs: Floats, limit: float, gross: float, paired: bool, absolute: bool
+) -> tuple[Kind, float] | None:
+    """Find a rise, a collapse or a fall of the candidate's means, and its size."""
+    if rise := _rise(ours, theirs, limit, gross, paired):
+        return "validation_worse", rise
+    lowest = float((theirs - (ours if paired else ours.mean())).min())
+    if lowest < -math.log(BLOW_UP) and not absolute:
+        return "too_good", lowest
+    return ("validation_better", -fall) if (fall := _rise(-ours, -theirs, limit, gross, paired)) else None
+
+
+def _rise(ours: Floats, theirs: Floats, limit: float, gross: float, paired: bool) -> float:
+    """Find the rise that is shown in the candidate's mean or in one of its runs. Else 0."""
     change = estimate(ours, theirs, paired=paired)
     if change.p_above(limit) < _LEVEL:
         return change.delta
-    gaps = theirs - (ours if paired else ours.mean())
+    highest = float((theirs - (ours if paired else ours.mean())).max())
     # By the baseline's noise alone: runs that climb apart would inflate the noise that judges them.
-    if gaps.max() > max(limit, gross, _LONE_SDS * spread(ours).sd):
-        return float(gaps.max())
-    return float(gaps.min()) if gaps.min() < -math.log(BLOW_UP) and not absolute else 0.0
+    return highest if highest > max(limit, gross, _LONE_SDS * spread(ours).sd) else 0.0

@@ -11,7 +11,14 @@ Outcome = Literal["differs", "inconclusive", "passed"]
 _WORST_FIRST: tuple[Outcome, ...] = ("differs", "inconclusive", "passed")
 _OPEN_VERDICTS = ("identical", "equivalent", "inconclusive")
 # These show that the arms differ. Other caveats only leave that unknown.
-_SIGNS_OF_A_DIFFERENCE = {"guard_moved", "too_good", "blow_up", "validation_worse", "tensors_differ"}
+_SIGNS_OF_A_DIFFERENCE = {
+    "guard_moved",
+    "too_good",
+    "blow_up",
+    "validation_worse",
+    "validation_better",
+    "tensors_differ",
+}
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,8 @@ def _guard_caveats(guards: Sequence[Guard], lacking: dict[str, str]) -> Iterator
     yield from (Caveat("guard_moved", f"the guard {guard.name} moved") for guard in guards if guard.fails)
     for name, why in lacking.items():
         yield Caveat(
-            "guard_missing", f"the guard {name} was not compared: {why} (--skip-guard {name} goes without it)"
+            "guard_missing",
+            f"the guard {name} was not compared: {why} (`compare --skip-guard {name}` goes without it)",
         )
 
 

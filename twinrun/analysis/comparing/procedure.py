@@ -162,7 +162,10 @@ def measured(
         name=name,
         metric=runs[0].metric,
         warnings=[*warnings, *settings.warnings],
-        notes=[*_notes(runs, varied, floor), *(f"The guard {name} was skipped." for name in skip_guards)],
+        notes=[
+            *_notes(runs, varied, floor),
+            *(f"The guard {name} does not count here." for name in skip_guards),
+        ],
         baseline=members[: len(baseline)],
         candidate=members[len(baseline) :],
         window=parsed,

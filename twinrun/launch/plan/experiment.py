@@ -63,6 +63,11 @@ class PlannedComparison:
         if len(counts) > 1 or not 1 <= self.analysis.replicates <= self.analysis.max_replicates:
             raise ValueError("the arms do not hold the declared number of runs")
 
+    @property
+    def measures_only_noise(self) -> bool:
+        """Whether the candidate's runs are further replicates of the baseline."""
+        return not self.tuning and self.candidate[0].replicate != self.baseline[0].replicate
+
     def runs(self, replicates: int) -> Iterator[RunSpec]:
         """Yield the first runs of both arms, in pairs."""
         for pair in zip(self.baseline[:replicates], self.candidate, strict=False):

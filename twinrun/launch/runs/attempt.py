@@ -101,7 +101,7 @@ class Attempt:
             where = f"after step {self._reached}" if self._reached else "at its start"
             return f"it hung {where}: no step came within cluster.stall_minutes={self.stall_minutes:g}"
         if error and not self.watch.knows_error_cause:
-            return _last_exception(self.log) or error
+            return _last_exception(self.log) or _usage_error(self.log) or error
         return shortfall or error or f"it stopped at step {self.stored.last_step()} of {self.run.last_step}"
 
 
@@ -159,3 +159,9 @@ def _last_exception(log: Path) -> str | None:
     _, _, tracebacks = log_tail(log).partition("Traceback (most recent call last)")
     causes = [cause for cause in _EXCEPTION.findall(tracebacks) if "by peer" not in cause]
     return causes[-1].strip().removeprefix("UnfitError: ") if causes else None
+
+
+def _usage_error(log: Path) -> str | None:
+    """Return what argparse or click said of the command line."""
+    found = re.search(r"^usage: .*?^(?:\S+ )?(error: [^\n]+)", log_tail(log), re.DOTALL | re.MULTILINE | re.I)
+    return found[1] if found else None

@@ -13,6 +13,8 @@ HEADINGS = ("check", "outcome", "time", "what it found")
 def outcome(result: Check) -> str:
     if result.passed:
         return "passed within noise" if result.passed_as == "within noise" else "passed"
+    if result.decided_by == "loss" and result.diff and result.diff.stage:
+        return "failed during training"
     return f"failed at the {result.decided_by}" if result.decided_by else "no answer"
 
 

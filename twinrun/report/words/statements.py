@@ -242,7 +242,9 @@ def _ways_to_settle(c: ComparisonResult) -> str:
         # Rounded up, so that the margin that is shown is enough.
         unit = 10.0 ** (math.floor(math.log10(c.margin_settled)) - 1)
         enough = (math.floor(c.margin_settled / unit) + 1) * unit
-        ways.append(f"the runs in hand settle a margin of ±{enough:.3g}{' %' * (c.unit == '%')}")
+        ways.append(
+            f"the runs in hand settle a margin of ±{enough:.3g}{' %' * (c.unit == '%')}, in the last 10 % too"
+        )
     return "; ".join(ways)
 
 

@@ -247,12 +247,12 @@ def _with_files_located(run: RunSpec, config: Config) -> RunSpec:
 def _check(config: Config) -> None:
     check_choice("ranks", ranks(config), ("real", "emulated"))
     arms, trainer = (config.baseline, config.arm), config.trainer
+    if trainer.command or trainer.log or trainer.pattern or any(arm.world_size for arm in arms):
+        raise InputError("trainer.command, .log, .pattern and an arm's own world_size need trainer=command.")
     if config.args or any(arm.args for arm in arms):
         raise InputError(
             "Megatron's arms take flags, not args. Write +flags.NAME=VALUE or +arm.flags.NAME=VALUE."
         )
-    if trainer.command or trainer.log or trainer.pattern or any(arm.world_size for arm in arms):
-        raise InputError("trainer.command, .log, .pattern and an arm's own world_size need trainer=command.")
     is_emulated = ranks(config) == "emulated"
     if config.trainer.name == "builtin" and (config.trainer.script or config.branch_from):
         raise InputError("trainer.script and branch_from need trainer=megatron.")
