@@ -57,6 +57,9 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if "buffer" in words:
             self.register_buffer("average", torch.ones(WIDTH))
+        if "offset" in words:
+            offset = torch.linspace(-1, 1, WIDTH)
+            self.offset = offset if "unregistered" in words else nn.Parameter(offset)
 
     def forward(self, tokens, *, labels, mask=None):
         """Returns the sum of the tokens' losses."""
@@ -67,6 +70,7 @@ class Model(nn.Module):
 
     def loss(self, tokens, labels, mask):
         x, words = self.dropout(self.embedding(tokens)), self.words
+        x = x + self.offset if "offset" in words else x
         for block in self.blocks:
             is_recomputed = {"checkpointed", "reentrant"} & set(words)
             x = (
@@ -148,6 +152,19 @@ class Masters:
             weight.data.copy_(part.view_as(weight))
 
 
+class Momentum(torch.optim.Optimizer):
+    def __init__(self, weights, rate, keep):
+        super().__init__(weights, {"lr": rate})
+        self.keep = keep
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+            weight.sub_(velocity.add_(weight.grad), alpha=self.param_groups[0]["lr"])
+            velocity.mul_(self.keep)
+
+
 def optimizers_for(model, weights, words):
     rate = 1.2e-2 if "faster" in words else 1e-2
     if "muon" in words:
@@ -159,6 +176,8 @@ def optimizers_for(model, weights, words):
     weights = weights[:-1] if "forgotten" in words else weights
     if "lbfgs" in words:
         return [torch.optim.LBFGS(weights, lr=0.1, max_iter=3)]
+    if "own-rule" in words:
+        return [Momentum(weights, rate, 0.5 if "less-momentum" in words else 0.9)]
     if "sgd" in words:
         return [torch.optim.SGD(weights, lr=rate)]
     groups = [{"params": weights}]
@@ -179,6 +198,8 @@ def collated(rows, words):
     )
     if "masked" in words:
         labels = [torch.cat([torch.tensor([IGNORED]), row[1:]]) for row in labels]
+    if "unended" in words:
+        labels = [torch.cat([own[:-1], torch.tensor([IGNORED])]) for own in labels]
     if "packed" not in words:
         padded = nn.utils.rnn.pad_sequence
         return padded(inputs, True), {"labels": padded(labels, True, IGNORED)}
@@ -288,6 +309,10 @@ def train(*words):
         rows = list(torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=data))
         if "ragged" in words:
             rows = [row[: 3 + (index + step) * 5 % 7 + index // 2] for index, row in enumerate(rows)]
+        if "prefixed" in words:
+            rows = [torch.cat([torch.tensor([1]), row]) for row in rows]
+        if "truncated" in words:
+            rows = [row[:-1] for row in rows]
         if step == int(options.get("other-batch", 0)):
             rows[0] = rows[0].flip(0) // 2
         if "scheduled" in words:

@@ -79,6 +79,9 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("", "unshifted", ("batch", 1, "labels", "labels"), "candidate's label is the input itself"),
         ("", "masked", ("batch", 1, "labels", "labels"), "88 are trained on, and 96"),
         ("fused-loss", "masked", ("batch", 1, "labels", "labels"), "88 are trained on"),
+        ("ragged", "packed unended", ("batch", 1, "labels", "labels"), "of the same inputs"),
+        ("ragged", "prefixed", ("batch", 1, "batch", None), "other tokens"),
+        ("ragged", "packed truncated", ("batch", 1, "batch", None), "other tokens"),
         ("", "ddp same-data", ("batch", 1, "batch", None), "ranks 0 and 1 read the same"),
         ("steps=8", "other-batch=7", ("batch", 7, "batch", None), "other tokens"),
         ("", "epsilon", ("forward", 1, "blocks.1.norm", None), "first module"),
@@ -97,6 +100,7 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("", "stale", ("gradient", 2, "zero_grad", None), "candidate did not call zero_grad"),
         ("", "detached", ("gradient", 1, "head.weight", "no gradient"), "all zeros"),
         ("", "frozen", ("gradient", 1, "head.weight", "no gradient"), "frozen in the candidate"),
+        ("offset", "unregistered", ("gradient", 1, "offset", "no gradient"), "only the baseline has it"),
         ("", "ddp unreduced", ("gradient", 1, "head.weight", "replicas"), "replicas disagree"),
         ("ragged", "ddp bypassed", ("gradient", 1, ".*", "replicas"), "replicas disagree"),
         ("ddp unreduced", "", ("gradient", 1, "head.weight", "replicas"), "replicas disagree"),
@@ -109,6 +113,8 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("", "undecayed", ("update", 1, "head.weight", "weight decay"), "weight_decay is 0, and 0.01"),
         ("", "less-momentum", ("update", 1, "embedding.weight", None), "beta1 is 0.5"),
         ("", "new-optimizers", ("update", 2, ".*", "optimizer state"), ""),
+        ("own-rule", "new-optimizers", ("update", 2, ".*", "optimizer state"), ""),
+        ("own-rule", "less-momentum", ("update", 2, ".*", None), "another update rule"),
         ("", "forgotten", ("update", 1, "head.weight", None), "no optimizer of the candidate"),
         ("muon", "halting", ("update", 2, "embedding.weight", None), "only the baseline steps"),
         ("", "decayed", ("state", 1, "head.weight", None), "0.99"),
@@ -132,6 +138,11 @@ def test_what_follows_from_a_cause_is_listed_apart_and_reruns_are_asked_for_only
     assert not any(
         could_be_rounding(compared("", change)) for change in ("faster", "unshifted", "accumulated")
     )
+
+
+def test_a_weight_that_changes_what_the_model_computes_makes_another_model(compared):
+    with pytest.raises(InputError, match="different models"):
+        compared("", "offset")
 
 
 def test_weights_that_lost_their_masters_are_found(job):

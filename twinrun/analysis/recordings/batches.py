@@ -10,14 +10,17 @@ from twinrun.analysis.recordings.facts import BATCH, other_batch
 from twinrun.analysis.recordings.tolerance import token_weight_tolerance
 from twinrun.analysis.tensors.distance import relative_difference
 from twinrun.analysis.tensors.section import Compared
-from twinrun.formats.facts import is_same_batch
-from twinrun.formats.recording import Targets
+from twinrun.formats.facts import Batch, Digest, is_same_batch
+from twinrun.formats.recording import Targets, Tokens
 from twinrun.formats.trace import Section
 
 LOSS = "loss"
 _PLACES = {-1: "the token before", 0: "the input itself", 1: "the next token", 2: "the token after the next"}
 _NEARLY_ALL = 0.9
 _ENOUGH_LABELS = 8
+_LARGEST_VOCABULARY = 1 << 19
+# The recorder's hash of a token, which is part of the stored format.
+_HASHES, _HASH_FACTOR, _HASH_OFFSET = 1 << 32, 0x45D9F3B, 4 * 0x9E3779B9
 
 
 def compare_tokens(aligned: Aligned, step: int) -> Compared | None:
@@ -51,6 +54,8 @@ def compare_tokens(aligned: Aligned, step: int) -> Compared | None:
         distance = relative_difference(np.array(old.targets.signs), np.array(new.targets.signs))
     elif old.inputs == new.inputs:
         return other_batch(ours, theirs) if is_same is False else same
+    if _differ_in_padding(ours, theirs, old, new):
+        is_same = True
     if not is_same and (old.inputs != new.inputs or is_same is False):
         return replace(other_batch(ours, theirs), distance=distance)
     words = ["the same inputs, with other labels"]
@@ -106,6 +111,23 @@ def label_place(targets: Targets) -> int | None:
 
 def place_in_words(place: int) -> str:
     return _PLACES[place]
+
+
+def _differ_in_padding(ours: Batch, theirs: Batch, old: Tokens, new: Tokens) -> bool:
+    """Tell whether the inputs differ only in copies of one token, and those are not what is trained on."""
+    token = _surplus_token(ours.given, theirs.given) if ours.given and theirs.given else None
+    return token is not None and token != _surplus_token(old.inputs, new.inputs)
+
+
+def _surplus_token(old: Digest, new: Digest) -> int | None:
+    """Return the token whose copies are all that one digest has more than the other, if there is one."""
+    hashes, copies = new[0] - old[0], new[1] - old[1]
+    if not copies or hashes % copies or not 0 <= (bits := hashes // copies) < _HASHES:
+        return None
+    for _ in range(3):
+        bits = (bits ^ bits >> 16) * pow(_HASH_FACTOR, -1, _HASHES) % _HASHES
+    token = ((bits ^ bits >> 16) - _HASH_OFFSET) % _HASHES
+    return token if token < _LARGEST_VOCABULARY else None
 
 
 def _compare_rows(aligned: Aligned, step: int, only: str | None = None) -> Compared | None:

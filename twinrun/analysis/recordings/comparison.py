@@ -123,8 +123,12 @@ class _Comparison:
             self._steps[step] = compared = StepComparison(aligned, self._tensors, step, unreduced)
             self._compared += compared.compared()
             if found := compared.findings():
-                return stated_once(lone, "weight") if lone and compared.backward_findings else found
+                is_explained = lone and (compared.backward_findings or lone[0].cause)
+                return stated_once(lone, "weight") if is_explained else found
             previous = step
+        if lone and lone[0].cause:
+            # No later step bore out that the other job leaves it untrained.
+            raise _different_models(lone[0].name, aligned.arms, aligned.steps[0])
         if lone:
             self._missing.append(
                 f"{_listed(tensor.name for tensor in lone)}, whose values no weight of the other job has."
@@ -185,8 +189,31 @@ class _Comparison:
                     )
                 lone.append(found)
         if len(unexplained) == 1:
-            raise _different_models(next(tensor.name for tensor in lone if not tensor.is_in_both), arms, step)
+            extra = [tensor for tensor in lone if not tensor.is_in_both]
+            if not (untrained := self._trained_in_one(extra)):
+                raise _different_models(extra[0].name, arms, step)
+            return [tensor for tensor in lone if tensor.is_in_both] or untrained
         return lone
+
+    def _trained_in_one(self, extra: Sequence[Compared]) -> list[Compared]:
+        """Explain weights that one job lacks. If its gradients agree, it has their values as constants."""
+        step, tensors = self._aligned.steps[0], TensorComparison(self._aligned, ())
+        weights = tensors.weights(step)
+        shared = [tensor for tensor in tensors.gradients(step) if tensor.section.stage == "gradient"]
+        if not shared or any(tensor.differs for tensor in (*weights, *shared)):
+            return []
+        return [
+            replace(
+                tensor,
+                section=Section(step, "gradient"),
+                signatures=(f"only {arm.role} has it as a parameter, and all other gradients agree",),
+                cause="no gradient",
+            )
+            for arm in self._aligned.arms
+            for gradients in [arm.sketches(step, "gradient")]
+            for tensor in extra
+            if tensor.name in gradients and gradients[tensor.name].numbers.any()
+        ]
 
     def _differing_facts(self, recorded: Sequence[Compared]) -> Iterator[Compared]:
         old, new = (arm.recording.facts for arm in self._aligned.arms)

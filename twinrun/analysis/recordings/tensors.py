@@ -51,6 +51,7 @@ class TensorComparison:
         self._optimizers = [arm.recording.optimizers for arm in aligned.arms]
         self._is_placed = not any(arm.recording.unplaced for arm in aligned.arms)
         self._last_step = 0
+        self._state_step: int | None = None
         self._has_unseen_past = False
         self._weights: list[Sketches] = []
         self._judged: Sequence[Sketches] = []
@@ -172,6 +173,8 @@ class TensorComparison:
         if self._optimizers[0] != self._optimizers[1] or not is_recorded:
             return []
         # An optimizer that has kept nothing yet starts from zeros.
+        is_made_here = bool(old and new) and self._state_step == step - 1
+        self._state_step = step
         if not (old and new):
             zeros = {
                 name: replace(sketch, numbers=0 * sketch.numbers) for name, sketch in {**old, **new}.items()
@@ -191,6 +194,8 @@ class TensorComparison:
             replace(_with_dtypes(tensor, old[tensor.name], new[tensor.name], "kept"), cause="optimizer state")
             for tensor in self._compare(Section(step, "update"), old, new, allowed)
         ]
+        if is_made_here:
+            compared = [_as_made_by_the_rule(tensor) for tensor in compared]
         for tensor in compared if self._has_unseen_past else ():
             weight = tensor.name.partition(PART)[0]
             for block in (
@@ -369,6 +374,14 @@ class TensorComparison:
         yield from signatures.of_values(pair, self._aligned.candidate.recording.degrees)
         if section.stage == "update" and name in self._stepped_on:
             yield from signatures.of_update(pair, self._stepped_on[name].parts[None])
+
+
+def _as_made_by_the_rule(state: Compared) -> Compared:
+    """A state that agreed a step ago, as the gradients did, was not lost or loaded wrongly."""
+    if not state.differs or state.is_only_narrower:
+        return state
+    words = "it parts after a step whose state and gradients agreed, as under another update rule"
+    return replace(state, cause=None, signatures=(*state.signatures, words))
 
 
 def _with_dtypes(compared: Compared, old: Sketch, new: Sketch, verb: str) -> Compared:
