@@ -133,6 +133,10 @@ class Masters:
 
     def __init__(self, weights, words):
         self.weights, self.is_flat = weights[:: -1 if "shuffled" in words else 1], "flat" in words
+        # As under ZeRO, each rank steps on half of them.
+        self.halves = [weights[: len(weights) // 2], weights[len(weights) // 2 :]] * ("halved" in words)
+        if self.halves:
+            self.weights = self.halves[dist.get_rank()]
         self.tensors = self.joined([weight.detach().float().clone() for weight in self.weights])
 
     def joined(self, tensors):
@@ -150,6 +154,9 @@ class Masters:
         )
         for weight, part in zip(self.weights, parts, strict=True):
             weight.data.copy_(part.view_as(weight))
+        for rank, half in enumerate(self.halves):
+            for weight in half:
+                dist.broadcast(weight.data, rank)
 
 
 class Momentum(torch.optim.Optimizer):

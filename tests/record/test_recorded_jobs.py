@@ -216,6 +216,13 @@ def test_masters_that_cannot_be_placed_leave_the_rest_compared_and_no_pass(job, 
     assert compared("pure-bf16 masters", "flat shuffled accumulated").findings == []
 
 
+@pytest.mark.parametrize("words", ["ddp masters halved", "ddp masters halved flat"])
+def test_a_ranks_share_of_the_masters_is_not_taken_for_other_weights_of_equal_values(job, compared, words):
+    result = compared("unclipped", words)
+    assert (result.findings, "no module has" in result.incomplete) == ([], True)
+    assert audit_records(job(f"unclipped {words}").folder).findings == []
+
+
 def test_an_overflow_is_no_step(job):
     by_hand = JobFacts(job("own-scaler").folder)
     assert (by_hand.iterations, audit_records(by_hand.folder).findings) == ({1: 1, 2: 3, 3: 4}, [])

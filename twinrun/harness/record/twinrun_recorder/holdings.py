@@ -158,6 +158,18 @@ class Holdings:
                 self._known[id(tensor)] = [Holding(f"parameter.{len(self._known)}", tensor)]
             else:
                 self._unplaced[id(tensor)] = tensor
+        self._give_up_doubtful_masters(loose, unstepped)
+
+    def _give_up_doubtful_masters(self, loose: list[torch.Tensor], unstepped: list[Holding]) -> None:
+        """A rank may have only a share of the masters. Those of norms could then be any layer's."""
+        weights = {held.name: held.tensor for held in unstepped}
+        spare = [weight for name, weight in weights.items() if name not in self._mastered]
+        for tensor in loose:
+            names = weights.keys() & {held.name for held in self._known.get(id(tensor), ())}
+            if any(_is_copy(local(weights[name]).reshape(-1), other) for name in names for other in spare):
+                del self._known[id(tensor)]
+                self._mastered -= names
+                self._unplaced[id(tensor)] = tensor
 
     def _as_master(self, tensor: torch.Tensor, unstepped: list[Holding]) -> list[Holding]:
         """Find by value the parameter that a master weight copies, or those in a flat one."""
