@@ -26,7 +26,7 @@ def audit(*overrides: str, config_dir: str | Path | None = None, workers: Worker
     trainer = trainer_named(config.trainer.name)
     if not isinstance(trainer, Auditing):
         raise InputError(
-            f"This needs Megatron, and the trainer is {trainer.name}. The diff looks inside any PyTorch trainer."
+            f"This needs Megatron, and the trainer is {trainer.name}. The diff works for any PyTorch job."
         )
     with started(workers) as running:
         return trainer.audit(config, running)
