@@ -21,6 +21,10 @@ from twinrun.processes.workers import Workers
 RANK_SECONDS = 300
 DRAWN = {}
 
+# Many images set this, and each of the tests' thousands of processes would then compile twinrun anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 
 def pytest_xdist_auto_num_workers(config):
     """Two, since each holds its own Megatrons and up to four ranks. The SLURM tests share one controller."""

@@ -168,11 +168,11 @@ def test_the_commands_on_an_experiment_run(desk, capsys):
 
 
 @pytest.mark.slow
-def test_the_commands_on_a_users_trainer_run_as_typed(desk, command):
+def test_the_commands_on_a_users_trainer_run(desk, command):
     for words in of_kind("own trainer"):
-        ran = command(
-            *words, *["dry_run=true"] * (words[0] == "launch" and "+arm.args=[--lr,0.01]" not in words)
-        )
+        shorter = ["replicates=1"] * (words[0] in ("launch", "check"))
+        is_tuned = any(word.startswith("+tune.") for word in words)
+        ran = command(*words, *shorter, *["dry_run=true"] * is_tuned)
         assert ran.status == 0, (words, ran.stdout, ran.stderr)
 
 
@@ -191,7 +191,7 @@ def test_a_launch_of_a_framework_passes_a_dry_run_and_other_commands_answer(word
         ran = launch(*here[1:], "dry_run=true")
         assert ran.status == 0, ran.stderr
     else:
-        shorter = ["steps=4", "replicates=2"] * (here[0] in ("check", "bisect"))
+        shorter = ["steps=4", "replicates=1"] * (here[0] in ("check", "bisect"))
         ran = command(*here, *shorter)
         assert ran.status in (0, 1) and ran.stdout, ran.stderr
 

@@ -68,9 +68,9 @@ def test_bisect_resumes_skips_a_broken_commit_and_names_the_guilty_one(history, 
 
     assert not any("search again" in note for note in ran.json["notes"])
 
-    history.commit("Lower it further", "train.py", "default=2)", "default=0.5)")
+    most_guilty = history.commit("Lower it further", "train.py", "default=2)", "default=0.1)")
     partly = command("bisect", "--good", parent, "--bad", "main", *project, "--json").json
-    assert (partly["first_bad"], "search again" in partly["notes"][-1]) == (guilty, True)
+    assert (partly["first_bad"], "search again" in partly["notes"][-1]) == (most_guilty, True)
 
     bad_end = command("bisect", "--good", parent, "--bad", broken, *project)
     assert (bad_end.status, "Could not compare" in bad_end.stderr, "'tme'" in bad_end.stderr) == (

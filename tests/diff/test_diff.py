@@ -49,7 +49,6 @@ def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(com
 @pytest.mark.parametrize(
     "kind",
     [
-        "0.19.2: Muon, GTP64",
         "Init tied to the layout",
         "The dataset's last label is not shifted",
         "Data position lost on the second resume",

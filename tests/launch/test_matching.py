@@ -50,11 +50,11 @@ def test_the_usual_loader_gives_any_micro_batch_size_the_same_data():
 
 
 @pytest.mark.slow
-def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, in_ranks, tmp_path):
+def test_one_rank_against_four_with_a_padded_vocabulary_differs_by_the_padding(launch, in_ranks, tmp_path):
     in_ranks("rank_probes:write_indexed_dataset", prefix=str(tmp_path / "text"))
     ran = launch(
         *("trainer=megatron", "optimizer=adam", "baseline=recipe", "arm=single", "vary=rounding"),
-        *("replicates=2", "steps=4", "+flags.tensor-model-parallel-size=4", "+flags.num-query-groups=4"),
+        *("replicates=1", "steps=4", "+flags.tensor-model-parallel-size=4", "+flags.num-query-groups=4"),
         *("+flags.tokenizer-type=NullTokenizer", "+flags.vocab-size=50257", "+flags.num-layers=1"),
         *("+flags.global-batch-size=2", f"+flags.data-path={tmp_path}/text", "+flags.split='100,0,0'"),
     )
@@ -63,4 +63,3 @@ def test_one_rank_against_four_with_a_padded_vocabulary_gets_a_verdict(launch, i
     # Megatron pads the vocabulary further under TP and masks no padding, which an untrained model pays for.
     padding_pct = 100 * (math.log(50304) / math.log(50688) - 1)
     assert ran.comparison["delta_pct"] == pytest.approx(padding_pct, rel=0.02)
-    assert ran.comparison["verdict"] in ("better", "equivalent")

@@ -71,7 +71,7 @@ def test_a_nan_that_does_not_come_again_is_no_divergence(launch_with, tmp_path):
 
 def test_a_nan_is_a_divergence_only_if_another_gpu_has_it_too(launch_with, tmp_path, monkeypatch):
     monkeypatch.setattr("twinrun.frameworks.megatron.attempts.script_outcome.has_gpus", lambda _: True)
-    job = (FAULTY.format(folder=str(tmp_path)), "world_size=2")
+    job = (FAULTY.format(folder=str(tmp_path)), "world_size=2", "cluster.ignore_changes=[script/gpu0]")
     (tmp_path / "gpu1").touch()
     failed = launch_with(*job)
     assert failed.status == 3 and "twice on one GPU, and none on another" in failed.stderr

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from pydantic import NonNegativeFloat
+
 from twinrun.formats.ablations import Ablation, Trend, Tuned, TuningResult
 from twinrun.formats.audit import Audit
 from twinrun.formats.diff import Diff
@@ -334,7 +336,7 @@ class ComparisonResult(_TwoArms[list[RunResult]]):
     family_size: int
     max_runs: int | None
     runs_needed: int | None
-    margin_settled: Number = None
+    margin_settled: NonNegativeFloat | None = None
     """For `inconclusive`, the narrowest margin within which these runs show equivalence."""
     paired: bool
     varied: Varied
