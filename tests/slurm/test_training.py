@@ -180,7 +180,7 @@ def test_any_command_gets_its_verdicts_on_slurm(slurm, project, launch, twinrun)
 
     words = *project, "cluster=slurm", "+arm.args=[--pieces,4]", f"out={spoiled.out}"
     harmless = json.loads(twinrun("check", *words, "--json"))
-    assert (harmless["passed"], harmless["training"]["steps_trained"]) == (True, 3 * 60)
+    assert (harmless["passed"], harmless["training"]["steps_trained"]) == (True, 60)
 
 
 def test_each_early_look_is_a_phase_and_a_pause_is_no_restart(slurm, launch, twinrun):

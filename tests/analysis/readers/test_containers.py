@@ -154,7 +154,7 @@ def test_a_list_of_numbers(tmp_path, text):
 
 
 def test_named_lists_are_runs_unless_their_names_are_those_of_metrics(tmp_path):
-    runs = read(write(tmp_path, f"before: {LOSSES}\n\nafter = [7.9,\n 7.3, 6.9]\nlr = [0.1, 0.2, 0.3]\n"))
+    runs = read(write(tmp_path, f"before: {LOSSES}, \n\nafter = [7.9,\n 7.3, 6.9]\nlr = [0.1, 0.2, 0.3]\n"))
     assert [(run.name.rpartition("#")[2], run.values.tolist()) for run in runs] == [
         ("before", LOSSES),
         ("after", [7.9, 7.3, 6.9]),

@@ -96,7 +96,8 @@ def _print_tensor(console: Console, tensor: Finding, blocks: Sequence[Finding]) 
     )
     # What is not a tensor, such as a batch, has only its words.
     is_sized = tensor.tolerance or tensor.relative_difference is not None or not tensor.signature
-    print_line(console, f"  {f'{part} differs'.strip()}{size if is_sized else step}")
+    subject = "its token weights differ" if tensor.cause == "token weights" else f"{part} differs".strip()
+    print_line(console, f"  {subject}{size if is_sized else step}")
     if blocks:
         sizes = (
             f"{str(finding.block).removeprefix(part).strip()} {size_in_words(finding.relative_difference)}"

@@ -20,7 +20,7 @@ _HEAD = re.compile(
 _WRAPPING = re.compile(r"(?:np\.float\d+|array|tensor)\(|, (?:dtype|device|grad_fn)=[^,)]*+|[)\"]|```")
 _LIST = re.compile(rf"\[?\s*+(?:(?:{_NUMBER})(?:[\s,;]++|$|(?=\])))++\]?\s*+", re.IGNORECASE)
 _DECIMAL_COMMAS = re.compile(r"(?:-?\d++(?:,\d++)?+\s*?(?:\n\s*+|$))++")
-_NEXT_LIST = re.compile(r"(?<=[])]\n)(?=\s*+\"?[A-Za-z_][\w /-]*+\"? *+[:=])")
+_NEXT_LIST = re.compile(r"(?<=[])])[ \t\r,]*+\n(?=\s*+\"?[A-Za-z_][\w /-]*+\"? *+[:=])")
 _LOOKED_AT = 2**14
 
 
