@@ -194,3 +194,14 @@ def test_steps_past_a_recipes_length_are_said_to_change_its_schedule(steps, is_s
     overrides = ["trainer=megatron", "arm=tp2", "+model.flags.train-iters=100", f"steps={steps}"]
     (planned,) = plan(compose(overrides), []).comparisons
     assert any("stretches its learning-rate schedule" in note for note in planned.notes) == is_said
+
+
+def test_a_config_that_is_composed_again_shows_edits_and_nothing_of_the_last_one(tmp_path, monkeypatch):
+    compose(["arm=tp2"]).shared.arm.flags.clear()
+    assert compose(["arm=tp2"]).shared.arm.flags
+    (tmp_path / "arm").mkdir()
+    for name in ("first", "second"):
+        (tmp_path / "arm/mine.yaml").write_text(f"name: {name}")
+        monkeypatch.setenv("ARM", name)
+        assert compose(["arm=mine"], config_dir=tmp_path).shared.arm.name == name
+        assert compose(["arm.name=${oc.env:ARM}"]).shared.arm.name == name

@@ -1,7 +1,9 @@
 """From command-line overrides to one typed config for each comparison."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -190,14 +192,24 @@ def _isolated_hydra() -> Iterator[None]:
 
 
 def _config(overrides: list[str]) -> Config:
+    """Compose one config. `check` and `bisect` ask for the same one many times."""
+    # A user's own files and variables may have changed since the last time.
+    may_change = overrides[0] != _search_path(None) or any("${" in override for override in overrides)
+    return _composed(*overrides) if may_change else copy.deepcopy(_composed_once(*overrides))
+
+
+def _composed(*overrides: str) -> Config:
     # Hydra lets `+key=value` add any key. Merging into the schema again refuses those it lacks.
-    composed = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("config", overrides)))
+    composed = cast(dict[str, Any], OmegaConf.to_container(hydra.compose("config", list(overrides))))
     # `audit`, `diff` and `shrink` do without a recipe's paths, so a flag may still lack its value.
     recipe = composed["model"]["flags"]
     recipe |= {name: UNKNOWN for name, value in recipe.items() if value == MISSING}
     for holder in (composed, composed["arm"], composed["baseline"]):
         holder["tune"] = dict(_flatten_grids(holder["tune"]))
     return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+
+
+_composed_once = functools.lru_cache(_composed)
 
 
 def _flatten_grids(grids: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
