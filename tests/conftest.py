@@ -1,6 +1,7 @@
 """Fixtures for the tests that train. They share one import of each Megatron, which takes seconds."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,12 @@ sys.dont_write_bytecode = False
 def pytest_xdist_auto_num_workers(config):
     """Two, since each holds its own Megatrons and up to four ranks. The SLURM tests share one controller."""
     return 2 if "not slurm" in config.option.markexpr else 0
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that importing torch and the tests has made."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @dataclass

@@ -144,7 +144,7 @@ def test_every_command_parses():
         parser = argparse.ArgumentParser(allow_abbrev=False)
         importlib.import_module(f"twinrun.cli.{name.replace('-', '_')}").add_arguments(parser)
         parsed = parser.parse_intermixed_args(words)
-        if getattr(parsed, "overrides", None) and not parsed.config_dir:
+        if getattr(parsed, "overrides", None) and kind((name, *words)) == "parsed only":
             assert compose(parsed.overrides, sweep=getattr(parsed, "multirun", False)).comparisons
 
 

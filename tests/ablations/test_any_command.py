@@ -57,6 +57,7 @@ def test_a_gap_that_a_finer_grid_would_close_is_no_gain(formula):
     assert ran.comparison["verdict"] == "inconclusive" and "too coarse" in ran.comparison["reason"]
 
 
+@pytest.mark.slow
 def test_sizes_give_a_trend_and_the_true_multiplier(formula, capsys):
     ran = formula("--size {size}", "ablation=true", "sizes=[64,1,8]", "+arm.args=[--worth,2]")
     assert ran.status == 0, ran.stderr

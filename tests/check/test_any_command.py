@@ -42,7 +42,7 @@ def test_checks_that_cannot_run_are_said_and_the_loss_decides(project, command):
     ],
 )
 def test_nothing_but_equivalence_passes(override, status, decided_by, outcome, project, command):
-    ran = command("check", *project, override, "replicates=1", "--json")
+    ran = command("check", *project, override, "+baseline.args=[--pieces,2]", "replicates=1", "--json")
     assert (ran.status, ran.json["passed"], ran.json["decided_by"]) == (status, False, decided_by)
     assert outcomes(ran)[-1] == outcome
 
@@ -100,6 +100,7 @@ def test_a_commit_behind_a_broken_one_is_given_as_a_range(history, project, comm
     assert (alike.status, "No check tells" in alike.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_settings_are_searched_among_a_commands_options_and_variables(project, command):
     changes = "+arm.args=[--pieces,2,--lr,2]", "+arm.env.NOTE=1"
     ran = command("bisect", "--settings", *project, *changes, "--json")
@@ -107,6 +108,7 @@ def test_settings_are_searched_among_a_commands_options_and_variables(project, c
     assert ran.json["values"]["lr"] == ["(not set)", "--lr 2"]
 
 
+@pytest.mark.slow
 def test_a_search_stops_before_a_trial_that_its_gpu_hours_do_not_cover(project, monkeypatch):
     monkeypatch.setattr("twinrun.processes.machine.gpus", lambda: ("0", "1"))
     question = Question.of([*project, "+arm.args=[--lr,2,--pieces,2]"], None)

@@ -44,7 +44,7 @@ def test_the_studys_fault_fails_at_the_audit_and_nothing_trains(command):
 
 
 def test_a_flag_that_no_check_can_take_gets_one_error(command):
-    ran = command("check", "arm=tp1", "+flags.no-such-flag=1")
+    ran = command("check", "arm=gtp2", "+flags.no-such-flag=1")
     assert (ran.status, ran.stdout, ran.stderr.count("no-such-flag")) == (2, "", 1)
 
 

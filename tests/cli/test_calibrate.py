@@ -6,6 +6,7 @@ from synthetic_runs import STEPS, arm, write_csv
 from twinrun.cli import main
 
 
+@pytest.mark.slow
 def test_rates_on_well_behaved_reruns(tmp_path, capsys):
     assert main(["calibrate", *write_csv(tmp_path, arm("r", runs=10, steps=STEPS[49::50])), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)

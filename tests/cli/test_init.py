@@ -175,6 +175,7 @@ def test_a_damaged_script_gives_flags_or_an_input_error(at, cut, inserted):
     assert "\0" not in recipe.yaml() and "\\0" not in recipe.yaml()
 
 
+@pytest.mark.slow
 @needs_public_data
 def test_a_config_from_a_log_resolves_to_the_settings_of_that_log(init, tmp_path, workers):
     status, printed = init(SHARED_LOG.read_text(), "--from-log")

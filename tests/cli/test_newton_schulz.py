@@ -8,6 +8,7 @@ def factors(answer):
     return [row["factor"] for row in answer.json["amplification"]]
 
 
+@pytest.mark.slow
 def test_the_studys_tables_reappear(command):
     answer = command("newton-schulz", "--json")
     expected = {"q": 0.116, "k": 0.947, "v": 0.947, "all": 0.255}

@@ -107,6 +107,7 @@ def test_a_nan_is_a_result(project, launch):
     assert launch(*project, "replicates=2", "+arm.args=[--fault,nan]").comparison["verdict"] == "diverged"
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_each_command_and_wandb_gets_the_runs(project, launch):
     shown = launch(*project, "+arm.args=[--lr,1]", "dry_run=true")
     assert f"{sys.executable} train.py --seed 1236 --iters 60 --lr 1" in shown.stdout

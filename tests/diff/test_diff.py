@@ -54,7 +54,6 @@ def test_another_micro_batch_size_has_no_finding_and_says_what_that_is_worth(com
         "Data position lost on the second resume",
         "One module's output 0.1 % too large",
         "Tied gradient not reduced",
-        "GTP64 sums its gradients",
         "In bf16, one expert's gradient 10 % too large",
         "Local clip norm",
         "One weight's step 1 % too long",

@@ -184,6 +184,7 @@ def test_mambas_scan_is_its_recurrence():
     assert_same_with_gradients(ours, torch.stack(outputs, 1), (x, dt))
 
 
+@pytest.mark.slow
 def test_the_gated_delta_rule_is_megatrons_own_chunked_form(in_ranks):
     (distance,) = in_ranks("rank_probes:delta_rule_against_megatrons", "+flags.apply-layernorm-1p=true")
     assert distance < 1e-5

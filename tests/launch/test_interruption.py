@@ -67,6 +67,7 @@ def curves(ran):
     return [[[row[key] for key in keys] for row in run.metrics()] for run in ran.runs()]
 
 
+@pytest.mark.slow
 def test_a_killed_launch_resumes_to_the_curve_of_an_unbroken_one(launch, tmp_path):
     stop_midway(tmp_path / "out", JOB, signal.SIGKILL)
     resumed, unbroken = launch(*JOB), launch(*JOB, out=tmp_path / "unbroken")

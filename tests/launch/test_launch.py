@@ -45,6 +45,7 @@ def test_finished_runs_are_reused_and_fresh_keeps_them(launch):
     assert fresh.comparison["delta_pct"] == first["delta_pct"]
 
 
+@pytest.mark.slow
 def test_a_later_change_to_the_analysis_is_marked(launch):
     assert launch(*SHORT).comparison["warnings"] == []
     assert "margin_pct from 0.1 to 5.0" in " ".join(launch(*SHORT, "margin=5").comparison["warnings"])
@@ -59,6 +60,7 @@ def test_a_sweep_trains_its_shared_baseline_once(launch):
     assert [run.manifest().arm for run in ran.runs()] == ["gtp2", "gtp8", "tp1"]
 
 
+@pytest.mark.slow
 def test_an_experiment_of_ones_own_can_have_contrasts(launch, tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/rates.yaml").write_text(
@@ -77,6 +79,7 @@ def test_runs_are_added_only_until_it_is_clear(launch, change, runs):
     assert (len(ran.runs()), ran.comparison["max_runs"]) == (runs, 3)
 
 
+@pytest.mark.slow
 def test_a_floor_lets_one_run_be_judged_against_one(launch, tmp_path, capsys):
     reruns = launch(*SHORT, "arm=tp1", "seed=9", out=tmp_path / "reruns").runs()
     assert main(["floor", *(str(run.path) for run in reruns), "--out", str(tmp_path / "floor.json")]) == 0
@@ -103,6 +106,7 @@ def test_runs_that_saw_other_data_are_refused(launch):
     assert "did not see the same data" in ran.stderr
 
 
+@pytest.mark.slow
 def test_the_users_text_is_what_trains(launch, tmp_path):
     (text := tmp_path / "my text.txt").write_text("ab" * 100)
     on_text = launch(*SHORT, "replicates=1", f"data.path={text}", out=tmp_path / "own").runs()[0]

@@ -99,6 +99,7 @@ def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_p
     assert "Arm tp1 could not load the checkpoint" in misfit.stderr and "linear_fc" in misfit.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_exits_0_early_has_failed_and_then_resumes_to_the_unbroken_curve(
     launch_script, script, tmp_path
 ):

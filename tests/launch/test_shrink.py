@@ -212,6 +212,7 @@ def test_nudged_runs_may_not_share_dropout_masks_that_the_other_layout_lacks():
         arms(*STUDY, "arm=gtp64", "vary=rounding", "+flags.hidden-dropout=0.1")
 
 
+@pytest.mark.slow
 def test_megatron_reads_the_corpus_as_one_document_a_paragraph(in_ranks, tmp_path):
     (tmp_path / "text").write_text("ab\n\nc")
     prefix = corpus.indexed(sources.text(str(tmp_path / "text")), 256)

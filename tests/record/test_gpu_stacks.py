@@ -54,6 +54,7 @@ def test_transformer_engines_products_of_fp32_count_as_tf32():
     assert (computing_bits([of_engine]), computing_bits([plain])) == (10, 23)
 
 
+@pytest.mark.slow
 def test_passes_that_a_cuda_graph_captures_and_replays_change_no_answer(job):
     graphed = job("accumulated graphed")
     assert "twinrun" not in graphed.stderr

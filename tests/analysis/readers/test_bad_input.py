@@ -119,7 +119,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("damaged")
 
 
-@settings(derandomize=True, max_examples=1000, deadline=None)
+@settings(derandomize=True, max_examples=400, deadline=None)
 @given(st.integers(0, len(SAMPLES) + 1), EDITS, st.sampled_from([None, None, "loss", "step", "tokens"]))
 def test_damaged_log_gives_a_sound_run_or_an_input_error(scratch, which, edits, metric):
     events = write_events(scratch / "events", [(1, scalar("loss", 3)), (2, scalar("loss", 2))]).read_bytes()

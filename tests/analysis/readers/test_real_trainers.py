@@ -12,6 +12,7 @@ from sample_logs import warned, write
 from twinrun.analysis.readers import read
 from twinrun.errors import InputError
 
+pytestmark = pytest.mark.slow
 EVERY_STEP = list(range(1, 25))
 DIGITS = 5e-3
 """tqdm shows three significant digits."""
