@@ -34,6 +34,7 @@ def planned(*overrides):
     return plan(compose([*SHORT, *overrides]), []).comparisons[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shared", "other_corpus"),
     [
@@ -43,7 +44,6 @@ def planned(*overrides):
         pytest.param(
             (*SCRIPT, "+flags.data-path=english", "+flags.valid-data-path=held"),
             "+arm.flags.data-path=noise",
-            marks=pytest.mark.slow,
             id="script",
         ),
     ],

@@ -215,6 +215,7 @@ def checked(tmp_path, monkeypatch, capsys):
     return call
 
 
+@pytest.mark.slow
 def test_check_judges_each_log_as_compare_does(checked):
     status, found = checked("sound", BASELINE, CANDIDATE)
     assert (status, found["training"]["steps_trained"]) == (0, 2 * STEPS)

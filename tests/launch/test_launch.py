@@ -35,6 +35,7 @@ def test_a_launch_trains_records_and_judges(launch):
     assert first != second and first == pytest.approx(second, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_finished_runs_are_reused_and_fresh_keeps_them(launch):
     first = launch(*SHORT, "replicates=1").comparison
     again = launch(*SHORT, "replicates=1")

@@ -14,6 +14,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_the_resolved_difference_and_names_the_default_assets(titan):
     planned = titan(TP2, "+args=[activation-checkpoint:full]", "dry_run=true")
     said = planned.stdout + planned.stderr
