@@ -11,7 +11,7 @@ import twinrun
 
 pytestmark = pytest.mark.slow
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-TRIALS = 600
+TRIALS = 1000
 # Three standard errors of a rate of 5 %.
 SLACK = 3 * (5 * 95 / TRIALS) ** 0.5
 
