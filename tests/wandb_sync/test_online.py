@@ -1,11 +1,14 @@
 import json
 
 import pytest
+import wandb
 from sample_results import declare_experiment, finished_experiment, loss_of, record_attempt
 from wandb_checks import wait_for
 
 from twinrun.cli import main
-from twinrun.launch.wandb.outbox import run_name
+from twinrun.formats.store import RunFolder
+from twinrun.launch.wandb.history import RunHistory
+from twinrun.launch.wandb.outbox import Outbox, run_name
 from twinrun.launch.wandb.sync import syncing
 
 SECRET = "correct-horse-battery-staple"
@@ -121,3 +124,29 @@ def test_late_validation_losses_arrive_and_a_run_without_tokens_is_drawn_over_st
     assert [row["steps"] for row in run.history if "loss" in row] == list(range(1, 21))
     metrics = run.config["_wandb"]["m"]
     assert {metrics[metric["5"] - 1]["1"] for metric in metrics if "5" in metric} == {"steps"}
+
+
+def test_a_run_that_ends_while_it_is_read_keeps_its_last_step(server, tmp_path):
+    class EndsWhenRead(RunFolder):
+        def metrics(self):
+            if self.last_step() == 20:
+                self.update(state="finished")
+            return super().metrics()
+
+    experiment, folder = declare_experiment(tmp_path / "out", mode="online")
+    spec = experiment.runs()[0]
+    record_attempt(experiment, folder, spec, last=5)
+    stored = EndsWhenRead(folder.run(spec.id).path)
+    history = RunHistory(experiment, spec, stored, Outbox(folder.out, experiment.wandb))
+    rows = [{"step": step, "loss": 3.0} for step in range(1, 21)]
+    rows[4]["validation_loss"], rows[19]["validation_loss"] = 0.5, 2.0
+    try:
+        history.catch_up()
+        stored.replace_metrics(1, rows)
+        history.catch_up()
+        history.catch_up()
+    finally:
+        wandb.teardown()
+    [run] = server.runs.values()
+    assert [row["steps"] for row in run.history if "loss" in row] == list(range(1, 21))
+    assert [row["steps"] for row in run.history if "validation_loss" in row] == [20, 5]

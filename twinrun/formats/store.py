@@ -48,6 +48,8 @@ FOLDERS_IN_OUT = (
 _TAIL_BYTES = 4096
 
 State = Literal["planned", "running", "paused", "finished", "diverged", "failed"]
+ENDED: tuple[State, ...] = ("finished", "diverged")
+"""The states of a run that has its result. One that diverged would only diverge again."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from filelock import Timeout
 
 from twinrun.formats.spec import RunSpec
 from twinrun.formats.status import Progress, RunStatus
-from twinrun.formats.store import ExperimentFolder, RunFolder
+from twinrun.formats.store import ENDED, ExperimentFolder, RunFolder
 from twinrun.launch.plan.experiment import Experiment
 from twinrun.launch.slurm import budget, endings, queue, submitting
 from twinrun.launch.slurm.records import Stop, Submission
@@ -71,7 +71,7 @@ def _row(
     manifest, attempts = stored.manifest(), stored.attempts()
     tries = submission.runs.get(run.id) if submission else None
     state, note, log = str(manifest.state), manifest.error or "", ""
-    if state in ("finished", "diverged"):
+    if state in ENDED:
         note = ""
     elif job and job.state == "PENDING":
         waits = "" if job.reason == "None" else job.reason

@@ -8,7 +8,7 @@ from filelock import Timeout
 
 from twinrun.errors import InputError, RunFailedError
 from twinrun.formats.spec import RunSpec, Settings
-from twinrun.formats.store import ExperimentFolder, Manifest, RunFolder
+from twinrun.formats.store import ENDED, ExperimentFolder, Manifest, RunFolder
 from twinrun.frameworks.frozen import code_folder
 from twinrun.frameworks.trainers import trainer_of
 
@@ -24,8 +24,8 @@ HOW_TO_RESUME = "The other runs are kept. Repeat the command to resume what fail
 
 
 def has_ended(stored: RunFolder) -> bool:
-    """Tell whether the run has its result. One that diverged would only diverge again."""
-    return stored.exists() and stored.manifest().state in ("finished", "diverged")
+    """Tell whether the run has its result."""
+    return stored.exists() and stored.manifest().state in ENDED
 
 
 def has_saved(run: RunSpec, stored: RunFolder, step: int | None) -> bool:

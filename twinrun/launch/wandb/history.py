@@ -6,9 +6,8 @@ import wandb
 from filelock import Timeout
 
 from twinrun.formats.spec import RunSpec
-from twinrun.formats.store import RunFolder
+from twinrun.formats.store import ENDED, RunFolder
 from twinrun.launch.plan.experiment import Experiment
-from twinrun.launch.runs.folders import has_ended
 from twinrun.launch.wandb import client
 from twinrun.launch.wandb.outbox import Outbox, group_name, run_name
 
@@ -51,8 +50,8 @@ class RunHistory:
         for row in rows[:-1] if validates and state == "running" else rows:
             if row["step"] >= self._next_step:
                 self._send(run, row)
-        if has_ended(self._stored):
-            # Those that came later still are placed by the x axis alone.
+        if state in ENDED:
+            # Those that came later still take W&B steps after the last, and are placed by the x axis alone.
             for row in rows:
                 if "validation_loss" in row and row["step"] in self._sent_without_validation:
                     self._send(run, {key: value for key, value in row.items() if key in _OF_A_VALIDATION})
@@ -76,7 +75,7 @@ class RunHistory:
         url = None if run.offline else run.url
         run.summary["state"] = state
         client.close_run(run, failed=state not in ("finished", "paused"))
-        if has_ended(self._stored) and self._seen == self._progress():
+        if state in ENDED and self._seen == self._progress():
             self._outbox.note_sent(run_name(self._stored), url)
         self._claim.close()
 
