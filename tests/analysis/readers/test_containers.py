@@ -165,6 +165,34 @@ def test_named_lists_are_runs_unless_their_names_are_those_of_metrics(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "runs"),
+    [
+        ("loss", "new", 2),
+        ("loss", "loss_new", 2),
+        ("old_loss", "patched", 2),
+        ("loss", "grad_norm", 1),
+        ("baseline", "grad_norm", 1),
+        ("loss", "aux_loss", 1),
+        ("baseline", "val_loss", 1),
+    ],
+)
+def test_only_the_list_of_a_known_other_metric_is_left_out(tmp_path, first, second, runs):
+    others = [7.9, 7.3, 6.9]
+    found = read(write(tmp_path, f"{first} = {LOSSES}\n{second} = {others}\n"))
+    assert [run.values.tolist() for run in found] == [LOSSES, others][:runs]
+    assert {run.metric for run in found} == {"loss"}
+
+
+def test_lists_of_one_file_are_compared_by_name_and_are_no_replicates(tmp_path, capsys):
+    both = write(tmp_path, f"loss = {LOSSES}\nloss_new = [7.9, 8.3, 8.9]\n", "both.txt")
+    other = write(tmp_path, "[7.8, 7.1, 6.7]", "other.txt")
+    assert main(["compare", "-a", str(other), "-b", str(both)]) == 2
+    assert "holds 2 runs" in capsys.readouterr().err
+    assert main(["compare", "-a", f"{both}#loss", "-b", f"{both}#loss_new"]) == 0
+    assert "8.9 loss_new" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "a = [7.9, 7.2, 6.8]\na = [7.9, 7.3, 6.9]\n",

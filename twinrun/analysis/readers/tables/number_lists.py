@@ -32,25 +32,33 @@ def _read(file: LogFile, start: str, metric: str | None, _: str | None) -> list[
     lists = dict(filter(None, map(_as_list, parts)))
     if len(lists) < len(parts):
         return None
-    losses = [name for name in lists if kind_of(name) != "other"]
-    # Lists of losses leave out those of anything else, and a training loss its validation loss.
-    chosen = names.candidates(list(lists), metric) or losses
-    if not chosen:
-        chosen = [name for name in lists if not names.is_other_metric(name)]
-    logs = [_as_log(name, lists[name], metric) for name in chosen]
-    for log, name in zip(logs, chosen, strict=True):
-        log.name = name if len(logs) > 1 else ""
-    return logs or None
+    chosen = (
+        (names.candidates(list(lists), metric) if metric else [])
+        or [name for name in lists if _could_be_a_run(name)]
+        or [name for name in lists if kind_of(name) != "other"]
+    )
+    return [_as_log(name, lists[name], metric, len(chosen)) for name in chosen] or None
 
 
-def _as_log(name: str, text: str, metric: str | None) -> Log:
+def _could_be_a_run(name: str) -> bool:
+    """Tell whether a list may hold a training loss. Beside `loss`, `new` and `loss_new` may well."""
+    kind = kind_of(name)
+    if kind == "other":
+        return not (names.is_other_metric(name) or names.is_companion(name))
+    return kind == "training_loss" and not names.is_side_loss(name)
+
+
+def _as_log(name: str, text: str, metric: str | None, runs_in_file: int) -> Log:
     values = np.fromiter(
         (float(number[0]) for number in re.finditer(_NUMBER, text, re.IGNORECASE)), np.float64
     )
     is_named = kind_of(name) != "other" or names.is_other_metric(name)
-    name = name if is_named else metric or "loss"
-    log = Log(format="list of numbers", series={name: Series(np.arange(1.0, values.size + 1), values)})
-    log.default_metric, log.warnings = name, [NUMBERED] + ([] if is_named or metric else [UNNAMED])
+    # Among several, `loss_old` and `loss_new` name two runs of one metric.
+    names_a_run = not is_named or (runs_in_file > 1 and kind_of(name) == "training_loss")
+    held = (metric or "loss") if names_a_run else name
+    log = Log(format="list of numbers", series={held: Series(np.arange(1.0, values.size + 1), values)})
+    log.name, log.default_metric, log.runs_in_file = name if runs_in_file > 1 else "", held, runs_in_file
+    log.warnings = [NUMBERED] + ([] if is_named or metric else [UNNAMED])
     return log
 
 
