@@ -1,11 +1,13 @@
 """Progress bars, counters that nest, several jobs in one file, and the net under unknown formats."""
 
+import io
 import json
 import math
 
 import numpy as np
 import pytest
 from sample_logs import titan_line, warned, write
+from tqdm import tqdm
 
 from twinrun.analysis.readers import read
 from twinrun.analysis.readers.runs import segments
@@ -115,6 +117,21 @@ def test_a_blow_up_after_the_first_validation_passes_no_gate(tmp_path):
 def test_a_loss_that_is_measured_again_and_comes_out_the_same_is_a_point(tmp_path, last):
     losses = [7.91, 7.22, 7.22, 6.55, last, last]
     np.testing.assert_equal(curves(tmp_path, lightning(losses)), [(EVERY_STEP, losses)])
+
+
+@pytest.mark.parametrize("seconds_between_counts", [0, 3600])
+@pytest.mark.parametrize("title", ["Epoch {}", "train"])
+def test_a_loss_may_repeat_at_any_step_of_real_bars(tmp_path, title, seconds_between_counts):
+    for repeated in range(1, 24):
+        losses, drawn = [round(8 - at / 5, 2) for at in range(24)], io.StringIO()
+        losses[repeated] = losses[repeated - 1]
+        for epoch, batches in enumerate((losses[:8], losses[8:16], losses[16:]), 1):
+            loop = tqdm(
+                batches, title.format(epoch), file=drawn, mininterval=seconds_between_counts, miniters=1
+            )
+            for loss in loop:
+                loop.set_postfix(loss=f"{loss:.2f}")
+        assert curves(tmp_path, drawn.getvalue()) == [(list(range(1, 25)), losses)]
 
 
 def test_a_value_that_a_bar_only_keeps_showing_is_no_point(tmp_path):

@@ -86,6 +86,8 @@ def _tqdm_points(family: Sequence[Lines], name: str, *, has_own_counter: bool) -
     new_bar = (
         _goes_back(counts) | _changes(totals) | _changes(np.floor(epochs) * (family[0].step_word != "epoch"))
     )
+    if 2 * is_fresh[new_bar].sum() > new_bar.sum():  # A new bar does not take over its forerunner's value.
+        is_fresh |= new_bar
     if (counts == totals).all() and not epochs.any():  # Only each bar's last state was kept.
         new_bar |= is_fresh
     starts = np.flatnonzero(new_bar | _changes(counts))
