@@ -1,5 +1,6 @@
 """What befalls a run outside the numbers that are compared. Each case stands beside a sound twin."""
 
+import dataclasses
 import json
 import math
 
@@ -97,6 +98,45 @@ def test_validation_that_stops_early_passes_nothing(compared, format, at):
 )
 def test_what_befalls_the_training_loss_counts_for_validation(compared, format, edit):
     assert compared(edit, format, metric="val_loss").verdict == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "last", "passes", "warnings"),
+    [
+        (1, 1, ["equivalent", "not-worse"], 0),
+        (0.95, 0.95, ["not-worse"], 1),
+        (0.9, 1.05, [], 1),
+    ],
+    ids=["sound", "lower", "lower, but higher at the end"],
+)
+def test_a_validation_loss_that_moves_is_named_once(compared, earlier, last, passes, warnings):
+    def moved(rows):
+        return [
+            row | {"val_loss": row["val_loss"] * (last if row["step"] == 1000 else earlier)}
+            if "val_loss" in row
+            else row
+            for row in rows
+        ]
+
+    result = compared(moved, both=lambda rows: rows[:100])
+    assert [gate for gate in ("equivalent", "not-worse") if result.meets(gate)] == passes
+    assert sum("val_loss is" in warning for warning in result.warnings) == warnings
+
+
+@pytest.mark.parametrize(("jitter", "last", "flagged"), [(0.0001, 1.05, 40), (0.02, 1, 0)])
+def test_the_last_evaluation_counts_unless_evaluations_jitter_as_much(jitter, last, flagged):
+    noise, steps = np.random.default_rng(0), np.arange(1, 1001)
+
+    def run(name, last):
+        losses = 2 + 8 * steps**-0.35
+        held_out = losses[4::5] * noise.normal(1, jitter, 200) * np.append(np.ones(199), last)
+        return dataclasses.replace(
+            twinrun.Run.from_arrays(steps, losses * noise.normal(1, 0.01, 1000), name=name),
+            validation=(twinrun.Run.from_arrays(steps[4::5], held_out, metric="val_loss"),),
+        )
+
+    results = [twinrun.compare([run("old", 1)], [run("new", last)]) for _ in range(40)]
+    assert sum(any("val_loss is" in text for text in result.warnings) for result in results) == flagged
 
 
 def test_a_rise_in_training_that_validation_saw_is_judged_by_validation(compared):

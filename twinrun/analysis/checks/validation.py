@@ -11,14 +11,15 @@ from twinrun.analysis.checks.guards import VALIDATION
 from twinrun.analysis.checks.replicates import same_metric
 from twinrun.analysis.curves.run import Floats, Run
 from twinrun.analysis.curves.scale import Margin
-from twinrun.analysis.curves.scaled import curves_of
+from twinrun.analysis.curves.scaled import Curves, Span, curves_of
 from twinrun.analysis.curves.window import Window
 from twinrun.analysis.stats.estimate import estimate, spread
+from twinrun.analysis.stats.scatter import jitter_of
 from twinrun.errors import InputError
 from twinrun.wording import amount
 
 # Strict, since it is a second chance to fail a sound change.
-_LEVEL, _LONE_SDS = 0.002, 6
+_LEVEL, _LONE_SDS, _JITTER_SDS = 0.002, 6, 4
 _SKIP = f"`compare --skip-guard {VALIDATION}` goes without it."
 
 
@@ -51,22 +52,35 @@ def validation_caveats(
             curves = curves_of(finite_curves, window, absolute=margin.absolute)
         except InputError:  # It was not evaluated in the window.
             continue
-        reaches_the_end = curves.window.end >= curves.positions[-1]
         # Interpolation adds an error of its own, so only a gross gap counts then.
         limit = margin.limits[1] + curves.resolution if curves.alignment_error is None else unknown_noise
-        for span in (curves.window, curves.last_tenth) if reaches_the_end else (curves.window,):
+        gaps = []
+        for span, slack in _spans(curves, split):
             ours, theirs = np.split(span.mean(curves.values), [split])
-            if found := _gap(ours, theirs, limit, unknown_noise, paired, margin.absolute):
-                kind, gap = found
-                size = amount(margin.shown(gap), margin.unit)
-                text = f"the candidate's {first.metric} is {size} from the baseline's"
-                advice = (
-                    f"For its verdict, give --metric {first.metric!r}, or metric=validation_loss in a launch."
-                )
-                yield Caveat(kind, text, f"{advice} {_SKIP}")
-                # A gain still passes `not-worse`, so the end must be looked at too.
-                if kind != "validation_better":
-                    break
+            if found := _gap(ours, theirs, limit + slack, unknown_noise + slack, paired, margin.absolute):
+                gaps.append(found)
+        if gaps:
+            # A gain still passes `not-worse`, so any other gap comes before it.
+            kind, gap = min(gaps, key=lambda found: found[0] == "validation_better")
+            size = amount(margin.shown(gap), margin.unit)
+            text = f"the candidate's {first.metric} is {size} from the baseline's"
+            advice = (
+                f"For its verdict, give --metric {first.metric!r}, or metric=validation_loss in a launch."
+            )
+            yield Caveat(kind, text, f"{advice} {_SKIP}")
+
+
+def _spans(curves: Curves, split: int) -> Iterator[tuple[Span, float]]:
+    """Yield the stretches to compare, each with what a gap in it must exceed besides the limit."""
+    yield curves.window, 0.0
+    if curves.window.end < curves.positions[-1]:
+        return
+    yield curves.last_tenth, 0.0
+    # The last evaluation is of the model that is kept. Where each draws other batches, it jitters.
+    deltas = curves.values[split:] - curves.values[:split].mean(axis=0)
+    jitter = float(np.median([jitter_of(delta) for delta in deltas]))
+    for span in curves.endings()[:-1]:
+        yield span, _JITTER_SDS * jitter * float(np.linalg.norm(span.weights))
 
 
 def _is_whole(validation: Run, run: Run) -> bool:
