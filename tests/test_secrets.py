@@ -1,5 +1,9 @@
+import ast
+from pathlib import Path
+
 import pytest
 
+import twinrun
 from twinrun.secrets import is_secret, scrub
 
 
@@ -54,3 +58,17 @@ def test_ordinary_values_are_left_alone():
     text = "--max-tokens 5 s3://bucket/token_counts tokenizer=bpe commit 9e64edec2ad1"
     text += " Basic usage, fim_eod_token ...... 0"
     assert scrub(text) == text
+
+
+def test_no_message_of_ours_reads_like_a_secret():
+    def messages(path):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+        return [text for text in texts if isinstance(text, str) and " " in text]
+
+    found = [text for path in Path(twinrun.__file__).parent.rglob("*.py") for text in messages(path)]
+    # The X stands for what an f-string puts next.
+    garbled = [text for text in found if scrub(f"{text}X") != f"{text}X"]
+    assert len(found) > 1000
+    assert [text for text in garbled if not text.startswith(("SELECT ", ":::MLLOG "))] == []

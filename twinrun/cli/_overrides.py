@@ -6,6 +6,6 @@ from pathlib import Path
 
 def add_override_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="as for launch, such as arm=gtp64 optimizer=muon"
+        "overrides", nargs="*", metavar="NAME=VALUE", help="as for launch, such as arm=gtp64 optimizer=muon"
     )
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your own configs")

@@ -22,7 +22,7 @@ from twinrun.workflows.publish import publish
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="such as arm=gtp64 optimizer=muon +flags.lr=3e-3"
+        "overrides", nargs="*", metavar="NAME=VALUE", help="such as arm=gtp64 optimizer=muon +flags.lr=3e-3"
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values: arm=gtp8,gtp64")
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your own configs")

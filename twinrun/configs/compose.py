@@ -255,7 +255,7 @@ def _label(key: str, value: str) -> str:
 def _for_hydra(override: str) -> str:
     key, equals, value = override.partition("=")
     if not key.strip("+~"):
-        raise InputError(f"`{override}` names no key. Write KEY=VALUE, with no space around the `=`.")
+        raise InputError(f"`{override}` names no key. Write NAME=VALUE, with no space around the `=`.")
     # Hydra's grammar would read much of a path or a revision as syntax. Commas still make a sweep.
     if _PATH_KEY.fullmatch(key) and value not in ("", "null") and value[0] not in "'\"":
         paths = [value] if key == "out" or Path(value).exists() else value.split(",")
@@ -316,7 +316,7 @@ def _explain_hydra_error(error: BaseException) -> str:
         )
     if word := re.match(r"Error parsing override '([^=]*)'\s+missing EQUAL", message):
         return (
-            f"`{word[1]}` is no override, which is written KEY=VALUE. To run your own script, give "
+            f"`{word[1]}` is no override, which is written NAME=VALUE. To run your own script, give "
             "trainer=command trainer.command='python train.py' steps=N."
         )
     if isinstance(error, MissingMandatoryValue):

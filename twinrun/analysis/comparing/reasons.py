@@ -38,12 +38,12 @@ def too_early(c: "Comparison") -> str:
 def barred(c: "Comparison") -> str:
     """Give the reason for a comparison that a caveat keeps from passing."""
     caveat = c.evidence.bars[0]
-    start = "The arms cannot pass"
+    start = "The arms cannot pass, because"
     if c.evidence.equal_points and caveat.kind == "cut_short":
-        start = "The curves are equal as far as they go, but part of training was not compared"
+        start = "The curves are equal as far as they go, but part of training was not compared:"
     elif caveat.kind == "cut_short":
-        start = "Part of training was not compared"
-    return f"{start}: {caveat.text}. {caveat.advice}".rstrip()
+        start = "Part of training was not compared:"
+    return f"{start} {caveat.text}. {caveat.advice}".rstrip()
 
 
 def worse_anyway(c: "Comparison") -> str:

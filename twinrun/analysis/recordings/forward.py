@@ -124,7 +124,9 @@ class ForwardPass:
             section=Section(self._step, "gradient"), name=LOSS, distance=distance, tolerance=tolerance
         )
         if pair is not distances[-1][0]:
-            words = "its backward pass: the gradient of its output agrees, and that of its input does not"
+            words = (
+                "its backward pass, where the gradient of its output agrees and that of its input does not"
+            )
             return replace(found, name=self._consumer(pair) or _MODEL, signatures=(words,))
         found = replace(found, section=Section(self._step, "forward"))
         if self._has_same_directions(tolerance):

@@ -83,7 +83,7 @@ def recipe_in_command(words: Sequence[str]) -> BridgeRecipe | None:
         ) from None
     for word in (word for word in overrides if word.startswith("-") or "=" not in word):
         raise InputError(
-            f"{scrub(word)} has no counterpart under trainer=bridge. Leave it out, or give KEY=VALUE."
+            f"{scrub(word)} has no counterpart under trainer=bridge. Leave it out, or give NAME=VALUE."
         )
     if not (given.recipe or given.model):
         raise InputError(f"The command gives {SCRIPT} neither --recipe nor --model.")
