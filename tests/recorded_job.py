@@ -172,6 +172,22 @@ class Momentum(torch.optim.Optimizer):
             velocity.mul_(self.keep)
 
 
+class AdaptiveMuon(torch.optim.Muon):
+    """Also keeps the mean square of its orthogonalized updates, as Megatron's adaptive Muon does."""
+
+    def __init__(self, matrices, rate, keep):
+        super().__init__(matrices, lr=rate)
+        self.keep = keep
+
+    @torch.no_grad()
+    def step(self):
+        before = {weight: weight.clone() for weight in self.param_groups[0]["params"]}
+        super().step()
+        for weight, earlier in before.items():
+            squares = self.state[weight].setdefault("squares", torch.zeros_like(weight))
+            squares.lerp_((weight - earlier) ** 2, 1 - self.keep)
+
+
 def optimizers_for(model, weights, words):
     rate = 1.2e-2 if "faster" in words else 1e-2
     if "muon" in words:
@@ -179,7 +195,12 @@ def optimizers_for(model, weights, words):
             weight for name, weight in model.named_parameters() if "blocks" in name and weight.ndim == 2
         ]
         rest = [weight for weight in weights if not any(weight is other for other in matrices)]
-        return [torch.optim.Muon(matrices, lr=rate), torch.optim.AdamW(rest, lr=1e-2)]
+        muon = (
+            AdaptiveMuon(matrices, rate, 0.5 if "less-momentum" in words else 0.9)
+            if "adaptive" in words
+            else torch.optim.Muon(matrices, lr=rate)
+        )
+        return [muon, torch.optim.AdamW(rest, lr=1e-2)]
     weights = weights[:-1] if "forgotten" in words else weights
     if "lbfgs" in words:
         return [torch.optim.LBFGS(weights, lr=0.1, max_iter=3)]

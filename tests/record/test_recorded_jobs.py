@@ -52,6 +52,7 @@ def test_a_compiled_model_keeps_its_graphs_losses_names_and_precision(job, compa
     [
         *[("", change, reruns) for change in ("accumulated", "ddp", "fsdp2") for reruns in (0, 2)],
         *[(baseline, "accumulated", reruns) for baseline in ("bf16", "muon") for reruns in (0, 2)],
+        *[("muon adaptive", "accumulated", reruns) for reruns in (0, 2)],
         *[("", change, 0) for change in ("closure", "evaluated", "checkpointed", "reentrant", "regrouped")],
         *[("", change, 0) for change in ("warmed", "dummy", "fused-loss", "fsdp1", "fsdp1 original")],
         *[("", change, 0) for change in ("masters", "masters flat")],
@@ -115,6 +116,7 @@ def test_a_harmless_change_has_no_finding(compared, baseline, change, reruns):
         ("", "new-optimizers", ("update", 2, ".*", "optimizer state"), ""),
         ("own-rule", "new-optimizers", ("update", 2, ".*", "optimizer state"), ""),
         ("own-rule", "less-momentum", ("update", 2, ".*", None), "another update rule"),
+        ("muon adaptive", "less-momentum", ("update", 2, "blocks.*", None), "another update rule"),
         ("", "forgotten", ("update", 1, "head.weight", None), "no optimizer of the candidate"),
         ("muon", "halting", ("update", 2, "embedding.weight", None), "only the baseline steps"),
         ("", "decayed", ("state", 1, "head.weight", None), "0.99"),

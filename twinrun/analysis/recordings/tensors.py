@@ -18,6 +18,7 @@ from twinrun.analysis.recordings.tolerance import (
     epsilon,
     flipped_signs,
     orthogonalized,
+    orthogonalized_state,
     output_tolerance,
     scale_of,
     typical_size,
@@ -180,6 +181,8 @@ class TensorComparison:
                 name: replace(sketch, numbers=0 * sketch.numbers) for name, sketch in {**old, **new}.items()
             }
             old, new = old or zeros, new or zeros
+        weights = {} if are_elementwise(self._optimizers[0]) else self._weights[0]
+        matrices = {name for name, sketch in weights.items() if len(sketch.place.shape) > 1}
 
         def allowed(name: str, block: str | None, size: float) -> float:
             weight, rounding = (
@@ -187,6 +190,8 @@ class TensorComparison:
                 2 * epsilon(min(old[name].place.bits, new[name].place.bits)),
             )
             inherited = MARGIN * self._gradient_distances[weight, block]
+            if is_made_here and weight in matrices:
+                inherited = max(inherited, orthogonalized_state(self._gradient_distances[weight, None]))
             unseen = BLIND_TOLERANCE if self._has_unseen_past and self.drift else 0
             return max(2 * self.assumed_gradient_tolerance, inherited, rounding, unseen) * size
 

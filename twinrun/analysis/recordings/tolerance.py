@@ -126,6 +126,11 @@ def orthogonalized(gradient_distance: float, *, has_reruns: bool) -> float:
     return _MATRIX_ROUNDING if has_reruns else _MATRIX_GAIN * math.sqrt(gradient_distance)
 
 
+def orthogonalized_state(gradient_distance: float) -> float:
+    """Return how far rounding may move what an optimizer keeps of Muon's updates. Squaring doubles it."""
+    return 2 * max(_MATRIX_ROUNDING, orthogonalized(gradient_distance, has_reruns=False))
+
+
 def flipped_signs(gradient_distance: float, values: int) -> float:
     """Return how far an update may move when noise flips the sign of a few gradients near zero.
 
