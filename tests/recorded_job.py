@@ -188,6 +188,18 @@ class AdaptiveMuon(torch.optim.Muon):
             squares.lerp_((weight - earlier) ** 2, 1 - self.keep)
 
 
+class Rotated(torch.optim.Optimizer):
+    """Descends, and keeps the eigenbasis of each matrix's gradient, as SOAP does."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad, alpha=self.param_groups[0]["lr"])
+            if weight.ndim == 2 and weight.shape[0] > weight.shape[1]:
+                basis = torch.linalg.eigh(weight.grad @ weight.grad.T).eigenvectors
+                self.state[weight]["basis"] = basis[:, : weight.shape[1]].contiguous()
+
+
 def optimizers_for(model, weights, words):
     rate = 1.2e-2 if "faster" in words else 1e-2
     if "muon" in words:
@@ -206,6 +218,8 @@ def optimizers_for(model, weights, words):
         return [torch.optim.LBFGS(weights, lr=0.1, max_iter=3)]
     if "own-rule" in words:
         return [Momentum(weights, rate, 0.5 if "less-momentum" in words else 0.9)]
+    if "rotated" in words:
+        return [Rotated(weights, {"lr": rate})]
     if "sgd" in words:
         return [torch.optim.SGD(weights, lr=rate)]
     groups = [{"params": weights}]

@@ -53,6 +53,7 @@ def test_a_compiled_model_keeps_its_graphs_losses_names_and_precision(job, compa
         *[("", change, reruns) for change in ("accumulated", "ddp", "fsdp2") for reruns in (0, 2)],
         *[(baseline, "accumulated", reruns) for baseline in ("bf16", "muon") for reruns in (0, 2)],
         *[("muon adaptive", "accumulated", reruns) for reruns in (0, 2)],
+        ("rotated", "accumulated", 2),
         *[("", change, 0) for change in ("closure", "evaluated", "checkpointed", "reentrant", "regrouped")],
         *[("", change, 0) for change in ("warmed", "dummy", "fused-loss", "fsdp1", "fsdp1 original")],
         *[("", change, 0) for change in ("masters", "masters flat")],

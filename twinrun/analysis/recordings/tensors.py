@@ -183,6 +183,7 @@ class TensorComparison:
             old, new = old or zeros, new or zeros
         weights = {} if are_elementwise(self._optimizers[0]) else self._weights[0]
         matrices = {name for name, sketch in weights.items() if len(sketch.place.shape) > 1}
+        noise = MeasuredNoise().add(old, self._read_reruns(step, "state") if is_made_here else ())
 
         def allowed(name: str, block: str | None, size: float) -> float:
             weight, rounding = (
@@ -191,7 +192,12 @@ class TensorComparison:
             )
             inherited = MARGIN * self._gradient_distances[weight, block]
             if is_made_here and weight in matrices:
-                inherited = max(inherited, orthogonalized_state(self._gradient_distances[weight, None]))
+                # SOAP keeps its moments in an eigenbasis. Its rows are not the weight's, and only reruns
+                # show how far rounding turns it.
+                if block:
+                    return math.inf
+                amplified = orthogonalized_state(self._gradient_distances[weight, None])
+                inherited = max(inherited, amplified, noise.distance(name, None))
             unseen = BLIND_TOLERANCE if self._has_unseen_past and self.drift else 0
             return max(2 * self.assumed_gradient_tolerance, inherited, rounding, unseen) * size
 
