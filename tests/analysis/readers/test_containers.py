@@ -173,6 +173,7 @@ def test_named_lists_are_runs_unless_their_names_are_those_of_metrics(tmp_path):
         ("loss", "grad_norm", 1),
         ("baseline", "grad_norm", 1),
         ("loss", "aux_loss", 1),
+        ("loss", "epoch", 1),
         ("baseline", "val_loss", 1),
     ],
 )
@@ -190,6 +191,8 @@ def test_lists_of_one_file_are_compared_by_name_and_are_no_replicates(tmp_path, 
     assert "holds 2 runs" in capsys.readouterr().err
     assert main(["compare", "-a", f"{both}#loss", "-b", f"{both}#loss_new"]) == 0
     assert "8.9 loss_new" in capsys.readouterr().out
+    with pytest.raises(InputError, match="accuracy"):
+        read(both, "accuracy")
 
 
 @pytest.mark.parametrize(

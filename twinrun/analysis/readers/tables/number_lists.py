@@ -11,6 +11,7 @@ from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import NUMBERED, RUN_LIMIT, UNNAMED, Log, Series
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import cells
+from twinrun.analysis.readers.tables.table import find_axis
 
 _NUMBER = r"[-+]?(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+|[-+]?(?:nan|inf)"
 _HEAD = re.compile(
@@ -44,7 +45,7 @@ def _could_be_a_run(name: str) -> bool:
     """Tell whether a list may hold a training loss. Beside `loss`, `new` and `loss_new` may well."""
     kind = kind_of(name)
     if kind == "other":
-        return not (names.is_other_metric(name) or names.is_companion(name))
+        return not (names.is_other_metric(name) or names.is_companion(name) or find_axis([name]))
     return kind == "training_loss" and not names.is_side_loss(name)
 
 
@@ -53,9 +54,9 @@ def _as_log(name: str, text: str, metric: str | None, runs_in_file: int) -> Log:
         (float(number[0]) for number in re.finditer(_NUMBER, text, re.IGNORECASE)), np.float64
     )
     is_named = kind_of(name) != "other" or names.is_other_metric(name)
-    # Among several, `loss_old` and `loss_new` name two runs of one metric.
-    names_a_run = not is_named or (runs_in_file > 1 and kind_of(name) == "training_loss")
-    held = (metric or "loss") if names_a_run else name
+    held = name if is_named else metric or "loss"
+    if runs_in_file > 1 and kind_of(name) == "training_loss":
+        held = "loss"  # `loss_old` and `loss_new` name two runs of one metric.
     log = Log(format="list of numbers", series={held: Series(np.arange(1.0, values.size + 1), values)})
     log.name, log.default_metric, log.runs_in_file = name if runs_in_file > 1 else "", held, runs_in_file
     log.warnings = [NUMBERED] + ([] if is_named or metric else [UNNAMED])
