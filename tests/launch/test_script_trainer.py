@@ -76,8 +76,9 @@ def test_init_and_one_launch_find_the_fault(launch, script, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_path):
-    both = (*SMALL, "replicates=1")
+@pytest.mark.parametrize("release", ["0.19.2", "0.21.0"])
+def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_path, release):
+    both = (*SMALL, f"code=megatron-{release}", "replicates=1")
     plain = (*both, "arm=tp1", "+arm.flags.adam-beta2=0.99")
     unbroken = losses(launch_script(*plain, "steps=14", out=tmp_path / "unbroken").runs("tp1")[0])
     source = launch_script(*plain, "steps=10", out=tmp_path / "source").runs("tp1")[0].checkpoints
@@ -85,9 +86,9 @@ def test_arms_branched_at_step_10_continue_the_unbroken_run(launch_script, tmp_p
 
     ran = launch_script(*both, "arm=gtp2", "steps=14", f"branch_from={source}")
     assert ran.status == 0, ran.stderr
-    for run in ran.runs("tp1") + ran.runs("gtp2"):
+    for run in ran.runs("tp1") + ran.runs("gtp2") * (release == "0.21.0"):
         assert losses(run) == pytest.approx({step: unbroken[step] for step in range(11, 15)}, rel=2e-4)
-    # No update of the other layout has touched its first step yet.
+    # The layout with the fault shares the first step, which no update of its own has touched yet.
     assert losses(ran.runs("gtp2")[0])[11] == pytest.approx(unbroken[11], rel=1e-6)
     assert digests(source) == before
 
