@@ -181,9 +181,9 @@ class TensorComparison:
                 name: replace(sketch, numbers=0 * sketch.numbers) for name, sketch in {**old, **new}.items()
             }
             old, new = old or zeros, new or zeros
-        weights = {} if are_elementwise(self._optimizers[0]) else self._weights[0]
+        weights = self._weights[0] if is_made_here and not are_elementwise(self._optimizers[0]) else {}
         matrices = {name for name, sketch in weights.items() if len(sketch.place.shape) > 1}
-        noise = MeasuredNoise().add(old, self._read_reruns(step, "state") if is_made_here else ())
+        noise = MeasuredNoise().add(old, self._read_reruns(step, "state") if matrices else ())
 
         def allowed(name: str, block: str | None, size: float) -> float:
             weight, rounding = (
@@ -191,7 +191,7 @@ class TensorComparison:
                 2 * epsilon(min(old[name].place.bits, new[name].place.bits)),
             )
             inherited = MARGIN * self._gradient_distances[weight, block]
-            if is_made_here and weight in matrices:
+            if weight in matrices:
                 # SOAP keeps its moments in an eigenbasis. Its rows are not the weight's, and only reruns
                 # show how far rounding turns it.
                 if block:
