@@ -11,7 +11,7 @@ from twinrun.analysis.readers.files import LogFile
 from twinrun.analysis.readers.log import NUMBERED, RUN_LIMIT, UNNAMED, Log, Series
 from twinrun.analysis.readers.log_format import LogFormat
 from twinrun.analysis.readers.tables import cells
-from twinrun.analysis.readers.tables.table import find_axis
+from twinrun.analysis.readers.tables.run_columns import is_logged_beside_a_loss
 
 _NUMBER = r"[-+]?(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+|[-+]?(?:nan|inf)"
 _HEAD = re.compile(
@@ -45,7 +45,7 @@ def _could_be_a_run(name: str) -> bool:
     """Tell whether a list may hold a training loss. Beside `loss`, `new` and `loss_new` may well."""
     kind = kind_of(name)
     if kind == "other":
-        return not (names.is_other_metric(name) or names.is_companion(name) or find_axis([name]))
+        return not is_logged_beside_a_loss(name)
     return kind == "training_loss" and not names.is_side_loss(name)
 
 

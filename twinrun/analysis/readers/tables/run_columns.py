@@ -60,14 +60,15 @@ def could_be_runs(header: Sequence[str], metric: str | None) -> bool:
     return 1 < len(_run_columns(header, metric)) <= RUN_LIMIT
 
 
+def is_logged_beside_a_loss(name: str) -> bool:
+    """Tell whether the name is of an axis, a count, a guard or another metric, and so of no run."""
+    return bool(find_axis([name])) or names.is_companion(name) or names.is_other_metric(name)
+
+
 def _run_columns(header: Sequence[str], metric: str | None) -> list[str]:
     if any(names.plain(name) in records.RUN_NAMES for name in header):
         return []
-    others = [
-        name
-        for name in header
-        if name and not (find_axis([name]) or names.is_companion(name) or names.is_other_metric(name))
-    ]
+    others = [name for name in header if name and not is_logged_beside_a_loss(name)]
     if metric and any(names.plain(name) == names.plain(metric) for name in header):
         return []
     if losses := [name for name in others if kind_of(name) != "other"]:
